@@ -1,0 +1,158 @@
+//! Shapes, and the type and shape of a tensor together.
+
+use std::fmt;
+use std::ops::Deref;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::DType;
+
+/// One number for each axis.
+pub(crate) type Axes = SmallVec<[usize; 4]>;
+
+/// A tensor's extents, outermost first as in NumPy. It dereferences to `[usize]`.
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Shape(pub(crate) Axes);
+
+impl Shape {
+    /// The most axes that a tensor can have.
+    pub const MAX_RANK: usize = 8;
+
+    /// The number of elements, or `usize::MAX` if that overflows.
+    pub fn elements(&self) -> usize {
+        self.iter().fold(1, |count, &extent| count.saturating_mul(extent))
+    }
+
+    /// The extent of the last axis: 1 for a scalar.
+    pub(crate) fn row_len(&self) -> usize {
+        self.last().copied().unwrap_or(1)
+    }
+
+    /// The product of all extents but the last.
+    pub(crate) fn rows(&self) -> usize {
+        self.iter().rev().skip(1).product()
+    }
+
+    /// This shape with another extent on the last axis.
+    pub(crate) fn with_row_len(&self, len: usize) -> Self {
+        self.iter().take(self.len().saturating_sub(1)).copied().chain([len]).collect()
+    }
+
+    /// The shape that both broadcast to under NumPy's rules.
+    pub(crate) fn broadcast(&self, other: &Self) -> Option<Self> {
+        let rank = self.len().max(other.len());
+        let extent = |shape: &Self, axis: usize| {
+            (axis + shape.len()).checked_sub(rank).map_or(1, |axis| shape[axis])
+        };
+        (0..rank)
+            .map(|axis| match (extent(self, axis), extent(other, axis)) {
+                (a, b) if a == b || b == 1 => Some(a),
+                (1, b) => Some(b),
+                _ => None,
+            })
+            .collect()
+    }
+}
+
+impl Deref for Shape {
+    type Target = [usize];
+
+    fn deref(&self) -> &[usize] {
+        &self.0
+    }
+}
+
+impl FromIterator<usize> for Shape {
+    fn from_iter<I: IntoIterator<Item = usize>>(extents: I) -> Self {
+        Self(extents.into_iter().collect())
+    }
+}
+
+impl<const RANK: usize> From<[usize; RANK]> for Shape {
+    fn from(extents: [usize; RANK]) -> Self {
+        extents.into_iter().collect()
+    }
+}
+
+impl From<&[usize]> for Shape {
+    fn from(extents: &[usize]) -> Self {
+        Self(extents.into())
+    }
+}
+
+impl From<Vec<usize>> for Shape {
+    fn from(extents: Vec<usize>) -> Self {
+        Self(extents.into())
+    }
+}
+
+impl From<&Shape> for Shape {
+    fn from(shape: &Shape) -> Self {
+        shape.clone()
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let extents: Vec<String> = self.iter().map(usize::to_string).collect();
+        f.pad(&format!("({})", extents.join(", ")))
+    }
+}
+
+impl fmt::Debug for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A named tensor's type and shape, without its data.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// The name by which graphs and files refer to it.
+    pub name: String,
+    /// How its elements are stored.
+    pub dtype: DType,
+    /// Its extents.
+    pub shape: Shape,
+}
+
+impl TensorInfo {
+    /// Describes a tensor.
+    pub fn new(name: impl Into<String>, dtype: DType, shape: impl Into<Shape>) -> Self {
+        Self { name: name.into(), dtype, shape: shape.into() }
+    }
+
+    /// Its size as GGUF stores it, or `usize::MAX` if that overflows.
+    pub fn bytes(&self) -> usize {
+        match self.shape.elements() {
+            usize::MAX => usize::MAX,
+            count => (count / self.dtype.block_len()).saturating_mul(self.dtype.block_bytes()),
+        }
+    }
+}
+
+impl fmt::Display for TensorInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {} {}", self.name, self.dtype, self.shape)
+    }
+}
+
+/// Why no tensor can have this type and shape, if none can.
+pub(crate) fn check_storable(dtype: DType, shape: &Shape) -> Result<(), String> {
+    // Far above any memory, and low enough that sizes and offsets never overflow.
+    const MAX_ELEMENTS: u64 = 1 << 48;
+    if shape.len() > Shape::MAX_RANK {
+        Err(format!("{shape} has more than {} axes", Shape::MAX_RANK))
+    } else if shape.contains(&0) {
+        Err(format!("{shape} is empty"))
+    } else if shape.elements() as u64 > MAX_ELEMENTS {
+        Err(format!("{shape} has too many elements"))
+    } else if !shape.row_len().is_multiple_of(dtype.block_len()) {
+        Err(format!("rows of {dtype} {shape} are not whole blocks of {}", dtype.block_len()))
+    } else {
+        Ok(())
+    }
+}
