@@ -1,5 +1,6 @@
 //! Element types, block formats and shapes.
 
+pub(crate) mod blocks;
 mod shape;
 
 use std::fmt;
