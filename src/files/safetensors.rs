@@ -1,0 +1,212 @@
+//! Reads safetensors: one file, or the shards of a checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+
+use super::{TensorMap, cut_short, impostor, map, read_json};
+use crate::dtype::{DType, Shape, TensorInfo, check_storable};
+use crate::error::{Error, Result};
+
+const SINGLE_FILE: &str = "model.safetensors";
+const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// Mapped safetensors files. Their tensors' bytes need not be aligned.
+#[derive(Debug)]
+pub(crate) struct Safetensors {
+    tensors: TensorMap,
+    /// Tensors that no `TensorInfo` can describe, each with the reason. Checkpoints often hold
+    /// a mask or the like that nobody reads, so these are errors only when asked for.
+    unreadable: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    /// Each tensor's file.
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Safetensors {
+    /// Opens a file of any name, or a folder that holds `model.safetensors` or shards of it.
+    pub(crate) fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let mut files = Self { tensors: TensorMap::new(path), unreadable: BTreeMap::new() };
+        if !path.is_dir() {
+            files.add_file(path)?;
+        } else if path.join(SINGLE_FILE).exists() {
+            files.add_file(&path.join(SINGLE_FILE))?;
+        } else if path.join(INDEX_FILE).exists() {
+            files.add_shards(&path.join(INDEX_FILE))?;
+        } else {
+            let message = format!("this folder holds neither {SINGLE_FILE} nor {INDEX_FILE}");
+            return Err(Error::format(path, message));
+        }
+        Ok(files)
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        self.tensors.path()
+    }
+
+    /// The tensors that can be read, in the order of their data.
+    pub(crate) fn tensors(&self) -> &[TensorInfo] {
+        self.tensors.tensors()
+    }
+
+    /// The names of all tensors, whether they can be read or not.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        let readable = self.tensors().iter().map(|info| &info.name);
+        readable.chain(self.unreadable.keys()).map(String::as_str)
+    }
+
+    pub(crate) fn info(&self, name: &str) -> Result<&TensorInfo> {
+        match self.unreadable.get(name) {
+            Some(reason) => Err(Error::format(self.path(), format!("tensor {name:?}: {reason}"))),
+            None => self.tensors.info(name),
+        }
+    }
+
+    pub(crate) fn data(&self, name: &str) -> Result<&[u8]> {
+        self.tensors.data(&self.info(name)?.name)
+    }
+
+    fn add_shards(&mut self, index_path: &Path) -> Result<()> {
+        let Index { weight_map } = read_json(index_path)?;
+        for shard in weight_map.values().collect::<BTreeSet<_>>() {
+            if Path::new(shard).file_name() != Some(shard.as_ref()) {
+                let message = format!("the shard {shard:?} is not a plain file name");
+                return Err(Error::format(index_path, message));
+            }
+            let path = index_path.with_file_name(shard);
+            if !path.exists() {
+                return Err(Error::format(index_path, format!("the shard {shard:?} is missing")));
+            }
+            self.add_file(&path)?;
+        }
+        let present: BTreeSet<_> = self.names().collect();
+        match weight_map.iter().find(|(name, _)| !present.contains(name.as_str())) {
+            Some((name, shard)) => {
+                Err(Error::format(index_path, format!("tensor {name:?} is not in {shard:?}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn add_file(&mut self, path: &Path) -> Result<()> {
+        let file = map(path)?;
+        let (header, data_start) = read_header(path, &file)?;
+        let mut tensors = Vec::new();
+        for name in header.offset_keys() {
+            let Some(stored) = header.info(&name) else { continue };
+            let shape = Shape::from(&stored.shape[..]);
+            let dtype = dtype_of(stored.dtype)
+                .and_then(|dtype| check_storable(dtype, &shape).map(|()| dtype));
+            let start = data_start.saturating_add(stored.data_offsets.0 as u64);
+            match dtype {
+                Ok(dtype) => tensors.push((TensorInfo::new(name, dtype, shape), start)),
+                Err(reason) => drop(self.unreadable.insert(name, reason)),
+            }
+        }
+        self.tensors.add_file(path, file, tensors)
+    }
+}
+
+/// The header, whose offsets agree with its shapes, and where the data starts.
+fn read_header(path: &Path, file: &[u8]) -> Result<(Metadata, u64)> {
+    let len = file.first_chunk().map(|&len| u64::from_le_bytes(len));
+    let Some(len) = len.filter(|&len| len <= MAX_HEADER_BYTES) else {
+        let found = impostor(file).or(file.starts_with(b"GGUF").then_some("GGUF"));
+        let found = found.map(|found| format!(" but {found}")).unwrap_or_default();
+        return Err(Error::format(path, format!("this is not a safetensors file{found}")));
+    };
+    let end = 8 + len;
+    let json = file.get(8..end as usize);
+    let json = json.ok_or_else(|| cut_short(path, "its header", end, file.len()))?;
+    let header = serde_json::from_slice(json).map_err(|cause| {
+        let cause = cause.to_string();
+        Error::format(path, format!("the safetensors header is damaged: {}", cause.escape_debug()))
+    })?;
+    Ok((header, end))
+}
+
+fn dtype_of(dtype: Dtype) -> Result<DType, String> {
+    Ok(match dtype {
+        Dtype::F32 => DType::F32,
+        Dtype::F16 => DType::F16,
+        Dtype::BF16 => DType::BF16,
+        Dtype::F64 => DType::F64,
+        Dtype::I8 => DType::I8,
+        Dtype::I16 => DType::I16,
+        Dtype::I32 => DType::I32,
+        Dtype::I64 => DType::I64,
+        other => return Err(format!("its type {other} is not supported")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use safetensors::tensor::TensorView;
+
+    use super::*;
+
+    fn file(tensors: &[(&str, Dtype, &[usize], &[u8])]) -> Vec<u8> {
+        let views = tensors.iter().map(|&(name, dtype, shape, data)| {
+            (name, TensorView::new(dtype, shape.to_vec(), data).unwrap())
+        });
+        safetensors::serialize(views, None).unwrap()
+    }
+
+    fn error(path: &Path) -> String {
+        Safetensors::open(path).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn shards_are_read_as_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
+        assert!(error(folder.path()).contains("neither"));
+
+        write("1", &file(&[("a", Dtype::I8, &[1, 2], &[1, 2]), ("m", Dtype::BOOL, &[1], &[1])]));
+        write(INDEX_FILE, br#"{"weight_map": {"a": "1", "m": "1", "b": "2"}}"#);
+        assert!(error(folder.path()).contains(r#"shard "2" is missing"#));
+
+        write("2", &file(&[("b", Dtype::BF16, &[], &[3, 4])]));
+        let shards = Safetensors::open(folder.path()).unwrap();
+        assert_eq!(shards.names().collect::<Vec<_>>(), ["a", "b", "m"]);
+        assert_eq!(shards.info("a").unwrap(), &TensorInfo::new("a", DType::I8, [1, 2]));
+        assert_eq!(shards.data("b").unwrap(), [3, 4]);
+        assert!(shards.data("m").unwrap_err().to_string().contains("BOOL"));
+
+        write(INDEX_FILE, br#"{"weight_map": {"a": "1", "b": "1"}}"#);
+        assert!(error(folder.path()).contains(r#"tensor "b" is not in "1""#));
+        write(INDEX_FILE, br#"{"weight_map": {"a": "../1"}}"#);
+        assert!(error(folder.path()).contains("not a plain file name"));
+    }
+
+    #[test]
+    fn damaged_files_are_named_for_what_they_are() {
+        let folder = tempfile::tempdir().unwrap();
+        let whole = file(&[("a", Dtype::F32, &[2], &[0; 8])]);
+        let wrong_size = String::from_utf8(whole.clone()).unwrap().replace("[2]", "[1]");
+        let cases: [(&[u8], &str); 5] = [
+            (&whole[..whole.len() - 1], "cut short"),
+            (&whole[..20], "cut short"),
+            (wrong_size.as_bytes(), "header is damaged"),
+            (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+            (b"GGUF\x03\0\0\0", "but GGUF"),
+        ];
+        for (bytes, expected) in cases {
+            let path = folder.path().join("weights");
+            fs::write(&path, bytes).unwrap();
+            assert!(error(&path).contains(expected), "{}", error(&path));
+        }
+    }
+}

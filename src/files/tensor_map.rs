@@ -1,0 +1,90 @@
+//! Named tensors that lie in mapped files.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+
+use super::cut_short;
+use crate::dtype::{TensorInfo, check_storable};
+use crate::error::{Error, Result};
+
+/// The tensors of a model that is stored in one file or several.
+///
+/// Every tensor in it has a valid shape and a name of its own, lies inside its file, and shares
+/// no byte with another.
+#[derive(Debug)]
+pub(crate) struct TensorMap {
+    path: PathBuf,
+    files: Vec<Mmap>,
+    infos: Vec<TensorInfo>,
+    /// For each of `infos`, the number of its file and its bytes there.
+    places: Vec<(usize, Range<usize>)>,
+    by_name: HashMap<String, usize>,
+}
+
+impl TensorMap {
+    /// `path` is the name of the whole in errors.
+    pub(crate) fn new(path: &Path) -> Self {
+        let (files, infos, places, by_name) = Default::default();
+        Self { path: path.to_owned(), files, infos, places, by_name }
+    }
+
+    /// Adds a file's tensors, each with the offset of its first byte.
+    pub(crate) fn add_file(
+        &mut self,
+        path: &Path,
+        file: Mmap,
+        tensors: Vec<(TensorInfo, u64)>,
+    ) -> Result<()> {
+        let first = self.infos.len();
+        for (info, start) in tensors {
+            let name = &info.name;
+            check_storable(info.dtype, &info.shape)
+                .map_err(|reason| Error::format(path, format!("tensor {name:?}: {reason}")))?;
+            let end = start.saturating_add(info.bytes() as u64);
+            if end > file.len() as u64 {
+                return Err(cut_short(path, &format!("tensor {name:?}"), end, file.len()));
+            }
+            if self.by_name.insert(name.clone(), self.infos.len()).is_some() {
+                return Err(Error::format(path, format!("two tensors are named {name:?}")));
+            }
+            self.places.push((self.files.len(), start as usize..end as usize));
+            self.infos.push(info);
+        }
+        self.files.push(file);
+
+        let bytes = |index: usize| &self.places[index].1;
+        let mut order: Vec<usize> = (first..self.infos.len()).collect();
+        order.sort_by_key(|&index| bytes(index).start);
+        if let Some(pair) = order.windows(2).find(|pair| bytes(pair[0]).end > bytes(pair[1]).start)
+        {
+            let [a, b] = [pair[0], pair[1]].map(|index| &self.infos[index].name);
+            return Err(Error::format(path, format!("tensors {a:?} and {b:?} overlap")));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn tensors(&self) -> &[TensorInfo] {
+        &self.infos
+    }
+
+    pub(crate) fn info(&self, name: &str) -> Result<&TensorInfo> {
+        Ok(&self.infos[self.find(name)?])
+    }
+
+    pub(crate) fn data(&self, name: &str) -> Result<&[u8]> {
+        let (file, bytes) = &self.places[self.find(name)?];
+        Ok(&self.files[*file][bytes.clone()])
+    }
+
+    fn find(&self, name: &str) -> Result<usize> {
+        let missing = || Error::format(&self.path, format!("there is no tensor named {name:?}"));
+        self.by_name.get(name).copied().ok_or_else(missing)
+    }
+}
