@@ -4,6 +4,18 @@ mod dtype;
 mod error;
 mod files;
 pub mod gguf;
+mod graph;
+mod limits;
+mod ops;
+mod options;
+mod plan;
+mod shader;
 
 pub use dtype::{DType, Element, Shape, TensorInfo};
 pub use error::{Error, Result};
+pub use graph::{Attention, Graph, IntoTensor, Pairing, Tensor};
+pub use half::{bf16, f16};
+pub use limits::Limits;
+pub use ops::Rope;
+pub use options::{Options, Precision, Tuning};
+pub use plan::Plan;

@@ -1,6 +1,7 @@
 //! Element types, block formats and shapes.
 
 pub(crate) mod blocks;
+pub(crate) mod planar;
 mod shape;
 
 use std::fmt;

@@ -1,0 +1,259 @@
+//! Elementwise ops and their type rules.
+//!
+//! Operands of one type keep it. Mixed types give `F32`, and so do integers where the function
+//! has no integer form. A plain number never widens a float tensor.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use super::expr::{Expr, Real, Step};
+use super::func::Func;
+use super::ir::{Node, Op, Operand, Role, ValueType};
+use super::{Checked, Graph, Tensor, require};
+use crate::dtype::{DType, Shape};
+use sealed::Term;
+
+/// An operand of an elementwise op: a [`Tensor`], an `f32` or an `i32`.
+pub trait IntoTensor<'g>: Into<Term<'g>> {}
+
+impl<'g> IntoTensor<'g> for Tensor<'g> {}
+impl IntoTensor<'_> for f32 {}
+impl IntoTensor<'_> for i32 {}
+
+mod sealed {
+    use super::Tensor;
+
+    #[derive(Clone, Copy)]
+    pub enum Term<'g> {
+        Tensor(Tensor<'g>),
+        Float(f32),
+        Int(i32),
+    }
+
+    impl<'g> From<Tensor<'g>> for Term<'g> {
+        fn from(tensor: Tensor<'g>) -> Self {
+            Self::Tensor(tensor)
+        }
+    }
+
+    impl From<f32> for Term<'_> {
+        fn from(value: f32) -> Self {
+            Self::Float(value)
+        }
+    }
+
+    impl From<i32> for Term<'_> {
+        fn from(value: i32) -> Self {
+            Self::Int(value)
+        }
+    }
+}
+
+fn result_type(func: Func, terms: &[Term<'_>]) -> DType {
+    // A condition chooses between values; it has no say in their type.
+    let values = &terms[usize::from(func == Func::Select)..];
+    let has_fraction = values.iter().any(|term| matches!(term, Term::Float(_)));
+    let tensors = values.iter().filter_map(|term| match term {
+        Term::Tensor(tensor) => Some(tensor.dtype()),
+        _ => None,
+    });
+    match tensors.reduce(|a, b| if a == b { a } else { DType::F32 }).unwrap_or(DType::I32) {
+        DType::I32 if !has_fraction && func.on_ints().is_some() => DType::I32,
+        dtype if dtype.is_float() => dtype,
+        _ => DType::F32,
+    }
+}
+
+impl Graph {
+    #[track_caller]
+    fn apply<'g>(&'g self, name: &'static str, func: Func, terms: &[Term<'g>]) -> Tensor<'g> {
+        self.build(name, |at| {
+            let dtype = result_type(func, terms);
+            let on_ints = dtype == DType::I32;
+            let mut expr = Expr::default();
+            let mut operands: Vec<Operand> = Vec::new();
+            let mut args = smallvec::SmallVec::new();
+            for term in terms {
+                args.push(match *term {
+                    Term::Int(value) if on_ints => expr.push(Step::Int(value)),
+                    Term::Int(value) => expr.push(Step::Float(Real::new(value as f32))),
+                    Term::Float(value) => expr.push(Step::Float(Real::new(value))),
+                    Term::Tensor(tensor) => {
+                        let arg = expr.push(Step::Arg(operands.len() as u8));
+                        operands.push(self.operand(tensor)?);
+                        match tensor.dtype() {
+                            DType::I32 if !on_ints => expr.push(Step::Cast(DType::F32, arg)),
+                            _ => arg,
+                        }
+                    }
+                });
+            }
+            expr.push(Step::Apply(func, args));
+
+            let shape = operands.iter().try_fold(Shape::default(), |shape, operand| {
+                let other = operand.shape();
+                shape
+                    .broadcast(other)
+                    .ok_or_else(|| format!("{shape} and {other} do not broadcast"))
+            })?;
+            let broadcast = |(i, x): (u8, &Operand)| Ok((Role::Arg(i), x.broadcast(&shape)?));
+            let inputs = (0..).zip(&operands).map(broadcast).collect::<Checked<_>>()?;
+            self.push(Node { expr, ..Node::new(Op::Map, inputs, ValueType { dtype, shape }, at) })
+        })
+    }
+
+    /// An `F32` tensor with `value` everywhere.
+    #[track_caller]
+    pub fn full(&self, shape: impl Into<Shape>, value: f32) -> Tensor<'_> {
+        self.build("full", |at| {
+            let output = ValueType { dtype: DType::F32, shape: shape.into() };
+            let mut expr = Expr::default();
+            expr.push(Step::Float(Real::new(value)));
+            self.push(Node { expr, ..Node::new(Op::Map, Vec::new(), output, at) })
+        })
+    }
+}
+
+/// The expression that takes its argument from one type to another. Storing does the rounding.
+pub(super) fn conversion(from: DType, to: DType) -> Expr {
+    let mut expr = Expr::copy();
+    match (from == DType::I32, to == DType::I32) {
+        (true, false) => expr.push(Step::Cast(DType::F32, 0)),
+        (false, true) => expr.push(Step::Cast(DType::I32, 0)),
+        _ => 0,
+    };
+    expr
+}
+
+macro_rules! unary_methods {
+    ($($(#[$doc:meta])* $method:ident => $func:ident;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $method(self) -> Self {
+            self.graph.apply(stringify!($method), Func::$func, &[self.into()])
+        }
+    )*};
+}
+
+macro_rules! binary_methods {
+    ($($(#[$doc:meta])* $method:ident($x:ident, $y:ident) => $func:ident($a:ident, $b:ident);)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $method(self, $y: impl IntoTensor<'g>) -> Self {
+            let $x = self;
+            self.graph.apply(stringify!($method), Func::$func, &[$a.into(), $b.into()])
+        }
+    )*};
+}
+
+impl<'g> Tensor<'g> {
+    unary_methods! {
+        /// The absolute value.
+        abs => Abs;
+        /// Rounds towards negative infinity.
+        floor => Floor;
+        /// The square root.
+        sqrt => Sqrt;
+        /// `1 / sqrt(x)`.
+        rsqrt => Rsqrt;
+        /// `e` to the power of `x`.
+        exp => Exp;
+        /// The natural logarithm.
+        log => Log;
+        /// The sine of an angle in radians.
+        sin => Sin;
+        /// The cosine of an angle in radians.
+        cos => Cos;
+        /// The hyperbolic tangent.
+        tanh => Tanh;
+        /// `1 / (1 + exp(-x))`.
+        sigmoid => Sigmoid;
+        /// `x * sigmoid(x)`.
+        silu => Silu;
+        /// GELU in its tanh form, as in ggml.
+        gelu => Gelu;
+        /// GELU in its exact form, PyTorch's default.
+        gelu_erf => GeluErf;
+        /// `log(1 + exp(x))`, and `x` itself above 20.
+        softplus => Softplus;
+    }
+
+    binary_methods! {
+        /// The smaller of the two, or NaN if either is.
+        minimum(x, other) => Min(x, other);
+        /// The larger of the two, or NaN if either is.
+        maximum(x, other) => Max(x, other);
+        /// 1 where `self < other`, else 0.
+        lt(x, other) => Less(x, other);
+        /// 1 where `self <= other`, else 0.
+        le(x, other) => LessEqual(x, other);
+        /// 1 where `self > other`, else 0.
+        gt(x, other) => Less(other, x);
+        /// 1 where `self >= other`, else 0.
+        ge(x, other) => LessEqual(other, x);
+        /// 1 where the two are equal, else 0.
+        equals(x, other) => Equal(x, other);
+    }
+
+    /// `then` where this tensor is not 0, else `otherwise`. The other value has no effect, even
+    /// if it is infinite or NaN.
+    #[track_caller]
+    pub fn select(self, then: impl IntoTensor<'g>, otherwise: impl IntoTensor<'g>) -> Self {
+        let terms = [self.into(), then.into(), otherwise.into()];
+        if result_type(Func::Select, &terms) == DType::I32 && self.dtype() != DType::I32 {
+            let is_zero = self.equals(0).cast(DType::I32);
+            return self.graph.apply("select", Func::Select, &[is_zero.into(), terms[2], terms[1]]);
+        }
+        self.graph.apply("select", Func::Select, &terms)
+    }
+
+    /// Converts to a float type, rounding to nearest, or to `I32`, rounding towards zero with
+    /// saturation and NaN to 0. Quantized tensors are decoded.
+    #[track_caller]
+    pub fn cast(self, dtype: DType) -> Self {
+        self.graph.build("cast", |at| {
+            let x = self.operand()?;
+            require!(
+                dtype.is_float() || dtype == DType::I32,
+                "cannot cast {} to {dtype}; to quantize, assign it to a state tensor",
+                x.describe()
+            );
+            let expr = conversion(x.dtype, dtype);
+            let output = ValueType { dtype, shape: x.shape().clone() };
+            let copy = Node::new(Op::Map, vec![(Role::Arg(0), x)], output, at);
+            self.graph.push(Node { expr, ..copy })
+        })
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident::$method:ident),*) => {$(
+        impl<'g, T: IntoTensor<'g>> $operator<T> for Tensor<'g> {
+            type Output = Self;
+
+            #[track_caller]
+            fn $method(self, other: T) -> Self {
+                self.graph.apply(stringify!($method), Func::$operator, &[self.into(), other.into()])
+            }
+        }
+
+        impl<'g> $operator<Tensor<'g>> for f32 {
+            type Output = Tensor<'g>;
+
+            #[track_caller]
+            fn $method(self, other: Tensor<'g>) -> Tensor<'g> {
+                other.graph.apply(stringify!($method), Func::$operator, &[self.into(), other.into()])
+            }
+        }
+    )*};
+}
+
+operators!(Add::add, Sub::sub, Mul::mul, Div::div);
+
+impl Neg for Tensor<'_> {
+    type Output = Self;
+
+    #[track_caller]
+    fn neg(self) -> Self {
+        self.graph.apply("neg", Func::Neg, &[self.into()])
+    }
+}

@@ -1,0 +1,125 @@
+//! The expression language of elementwise work: of `Map` nodes, and of every fused epilogue.
+
+use std::fmt;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::func::Func;
+use crate::dtype::DType;
+
+/// An `f32` that compares and hashes by its bits, so that nodes can be map keys.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Real(u32);
+
+impl Real {
+    pub fn new(value: f32) -> Self {
+        Self(value.to_bits())
+    }
+
+    pub fn get(self) -> f32 {
+        f32::from_bits(self.0)
+    }
+}
+
+impl fmt::Debug for Real {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.get().fmt(f)
+    }
+}
+
+/// The position of an earlier step.
+pub(crate) type StepId = u16;
+
+/// One number for each element: an `f32` or an `i32`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Step {
+    /// What the node's op computed. Only a gated matmul has a result 1.
+    Result(u8),
+    /// The element of the operand `Role::Arg(_)` with the same row-major index.
+    Arg(u8),
+    Float(Real),
+    Int(i32),
+    /// Rounds to `F32`, `F16` or `BF16`, or to `I32` towards zero with saturation and NaN to 0.
+    Cast(DType, StepId),
+    Apply(Func, SmallVec<[StepId; 3]>),
+}
+
+/// A straight-line program whose last step is its value.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Expr {
+    pub steps: SmallVec<[Step; 1]>,
+}
+
+impl Expr {
+    /// The op's result as it is.
+    pub fn result() -> Self {
+        Self { steps: smallvec![Step::Result(0)] }
+    }
+
+    /// The first argument as it is.
+    pub fn copy() -> Self {
+        Self { steps: smallvec![Step::Arg(0)] }
+    }
+
+    pub fn push(&mut self, step: Step) -> StepId {
+        self.steps.push(step);
+        self.last()
+    }
+
+    pub fn last(&self) -> StepId {
+        (self.steps.len() - 1) as StepId
+    }
+
+    pub fn step(&self, id: StepId) -> &Step {
+        &self.steps[usize::from(id)]
+    }
+
+    /// Appends `other`, with `leaf` choosing what each `Arg` and `Result` of it becomes.
+    pub fn inline(
+        &mut self,
+        other: &Self,
+        mut leaf: impl FnMut(&mut Self, &Step) -> StepId,
+    ) -> StepId {
+        let mut moved: Vec<StepId> = Vec::with_capacity(other.steps.len());
+        for step in &other.steps {
+            let at = |id: &StepId| moved[usize::from(*id)];
+            let id = match step {
+                Step::Result(_) | Step::Arg(_) => leaf(self, step),
+                Step::Float(_) | Step::Int(_) => self.push(step.clone()),
+                Step::Cast(dtype, x) => self.push(Step::Cast(*dtype, at(x))),
+                Step::Apply(func, args) => {
+                    self.push(Step::Apply(*func, args.iter().map(at).collect()))
+                }
+            };
+            moved.push(id);
+        }
+        moved[moved.len() - 1]
+    }
+
+    /// For each step, whether it is an integer. `leaf_is_int` answers for `Arg` and `Result`.
+    pub fn integer_steps(&self, leaf_is_int: impl Fn(&Step) -> bool) -> Vec<bool> {
+        let mut is_int: Vec<bool> = Vec::with_capacity(self.steps.len());
+        for step in &self.steps {
+            is_int.push(match step {
+                Step::Result(_) | Step::Arg(_) => leaf_is_int(step),
+                Step::Float(_) => false,
+                Step::Int(_) => true,
+                Step::Cast(dtype, _) => *dtype == DType::I32,
+                Step::Apply(_, args) => is_int[usize::from(args[0])],
+            });
+        }
+        is_int
+    }
+}
+
+impl fmt::Display for Expr {
+    /// Names the functions only: a label for plans and profiles.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |step: &Step| match step {
+            Step::Apply(func, _) => Some(format!("{func:?}").to_lowercase()),
+            Step::Cast(dtype, _) => Some(dtype.to_string().to_lowercase()),
+            _ => None,
+        };
+        f.write_str(&self.steps.iter().filter_map(name).collect::<Vec<_>>().join("+"))
+    }
+}

@@ -1,0 +1,94 @@
+//! The elementwise functions: one row each, with its value on the CPU and its WGSL.
+//!
+//! Operands are `x`, `y` and `z`, all floats or all integers, and so is the result. WGSL names
+//! that are not built in come from `kernels/common/math.wgsl`.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+/// A function's definition on one kind of number.
+#[derive(Clone, Copy)]
+pub(crate) struct Definition<T> {
+    pub value: fn(T, T, T) -> T,
+    pub wgsl: &'static str,
+}
+
+macro_rules! functions {
+    ($($name:ident($($arg:ident),+): $float:expr, $float_wgsl:literal
+        $(, int $int:expr, $int_wgsl:literal)?;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub(crate) enum Func { $($name),* }
+
+        impl Func {
+            pub fn on_floats(self) -> Definition<f32> {
+                match self {
+                    $(Self::$name => functions!(@define f32, ($($arg),+), $float, $float_wgsl),)*
+                }
+            }
+
+            /// `None` where integers are first converted to floats.
+            pub fn on_ints(self) -> Option<Definition<i32>> {
+                match self {
+                    $(Self::$name => functions!(@ints ($($arg),+) $($int, $int_wgsl)?),)*
+                }
+            }
+        }
+    };
+    (@ints $args:tt) => { None };
+    (@ints $args:tt $value:expr, $wgsl:literal) => {
+        Some(functions!(@define i32, $args, $value, $wgsl))
+    };
+    (@define $number:ty, ($($arg:ident),+), $value:expr, $wgsl:literal) => {
+        Definition::<$number> {
+            value: |x, y, z| {
+                let [$($arg,)+ ..] = [x, y, z];
+                $value
+            },
+            wgsl: $wgsl,
+        }
+    };
+}
+
+functions! {
+    Add(x, y): x + y, "x + y", int x.wrapping_add(y), "x + y";
+    Sub(x, y): x - y, "x - y", int x.wrapping_sub(y), "x - y";
+    Mul(x, y): x * y, "x * y", int x.wrapping_mul(y), "x * y";
+    Div(x, y): x / y, "x / y";
+    Min(x, y): if x < y || x.is_nan() { x } else { y }, "select(y, x, x < y || is_nan(x))",
+        int x.min(y), "min(x, y)";
+    Max(x, y): if x > y || x.is_nan() { x } else { y }, "select(y, x, x > y || is_nan(x))",
+        int x.max(y), "max(x, y)";
+    Less(x, y): f32::from(x < y), "f32(x < y)", int i32::from(x < y), "i32(x < y)";
+    LessEqual(x, y): f32::from(x <= y), "f32(x <= y)", int i32::from(x <= y), "i32(x <= y)";
+    Equal(x, y): f32::from(x == y), "f32(x == y)", int i32::from(x == y), "i32(x == y)";
+    Select(x, y, z): if x == 0.0 { z } else { y }, "select(y, z, x == 0.0)",
+        int if x == 0 { z } else { y }, "select(y, z, x == 0)";
+    Neg(x): -x, "-x", int x.wrapping_neg(), "-x";
+    Abs(x): x.abs(), "abs(x)", int x.wrapping_abs(), "abs(x)";
+    Floor(x): x.floor(), "floor(x)", int x, "x";
+    Sqrt(x): x.sqrt(), "sqrt(x)";
+    Rsqrt(x): x.sqrt().recip(), "inverseSqrt(x)";
+    Exp(x): x.exp(), "exp(x)";
+    Log(x): x.ln(), "log(x)";
+    Sin(x): x.sin(), "sin(reduce_angle(x))";
+    Cos(x): x.cos(), "cos(reduce_angle(x))";
+    Tanh(x): x.tanh(), "stable_tanh(x)";
+    Sigmoid(x): sigmoid(x), "sigmoid(x)";
+    Silu(x): x * sigmoid(x), "x * sigmoid(x)";
+    Gelu(x): gelu_tanh(x), "gelu_tanh(x)";
+    GeluErf(x): gelu_erf(x), "gelu_erf(x)";
+    Softplus(x): if x > 20.0 { x } else { x.exp().ln_1p() }, "softplus(x)";
+}
+
+fn sigmoid(x: f32) -> f32 {
+    (1.0 + (-x).exp()).recip()
+}
+
+fn gelu_tanh(x: f32) -> f32 {
+    // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+    x * sigmoid(2.0 * FRAC_2_PI.sqrt() as f32 * (x + 0.044715 * x * x * x))
+}
+
+fn gelu_erf(x: f32) -> f32 {
+    let x = f64::from(x);
+    (0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2)) as f32
+}

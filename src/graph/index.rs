@@ -1,0 +1,122 @@
+//! Reading by index, and writing state.
+
+use std::panic::Location;
+
+use super::elementwise::conversion;
+use super::ir::{Node, Op, Operand, Role, ValueType};
+use super::{Checked, Graph, Tensor, require};
+use crate::dtype::{DType, Shape};
+
+impl Graph {
+    /// Looks `ids` up along `axis` of `table`. Both start with the same `axis` batch axes.
+    fn look_up(
+        &self,
+        table: Operand,
+        ids: Operand,
+        axis: usize,
+        at: &'static Location<'static>,
+    ) -> Checked<Operand> {
+        let inner = Shape::from(&table.shape()[axis + 1..]);
+        let then_inner = |outer: &[usize]| outer.iter().chain(inner.iter()).copied().collect();
+        let batch: usize = table.shape()[..axis].iter().product();
+        let count = ids.shape().elements() / batch;
+        let result: Shape = then_inner(ids.shape());
+        let dtype = if table.dtype == DType::I32 { DType::I32 } else { DType::F32 };
+        let table_shape = then_inner(&[batch, table.shape()[axis]]);
+        let inputs = vec![
+            (Role::X, self.reshaped(table, &table_shape, at)?),
+            (Role::Ids, self.reshaped(ids, &[batch, count].into(), at)?),
+        ];
+        let output = ValueType { dtype, shape: then_inner(&[batch, count]) };
+        self.reshaped(self.push(Node::new(Op::Gather, inputs, output, at))?, &result, at)
+    }
+
+    fn write(
+        &self,
+        destination: Operand,
+        rows: Option<Operand>,
+        values: Operand,
+        shape: Shape,
+        at: &'static Location<'static>,
+    ) -> Checked<Operand> {
+        let dtype = destination.dtype;
+        let is_state = self.producer(&destination, |node| matches!(node.op, Op::State(_)));
+        require!(is_state, "only state and views of it can be written");
+        require!(!destination.layout.is_broadcast(), "a broadcast view cannot be written");
+        require!(
+            !dtype.is_quantized() || matches!(dtype, DType::Q8_0 | DType::Q4_0),
+            "of the quantized types only Q8_0 and Q4_0 can be written, not {dtype}"
+        );
+        // Nothing may read what the same dispatch overwrites.
+        let detach =
+            |x: Operand| if x.value == destination.value { self.copy(x, at) } else { Ok(x) };
+        let expr = conversion(values.dtype, dtype);
+        let mut inputs = vec![(Role::Arg(0), detach(values)?.broadcast(&shape)?)];
+        if let Some(rows) = rows {
+            inputs.push((Role::Rows, detach(rows)?));
+        }
+        inputs.push((Role::Destination, destination.clone()));
+        self.push(Node { expr, ..Node::new(Op::Map, inputs, ValueType { dtype, shape }, at) })?;
+        Ok(destination)
+    }
+}
+
+impl Tensor<'_> {
+    /// Looks up entries of the first axis: a table `(R, inner...)` and `I32` ids of any shape
+    /// give `(ids..., inner...)`. An id out of range gives zeros.
+    ///
+    /// The result is `F32`, or `I32` for an `I32` table.
+    #[track_caller]
+    pub fn get_rows(self, ids: Self) -> Self {
+        self.graph.build("get_rows", |at| {
+            let (table, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
+            let least_rank = 1 + usize::from(table.dtype.is_quantized());
+            require!(table.shape().len() >= least_rank, "{} has no rows", table.describe());
+            self.graph.look_up(table, ids, 0, at)
+        })
+    }
+
+    /// Picks from each row its own elements: `(..., n)` and `I32` ids `(..., k)` give `(..., k)`.
+    /// An id out of range gives 0.
+    #[track_caller]
+    pub fn take_along_rows(self, ids: Self) -> Self {
+        self.graph.build("take_along_rows", |at| {
+            let (x, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
+            require!(
+                !x.shape().is_empty() && x.shape().with_row_len(1) == ids.shape().with_row_len(1),
+                "{} and the ids {} must differ in the last axis only",
+                x.shape(),
+                ids.shape()
+            );
+            require!(!x.dtype.is_quantized(), "cast {} to F32 first", x.describe());
+            let axis = x.shape().len() - 1;
+            self.graph.look_up(x, ids, axis, at)
+        })
+    }
+
+    /// Overwrites this view of a state tensor with `values`, broadcast and converted.
+    #[track_caller]
+    pub fn assign(self, values: Self) {
+        let _ = self.graph.build("assign", |at| {
+            self.graph.write(self.operand()?, None, self.graph.operand(values)?, self.shape(), at)
+        });
+    }
+
+    /// Writes `values (n, inner...)` to the entries `ids (n)` of this view `(R, inner...)` of a
+    /// state tensor, converting or quantizing them.
+    ///
+    /// An id out of range writes nothing, which is how padding is skipped. Where an id repeats,
+    /// the contents of that entry are unspecified.
+    #[track_caller]
+    pub fn set_rows(self, ids: Self, values: Self) {
+        let _ = self.graph.build("set_rows", |at| {
+            let (table, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
+            let [count] = ids.extents("the ids")?;
+            let least_rank = 1 + usize::from(table.dtype.is_quantized());
+            require!(table.shape().len() >= least_rank, "{} has no rows", table.describe());
+            let mut shape = table.shape().clone();
+            shape.0[0] = count;
+            self.graph.write(table, Some(ids), self.graph.operand(values)?, shape, at)
+        });
+    }
+}

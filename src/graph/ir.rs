@@ -1,0 +1,319 @@
+//! The graph as data: what `Graph` builds, passes rewrite and executors read.
+//!
+//! Views are not nodes. Each edge is an [`Operand`], which carries its own strided layout.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::expr::{Expr, Real};
+use super::layout::Layout;
+use crate::dtype::{DType, Shape, TensorInfo};
+
+/// A node's position in [`Ir::nodes`].
+pub(crate) type NodeId = usize;
+
+/// One output of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Value {
+    pub node: NodeId,
+    pub output: u8,
+}
+
+impl Value {
+    pub fn first(node: NodeId) -> Self {
+        Self { node, output: 0 }
+    }
+}
+
+/// A view of a value. A view of quantized data always consists of whole rows.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Operand {
+    pub value: Value,
+    pub dtype: DType,
+    pub layout: Layout,
+}
+
+impl Operand {
+    pub fn whole(value: Value, of: &ValueType) -> Self {
+        Self { value, dtype: of.dtype, layout: Layout::contiguous(&of.shape) }
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.layout.shape
+    }
+
+    pub fn with_layout(&self, layout: Layout) -> Self {
+        Self { value: self.value, dtype: self.dtype, layout }
+    }
+}
+
+/// The type of a value, which is stored contiguously.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ValueType {
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+/// What an operand is to its node. Kernels know operands by the same names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Role {
+    X,
+    Weight,
+    Ids,
+    Query,
+    Keys,
+    Values,
+    Ranges,
+    Mask,
+    Sinks,
+    Cosines,
+    Sines,
+    /// An input of `Concat`.
+    Part(u32),
+    /// An input of the node's expression, with as many elements as output 0.
+    Arg(u8),
+    /// The view of a state tensor that receives output 0. The node's value is then the next
+    /// version of that whole tensor.
+    Destination,
+    /// `(n)`: entry `i` of output 0's `n` equal parts goes to `Destination[Rows[i]]`, or nowhere
+    /// if that is out of range. Without it, `Destination` has as many elements as output 0.
+    Rows,
+    /// Fused: multiplies the normalized `X`, whose shape it has.
+    Gain,
+    /// Fused: a second matrix like `Weight`, whose product is the expression's `Result(1)`.
+    SecondWeight,
+    /// Fused: `(T, k)` factors by which a token's expert products are summed, giving `(T, M)`.
+    Mix,
+    /// Fused: added to the scores that `TopK` ranks, but not to those that it returns.
+    Bias,
+}
+
+/// Which elements `rope` rotates together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Pairing {
+    /// Pair `i` is elements `2i` and `2i + 1`: ggml's normal mode.
+    Adjacent,
+    /// Pair `i` of `n` is elements `i` and `i + n`: ggml's NeoX mode.
+    Halves,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum NormKind {
+    /// `x / sqrt(mean(x²) + eps)`
+    Rms,
+    /// The same, of `x - mean(x)`.
+    Layer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reduction {
+    Sum,
+    /// NaN wins.
+    Max,
+}
+
+/// Fused: what `TopK` does before and after it selects.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Routing {
+    pub score: Score,
+    pub weighting: Weighting,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Score {
+    #[default]
+    Plain,
+    Softmax,
+    Sigmoid,
+    SqrtSoftplus,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Weighting {
+    #[default]
+    Plain,
+    Softmax,
+    /// Divides by the sum, clamped to these bounds.
+    Normalize(Real, Real),
+}
+
+/// A primitive. Rows are along the last axis; `...` is any number of axes.
+///
+/// Fields and roles marked "fused" are set by fusion rules only, as is an expression on any op
+/// but `Map`. The CPU executor never sees them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    Input(Arc<str>),
+    Weight(Arc<str>),
+    /// A state tensor as the run finds it.
+    State(Arc<str>),
+    Constant(Arc<[u8]>),
+    /// `I32` values 0, 1, 2 and so on. They take no device memory.
+    Iota,
+    /// No work but the node's expression, which reads quantized arguments as floats. Without
+    /// fusion, only this op has a `Destination`.
+    Map,
+    /// Joins the `Part`s, in order.
+    Concat {
+        axis: usize,
+    },
+    /// `X (B, R, inner...)` and `Ids (B, n)` give `(B, n, inner...)`. An id out of range gives 0.
+    Gather,
+    /// `X (..., n)` gives `(..., 1)`.
+    Reduce(Reduction),
+    Norm {
+        kind: NormKind,
+        eps: Real,
+    },
+    /// A row that is all `-inf` gives zeros.
+    Softmax,
+    /// `X (..., n)` gives values and `I32` positions, both `(..., k)`: the largest first, NaN above
+    /// all, the lower position on ties.
+    TopK {
+        k: usize,
+        routing: Routing,
+    },
+    /// Pair `(u, v)` number `i` of each row of `X` becomes `(u c - v s, u s + v c)`, with `c` and
+    /// `s` from `Cosines` and `Sines (..., n)`. Elements from `2n` on are copied.
+    /// Fused: `X` is first RMS-normalized with `norm` as eps, and multiplied by `Gain`.
+    Rope {
+        pairing: Pairing,
+        norm: Option<Real>,
+    },
+    /// `X (..., K)` and `Weight (M, K)` give `(..., M)`; `X (B..., N, K)` and `Weight (B..., M, K)`
+    /// give `(B..., N, M)`. With `Ids (T, k)`, `X (T, 1 or k, K)` and `Weight (E, M, K)` give
+    /// `(T, k, M)`, and zeros for an id out of range. Fused: `norm` as for `Rope`.
+    Matmul {
+        norm: Option<Real>,
+    },
+    /// `Query (T, H, D)`, `Keys (S, G, D)` and `Values (S, G, Dv)` give `(T, H, Dv)`; head `h` reads
+    /// group `h / (H / G)`. A score is `scale × q·k`, soft-capped, plus `Mask (T, H, S)`. Query `t`
+    /// sees the keys `Ranges[t, 0]..Ranges[t, 1]` whose mask is not `-inf`, and never touches
+    /// others; with none it gives zeros. `Sinks (H)` are scores that have no value. With
+    /// `log_sums`, output 1 is `(T, H)`: the logarithm of each softmax's denominator.
+    Attention {
+        scale: Real,
+        soft_cap: Option<Real>,
+        log_sums: bool,
+    },
+}
+
+impl Op {
+    /// Whether the value is there before the run starts.
+    pub fn is_source(&self) -> bool {
+        use Op::{Constant, Input, Iota, State, Weight};
+        matches!(self, Input(_) | Weight(_) | State(_) | Constant(_) | Iota)
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Input(_) => "input",
+            Self::Weight(_) => "weight",
+            Self::State(_) => "state",
+            Self::Constant(_) => "constant",
+            Self::Iota => "iota",
+            Self::Map => "map",
+            Self::Concat { .. } => "concat",
+            Self::Gather => "gather",
+            Self::Reduce(Reduction::Sum) => "sum",
+            Self::Reduce(Reduction::Max) => "max",
+            Self::Norm { kind: NormKind::Rms, .. } => "rms_norm",
+            Self::Norm { kind: NormKind::Layer, .. } => "layer_norm",
+            Self::Softmax => "softmax",
+            Self::TopK { .. } => "top_k",
+            Self::Rope { .. } => "rope",
+            Self::Matmul { .. } => "matmul",
+            Self::Attention { .. } => "attention",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub op: Op,
+    pub inputs: Vec<(Role, Operand)>,
+    /// Turns the op's result into output 0, element by element.
+    pub expr: Expr,
+    /// With a `Destination`, output 0 describes what is written, in the state's type.
+    pub outputs: SmallVec<[ValueType; 1]>,
+    /// The line of the user's code that built it.
+    pub location: &'static Location<'static>,
+}
+
+impl Node {
+    pub fn new(
+        op: Op,
+        inputs: Vec<(Role, Operand)>,
+        output: ValueType,
+        location: &'static Location<'static>,
+    ) -> Self {
+        let expr = if op == Op::Map { Expr::copy() } else { Expr::result() };
+        Self { op, inputs, expr, outputs: smallvec![output], location }
+    }
+
+    pub fn input(&self, role: Role) -> Option<&Operand> {
+        self.inputs.iter().find(|(has, _)| *has == role).map(|(_, operand)| operand)
+    }
+
+    pub fn has(&self, role: Role) -> bool {
+        self.input(role).is_some()
+    }
+
+    /// Adds the operand, or replaces the one that has this role.
+    pub fn set_input(&mut self, role: Role, operand: Operand) {
+        match self.inputs.iter_mut().find(|(has, _)| *has == role) {
+            Some(slot) => slot.1 = operand,
+            None => self.inputs.push((role, operand)),
+        }
+    }
+
+    pub fn output(&self) -> &ValueType {
+        &self.outputs[0]
+    }
+
+    pub fn writes_state(&self) -> bool {
+        self.has(Role::Destination)
+    }
+
+    /// Describes output 0 under a name.
+    pub fn info(&self, name: &str) -> TensorInfo {
+        TensorInfo::new(name, self.output().dtype, &self.output().shape)
+    }
+}
+
+impl std::ops::Index<Role> for Node {
+    type Output = Operand;
+
+    /// An operand that the op always has.
+    fn index(&self, role: Role) -> &Operand {
+        self.input(role).unwrap_or_else(|| unreachable!("{} has no {role:?}", self.op.name()))
+    }
+}
+
+/// Nodes in program order: each follows its inputs, and a state write follows every reader of
+/// the version that it replaces.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Ir {
+    pub nodes: Vec<Node>,
+    /// Each is a computed value: never a source, nor a version of a state tensor.
+    pub outputs: Vec<(String, Value)>,
+}
+
+impl Ir {
+    pub fn value_type(&self, value: Value) -> &ValueType {
+        &self.nodes[value.node].outputs[usize::from(value.output)]
+    }
+
+    /// For each node, the node whose memory holds its output 0: itself, or for a state write the
+    /// `State` node.
+    pub fn storage(&self) -> Vec<NodeId> {
+        let mut storage: Vec<NodeId> = Vec::with_capacity(self.nodes.len());
+        for (id, node) in self.nodes.iter().enumerate() {
+            storage.push(node.input(Role::Destination).map_or(id, |old| storage[old.value.node]));
+        }
+        storage
+    }
+}

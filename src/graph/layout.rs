@@ -1,0 +1,174 @@
+//! Strided views: where each element of a tensor lies in the value that it views.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::dtype::{Axes, Shape};
+
+/// Maps a position in `shape` to the element `offset + Σ position × stride`.
+///
+/// Axes of extent 1 have stride 0, so that equal views compare equal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Layout {
+    pub shape: Shape,
+    pub strides: Axes,
+    pub offset: usize,
+}
+
+/// A run of neighbouring axes that steps through memory like one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Run {
+    pub extent: usize,
+    pub stride: usize,
+}
+
+impl Layout {
+    fn from_axes(axes: impl IntoIterator<Item = (usize, usize)>, offset: usize) -> Self {
+        let normal = |(extent, stride)| (extent, if extent == 1 { 0 } else { stride });
+        let (extents, strides): (Axes, Axes) = axes.into_iter().map(normal).unzip();
+        Self { shape: Shape(extents), strides, offset }
+    }
+
+    fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + '_ {
+        self.shape.iter().copied().zip(self.strides.iter().copied())
+    }
+
+    pub fn contiguous(shape: &Shape) -> Self {
+        let mut stride = shape.elements();
+        let axes = shape.iter().map(|&extent| {
+            stride /= extent;
+            (extent, stride)
+        });
+        Self::from_axes(axes, 0)
+    }
+
+    /// The fewest axes that visit the same elements in the same order, outermost first.
+    pub fn runs(&self) -> SmallVec<[Run; 4]> {
+        let mut runs = SmallVec::<[Run; 4]>::new();
+        for (extent, stride) in self.axes().filter(|&(extent, _)| extent > 1) {
+            match runs.last_mut() {
+                Some(outer) if outer.stride == extent * stride => {
+                    *outer = Run { extent: outer.extent * extent, stride };
+                }
+                _ => runs.push(Run { extent, stride }),
+            }
+        }
+        runs
+    }
+
+    /// Whether the elements follow one another from `offset` on.
+    pub fn is_contiguous(&self) -> bool {
+        matches!(self.runs()[..], [] | [Run { stride: 1, .. }])
+    }
+
+    /// Whether both visit the same elements in the same order.
+    pub fn same_order(&self, other: &Self) -> bool {
+        self.offset == other.offset && self.runs() == other.runs()
+    }
+
+    pub fn is_broadcast(&self) -> bool {
+        self.axes().any(|(extent, stride)| extent > 1 && stride == 0)
+    }
+
+    /// From the first element to just past the last.
+    pub fn span(&self) -> Range<usize> {
+        let reach: usize = self.axes().map(|(extent, stride)| (extent - 1) * stride).sum();
+        self.offset..self.offset + reach + 1
+    }
+
+    /// Where the element with this row-major index lies.
+    pub fn locate(&self, mut index: usize) -> usize {
+        let mut at = self.offset;
+        for (extent, stride) in self.axes().rev() {
+            at += index % extent * stride;
+            index /= extent;
+        }
+        at
+    }
+
+    /// The view of each row's first element.
+    pub fn row_starts(&self) -> Self {
+        Self::from_axes(self.axes().take(self.shape.len().saturating_sub(1)), self.offset)
+    }
+
+    /// Axis `i` of the result is axis `order[i]` of this view.
+    pub fn permute(&self, order: &[usize]) -> Self {
+        let axes = order.iter().map(|&axis| (self.shape[axis], self.strides[axis]));
+        Self::from_axes(axes, self.offset)
+    }
+
+    /// Every `step`th position of `range` along `axis`.
+    pub fn slice(&self, axis: usize, range: Range<usize>, step: usize) -> Self {
+        let stride = self.strides[axis];
+        let sliced = (range.len().div_ceil(step), stride * step.min(range.len()));
+        let axes = self.axes().enumerate().map(|(i, kept)| if i == axis { sliced } else { kept });
+        Self::from_axes(axes, self.offset + range.start * stride)
+    }
+
+    pub fn broadcast_to(&self, shape: &Shape) -> Option<Self> {
+        let added = shape.len().checked_sub(self.shape.len())?;
+        let strides = std::iter::repeat_n(0, added).chain(self.strides.iter().copied());
+        (self.shape.broadcast(shape)? == *shape)
+            .then(|| Self::from_axes(shape.iter().copied().zip(strides), self.offset))
+    }
+
+    /// The same elements in the same order under another shape, if strides can express that.
+    pub fn reshape(&self, shape: &Shape) -> Option<Self> {
+        let mut runs = self.runs().into_iter();
+        let mut left = Run { extent: 1, stride: 0 };
+        let mut axes = SmallVec::<[_; 4]>::new();
+        for &extent in shape.iter() {
+            if left.extent == 1 && extent > 1 {
+                left = runs.next()?;
+            }
+            if !left.extent.is_multiple_of(extent) {
+                return None;
+            }
+            left.extent /= extent;
+            axes.push((extent, left.extent * left.stride));
+        }
+        (left.extent == 1 && runs.next().is_none()).then(|| Self::from_axes(axes, self.offset))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn visited(layout: &Layout) -> Vec<usize> {
+        (0..layout.shape.elements()).map(|index| layout.locate(index)).collect()
+    }
+
+    #[test]
+    fn a_transpose_cannot_be_flattened_but_can_be_split() {
+        let transposed = Layout::contiguous(&[4, 6].into()).permute(&[1, 0]);
+        assert_eq!(transposed.reshape(&[24].into()), None);
+        let split = transposed.reshape(&[2, 3, 1, 4].into()).unwrap();
+        assert_eq!(split.strides[..], [3, 1, 0, 6]);
+    }
+
+    proptest! {
+        #[test]
+        fn reshape_keeps_the_order(
+            extents in prop::array::uniform3(1..5usize),
+            order in Just(vec![0, 1, 2]).prop_shuffle(),
+            step in 1..3usize,
+            target in Just(vec![0, 1, 2]).prop_shuffle(),
+        ) {
+            let whole = Layout::contiguous(&extents.into()).permute(&order);
+            let view = whole.slice(1, 0..whole.shape[1], step);
+            let [a, b, c] = [0, 1, 2].map(|axis| view.shape[target[axis]]);
+            for shape in [Shape::from([a, b, c]), [a * b, c].into(), [a * b * c].into()] {
+                if let Some(reshaped) = view.reshape(&shape) {
+                    prop_assert_eq!(visited(&reshaped), visited(&view));
+                    prop_assert!(reshaped.same_order(&view));
+                } else {
+                    prop_assert!(!view.is_contiguous());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! What a device can do, as plain data.
+
+use crate::error::{Error, Result};
+
+/// What plans may rely on. A device reports its own; lowering them by hand tests a small GPU's
+/// plans on any device.
+///
+/// The default is the baseline that every supported device meets.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most that one descriptor can cover. Larger operands are split.
+    pub max_binding_bytes: u64,
+    /// The most that one buffer can hold.
+    pub max_buffer_bytes: u64,
+    /// Storage buffers in one dispatch.
+    pub max_bindings: u32,
+    /// Workgroups along each axis of a grid.
+    pub max_workgroups: u32,
+    /// Invocations in a workgroup.
+    pub max_workgroup_size: u32,
+    /// Shared memory in a workgroup.
+    pub max_shared_bytes: u32,
+    /// Device memory that may be allocated.
+    pub memory_bytes: u64,
+    /// What a descriptor's offset is a multiple of: a power of two from 16 to 256.
+    pub binding_alignment: u32,
+    /// The size of the full subgroups that kernels can demand, with shuffles, if they can.
+    pub subgroup_size: Option<u32>,
+    /// Whether kernels can compute in f16.
+    pub f16: bool,
+    /// Whether packed 8-bit dot products are accelerated.
+    pub int_dot: bool,
+    /// The side of the square cooperative matrices with f16 factors and f32 sums: 16 or 8.
+    pub coopmat: Option<u32>,
+    /// How many workgroups it takes to give each core one: streaming multiprocessors, compute
+    /// units or Xe cores.
+    pub compute_units: u32,
+    /// A cautious rate of arithmetic, by which segments are timed.
+    pub flops_per_second: f64,
+    /// A cautious rate of memory traffic, by which segments are timed.
+    pub bytes_per_second: f64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_binding_bytes: 1 << 27,
+            max_buffer_bytes: 1 << 30,
+            max_bindings: 8,
+            max_workgroups: 65_535,
+            max_workgroup_size: 128,
+            max_shared_bytes: 16_384,
+            memory_bytes: u64::MAX,
+            binding_alignment: 256,
+            subgroup_size: None,
+            f16: false,
+            int_dot: false,
+            coopmat: None,
+            compute_units: 8,
+            flops_per_second: 1e11,
+            bytes_per_second: 1e10,
+        }
+    }
+}
+
+impl Limits {
+    /// Lowers the limits by a comma-separated list; a number above the present one has no effect.
+    ///
+    /// The items are `max_binding_bytes=N`, `max_bindings=N`, `max_workgroups=N`,
+    /// `max_workgroup_size=N`, `max_shared_bytes=N`, `memory_bytes=N`, `no_subgroups`, `no_f16`,
+    /// `no_int_dot` and `no_coopmat`.
+    pub fn lowered(&self, list: &str) -> Result<Self> {
+        let mut limits = self.clone();
+        for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+            limits.lower(item).map_err(|why| Error::Invalid(format!("limit {item:?}: {why}")))?;
+        }
+        Ok(limits)
+    }
+
+    fn lower(&mut self, item: &str) -> Result<(), String> {
+        fn cap<T: Copy + Into<u64> + TryFrom<u64>>(
+            limit: &mut T,
+            number: &str,
+            least: T,
+        ) -> Result<(), String> {
+            let number: u64 = number.parse().map_err(|_| "the value is not a whole number")?;
+            if number < least.into() {
+                return Err(format!("the least that works is {}", least.into()));
+            }
+            *limit = T::try_from(number.min((*limit).into())).unwrap_or(*limit);
+            Ok(())
+        }
+
+        let least = Self::default();
+        match item.split_once('=') {
+            Some(("max_binding_bytes", n)) => cap(&mut self.max_binding_bytes, n, 1024)?,
+            Some(("max_bindings", n)) => cap(&mut self.max_bindings, n, least.max_bindings)?,
+            Some(("max_workgroups", n)) => cap(&mut self.max_workgroups, n, 1)?,
+            Some(("max_workgroup_size", n)) => {
+                cap(&mut self.max_workgroup_size, n, least.max_workgroup_size)?;
+            }
+            Some(("max_shared_bytes", n)) => {
+                cap(&mut self.max_shared_bytes, n, least.max_shared_bytes)?;
+            }
+            Some(("memory_bytes", n)) => cap(&mut self.memory_bytes, n, 1)?,
+            None if item == "no_subgroups" => (self.subgroup_size, self.coopmat) = (None, None),
+            None if item == "no_f16" => (self.f16, self.coopmat) = (false, None),
+            None if item == "no_int_dot" => self.int_dot = false,
+            None if item == "no_coopmat" => self.coopmat = None,
+            _ => {
+                return Err("expected max_binding_bytes=N, max_bindings=N, max_workgroups=N, \
+                            max_workgroup_size=N, max_shared_bytes=N, memory_bytes=N, \
+                            no_subgroups, no_f16, no_int_dot or no_coopmat"
+                    .to_owned());
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses limits that were set by hand to something no device has.
+    pub(crate) fn check(&self) -> Result<()> {
+        let least = Self::default();
+        let power_in = |n: u32, low, high| n.is_power_of_two() && (low..=high).contains(&n);
+        let is_sound = self.max_binding_bytes >= 1024
+            && self.max_bindings >= least.max_bindings
+            && self.max_workgroups >= 1
+            && self.max_workgroup_size >= least.max_workgroup_size
+            && self.max_shared_bytes >= least.max_shared_bytes
+            && power_in(self.binding_alignment, 16, 256)
+            && self.subgroup_size.is_none_or(|size| power_in(size, 4, 128))
+            && self.coopmat.is_none_or(|side| power_in(side, 8, 16))
+            && (self.coopmat.is_none() || self.f16 && self.subgroup_size.is_some())
+            && self.compute_units >= 1
+            && self.flops_per_second > 0.0
+            && self.bytes_per_second > 0.0;
+        is_sound.then_some(()).ok_or_else(|| Error::Invalid(format!("no device has {self:?}")))
+    }
+}

@@ -1,0 +1,59 @@
+//! The choices that shape a plan.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// How a graph is compiled. With equal graphs, [`Limits`](crate::Limits) and options, results
+/// are equal to the bit.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Options {
+    /// Whether nodes are fused. Fusion changes rounding and nothing else.
+    pub fusion: bool,
+    /// How far the factors of a product may be rounded.
+    pub precision: Precision,
+    /// The most dispatches in one submission.
+    pub max_segment_dispatches: usize,
+    /// The longest that one submission is estimated to take. Drivers reset a GPU that stays in
+    /// one for about two seconds.
+    pub max_segment_ms: f64,
+    /// For testing kernels: gives each tensor its own memory, poisoned before the run and fenced
+    /// by guard bytes. A run that changes a guard fails.
+    pub guards: bool,
+    /// Tile and workgroup choices that replace the defaults.
+    pub tuning: Tuning,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            fusion: true,
+            precision: Precision::default(),
+            max_segment_dispatches: 2048,
+            max_segment_ms: 100.0,
+            guards: false,
+            tuning: Tuning::default(),
+        }
+    }
+}
+
+/// How far the factors of matmul and attention may be rounded. Sums are always `f32`, and
+/// rounded factors are scaled first, so that large values stay finite.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Every factor is an `f32`.
+    Exact,
+    /// Activations may be rounded to match what they multiply: to f16 for `F16` data, and to f16
+    /// or 8-bit integers for quantized data.
+    #[default]
+    MatchWeights,
+}
+
+/// For each kernel and problem size that was tuned, the variant to use.
+///
+/// A variant that does not suit the device is ignored, so no entry can make a result wrong.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Tuning(pub(crate) BTreeMap<String, String>);
