@@ -1,5 +1,6 @@
 //! A compute-graph executor on Vulkan.
 
+mod cpu;
 mod dtype;
 mod error;
 mod files;

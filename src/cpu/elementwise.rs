@@ -1,0 +1,85 @@
+//! Evaluates an expression a tile at a time, with one register of that size for each step.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::{bf16, f16};
+use rayon::slice::ParallelSliceMut;
+use smallvec::SmallVec;
+
+use super::view::View;
+use super::{Call, parallel};
+use crate::dtype::{DType, blocks};
+use crate::error::Result;
+use crate::graph::expr::{Step, StepId};
+use crate::graph::func::Func;
+use crate::graph::ir::Role;
+
+/// Whole blocks of every type.
+const TILE: usize = 1024;
+
+pub(super) fn map(call: &Call<'_>, out: &mut [u8]) -> Result<()> {
+    let (expr, output) = (&call.node.expr, call.node.output());
+    let args: SmallVec<[View<'_>; 3]> =
+        (0..=u8::MAX).map_while(|arg| call.optional(Role::Arg(arg))).collect();
+    let is_int = expr.integer_steps(
+        |leaf| matches!(leaf, Step::Arg(arg) if args[usize::from(*arg)].dtype == DType::I32),
+    );
+    let (dtype, elements) = (output.dtype, output.shape.elements());
+    let tiles = out.par_chunks_mut(dtype.bytes(TILE));
+    let scratch_len = expr.steps.len() * TILE.min(elements);
+    parallel::for_each(tiles, TILE, scratch_len, |tile, out, registers: &mut [u32]| {
+        let len = TILE.min(elements - tile * TILE);
+        for (id, step) in expr.steps.iter().enumerate() {
+            let (earlier, rest) = registers.split_at_mut(id * len);
+            let register = |id: StepId| &earlier[usize::from(id) * len..][..len];
+            let value = &mut rest[..len];
+            match step {
+                Step::Arg(arg) => args[usize::from(*arg)].read_words(tile * TILE, value),
+                Step::Float(number) => value.fill(number.get().to_bits()),
+                Step::Int(number) => value.fill(number.cast_unsigned()),
+                Step::Cast(to, x) => cast(register(*x), is_int[usize::from(*x)], *to, value),
+                Step::Apply(func, of) => {
+                    let operands = [0, 1, 2].map(|i| register(*of.get(i).unwrap_or(&of[0])));
+                    apply(*func, is_int[id], operands, value);
+                }
+                Step::Result(_) => unreachable!("a map has no result of its own"),
+            }
+        }
+        let value = &registers[usize::from(expr.last()) * len..][..len];
+        match dtype {
+            DType::F32 | DType::I32 => out.copy_from_slice(cast_slice(value)),
+            _ => blocks::encode(dtype, cast_slice(value), out)?,
+        }
+        Ok(())
+    })
+}
+
+fn cast(from: &[u32], is_int: bool, to: DType, out: &mut [u32]) {
+    for (out, &bits) in out.iter_mut().zip(from) {
+        let x = if is_int { bits.cast_signed() as f32 } else { f32::from_bits(bits) };
+        *out = match to {
+            DType::I32 if is_int => bits,
+            DType::I32 => (x as i32).cast_unsigned(),
+            DType::F16 => f16::from_f32(x).to_f32().to_bits(),
+            DType::BF16 => bf16::from_f32(x).to_f32().to_bits(),
+            _ => x.to_bits(),
+        };
+    }
+}
+
+fn apply(func: Func, is_int: bool, operands: [&[u32]; 3], out: &mut [u32]) {
+    #[inline(always)]
+    fn each<T: Pod>(value: fn(T, T, T) -> T, operands: [&[u32]; 3], out: &mut [u32]) {
+        let [x, y, z] = operands.map(cast_slice::<u32, T>);
+        for (out, ((&x, &y), &z)) in cast_slice_mut(out).iter_mut().zip(x.iter().zip(y).zip(z)) {
+            *out = value(x, y, z);
+        }
+    }
+
+    match (func, func.on_ints().filter(|_| is_int)) {
+        (_, Some(definition)) => each(definition.value, operands, out),
+        // Naming the commonest functions lets the compiler inline and vectorize them.
+        (Func::Add, _) => each(Func::Add.on_floats().value, operands, out),
+        (Func::Mul, _) => each(Func::Mul.on_floats().value, operands, out),
+        _ => each(func.on_floats().value, operands, out),
+    }
+}

@@ -1,0 +1,151 @@
+//! Where each value lies: in the caller's memory, or in a buffer that is reused once it is dead.
+
+use std::collections::HashMap;
+use std::mem;
+
+use bytemuck::Zeroable;
+use smallvec::SmallVec;
+
+use crate::error::{Error, Result};
+use crate::graph::ir::{Ir, Node, NodeId, Op, Role, Value, ValueType};
+
+/// The memory that the caller of a run provides.
+#[derive(Default)]
+pub(super) struct Sources<'a, 'state> {
+    pub inputs: &'a [&'a [u8]],
+    pub weights: &'a [&'a [u8]],
+    pub state: &'a [&'state mut [u8]],
+}
+
+/// Where readers find a node's value.
+#[derive(Clone, Copy)]
+enum Place {
+    Input(usize),
+    Weight(usize),
+    State(usize),
+    Node,
+}
+
+pub(super) struct Memory {
+    places: Vec<Place>,
+    /// For each node, the buffer of each output. A state write stages its values in one.
+    assigned: Vec<SmallVec<[usize; 2]>>,
+    /// Words, so that they are aligned for every element type.
+    buffers: Vec<Vec<u32>>,
+}
+
+impl Memory {
+    pub fn new(ir: &Ir) -> Result<Self> {
+        let (assigned, sizes) = assign_buffers(ir);
+        let buffers = sizes.iter().map(|bytes| zeroed(bytes.div_ceil(4))).collect::<Result<_>>()?;
+        Ok(Self { places: places(ir), assigned, buffers })
+    }
+
+    pub fn bytes<'a>(&'a self, value: Value, ir: &'a Ir, sources: &Sources<'a, '_>) -> &'a [u8] {
+        match (self.places[value.node], &ir.nodes[value.node].op) {
+            (Place::Input(index), _) => sources.inputs[index],
+            (Place::Weight(index), _) => sources.weights[index],
+            (Place::State(index), _) => sources.state[index],
+            (Place::Node, Op::Constant(bytes)) => bytes,
+            (Place::Node, _) => {
+                let buffer = self.assigned[value.node][usize::from(value.output)];
+                &bytemuck::cast_slice(&self.buffers[buffer])[..size(ir.value_type(value))]
+            }
+        }
+    }
+
+    /// Which state tensor a node writes.
+    pub fn state_index(&self, write: NodeId) -> usize {
+        let Place::State(index) = self.places[write] else { unreachable!("not a state write") };
+        index
+    }
+
+    /// Moves a node's output buffers out, so that it can fill them while it reads the others.
+    pub fn lend(&mut self, id: NodeId) -> SmallVec<[Vec<u32>; 2]> {
+        self.assigned[id].iter().map(|&buffer| mem::take(&mut self.buffers[buffer])).collect()
+    }
+
+    pub fn take_back(&mut self, id: NodeId, lent: SmallVec<[Vec<u32>; 2]>) {
+        for (&buffer, words) in self.assigned[id].iter().zip(lent) {
+            self.buffers[buffer] = words;
+        }
+    }
+}
+
+pub(super) fn is_computed(node: &Node) -> bool {
+    node.op == Op::Iota || !node.op.is_source()
+}
+
+pub(super) fn size(of: &ValueType) -> usize {
+    of.dtype.bytes(of.shape.elements())
+}
+
+/// Like `vec![0; len]`, but a size that the host cannot provide is an error.
+pub(super) fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| exhausted::<T>(len))
+}
+
+/// Likewise for `Vec::with_capacity`.
+pub(super) fn with_capacity<T>(len: usize) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(len).map_err(|_| exhausted::<T>(len))?;
+    Ok(items)
+}
+
+fn exhausted<T>(len: usize) -> Error {
+    let bytes = len.saturating_mul(size_of::<T>());
+    Error::OutOfMemory(format!("the host cannot allocate {bytes} bytes; use smaller tensors"))
+}
+
+fn places(ir: &Ir) -> Vec<Place> {
+    let next = |count: &mut usize| mem::replace(count, *count + 1);
+    let (mut inputs, mut weights, mut state) = (0, 0, 0);
+    let mut places: Vec<Place> = Vec::with_capacity(ir.nodes.len());
+    for node in &ir.nodes {
+        places.push(match (&node.op, node.input(Role::Destination)) {
+            (Op::Input(_), _) => Place::Input(next(&mut inputs)),
+            (Op::Weight(_), _) => Place::Weight(next(&mut weights)),
+            (Op::State(_), _) => Place::State(next(&mut state)),
+            (_, Some(old)) => places[old.value.node],
+            (_, None) => Place::Node,
+        });
+    }
+    places
+}
+
+/// Gives each output a buffer that holds no live value. Returns those, and each buffer's bytes.
+fn assign_buffers(ir: &Ir) -> (Vec<SmallVec<[usize; 2]>>, Vec<usize>) {
+    let mut last_reader: Vec<NodeId> = (0..ir.nodes.len()).collect();
+    for (id, node) in ir.nodes.iter().enumerate() {
+        let read = node.inputs.iter().map(|(_, operand)| operand.value.node);
+        read.filter(|&read| !ir.nodes[read].writes_state()).for_each(|read| last_reader[read] = id);
+    }
+    for (_, value) in &ir.outputs {
+        last_reader[value.node] = NodeId::MAX;
+    }
+
+    // Only values whose sizes are within a factor of two share a buffer, which bounds the waste.
+    let class = |bytes: usize| bytes.ilog2();
+    let mut free: HashMap<u32, Vec<usize>> = HashMap::new();
+    let mut sizes: Vec<usize> = Vec::new();
+    let mut assigned = vec![SmallVec::<[usize; 2]>::new(); ir.nodes.len()];
+    for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| is_computed(node)) {
+        for bytes in node.outputs.iter().map(size) {
+            let buffer = free.entry(class(bytes)).or_default().pop().unwrap_or_else(|| {
+                sizes.push(0);
+                sizes.len() - 1
+            });
+            sizes[buffer] = sizes[buffer].max(bytes);
+            assigned[id].push(buffer);
+        }
+        for touched in node.inputs.iter().map(|(_, operand)| operand.value.node).chain([id]) {
+            if last_reader[touched] == id {
+                last_reader[touched] = NodeId::MAX;
+                for &buffer in &assigned[touched] {
+                    free.entry(class(sizes[buffer])).or_default().push(buffer);
+                }
+            }
+        }
+    }
+    (assigned, sizes)
+}

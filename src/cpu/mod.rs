@@ -1,0 +1,139 @@
+//! The CPU executor: the reference for every primitive, and the device of last resort.
+//!
+//! It runs an unfused graph node by node. Under `Precision::Exact` every factor is an `f32` and
+//! sums are taken in `f64`, which makes it the oracle that other devices are compared with.
+
+mod attention;
+mod elementwise;
+mod index;
+mod matmul;
+mod memory;
+mod parallel;
+mod rows;
+mod view;
+
+use std::mem;
+
+use smallvec::SmallVec;
+
+use crate::error::{Error, Result};
+use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Role};
+use crate::options::Precision;
+use memory::{Memory, Sources};
+use view::View;
+
+/// A graph with the memory to run it.
+pub(crate) struct CpuProgram {
+    ir: Ir,
+    precision: Precision,
+    memory: Memory,
+}
+
+/// A node about to run, with everything that it may read.
+struct Call<'a> {
+    node: &'a Node,
+    ir: &'a Ir,
+    memory: &'a Memory,
+    sources: &'a Sources<'a, 'a>,
+}
+
+impl<'a> Call<'a> {
+    fn optional(&self, role: Role) -> Option<View<'a>> {
+        self.node.has(role).then(|| self.view(role))
+    }
+
+    fn view(&self, role: Role) -> View<'a> {
+        let operand = &self.node[role];
+        View::new(operand, self.bytes(operand))
+    }
+
+    fn bytes(&self, operand: &Operand) -> &'a [u8] {
+        self.memory.bytes(operand.value, self.ir, self.sources)
+    }
+}
+
+impl CpuProgram {
+    /// Allocates what the unfused `ir` needs beside its inputs, weights and state.
+    pub fn new(ir: Ir, precision: Precision) -> Result<Self> {
+        Ok(Self { memory: Memory::new(&ir)?, ir, precision })
+    }
+
+    /// Each list holds GGUF's bytes, at any alignment, in the order of the graph's nodes.
+    pub fn run(
+        &mut self,
+        inputs: &[&[u8]],
+        weights: &[&[u8]],
+        state: &mut [&mut [u8]],
+    ) -> Result<()> {
+        for id in 0..self.ir.nodes.len() {
+            self.run_node(id, inputs, weights, state)?;
+        }
+        Ok(())
+    }
+
+    /// The bytes of one of the graph's outputs, after a run.
+    pub fn output(&self, index: usize) -> &[u8] {
+        self.memory.bytes(self.ir.outputs[index].1, &self.ir, &Sources::default())
+    }
+
+    fn run_node(
+        &mut self,
+        id: NodeId,
+        inputs: &[&[u8]],
+        weights: &[&[u8]],
+        state: &mut [&mut [u8]],
+    ) -> Result<()> {
+        let (ir, node) = (&self.ir, &self.ir.nodes[id]);
+        if !memory::is_computed(node) {
+            return Ok(());
+        }
+        let mut buffers = self.memory.lend(id);
+        let mut outputs: SmallVec<[&mut [u8]; 2]> = (buffers.iter_mut().zip(&node.outputs))
+            .map(|(words, of)| &mut bytemuck::cast_slice_mut(words)[..memory::size(of)])
+            .collect();
+        let sources = Sources { inputs, weights, state };
+        let call = Call { node, ir, memory: &self.memory, sources: &sources };
+        let outcome = compute(&call, self.precision, &mut outputs);
+
+        if let (Ok(()), Some(destination)) = (&outcome, node.input(Role::Destination)) {
+            // Set aside, so that the ids may come from another state tensor.
+            let index = self.memory.state_index(id);
+            let target = mem::take(&mut state[index]);
+            let sources = Sources { inputs, weights, state };
+            let call = Call { node, ir, memory: &self.memory, sources: &sources };
+            index::write(outputs[0], call.optional(Role::Rows), destination, target);
+            state[index] = target;
+        }
+        drop(outputs);
+        self.memory.take_back(id, buffers);
+        outcome
+    }
+}
+
+fn compute(call: &Call<'_>, _precision: Precision, outputs: &mut [&mut [u8]]) -> Result<()> {
+    use bytemuck::cast_slice_mut as typed;
+
+    let x = || call.view(Role::X);
+    match (&call.node.op, outputs) {
+        (Op::Iota, [out]) => {
+            typed(out).iter_mut().zip(0..i32::MAX).for_each(|(value, index)| *value = index);
+            Ok(())
+        }
+        (Op::Map, [out]) => elementwise::map(call, out),
+        (Op::Concat { axis }, [out]) => view::concat(call, *axis, out),
+        (Op::Gather, [out]) => index::gather(&x(), &call.view(Role::Ids), typed(out)),
+        (Op::Reduce(reduction), [out]) => rows::reduce(&x(), *reduction, typed(out)),
+        (Op::Norm { kind, eps }, [out]) => rows::norm(&x(), *kind, eps.get(), typed(out)),
+        (Op::Softmax, [out]) => rows::softmax(&x(), typed(out)),
+        (Op::TopK { k, .. }, [values, positions]) => {
+            rows::top_k(&x(), *k, typed(values), typed(positions))
+        }
+        (Op::Rope { pairing, norm: None }, [out]) => rows::rope(call, *pairing, typed(out)),
+        (Op::Matmul { norm: None }, [out]) => matmul::matmul(call, typed(out)),
+        (Op::Attention { scale, soft_cap, .. }, [out, log_sums @ ..]) => {
+            let attention = attention::Attention::new(call, *scale, *soft_cap);
+            attention.run(typed(out), log_sums.first_mut().map(|sums| typed(sums)))
+        }
+        (op, _) => Err(Error::Internal(format!("the CPU cannot run {op:?}"))),
+    }
+}

@@ -1,0 +1,110 @@
+//! Ops that work on one row at a time.
+
+use std::cmp::Ordering;
+
+use rayon::iter::IndexedParallelIterator;
+use rayon::slice::ParallelSliceMut;
+
+use super::view::View;
+use super::{Call, parallel};
+use crate::error::Result;
+use crate::graph::func::Func;
+use crate::graph::ir::{NormKind, Pairing, Reduction, Role};
+
+/// Copies each row of `x` to `out`, and lets `change` finish it there.
+fn in_place(x: &View<'_>, out: &mut [f32], change: impl Fn(&mut [f32]) + Sync) -> Result<()> {
+    let len = x.shape.row_len();
+    parallel::for_each(out.par_chunks_mut(len), len, 0, |row, out, _: &mut [u8]| {
+        x.read_row(row, out);
+        change(out);
+        Ok(())
+    })
+}
+
+fn sum_of(row: &[f32], term: impl Fn(f64) -> f64) -> f64 {
+    row.iter().map(|&x| term(x.into())).sum()
+}
+
+/// NaN wins.
+pub(super) fn maximum(row: &[f32]) -> f32 {
+    let max = Func::Max.on_floats().value;
+    row.iter().fold(f32::NEG_INFINITY, |most, &x| max(most, x, 0.0))
+}
+
+pub(super) fn reduce(x: &View<'_>, reduction: Reduction, out: &mut [f32]) -> Result<()> {
+    let len = x.shape.row_len();
+    parallel::for_each(out.par_chunks_mut(1), len, len, |row, out, values| {
+        x.read_row(row, values);
+        out[0] = match reduction {
+            Reduction::Sum => sum_of(values, |x| x) as f32,
+            Reduction::Max => maximum(values),
+        };
+        Ok(())
+    })
+}
+
+pub(super) fn norm(x: &View<'_>, kind: NormKind, eps: f32, out: &mut [f32]) -> Result<()> {
+    in_place(x, out, |row| {
+        let len = row.len() as f64;
+        let mean = match kind {
+            NormKind::Rms => 0.0,
+            NormKind::Layer => sum_of(row, |x| x) / len,
+        };
+        let variance = sum_of(row, |x| (x - mean) * (x - mean)) / len;
+        let scale = (variance + f64::from(eps)).sqrt().recip();
+        row.iter_mut().for_each(|x| *x = ((f64::from(*x) - mean) * scale) as f32);
+    })
+}
+
+pub(super) fn softmax(x: &View<'_>, out: &mut [f32]) -> Result<()> {
+    in_place(x, out, |row| {
+        let most = maximum(row);
+        if most == f32::NEG_INFINITY {
+            return row.fill(0.0);
+        }
+        row.iter_mut().for_each(|x| *x = (*x - most).exp());
+        let total = sum_of(row, |x| x) as f32;
+        row.iter_mut().for_each(|x| *x /= total);
+    })
+}
+
+pub(super) fn top_k(x: &View<'_>, k: usize, values: &mut [f32], ids: &mut [u32]) -> Result<()> {
+    let len = x.shape.row_len();
+    let rows = values.par_chunks_mut(k).zip(ids.par_chunks_mut(k));
+    parallel::for_each(rows, len, 2 * len, |row, (values, ids), scratch: &mut [u32]| {
+        let (scores, order) = scratch.split_at_mut(len);
+        let scores = bytemuck::cast_slice_mut(scores);
+        x.read_row(row, scores);
+        let best_first = |a: &u32, b: &u32| -> Ordering {
+            let (x, y) = (scores[*a as usize], scores[*b as usize]);
+            y.partial_cmp(&x).unwrap_or(y.is_nan().cmp(&x.is_nan())).then(a.cmp(b))
+        };
+        order.iter_mut().zip(0..u32::MAX).for_each(|(id, position)| *id = position);
+        order.select_nth_unstable_by(k - 1, best_first);
+        order[..k].sort_unstable_by(best_first);
+        ids.copy_from_slice(&order[..k]);
+        values.iter_mut().zip(ids).for_each(|(value, id)| *value = scores[*id as usize]);
+        Ok(())
+    })
+}
+
+pub(super) fn rope(call: &Call<'_>, pairing: Pairing, out: &mut [f32]) -> Result<()> {
+    let [x, cosines, sines] = [Role::X, Role::Cosines, Role::Sines].map(|role| call.view(role));
+    let (len, pairs) = (x.shape.row_len(), cosines.shape.row_len());
+    parallel::for_each(out.par_chunks_mut(len), len, 2 * pairs, |row, out, angles| {
+        let (cos, sin) = angles.split_at_mut(pairs);
+        x.read_row(row, out);
+        cosines.read_row(row, cos);
+        sines.read_row(row, sin);
+        for pair in 0..pairs {
+            let (first, second) = match pairing {
+                Pairing::Adjacent => (2 * pair, 2 * pair + 1),
+                Pairing::Halves => (pair, pair + pairs),
+            };
+            let (u, v) = (out[first], out[second]);
+            out[first] = u * cos[pair] - v * sin[pair];
+            out[second] = u * sin[pair] + v * cos[pair];
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,147 @@
+//! Reading strided views of any type, and joining them.
+
+use std::ops::Range;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use rayon::slice::ParallelSliceMut;
+use smallvec::SmallVec;
+
+use super::{Call, parallel};
+use crate::dtype::{DType, Shape, blocks};
+use crate::error::Result;
+use crate::graph::ir::Operand;
+use crate::graph::layout::Run;
+
+/// Finds the elements of a view in memory. They are numbered in row-major order.
+pub(super) struct Strides {
+    dtype: DType,
+    offset: usize,
+    outer: SmallVec<[Run; 4]>,
+    inner: Run,
+}
+
+impl Strides {
+    pub fn new(operand: &Operand) -> Self {
+        let mut outer = operand.layout.runs();
+        let inner = outer.pop().unwrap_or(Run { extent: 1, stride: 1 });
+        Self { dtype: operand.dtype, offset: operand.layout.offset, outer, inner }
+    }
+
+    /// The position in memory of element `index`, and how many elements from it on are evenly
+    /// spaced.
+    fn locate(&self, index: usize) -> (usize, usize) {
+        let (mut rest, within) = (index / self.inner.extent, index % self.inner.extent);
+        let mut at = self.offset + within * self.inner.stride;
+        for run in self.outer.iter().rev() {
+            at += rest % run.extent * run.stride;
+            rest /= run.extent;
+        }
+        (at, self.inner.extent - within)
+    }
+
+    /// Cuts `len` elements from `start` on into pieces that are unbroken in memory. `visit` gets
+    /// each piece's bytes there, and its place among the `len`.
+    pub fn pieces(
+        &self,
+        start: usize,
+        len: usize,
+        mut visit: impl FnMut(Range<usize>, Range<usize>),
+    ) {
+        let (stride, size) = (self.inner.stride, self.dtype.block_bytes());
+        let mut done = 0;
+        while done < len {
+            let (at, spaced) = self.locate(start + done);
+            let count = spaced.min(len - done);
+            if stride == 1 {
+                visit(self.dtype.bytes(at)..self.dtype.bytes(at + count), done..done + count);
+            } else {
+                for i in 0..count {
+                    let first = (at + i * stride) * size;
+                    visit(first..first + size, done + i..done + i + 1);
+                }
+            }
+            done += count;
+        }
+    }
+}
+
+/// An operand with its data. Quantized data must be read in whole blocks.
+pub(super) struct View<'a> {
+    pub dtype: DType,
+    pub shape: &'a Shape,
+    strides: Strides,
+    bytes: &'a [u8],
+}
+
+impl<'a> View<'a> {
+    pub fn new(operand: &'a Operand, bytes: &'a [u8]) -> Self {
+        Self { dtype: operand.dtype, shape: operand.shape(), strides: Strides::new(operand), bytes }
+    }
+
+    /// Fills `out` with the elements from `start` on.
+    pub fn read(&self, start: usize, out: &mut [f32]) {
+        self.strides.pieces(start, out.len(), |bytes, place| {
+            decode(self.dtype, &self.bytes[bytes], &mut out[place]);
+        });
+    }
+
+    /// Fills `out` with a whole row.
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        self.read(row * out.len(), out);
+    }
+
+    /// Like `read`, keeping the bits of `I32` elements.
+    pub fn read_words(&self, start: usize, out: &mut [u32]) {
+        match self.dtype {
+            DType::I32 => self.read_bytes(start, bytemuck::cast_slice_mut(out)),
+            _ => self.read(start, bytemuck::cast_slice_mut(out)),
+        }
+    }
+
+    /// Like `read`, without conversion.
+    pub fn read_bytes(&self, start: usize, out: &mut [u8]) {
+        let dtype = self.dtype;
+        let len = out.len() / dtype.block_bytes() * dtype.block_len();
+        self.strides.pieces(start, len, |bytes, place| {
+            out[dtype.bytes(place.start)..dtype.bytes(place.end)]
+                .copy_from_slice(&self.bytes[bytes]);
+        });
+    }
+
+    /// One element of an `I32` view.
+    pub fn int(&self, index: usize) -> i32 {
+        i32::from_le_bytes(self.bytes.as_chunks().0[self.strides.locate(index).0])
+    }
+
+    /// One element of an `I32` view, if it is in `0..count`.
+    pub fn id(&self, index: usize, count: usize) -> Option<usize> {
+        usize::try_from(self.int(index)).ok().filter(|&id| id < count)
+    }
+}
+
+fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
+    match (dtype, bytemuck::try_cast_slice::<u8, f16>(bytes)) {
+        (DType::F32, _) => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
+        (DType::F16, Ok(halves)) => halves.convert_to_f32_slice(out),
+        _ => blocks::decode(dtype, bytes, out),
+    }
+}
+
+pub(super) fn concat(call: &Call<'_>, axis: usize, out: &mut [u8]) -> Result<()> {
+    let view = |operand| View::new(operand, call.bytes(operand));
+    let parts: Vec<View<'_>> = call.node.inputs.iter().map(|(_, part)| view(part)).collect();
+    let output = call.node.output();
+    let slab_len = |shape: &Shape| shape[axis..].iter().product::<usize>();
+    let joined_len = slab_len(&output.shape);
+    let slabs = out.par_chunks_mut(output.dtype.bytes(joined_len));
+    parallel::for_each(slabs, joined_len, 0, |slab, mut out, _: &mut [u8]| {
+        for part in &parts {
+            let len = slab_len(part.shape);
+            let (head, tail) = out.split_at_mut(output.dtype.bytes(len));
+            part.read_bytes(slab * len, head);
+            out = tail;
+        }
+        Ok(())
+    })
+}
