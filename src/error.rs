@@ -54,6 +54,9 @@ pub enum Error {
     /// The driver gave up on the device. Open a new one to go on.
     #[error("the device was lost: {0}")]
     DeviceLost(String),
+    /// A run was stopped by its `Canceller`.
+    #[error("the run was cancelled")]
+    Cancelled,
     /// Vulkan is missing, or a call to it failed.
     #[error("Vulkan: {0}")]
     Vulkan(String),

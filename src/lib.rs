@@ -6,10 +6,12 @@ mod error;
 mod files;
 pub mod gguf;
 mod graph;
+mod ledger;
 mod limits;
 mod ops;
 mod options;
 mod plan;
+mod runtime;
 mod shader;
 
 pub use dtype::{DType, Element, Shape, TensorInfo};
@@ -20,3 +22,7 @@ pub use limits::Limits;
 pub use ops::Rope;
 pub use options::{Options, Precision, Tuning};
 pub use plan::Plan;
+pub use runtime::{
+    Cache, Canceller, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions, DispatchTime,
+    Profile, Program, State, Weights,
+};

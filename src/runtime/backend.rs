@@ -1,0 +1,124 @@
+//! What the runtime asks of a back end. Arguments are checked before they get here, tensors are
+//! known by their positions, and all bytes are in GGUF's layout.
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::profile::Profile;
+use crate::dtype::TensorInfo;
+use crate::error::{Error, Result};
+use crate::files::Safetensors;
+use crate::gguf::Gguf;
+use crate::graph::Graph;
+use crate::limits::Limits;
+use crate::options::Options;
+use crate::plan::Plan;
+
+/// Weights, in a form that only their back end knows.
+pub(super) type WeightMemory = Arc<dyn Any + Send + Sync>;
+
+pub(super) trait Backend: Send + Sync {
+    fn footprint(&self, info: &TensorInfo) -> u64;
+    fn free_memory(&self, limits: &Limits) -> u64;
+    fn load(&self, tensors: &[TensorInfo], from: Source, limits: &Limits) -> Result<WeightMemory>;
+    fn state(&self, tensors: &[TensorInfo], limits: &Limits) -> Result<Arc<dyn StateMemory>>;
+    /// Does the part of `compile` that needs no tensors, and keeps the result for it.
+    fn prepare(&self, graph: &Graph, limits: &Limits, options: &Options) -> Result<()>;
+    fn compile(&self, job: &Job) -> Result<Box<dyn Executable>>;
+}
+
+/// Each call takes effect after the runs that were submitted before it.
+pub(super) trait StateMemory: Any + Send + Sync {
+    fn zero(&self) -> Result<()>;
+    fn write(&self, tensor: usize, bytes: &[u8]) -> Result<()>;
+    fn read(&self, tensor: usize, bytes: &mut [u8]) -> Result<()>;
+}
+
+/// After `submit`, the next call is `wait`.
+pub(super) trait Executable: Send {
+    fn set(&mut self, input: usize, bytes: &[u8]) -> Result<()>;
+    fn submit(&mut self, run: Run) -> Result<()>;
+    fn wait(&mut self) -> Result<()>;
+    fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()>;
+    fn plan(&self) -> Option<&Plan>;
+    /// Makes ready for `Run::Timed`, or says why there can be none.
+    fn prepare_profile(&mut self) -> Result<()>;
+    /// The times of the latest `Run::Timed`.
+    fn profile(&self) -> Result<Profile>;
+}
+
+/// How a run is submitted.
+#[derive(Clone, Copy)]
+pub(super) enum Run<'a> {
+    /// All at once.
+    Whole,
+    /// Just ahead of the device, until the flag is set. A run that stops clears it.
+    Until(&'a AtomicBool),
+    Timed,
+}
+
+/// A graph with its tensors found.
+pub(super) struct Job<'a> {
+    pub graph: &'a Graph,
+    pub limits: &'a Limits,
+    pub options: &'a Options,
+    pub inputs: &'a [TensorInfo],
+    pub outputs: &'a [TensorInfo],
+    /// Each weight's set, and its position there.
+    pub weights: HashMap<&'a str, (&'a WeightMemory, usize)>,
+    pub state: &'a Arc<dyn StateMemory>,
+    pub state_positions: HashMap<&'a str, usize>,
+}
+
+impl Job<'_> {
+    /// A weight's set as its back end's own type, and its position there.
+    pub fn weight<T: Any + Send + Sync>(&self, name: &str) -> Result<(Arc<T>, usize)> {
+        let (set, position) = self.weights.get(name).ok_or_else(|| unresolved(name))?;
+        Ok((Arc::clone(set).downcast().map_err(|_| unresolved(name))?, *position))
+    }
+
+    pub fn state<T: StateMemory>(&self) -> Result<Arc<T>> {
+        let state: Arc<dyn Any + Send + Sync> = self.state.clone();
+        state.downcast().map_err(|_| unresolved("the state"))
+    }
+
+    pub fn state_position(&self, name: &str) -> Result<usize> {
+        self.state_positions.get(name).copied().ok_or_else(|| unresolved(name))
+    }
+}
+
+pub(super) fn unresolved(name: &str) -> Error {
+    Error::Internal(format!("the back end cannot find {name:?}"))
+}
+
+/// Where the bytes of weights come from.
+pub(super) enum Source<'a> {
+    Gguf(Gguf),
+    Safetensors(Safetensors),
+    Slices(Vec<Cow<'a, [u8]>>),
+}
+
+impl Source<'_> {
+    /// The bytes of the tensor that has this position and name.
+    pub fn data(&self, position: usize, name: &str) -> Result<&[u8]> {
+        match self {
+            Self::Gguf(file) => file.data(name),
+            Self::Safetensors(files) => files.data(name),
+            Self::Slices(slices) => Ok(&slices[position]),
+        }
+    }
+
+    /// Copies slices. Files stay mapped.
+    pub fn into_owned(self) -> Source<'static> {
+        match self {
+            Self::Gguf(file) => Source::Gguf(file),
+            Self::Safetensors(files) => Source::Safetensors(files),
+            Self::Slices(slices) => {
+                Source::Slices(slices.into_iter().map(|bytes| bytes.into_owned().into()).collect())
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Finding and opening devices.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::backend::Backend;
+use super::cpu;
+use super::info::{DeviceId, DeviceInfo, DeviceOptions};
+use crate::dtype::TensorInfo;
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+use crate::options::Options;
+
+/// An open device, with the [`Limits`] and [`Options`] by which it compiles graphs. Clones share
+/// the device, and it closes when they and all that was made on it are gone.
+///
+/// ```
+/// use vkgraph::{DType, Device, Graph, Weights};
+///
+/// let graph = Graph::new();
+/// let x = graph.input("x", DType::F32, [3]);
+/// graph.output("y", x * x + 1.0);
+///
+/// let mut program = Device::best()?.compile(&graph, &Weights::default())?;
+/// program.set("x", &[1.0_f32, 2.0, 3.0])?;
+/// program.compute()?;
+/// assert_eq!(program.get::<f32>("y")?, [2.0, 5.0, 10.0]);
+/// # Ok::<(), vkgraph::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device {
+    opened: Arc<Opened>,
+    limits: Arc<Limits>,
+    options: Arc<Options>,
+}
+
+struct Opened {
+    backend: Box<dyn Backend>,
+    info: DeviceInfo,
+    fallback_reason: Option<String>,
+}
+
+impl Device {
+    /// The Vulkan devices that can be opened, and then the CPU.
+    pub fn list() -> Vec<DeviceInfo> {
+        vec![cpu::info()]
+    }
+
+    /// Opens a discrete GPU, else an integrated one, else the CPU; never a software driver.
+    pub fn best() -> Result<Self> {
+        Self::open_with(None, &DeviceOptions::default())
+    }
+
+    /// Opens a given device.
+    pub fn open(id: DeviceId) -> Result<Self> {
+        Self::open_with(Some(id), &DeviceOptions::default())
+    }
+
+    /// Opens a given device, or for `None` the [`best`](Self::best).
+    pub fn open_with(id: Option<DeviceId>, options: &DeviceOptions) -> Result<Self> {
+        let _ = options;
+        let reason = "there is no Vulkan back end";
+        match id {
+            Some(DeviceId::Cpu) => Ok(Self::cpu(None)),
+            Some(DeviceId::Vulkan(_)) => Err(Error::Vulkan(reason.to_owned())),
+            None => Ok(Self::cpu(Some(reason.to_owned()))),
+        }
+    }
+
+    /// What the device is.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.opened.info
+    }
+
+    /// Why [`best`](Self::best) chose the CPU, if it did.
+    pub fn fallback_reason(&self) -> Option<&str> {
+        self.opened.fallback_reason.as_deref()
+    }
+
+    /// What plans may rely on. The CPU heeds only `memory_bytes`.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// How graphs are compiled.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// The same device, with its limits [lowered](Limits::lowered). Both can use the same weights
+    /// and state.
+    pub fn with_limits(&self, list: &str) -> Result<Self> {
+        Ok(Self { limits: Arc::new(self.limits.lowered(list)?), ..self.clone() })
+    }
+
+    /// The same device, with other options. Both can use the same weights and state.
+    #[must_use]
+    pub fn with_options(&self, options: Options) -> Self {
+        Self { options: Arc::new(options), ..self.clone() }
+    }
+
+    /// How many more bytes can be allocated, within `memory_bytes` and the driver's budget.
+    pub fn free_memory(&self) -> u64 {
+        self.backend().free_memory(&self.limits)
+    }
+
+    /// How many bytes a weight or a state tensor takes here.
+    pub fn footprint(&self, info: &TensorInfo) -> u64 {
+        self.backend().footprint(info)
+    }
+
+    pub(super) fn backend(&self) -> &dyn Backend {
+        &*self.opened.backend
+    }
+
+    /// Refuses `thing`, which was made on `owner`, if this device cannot reach it.
+    pub(super) fn check_owns(&self, owner: &Self, thing: fmt::Arguments) -> Result<()> {
+        let (ours, theirs) = (self.info().id, owner.info().id);
+        let problem = if ours != theirs {
+            format!("{thing} is on {theirs}, but the graph is compiled for {ours}")
+        } else if ours != DeviceId::Cpu && !Arc::ptr_eq(&self.opened, &owner.opened) {
+            format!("{thing} belongs to another opening of {ours}; clone one `Device` instead")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(problem))
+    }
+
+    fn cpu(fallback_reason: Option<String>) -> Self {
+        let backend = Box::new(cpu::Cpu::default());
+        Self::new(Opened { backend, info: cpu::info(), fallback_reason })
+    }
+
+    fn new(opened: Opened) -> Self {
+        let limits = Arc::new(opened.info.limits.clone());
+        Self { opened: Arc::new(opened), limits, options: Arc::default() }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let DeviceInfo { id, name, .. } = self.info();
+        f.debug_struct("Device").field("id", id).field("name", name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,137 @@
+//! Naming, describing and configuring devices.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+use std::{env, fmt};
+
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+
+/// A device's name on the command line: `cpu`, or `vulkan:0` and so on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceId {
+    /// The CPU executor, which needs no driver.
+    Cpu,
+    /// A Vulkan device, by its position in the loader's list.
+    Vulkan(usize),
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.pad("cpu"),
+            Self::Vulkan(index) => f.pad(&format!("vulkan:{index}")),
+        }
+    }
+}
+
+impl FromStr for DeviceId {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.strip_prefix("vulkan:").map(str::parse) {
+            Some(Ok(index)) => Ok(Self::Vulkan(index)),
+            None if name == "cpu" => Ok(Self::Cpu),
+            _ => Err(Error::Invalid(format!("{name:?} is not a device; write cpu or vulkan:N"))),
+        }
+    }
+}
+
+/// What a device is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// A GPU with memory of its own.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// A GPU as a virtual machine sees it.
+    Virtual,
+    /// A Vulkan driver that runs on the CPU, such as lavapipe. It is for testing.
+    Software,
+    /// The CPU executor.
+    Cpu,
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Discrete => "discrete GPU",
+            Self::Integrated => "integrated GPU",
+            Self::Virtual => "virtual GPU",
+            Self::Software => "software driver",
+            Self::Cpu => "CPU",
+        })
+    }
+}
+
+/// A description of a device.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// What to open it by.
+    pub id: DeviceId,
+    /// Its product name.
+    pub name: String,
+    /// What it is made of.
+    pub kind: DeviceKind,
+    /// The driver's name and version.
+    pub driver: String,
+    /// Its own limits, before any lowering.
+    pub limits: Limits,
+}
+
+/// How a device is opened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceOptions {
+    /// Where compiled pipelines are kept between processes.
+    pub cache: Cache,
+    /// How long a wait may last while no submission finishes. After that the device counts as
+    /// lost. The default is five minutes, which suits a software driver on a busy machine.
+    pub timeout: Duration,
+}
+
+impl Default for DeviceOptions {
+    fn default() -> Self {
+        Self { cache: Cache::Default, timeout: Duration::from_secs(300) }
+    }
+}
+
+/// A folder for files that can be made again.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cache {
+    /// `VKGRAPH_CACHE_DIR`, or else `vkgraph` in the user's cache folder.
+    #[default]
+    Default,
+    /// This folder.
+    At(PathBuf),
+    /// Nothing is read or written.
+    Off,
+}
+
+impl Cache {
+    /// The folder, if there is to be one. It may not exist yet.
+    pub fn folder(&self) -> Option<PathBuf> {
+        let var = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let user_cache = || {
+            if cfg!(windows) {
+                var("LOCALAPPDATA")
+            } else if cfg!(target_os = "macos") {
+                Some(env::home_dir()?.join("Library/Caches"))
+            } else {
+                var("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))
+            }
+        };
+        match self {
+            Self::Default => {
+                var("VKGRAPH_CACHE_DIR").or_else(|| Some(user_cache()?.join("vkgraph")))
+            }
+            Self::At(folder) => Some(folder.clone()),
+            Self::Off => None,
+        }
+    }
+}

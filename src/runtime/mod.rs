@@ -1,0 +1,20 @@
+//! The public face: [`Device`], [`Weights`], [`State`] and [`Program`].
+//!
+//! Every name, type and shape is checked here, once for both back ends.
+
+mod backend;
+mod catalog;
+mod cpu;
+mod device;
+mod info;
+mod profile;
+mod program;
+mod state;
+mod weights;
+
+pub use device::Device;
+pub use info::{Cache, DeviceId, DeviceInfo, DeviceKind, DeviceOptions};
+pub use profile::{DispatchTime, Profile};
+pub use program::{Canceller, Program};
+pub use state::State;
+pub use weights::Weights;

@@ -1,0 +1,274 @@
+//! A compiled graph.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::backend::{Executable, Job, Run};
+use super::catalog::Catalog;
+use super::device::Device;
+use super::profile::Profile;
+use super::state::State;
+use super::weights::Weights;
+use crate::dtype::{Element, TensorInfo};
+use crate::error::{Error, Result};
+use crate::graph::Graph;
+use crate::graph::ir::Op;
+use crate::plan::Plan;
+
+/// A graph that is ready to run: set its inputs, [`compute`](Self::compute), and get its outputs.
+///
+/// It keeps its device, weights and state alive. Dropping it waits for a run in flight.
+pub struct Program {
+    executable: Box<dyn Executable>,
+    inputs: Catalog,
+    outputs: Catalog,
+    is_set: Vec<bool>,
+    state: State,
+    writes_state: bool,
+    progress: Progress,
+    canceller: Canceller,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Progress {
+    NoOutputs,
+    InFlight,
+    Done,
+}
+
+/// Stops a [`Program`] from another thread.
+#[derive(Clone, Debug)]
+pub struct Canceller(Arc<AtomicBool>);
+
+impl Canceller {
+    /// Makes the running [`Program::compute`], or else the next one, return [`Error::Cancelled`].
+    /// A Vulkan device stops between segments; the CPU finishes a run that it has begun.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// The named tensors of a graph.
+#[derive(Default)]
+struct Signature {
+    inputs: Vec<TensorInfo>,
+    outputs: Vec<TensorInfo>,
+    weights: Vec<TensorInfo>,
+    state: Vec<TensorInfo>,
+    writes_state: bool,
+}
+
+impl Signature {
+    fn of(graph: &Graph) -> Result<Self> {
+        let ir = graph.to_ir()?;
+        let mut signature = Self::default();
+        for node in &ir.nodes {
+            match &node.op {
+                Op::Input(name) => signature.inputs.push(node.info(name)),
+                Op::Weight(name) => signature.weights.push(node.info(name)),
+                Op::State(name) => signature.state.push(node.info(name)),
+                _ => signature.writes_state |= node.writes_state(),
+            }
+        }
+        for (name, value) in &ir.outputs {
+            let output = ir.value_type(*value);
+            signature.outputs.push(TensorInfo::new(name, output.dtype, &output.shape));
+        }
+        Ok(signature)
+    }
+}
+
+impl Device {
+    /// Compiles a graph, with a new [`State`] for the state tensors that it declares.
+    pub fn compile(&self, graph: &Graph, weights: &Weights) -> Result<Program> {
+        let signature = Signature::of(graph)?;
+        let state = self.state(&signature.state)?;
+        self.link(graph, signature, &[weights], &state)
+    }
+
+    /// Compiles a graph that finds its weights in several sets, and its state tensors in `state`.
+    pub fn compile_with(
+        &self,
+        graph: &Graph,
+        weights: &[&Weights],
+        state: &State,
+    ) -> Result<Program> {
+        self.link(graph, Signature::of(graph)?, weights, state)
+    }
+
+    /// Builds a graph's pipelines, so that compiling it later is quick. It needs no weights, so
+    /// one thread can do this while another loads them.
+    pub fn prepare(&self, graph: &Graph) -> Result<()> {
+        self.backend().prepare(graph, self.limits(), self.options())
+    }
+
+    fn link(
+        &self,
+        graph: &Graph,
+        signature: Signature,
+        weights: &[&Weights],
+        state: &State,
+    ) -> Result<Program> {
+        self.check_owns(&state.0.device, format_args!("the state"))?;
+        let mut job = Job {
+            graph,
+            limits: self.limits(),
+            options: self.options(),
+            inputs: &signature.inputs,
+            outputs: &signature.outputs,
+            weights: Default::default(),
+            state: &state.0.memory,
+            state_positions: Default::default(),
+        };
+        for declared in &signature.weights {
+            job.weights.insert(&declared.name, Weights::locate(weights, declared, self)?);
+        }
+        for declared in &signature.state {
+            job.state_positions.insert(&declared.name, state.0.catalog.find_declared(declared)?);
+        }
+        Ok(Program {
+            executable: self.backend().compile(&job)?,
+            is_set: vec![false; signature.inputs.len()],
+            inputs: Catalog::new("input", signature.inputs)?,
+            outputs: Catalog::new("output", signature.outputs)?,
+            state: state.clone(),
+            writes_state: signature.writes_state,
+            progress: Progress::NoOutputs,
+            canceller: Canceller(Arc::default()),
+        })
+    }
+}
+
+impl Program {
+    /// Sets an input, which keeps its value between runs. Waits for a run in flight first.
+    pub fn set<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
+        let position = self.inputs.find_elements(name, T::DTYPE, values.len())?;
+        self.write(position, bytemuck::cast_slice(values))
+    }
+
+    /// Sets an input of any type from bytes that are laid out as in GGUF.
+    pub fn set_bytes(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.write(self.inputs.find_bytes(name, bytes.len())?, bytes)
+    }
+
+    /// Runs the graph and waits for it. Every input must have been set.
+    pub fn compute(&mut self) -> Result<()> {
+        if self.canceller.0.swap(false, Ordering::Relaxed) {
+            return Err(Error::Cancelled);
+        }
+        self.start(Run::Until(&self.canceller().0))?;
+        self.wait()
+    }
+
+    /// Queues a whole run, which cannot be cancelled, and returns; the CPU runs it at once.
+    ///
+    /// Programs on one [`State`] run in the order submitted, so a second may be submitted while
+    /// the first is in flight. This waits only for the same program's earlier run.
+    pub fn submit(&mut self) -> Result<()> {
+        self.start(Run::Whole)
+    }
+
+    /// Waits for the run in flight, if there is one.
+    pub fn wait(&mut self) -> Result<()> {
+        if self.progress == Progress::InFlight {
+            self.progress = Progress::NoOutputs;
+            match self.executable.wait() {
+                Ok(()) => self.progress = Progress::Done,
+                Err(error) => {
+                    if self.writes_state {
+                        self.state.invalidate(&error);
+                    }
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads an output of the latest run, and waits for that first.
+    pub fn get<T: Element>(&mut self, name: &str) -> Result<Vec<T>> {
+        let info = &self.outputs()[self.outputs.find_typed(name, T::DTYPE)?];
+        let mut values = bytemuck::zeroed_vec(info.shape.elements());
+        self.get_into(name, &mut values)?;
+        Ok(values)
+    }
+
+    /// Like [`get`](Self::get), but allocates nothing.
+    pub fn get_into<T: Element>(&mut self, name: &str, out: &mut [T]) -> Result<()> {
+        let position = self.outputs.find_elements(name, T::DTYPE, out.len())?;
+        self.wait()?;
+        if self.progress != Progress::Done {
+            let message = format!("output {name:?} has no value until a run succeeds");
+            return Err(Error::Invalid(message));
+        }
+        self.executable.get(position, bytemuck::cast_slice_mut(out))
+    }
+
+    /// The inputs, in the order declared.
+    pub fn inputs(&self) -> &[TensorInfo] {
+        self.inputs.tensors()
+    }
+
+    /// The outputs, in the order declared.
+    pub fn outputs(&self) -> &[TensorInfo] {
+        self.outputs.tensors()
+    }
+
+    /// The state that it runs on.
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// The schedule, unless it runs on the CPU.
+    pub fn plan(&self) -> Option<&Plan> {
+        self.executable.plan()
+    }
+
+    /// A handle by which another thread can stop [`compute`](Self::compute).
+    pub fn canceller(&self) -> Canceller {
+        self.canceller.clone()
+    }
+
+    /// Runs once like [`compute`](Self::compute), and times each dispatch on the GPU.
+    pub fn profile(&mut self) -> Result<Profile> {
+        self.wait()?;
+        self.executable.prepare_profile()?;
+        self.start(Run::Timed)?;
+        self.wait()?;
+        self.executable.profile()
+    }
+
+    fn write(&mut self, position: usize, bytes: &[u8]) -> Result<()> {
+        self.wait()?;
+        self.executable.set(position, bytes)?;
+        self.is_set[position] = true;
+        Ok(())
+    }
+
+    fn start(&mut self, run: Run) -> Result<()> {
+        self.wait()?;
+        if let Some(unset) = self.is_set.iter().position(|is_set| !is_set) {
+            return Err(Error::Invalid(format!("input {} was never set", self.inputs()[unset])));
+        }
+        self.progress = Progress::NoOutputs;
+        self.state.take_turn(self.writes_state, || self.executable.submit(run))?;
+        self.progress = Progress::InFlight;
+        Ok(())
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // The state outlives the program, and must learn of a failure.
+        self.wait().ok();
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut program = f.debug_struct("Program");
+        program.field("inputs", &self.inputs()).field("outputs", &self.outputs());
+        program.finish_non_exhaustive()
+    }
+}
