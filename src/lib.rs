@@ -6,6 +6,8 @@ mod error;
 mod files;
 pub mod gguf;
 mod graph;
+#[cfg(feature = "hub")]
+pub mod hub;
 mod ledger;
 mod limits;
 mod ops;
