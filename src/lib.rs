@@ -1,5 +1,6 @@
 //! A compute-graph executor on Vulkan.
 
+pub mod convert;
 mod cpu;
 mod dtype;
 mod error;

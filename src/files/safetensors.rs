@@ -65,6 +65,11 @@ impl Safetensors {
         readable.chain(self.unreadable.keys()).map(String::as_str)
     }
 
+    /// Whether the name is one of [`Self::names`].
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.unreadable.contains_key(name) || self.tensors.info(name).is_ok()
+    }
+
     pub(crate) fn info(&self, name: &str) -> Result<&TensorInfo> {
         match self.unreadable.get(name) {
             Some(reason) => Err(Error::format(self.path(), format!("tensor {name:?}: {reason}"))),

@@ -1,0 +1,198 @@
+//! The keys and tensors of the file to be written, as an architecture lists them.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use super::config::{Config, matches};
+use super::recipe::{Change, Recipe, Source};
+use crate::dtype::Shape;
+use crate::error::{Error, Result};
+use crate::files::Safetensors;
+use crate::gguf::{Metadata, Value};
+
+/// The names that the first BERT checkpoints gave to a norm's parameters.
+const OLD_NAMES: [(&str, &str); 2] =
+    [("LayerNorm.weight", "LayerNorm.gamma"), ("LayerNorm.bias", "LayerNorm.beta")];
+
+pub(super) struct Model<'a> {
+    pub(super) config: &'a Config,
+    pub(super) metadata: Metadata,
+    pub(super) recipes: Vec<Recipe>,
+    architecture: &'static str,
+    weights: &'a Safetensors,
+    /// What a checkpoint that was saved with a head puts before the names in the model's body.
+    body_prefix: &'static str,
+    /// The current layer's prefix for names in the file, and in the checkpoint.
+    scope: (String, String),
+    used: HashSet<String>,
+}
+
+impl<'a> Model<'a> {
+    pub(super) fn new(
+        architecture: &'static str,
+        body_prefix: &'static str,
+        config: &'a Config,
+        weights: &'a Safetensors,
+    ) -> Self {
+        let (mut metadata, recipes, scope, used): (Metadata, _, _, _) = Default::default();
+        metadata.insert("general.architecture", architecture);
+        metadata.insert("general.type", "model");
+        Self { config, metadata, recipes, architecture, weights, body_prefix, scope, used }
+    }
+
+    pub(super) fn folder(&self) -> &'a Path {
+        self.weights.path()
+    }
+
+    /// Sets a key under the architecture's name.
+    pub(super) fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.metadata.insert(format!("{}.{key}", self.architecture), value);
+    }
+
+    pub(super) fn set_size(&mut self, key: &str, size: usize) {
+        self.set(key, size as u32);
+    }
+
+    /// A size that was set before, or 0.
+    pub(super) fn size(&self, key: &str) -> usize {
+        self.metadata.required(&format!("{}.{key}", self.architecture)).unwrap_or(0)
+    }
+
+    /// Sets a key to a size from the settings, and returns that.
+    pub(super) fn copy_size(&mut self, key: &str, setting: &str) -> Result<usize> {
+        let size = self.config.size(setting, None)?;
+        self.set_size(key, size);
+        Ok(size)
+    }
+
+    pub(super) fn copy_number(&mut self, key: &str, setting: &str, default: f32) -> Result<()> {
+        self.set(key, self.config.number(setting, Some(default))?);
+        Ok(())
+    }
+
+    /// Calls `describe` once for each block, with tensors' names relative to that block. The
+    /// checkpoint calls the blocks `{list}.0`, `{list}.1` and so on.
+    pub(super) fn layers(
+        &mut self,
+        list: &str,
+        describe: impl Fn(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        for layer in 0..self.size("block_count") {
+            self.scope = (format!("blk.{layer}."), format!("{list}.{layer}."));
+            describe(self)?;
+        }
+        self.scope = Default::default();
+        Ok(())
+    }
+
+    /// Whether the checkpoint has this tensor.
+    pub(super) fn has(&self, source: &str) -> bool {
+        self.weights.info(&self.locate(source)).is_ok()
+    }
+
+    /// Adds `{name}.weight`, a copy of `{source}.weight`.
+    pub(super) fn weight(&mut self, name: &str, source: &str, shape: &[usize]) -> Result<()> {
+        self.module(name, source, shape, Change::None, false)
+    }
+
+    /// Adds `{name}.weight` from `{source}.weight`, and the same for `.bias` if there is one.
+    pub(super) fn module(
+        &mut self,
+        name: &str,
+        source: &str,
+        shape: &[usize],
+        change: Change,
+        has_bias: bool,
+    ) -> Result<()> {
+        self.tensor(&format!("{name}.weight"), &format!("{source}.weight"), shape, change)?;
+        if has_bias {
+            let change = if let Change::Transpose = change { Change::None } else { change };
+            self.tensor(&format!("{name}.bias"), &format!("{source}.bias"), &shape[..1], change)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn tensor(
+        &mut self,
+        name: &str,
+        source: &str,
+        shape: &[usize],
+        change: Change,
+    ) -> Result<()> {
+        let source = self.claim(source, &change.source_shape(shape))?;
+        self.push(name, shape, Source::Tensors(vec![source], change));
+        Ok(())
+    }
+
+    /// Adds a tensor whose `n`th matrix is the checkpoint's `source(n)`.
+    pub(super) fn stack(
+        &mut self,
+        name: &str,
+        source: impl Fn(usize) -> String,
+        shape: &[usize],
+    ) -> Result<()> {
+        let parts = (0..shape[0]).map(|n| self.claim(&source(n), &shape[1..].into()));
+        let parts = parts.collect::<Result<_>>()?;
+        self.push(name, shape, Source::Tensors(parts, Change::None));
+        Ok(())
+    }
+
+    /// Adds a vector that is not in the checkpoint.
+    pub(super) fn values(&mut self, name: &str, values: Vec<f32>) {
+        self.push(name, &[values.len()], Source::Values(values));
+    }
+
+    /// Whether two tensors are there, with the same bytes.
+    pub(super) fn are_equal(&self, a: &str, b: &str) -> bool {
+        let [a, b] = [a, b].map(|source| self.weights.data(&self.locate(source)).ok());
+        a.is_some() && a == b
+    }
+
+    /// Declares that the tensors which match, if any, are rightly left out.
+    pub(super) fn leave_out(&mut self, pattern: &str) {
+        let found = self.weights.names().filter(|name| matches(pattern, name));
+        self.used.extend(found.map(str::to_owned));
+    }
+
+    /// Fails if the conversion would ignore a tensor.
+    pub(super) fn check_all_used(&self) -> Result<()> {
+        self.weights.names().find(|name| !self.used.contains(*name)).map_or(Ok(()), |name| {
+            let architecture = self.architecture;
+            Err(self.error(name, &format!("has no place in a {architecture} model of this config")))
+        })
+    }
+
+    /// The checkpoint's full name for a tensor, or the usual one if it has none.
+    fn locate(&self, source: &str) -> String {
+        let usual = format!("{}{source}", self.scope.1);
+        let old = OLD_NAMES.iter().fold(usual.clone(), |name, (new, old)| name.replace(new, old));
+        let candidates = [self.body_prefix, ""]
+            .map(|prefix| [&usual, &old].map(|name| format!("{prefix}{name}")));
+        let found = candidates.into_iter().flatten().find(|name| self.weights.contains(name));
+        found.unwrap_or(usual)
+    }
+
+    /// Finds a tensor, checks it against the settings, and notes that it is used.
+    fn claim(&mut self, source: &str, shape: &Shape) -> Result<String> {
+        let name = self.locate(source);
+        let info = self.weights.info(&name)?;
+        if !info.dtype.is_float() {
+            return Err(self.error(&name, &format!("is {}, not F32, F16 or BF16", info.dtype)));
+        }
+        if info.shape != *shape {
+            let complaint = format!("has shape {}, but config.json implies {shape}", info.shape);
+            return Err(self.error(&name, &complaint));
+        }
+        self.used.insert(name.clone());
+        Ok(name)
+    }
+
+    fn push(&mut self, name: &str, shape: &[usize], source: Source) {
+        let name = format!("{}{name}", self.scope.0);
+        self.recipes.push(Recipe { name, shape: shape.into(), source });
+    }
+
+    fn error(&self, tensor: &str, complaint: &str) -> Error {
+        Error::format(self.folder(), format!("tensor {tensor:?} {complaint}"))
+    }
+}
