@@ -16,6 +16,8 @@ mod options;
 mod plan;
 mod runtime;
 mod shader;
+#[cfg(feature = "tokenizer")]
+pub mod tokenizer;
 
 pub use dtype::{DType, Element, Shape, TensorInfo};
 pub use error::{Error, Result};

@@ -1,0 +1,96 @@
+//! The `tojson` filter of transformers, which is Python's `json.dumps`. Unlike Jinja's own, it
+//! escapes no HTML, keeps the order of keys and puts a space after `,` and `:`.
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Error, Value};
+
+use super::jinja::invalid;
+
+const MAX_DEPTH: usize = 64;
+const MAX_INDENT: usize = 64;
+
+pub(super) fn tojson(value: &Value, ascii: Option<Value>, named: Kwargs) -> Result<String, Error> {
+    let ascii = ascii.or(named.get("ensure_ascii")?);
+    let indent = named.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
+        Some(width) => " ".repeat(width.min(MAX_INDENT)),
+        None => indent.to_string(),
+    });
+    let (comma, colon) = match named.get::<Option<Value>>("separators")? {
+        Some(pair) => (pair.get_item_by_index(0)?.into(), pair.get_item_by_index(1)?.into()),
+        None => (String::from(if indent.is_some() { "," } else { ", " }), String::from(": ")),
+    };
+    let sort_keys = named.get::<Option<Value>>("sort_keys")?.is_some_and(|flag| flag.is_true());
+    named.assert_all_used()?;
+    let ascii = ascii.is_some_and(|flag| flag.is_true());
+    Style { ascii, indent, comma, colon, sort_keys }.value(value, 0)
+}
+
+struct Style {
+    ascii: bool,
+    indent: Option<String>,
+    comma: String,
+    colon: String,
+    sort_keys: bool,
+}
+
+impl Style {
+    fn value(&self, value: &Value, depth: usize) -> Result<String, Error> {
+        if depth > MAX_DEPTH {
+            return Err(invalid(format!("tojson: values nest more than {MAX_DEPTH} deep")));
+        }
+        Ok(match value.kind() {
+            ValueKind::None => "null".into(),
+            ValueKind::Bool => value.is_true().to_string(),
+            ValueKind::Number if value.is_integer() => value.to_string(),
+            ValueKind::Number => float(value.clone().try_into()?),
+            ValueKind::String => self.string(&value.to_string()),
+            ValueKind::Seq | ValueKind::Iterable => {
+                let items = value.try_iter()?.map(|item| self.value(&item, depth + 1));
+                format!("[{}]", self.join(items.collect::<Result<_, _>>()?, depth))
+            }
+            ValueKind::Map => {
+                let mut keys: Vec<_> = value.try_iter()?.collect();
+                if self.sort_keys {
+                    keys.sort();
+                }
+                let entry = |key: &Value| {
+                    let item = self.value(&value.get_item(key)?, depth + 1)?;
+                    Ok(self.string(&key.to_string()) + &self.colon + &item)
+                };
+                let entries = keys.iter().map(entry).collect::<Result<_, Error>>()?;
+                format!("{{{}}}", self.join(entries, depth))
+            }
+            kind => return Err(invalid(format!("tojson: a value is {kind}"))),
+        })
+    }
+
+    fn join(&self, items: Vec<String>, depth: usize) -> String {
+        match &self.indent {
+            Some(indent) if !items.is_empty() => {
+                let line = |depth| format!("\n{}", indent.repeat(depth));
+                line(depth + 1)
+                    + &items.join(&(self.comma.clone() + &line(depth + 1)))
+                    + &line(depth)
+            }
+            _ => items.join(&self.comma),
+        }
+    }
+
+    fn string(&self, text: &str) -> String {
+        let json = serde_json::Value::from(text).to_string();
+        let escape = |unit: u16| match u8::try_from(unit) {
+            Ok(byte) if byte < 0x7F => char::from(byte).to_string(),
+            _ => format!("\\u{unit:04x}"),
+        };
+        if self.ascii { json.encode_utf16().map(escape).collect() } else { json }
+    }
+}
+
+/// Rust changes to an exponent where Python does, but gives it no sign and no second digit.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').and_then(|(digits, e)| Some((digits, e.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text.replace("inf", "Infinity"),
+    }
+}

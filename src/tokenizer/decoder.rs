@@ -1,0 +1,84 @@
+//! Token ids to text, one at a time.
+
+use super::sentencepiece::{SPACE, byte_value};
+use super::vocab::Kind;
+use super::{Model, Tokenizer, byte_level};
+use crate::error::{Error, Result};
+
+/// Turns a stream of tokens into text. A token may hold only a part of a character; its bytes wait
+/// for the rest, so the pieces returned add up to what decoding all tokens at once gives.
+#[derive(Clone, Debug)]
+pub struct Decoder<'a> {
+    tokenizer: &'a Tokenizer,
+    /// The start of a character, between calls.
+    pending: Vec<u8>,
+    text: String,
+    /// The space that encoding puts before a text is still to be dropped.
+    drops_space: bool,
+    shows_control: bool,
+}
+
+impl<'a> Decoder<'a> {
+    pub(super) fn new(tokenizer: &'a Tokenizer) -> Self {
+        let drops_space = match &tokenizer.model {
+            Model::ByteLevel(_) => false,
+            Model::SentencePiece(model) => model.adds_space,
+            Model::WordPiece(_) => true,
+        };
+        let (pending, text) = Default::default();
+        Self { tokenizer, pending, text, drops_space, shows_control: false }
+    }
+
+    /// For tokens that continue a text, as a plain completion does: a first space is kept.
+    pub fn continuing(self) -> Self {
+        Self { drops_space: false, ..self }
+    }
+
+    /// Gives control tokens as their text, such as `<|im_end|>`, instead of leaving them out.
+    pub fn showing_control(self) -> Self {
+        Self { shows_control: true, ..self }
+    }
+
+    /// The characters that `id` completes, if any. Bytes that cannot be UTF-8 give U+FFFD. It
+    /// fails only on an id outside the vocabulary.
+    pub fn push(&mut self, id: u32) -> Result<&str> {
+        let Tokenizer { vocab, model, .. } = self.tokenizer;
+        let token = self.tokenizer.token(id).ok_or_else(|| {
+            Error::Invalid(format!("token {id} is outside the vocabulary of {}", vocab.len()))
+        })?;
+        let bytes = &mut self.pending;
+        match (vocab.kind(id), model) {
+            (Kind::Control, _) if self.shows_control => bytes.extend(token.as_bytes()),
+            (Kind::Control | Kind::Unused, _) => {}
+            (Kind::Byte, Model::SentencePiece(_)) => bytes.extend(byte_value(token)),
+            (Kind::UserDefined, Model::ByteLevel(_)) => bytes.extend(token.as_bytes()),
+            (_, Model::ByteLevel(_)) => byte_level::decode(token, bytes),
+            _ => bytes.extend(token.replace(SPACE, " ").as_bytes()),
+        }
+        if self.drops_space && !bytes.is_empty() {
+            self.drops_space = false;
+            bytes.drain(..usize::from(bytes[0] == b' '));
+        }
+
+        self.text.clear();
+        let mut done = 0;
+        for chunk in bytes.utf8_chunks() {
+            self.text += chunk.valid();
+            done += chunk.valid().len();
+            let is_unfinished = |error: std::str::Utf8Error| error.error_len().is_none();
+            if !chunk.invalid().is_empty()
+                && !str::from_utf8(&bytes[done..]).is_err_and(is_unfinished)
+            {
+                self.text.push(char::REPLACEMENT_CHARACTER);
+                done += chunk.invalid().len();
+            }
+        }
+        bytes.drain(..done);
+        Ok(&self.text)
+    }
+
+    /// Ends the stream: U+FFFD if it stopped inside a character, or else nothing.
+    pub fn finish(&mut self) -> &'static str {
+        if std::mem::take(&mut self.pending).is_empty() { "" } else { "\u{FFFD}" }
+    }
+}
