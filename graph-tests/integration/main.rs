@@ -2,3 +2,5 @@
 
 #[cfg(feature = "hub")]
 mod hub;
+#[cfg(feature = "tokenizer")]
+mod tokenizer;

@@ -8,7 +8,7 @@ use minijinja::value::{ValueKind, from_args};
 use minijinja::{Environment, Error as JinjaError, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 
-use super::{Message, json};
+use super::{Message, python};
 use crate::error::{Error, Result};
 
 /// The longest real templates have about 20 KiB.
@@ -57,7 +57,9 @@ fn environment<'a>() -> Environment<'a> {
     environment.set_trim_blocks(true);
     environment.set_lstrip_blocks(true);
     environment.set_unknown_method_callback(python_method);
-    environment.add_filter("tojson", json::tojson);
+    environment.set_formatter(|output, _, value| Ok(output.write_str(&python::str(value)?)?));
+    environment.add_filter("string", python::str);
+    environment.add_filter("tojson", python::tojson);
     environment
         .add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", |format: &str| {

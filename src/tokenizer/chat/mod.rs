@@ -2,7 +2,7 @@
 
 mod disguise;
 mod jinja;
-mod json;
+mod python;
 
 use std::collections::BTreeMap;
 

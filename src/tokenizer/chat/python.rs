@@ -1,5 +1,4 @@
-//! The `tojson` filter of transformers, which is Python's `json.dumps`. Unlike Jinja's own, it
-//! escapes no HTML, keeps the order of keys and puts a space after `,` and `:`.
+//! Values as Python writes them, since that is the text that a model was trained on.
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
@@ -9,6 +8,20 @@ use super::jinja::invalid;
 const MAX_DEPTH: usize = 64;
 const MAX_INDENT: usize = 64;
 
+/// Python's `str`.
+pub(super) fn str(value: &Value) -> Result<String, Error> {
+    match value.kind() {
+        ValueKind::Map | ValueKind::Number | ValueKind::Seq => {
+            let (comma, colon) = (", ".into(), ": ".into());
+            Style { syntax: Syntax::Python, indent: None, comma, colon, sort_keys: false }
+                .value(value, 0)
+        }
+        _ => Ok(value.to_string()),
+    }
+}
+
+/// The filter of transformers, which is `json.dumps`. Unlike Jinja's own, it escapes no HTML, keeps
+/// the order of keys and puts a space after `,` and `:`.
 pub(super) fn tojson(value: &Value, ascii: Option<Value>, named: Kwargs) -> Result<String, Error> {
     let ascii = ascii.or(named.get("ensure_ascii")?);
     let indent = named.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
@@ -21,12 +34,20 @@ pub(super) fn tojson(value: &Value, ascii: Option<Value>, named: Kwargs) -> Resu
     };
     let sort_keys = named.get::<Option<Value>>("sort_keys")?.is_some_and(|flag| flag.is_true());
     named.assert_all_used()?;
-    let ascii = ascii.is_some_and(|flag| flag.is_true());
-    Style { ascii, indent, comma, colon, sort_keys }.value(value, 0)
+    let syntax =
+        if ascii.is_some_and(|flag| flag.is_true()) { Syntax::AsciiJson } else { Syntax::Json };
+    Style { syntax, indent, comma, colon, sort_keys }.value(value, 0)
+}
+
+#[derive(PartialEq)]
+enum Syntax {
+    Python,
+    Json,
+    AsciiJson,
 }
 
 struct Style {
-    ascii: bool,
+    syntax: Syntax,
     indent: Option<String>,
     comma: String,
     colon: String,
@@ -36,9 +57,10 @@ struct Style {
 impl Style {
     fn value(&self, value: &Value, depth: usize) -> Result<String, Error> {
         if depth > MAX_DEPTH {
-            return Err(invalid(format!("tojson: values nest more than {MAX_DEPTH} deep")));
+            return Err(invalid(format!("values nest more than {MAX_DEPTH} deep")));
         }
         Ok(match value.kind() {
+            ValueKind::None | ValueKind::Bool if self.syntax == Syntax::Python => value.to_string(),
             ValueKind::None => "null".into(),
             ValueKind::Bool => value.is_true().to_string(),
             ValueKind::Number if value.is_integer() => value.to_string(),
@@ -60,7 +82,7 @@ impl Style {
                 let entries = keys.iter().map(entry).collect::<Result<_, Error>>()?;
                 format!("{{{}}}", self.join(entries, depth))
             }
-            kind => return Err(invalid(format!("tojson: a value is {kind}"))),
+            kind => return Err(invalid(format!("cannot write a value that is {kind}"))),
         })
     }
 
@@ -77,13 +99,32 @@ impl Style {
     }
 
     fn string(&self, text: &str) -> String {
+        if self.syntax == Syntax::Python {
+            return quoted(text);
+        }
         let json = serde_json::Value::from(text).to_string();
         let escape = |unit: u16| match u8::try_from(unit) {
             Ok(byte) if byte < 0x7F => char::from(byte).to_string(),
             _ => format!("\\u{unit:04x}"),
         };
-        if self.ascii { json.encode_utf16().map(escape).collect() } else { json }
+        if self.syntax == Syntax::AsciiJson {
+            json.encode_utf16().map(escape).collect()
+        } else {
+            json
+        }
     }
+}
+
+/// A string as a Python literal.
+fn quoted(text: &str) -> String {
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    let escape = |c: char| match c {
+        '\t' | '\n' | '\r' | '\\' => c.escape_default().to_string(),
+        _ if c == quote => format!("\\{c}"),
+        _ if c.is_control() => format!("\\x{:02x}", u32::from(c)),
+        _ => c.to_string(),
+    };
+    format!("{quote}{}{quote}", text.chars().map(escape).collect::<String>())
 }
 
 /// Rust changes to an exponent where Python does, but gives it no sign and no second digit.
