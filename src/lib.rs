@@ -11,6 +11,7 @@ mod graph;
 pub mod hub;
 mod ledger;
 mod limits;
+pub mod llm;
 mod ops;
 mod options;
 mod plan;
@@ -18,6 +19,9 @@ mod runtime;
 mod shader;
 #[cfg(feature = "tokenizer")]
 pub mod tokenizer;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod tools;
 
 pub use dtype::{DType, Element, Shape, TensorInfo};
 pub use error::{Error, Result};

@@ -1,0 +1,84 @@
+//! Output and exit codes. Nothing here panics when a pipe is closed.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+use vkgraph::tools::terminal::harmless;
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+/// Why a command ends early.
+pub enum Failure {
+    Error(String),
+    Usage(String),
+    /// Whoever read stdout has seen enough, as `head` does.
+    ReaderLeft,
+}
+
+impl Failure {
+    pub fn report(self) -> ExitCode {
+        let (message, code) = match self {
+            Self::Error(message) => (message, 1),
+            Self::Usage(message) => (message, 2),
+            Self::ReaderLeft => return ExitCode::SUCCESS,
+        };
+        note(format_args!("error: {message}"));
+        ExitCode::from(code)
+    }
+}
+
+impl From<vkgraph::Error> for Failure {
+    fn from(error: vkgraph::Error) -> Self {
+        Self::Error(error.to_string())
+    }
+}
+
+/// Writes to stdout at once.
+pub fn print(text: &str) -> Outcome {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(|cause| {
+        match cause.kind() {
+            io::ErrorKind::BrokenPipe => Failure::ReaderLeft,
+            _ => Failure::Error(format!("cannot write to stdout: {cause}")),
+        }
+    })
+}
+
+pub fn print_line(text: impl Display) -> Outcome {
+    print(&format!("{}\n", text.to_string().trim_end_matches('\n')))
+}
+
+/// Writes a line to stderr. If that fails, there is nowhere to say so.
+pub fn note(text: impl Display) {
+    io::stderr().write_all(format!("{}\n", harmless(&text.to_string())).as_bytes()).ok();
+}
+
+/// Sends the library's warnings to stderr.
+pub fn show_warnings() {
+    let subscriber = tracing_subscriber::fmt().with_max_level(Level::WARN);
+    subscriber.log_internal_errors(false).with_writer(io::stderr).event_format(Warning).init();
+}
+
+struct Warning;
+
+impl<S, N> FormatEvent<S, N> for Warning
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        writeln!(writer, "warning: {}", harmless(&message))
+    }
+}

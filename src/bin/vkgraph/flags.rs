@@ -1,0 +1,120 @@
+//! The flags that several commands share.
+
+use std::thread::{self, ScopedJoinHandle};
+
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
+use vkgraph::llm::{Model, Placement, Session, SessionOptions};
+use vkgraph::{DType, Device, DeviceId, DeviceOptions, Limits, Options};
+
+use crate::console::{Outcome, note};
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceFlags {
+    /// Where to run [default: the best GPU, or else the CPU]
+    #[arg(long, value_name = "cpu|vulkan:N")]
+    device: Option<DeviceId>,
+    /// Lowers the device's limits: max_binding_bytes=N, max_bindings=N, max_workgroups=N,
+    /// max_shared_bytes=N, memory_bytes=N, no_subgroups, no_f16, no_int_dot, no_coopmat
+    #[arg(long, value_name = "LIST", value_parser = limit_list)]
+    limits: Vec<String>,
+    /// Runs each op as a kernel of its own
+    #[arg(long)]
+    no_fusion: bool,
+    /// The most dispatches in one submission
+    #[arg(long, value_name = "N", value_parser = at_least_one(),
+        default_value_t = Options::default().max_segment_dispatches)]
+    max_segment_dispatches: usize,
+    /// The longest that one submission is estimated to take
+    #[arg(long, value_name = "T", value_parser = above_zero,
+        default_value_t = Options::default().max_segment_ms)]
+    max_segment_ms: f64,
+}
+
+impl DeviceFlags {
+    /// Opens the device, and says which it is.
+    pub fn open(&self) -> Outcome<Device> {
+        let device = Device::open_with(self.device, &DeviceOptions::default())?;
+        if let Some(reason) = device.fallback_reason() {
+            note(format_args!("notice: no GPU can be used, so this runs on the CPU: {reason}"));
+        }
+        note(format_args!("device: {} ({})", device.info().id, device.info().name));
+        let mut options = device.options().clone();
+        options.fusion = !self.no_fusion;
+        options.max_segment_dispatches = self.max_segment_dispatches;
+        options.max_segment_ms = self.max_segment_ms;
+        Ok(device.with_limits(&self.limits.join(","))?.with_options(options))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Session")]
+pub struct SessionFlags {
+    /// The most tokens that a sequence can hold
+    #[arg(short, long, value_name = "N", value_parser = at_least_one())]
+    pub context: Option<usize>,
+    /// The most tokens in one step
+    #[arg(short, long, value_name = "N", value_parser = at_least_one(),
+        default_value_t = SessionOptions::default().batch)]
+    pub batch: usize,
+    /// How the KV cache is stored
+    #[arg(long, value_name = "f32|f16|q8_0|q4_0", value_parser = cache_type, default_value = "f16")]
+    cache_type: DType,
+}
+
+impl SessionFlags {
+    /// `context` applies unless the flag is given.
+    pub fn options(&self, context: Option<usize>) -> SessionOptions {
+        let mut options = SessionOptions::default();
+        options.context = self.context.or(context);
+        options.batch = self.batch;
+        options.cache_type = self.cache_type;
+        options
+    }
+}
+
+/// Says what the model needs, and loads it while the pipelines for the first prompt are built.
+pub fn load(
+    model: &Model,
+    device: &Device,
+    options: &SessionOptions,
+    prompt_len: usize,
+) -> Outcome<Session> {
+    let placement = place(model, device, options)?;
+    thread::scope(|scope| {
+        let preparing = scope.spawn(|| placement.prepare(prompt_len));
+        let session = placement.load()?;
+        join(preparing)?;
+        Ok(session)
+    })
+}
+
+pub fn place(model: &Model, device: &Device, options: &SessionOptions) -> Outcome<Placement> {
+    let placement = Placement::new(model, device, options)?;
+    note(format_args!("context: {} tokens; memory: {}", placement.context(), placement.memory()));
+    Ok(placement)
+}
+
+pub fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+pub fn at_least_one() -> RangedU64ValueParser<usize> {
+    (1..=u64::from(u32::MAX)).into()
+}
+
+pub fn above_zero(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&number| number > 0.0).ok_or("expected a number above 0")
+}
+
+fn limit_list(list: &str) -> vkgraph::Result<String> {
+    Limits::default().lowered(list).map(|_| list.to_owned())
+}
+
+fn cache_type(name: &str) -> Result<DType, &'static str> {
+    match name.parse() {
+        Ok(dtype @ (DType::F32 | DType::F16 | DType::Q8_0 | DType::Q4_0)) => Ok(dtype),
+        _ => Err("expected f32, f16, q8_0 or q4_0"),
+    }
+}

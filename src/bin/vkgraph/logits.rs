@@ -1,0 +1,34 @@
+//! `vkgraph logits`
+
+use std::path::PathBuf;
+
+use vkgraph::tools::logits::write_npy;
+
+use crate::console::Outcome;
+use crate::flags::{DeviceFlags, SessionFlags, place};
+use crate::source::Source;
+
+/// Writes the logits after each of a list of tokens, as f32 (tokens, vocabulary)
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    source: Source,
+    /// Token ids
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',', required = true)]
+    tokens: Vec<u32>,
+    /// The NumPy file to write
+    #[arg(short, long, value_name = "OUT.npy")]
+    output: PathBuf,
+    #[command(flatten)]
+    session: SessionFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Arguments {
+    pub fn run(self) -> Outcome {
+        let (model, options) = (self.source.open()?, self.session.options(Some(self.tokens.len())));
+        let mut session = place(&model, &self.device.open()?, &options)?.load()?;
+        Ok(write_npy(&mut session, &self.tokens, options.batch, &self.output)?)
+    }
+}

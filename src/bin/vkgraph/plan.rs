@@ -1,0 +1,47 @@
+//! `vkgraph plan`
+
+use vkgraph::Plan;
+
+use crate::console::{Outcome, print_line};
+use crate::flags::{DeviceFlags, SessionFlags, at_least_one};
+use crate::source::Source;
+
+const CONTEXT: usize = 4096;
+
+/// Shows how one step is fused and scheduled, without running it
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    source: Source,
+    /// The tokens in the step
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = at_least_one())]
+    tokens: usize,
+    /// Prints JSON
+    #[arg(long, conflicts_with = "dot")]
+    json: bool,
+    /// Prints a Graphviz drawing
+    #[arg(long)]
+    dot: bool,
+    #[command(flatten)]
+    session: SessionFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Arguments {
+    pub fn run(self) -> Outcome {
+        let model = self.source.open()?;
+        let context = CONTEXT.min(model.trained_context()).max(self.tokens);
+        let mut options = self.session.options(Some(context));
+        options.batch = options.batch.max(self.tokens);
+        let graph = model.graph(&options, self.tokens)?;
+
+        let device = self.device.open()?;
+        let plan = Plan::new(&graph, device.limits(), device.options())?;
+        print_line(match (self.json, self.dot) {
+            (true, _) => plan.to_json(),
+            (_, true) => plan.to_dot(),
+            _ => plan.to_string(),
+        })
+    }
+}

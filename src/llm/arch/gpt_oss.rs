@@ -1,0 +1,29 @@
+//! gpt-oss: attention sinks, a sliding window in every other layer, and experts with biases.
+
+use crate::error::Result;
+use crate::graph::{Attention, Pairing, Tensor};
+use crate::llm::blocks::{Scope, SelfAttention};
+
+pub(super) fn gpt_oss(model: Scope<'_>) -> Result<Tensor<'_>> {
+    let (rope, window_rope) = (model.rope(Pairing::Halves)?, model.window_rope(Pairing::Halves)?);
+    let window = Some(model.settings().count("attention.sliding_window")?);
+    let period = model.settings().optional_count("attention.sliding_window_pattern")?.unwrap_or(2);
+    let mut x = model.token_vectors()?;
+    for layer in model.layers() {
+        let mut attention = match layer.ends_group_of(period) {
+            true => SelfAttention::rotary(&rope),
+            false => SelfAttention { window, ..SelfAttention::rotary(&window_rope) },
+        };
+        let sinks = layer.weight("attn_sinks.weight", [model.sizes().heads])?;
+        attention.scores = Attention::new().sinks(sinks);
+        x = layer.keep_wanted(x + layer.attention(layer.rms_norm("attn_norm", x)?, attention)?);
+        x = x + layer.experts(layer.rms_norm("post_attention_norm", x)?, clamped_swiglu)?;
+    }
+    model.logits(model.rms_norm("output_norm", x)?)
+}
+
+fn clamped_swiglu<'g>(gate: Tensor<'g>, up: Tensor<'g>) -> Tensor<'g> {
+    const LIMIT: f32 = 7.0;
+    let gate = gate.minimum(LIMIT);
+    gate * (gate * 1.702).sigmoid() * (up.clamp(-LIMIT, LIMIT) + 1.0)
+}

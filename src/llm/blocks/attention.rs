@@ -1,0 +1,85 @@
+//! Self-attention over the KV cache.
+
+use super::Scope;
+use crate::error::{Error, Result};
+use crate::graph::{Attention, Tensor};
+use crate::ops::Rope;
+
+/// The ways in which architectures' attention differs.
+#[derive(Clone, Copy, Default)]
+pub(in crate::llm) struct SelfAttention<'a, 'g> {
+    pub rope: Option<&'a Rope>,
+    /// Whether each query and key head has an RMS norm, before the rotation.
+    pub head_norms: bool,
+    /// How many tokens a token sees, itself included.
+    pub window: Option<usize>,
+    /// The scale, the soft cap and the sinks.
+    pub scores: Attention<'g>,
+}
+
+impl<'a> SelfAttention<'a, '_> {
+    pub fn rotary(rope: &'a Rope) -> Self {
+        Self { rope: Some(rope), ..Self::default() }
+    }
+}
+
+impl<'g> Scope<'g> {
+    /// From the projections to queries, keys and values up to and including the output's.
+    pub fn attention(self, x: Tensor<'g>, kind: SelfAttention<'_, 'g>) -> Result<Tensor<'g>> {
+        let (builder, sizes, tokens) = (self.builder, self.sizes(), x.extent(0));
+        let [mut queries, mut keys, values] = self.queries_keys_values(x)?;
+        if kind.head_norms {
+            queries = self.rms_norm("attn_q_norm", queries)?;
+            keys = self.rms_norm("attn_k_norm", keys)?;
+        }
+        if let Some(rope) = kind.rope {
+            queries = queries.rope(builder.positions, rope);
+            keys = keys.rope(builder.positions, rope);
+        }
+        let (keys, values) = (self.cached("cache_k", keys)?, self.cached("cache_v", values)?);
+
+        let ranges = match kind.window {
+            // This moves each range's start up, and leaves its end alone.
+            Some(window) => builder.ranges.maximum(builder.ranges.slice(1, 1..) - window as i32),
+            None => builder.ranges,
+        };
+        let mixed = queries.attention(keys, values, kind.scores.ranges(ranges));
+        let mixed = mixed.reshape([tokens, sizes.heads * sizes.value_len]);
+        self.linear("attn_output", mixed, sizes.width)
+    }
+
+    /// Each is `(tokens, heads, head length)`.
+    fn queries_keys_values(self, x: Tensor<'g>) -> Result<[Tensor<'g>; 3]> {
+        let sizes = self.sizes();
+        let heads = [sizes.heads, sizes.kv_heads, sizes.kv_heads];
+        let lens = [sizes.key_len, sizes.key_len, sizes.value_len];
+        let [q, k, v] = [0, 1, 2].map(|i| heads[i] * lens[i]);
+        self.note_width(q + k + v);
+        let projected = if self.has("attn_qkv.weight") {
+            self.stacked_linear("attn_qkv", x, [q, k, v])?
+        } else {
+            [
+                self.linear("attn_q", x, q)?,
+                self.linear("attn_k", x, k)?,
+                self.linear("attn_v", x, v)?,
+            ]
+        };
+        Ok([0, 1, 2].map(|i| projected[i].reshape([x.extent(0), heads[i], lens[i]])))
+    }
+
+    /// Writes this step's keys or values to their cells, and returns the whole cache.
+    fn cached(self, name: &str, heads: Tensor<'g>) -> Result<Tensor<'g>> {
+        let (shape, len) = (self.builder.cache, heads.extent(2));
+        if !len.is_multiple_of(shape.dtype.block_len()) {
+            return Err(Error::Invalid(format!(
+                "a {} cache needs heads whose length is a multiple of {}, and this model's is \
+                 {len}; use an F16 cache",
+                shape.dtype,
+                shape.dtype.block_len()
+            )));
+        }
+        let cache = self.state(name, shape.dtype, [shape.cells(), heads.extent(1), len]);
+        cache.set_rows(self.builder.cells, heads);
+        Ok(cache)
+    }
+}

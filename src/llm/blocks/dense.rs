@@ -1,0 +1,91 @@
+//! Linear layers, norms and feed-forward networks.
+
+use super::Scope;
+use crate::error::Result;
+use crate::graph::Tensor;
+
+/// Joins a feed-forward network's `gate` and `up` projections.
+pub(in crate::llm) type Gating<'g> = fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>;
+
+pub(in crate::llm) fn swiglu<'g>(gate: Tensor<'g>, up: Tensor<'g>) -> Tensor<'g> {
+    gate.silu() * up
+}
+
+pub(in crate::llm) fn geglu<'g>(gate: Tensor<'g>, up: Tensor<'g>) -> Tensor<'g> {
+    gate.gelu() * up
+}
+
+impl<'g> Scope<'g> {
+    /// `NAME.weight`, with `NAME.bias` if the file has one.
+    pub fn linear(self, name: &str, x: Tensor<'g>, outputs: usize) -> Result<Tensor<'g>> {
+        let [y] = self.stacked_linear(name, x, [outputs])?;
+        Ok(y)
+    }
+
+    /// Several projections that the file keeps in one matrix. Slicing the matrix, not the
+    /// product, gives the same graph as separate matrices would, and so the same fusions.
+    pub(super) fn stacked_linear<const N: usize>(
+        self,
+        name: &str,
+        x: Tensor<'g>,
+        outputs: [usize; N],
+    ) -> Result<[Tensor<'g>; N]> {
+        let total: usize = outputs.iter().sum();
+        let weight = self.weight(&format!("{name}.weight"), [total, x.extent(-1)])?;
+        let bias = self.optional_weight(&format!("{name}.bias"), [total])?;
+        let mut end = 0;
+        Ok(outputs.map(|len| {
+            end += len;
+            let y = x.linear(weight.slice(0, end - len..end));
+            bias.map_or(y, |bias| y + bias.slice(0, end - len..end))
+        }))
+    }
+
+    pub fn rms_norm(self, name: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        let eps = self.settings().positive("attention.layer_norm_rms_epsilon")?;
+        Ok(x.rms_norm(eps) * self.weight(&format!("{name}.weight"), [x.extent(-1)])?)
+    }
+
+    pub fn layer_norm(self, name: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        let eps = self.settings().positive("attention.layer_norm_epsilon")?;
+        let vector = |part| self.weight(&format!("{name}.{part}"), [x.extent(-1)]);
+        Ok(x.layer_norm(eps) * vector("weight")? + vector("bias")?)
+    }
+
+    /// `down(activation(up(x)))`.
+    pub fn feed_forward(
+        self,
+        x: Tensor<'g>,
+        activation: fn(Tensor<'g>) -> Tensor<'g>,
+    ) -> Result<Tensor<'g>> {
+        let inner = self.settings().count("feed_forward_length")?;
+        self.note_width(inner);
+        self.linear("ffn_down", activation(self.linear("ffn_up", x, inner)?), self.sizes().width)
+    }
+
+    /// `down(gating(gate(x), up(x)))`.
+    pub fn gated_feed_forward(self, x: Tensor<'g>, gating: Gating<'g>) -> Result<Tensor<'g>> {
+        self.gated("", x, self.settings().count("feed_forward_length")?, gating)
+    }
+
+    /// The same, where `ffn_up` holds the gate's rows and then its own.
+    pub fn stacked_feed_forward(self, x: Tensor<'g>, gating: Gating<'g>) -> Result<Tensor<'g>> {
+        let inner = self.settings().count("feed_forward_length")?;
+        self.note_width(inner);
+        let [gate, up] = self.stacked_linear("ffn_up", x, [inner; 2])?;
+        self.linear("ffn_down", gating(gate, up), self.sizes().width)
+    }
+
+    pub(super) fn gated(
+        self,
+        suffix: &str,
+        x: Tensor<'g>,
+        inner: usize,
+        gating: Gating<'g>,
+    ) -> Result<Tensor<'g>> {
+        self.note_width(inner);
+        let gate = self.linear(&format!("ffn_gate{suffix}"), x, inner)?;
+        let up = self.linear(&format!("ffn_up{suffix}"), x, inner)?;
+        self.linear(&format!("ffn_down{suffix}"), gating(gate, up), self.sizes().width)
+    }
+}

@@ -1,0 +1,200 @@
+//! The parts that architectures are made of. Each looks its weights up by their GGUF names,
+//! checks their shapes, and adds ordinary ops to the graph.
+
+mod attention;
+mod dense;
+mod ends;
+mod experts;
+mod rope;
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::fmt::Display;
+
+pub(super) use attention::SelfAttention;
+pub(super) use dense::{geglu, swiglu};
+
+use super::settings::{Settings, Sizes};
+use super::step::{CacheShape, Rows, StepShape, port};
+use crate::dtype::{DType, Shape, TensorInfo};
+use crate::error::{Error, Result};
+use crate::gguf::Gguf;
+use crate::graph::{Graph, Tensor};
+
+/// What building a graph finds out about a model.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Findings {
+    /// The tensors that the graph names as weights.
+    pub weights: HashSet<String>,
+    /// The tensors that were folded into constants instead.
+    pub folded: HashSet<String>,
+    pub state: Vec<TensorInfo>,
+    pub unread_keys: Vec<String>,
+    pub vocabulary: usize,
+    /// The number of learned position vectors, beyond which no context can go.
+    pub max_context: Option<usize>,
+    /// The most values that a token has between two matrices of a layer.
+    pub widest: usize,
+    pub has_experts: bool,
+}
+
+/// The graph of one step, under construction.
+pub(super) struct Builder<'g> {
+    graph: &'g Graph,
+    file: &'g Gguf,
+    settings: Settings<'g>,
+    sizes: Sizes,
+    cache: CacheShape,
+    step: StepShape,
+    tokens: Tensor<'g>,
+    positions: Tensor<'g>,
+    cells: Tensor<'g>,
+    ranges: Tensor<'g>,
+    /// Whether the rows that nobody wants have been dropped yet.
+    picked: Cell<bool>,
+    findings: RefCell<Findings>,
+}
+
+impl<'g> Builder<'g> {
+    pub fn new(
+        graph: &'g Graph,
+        file: &'g Gguf,
+        settings: Settings<'g>,
+        cache: CacheShape,
+        step: StepShape,
+    ) -> Result<Self> {
+        Ok(Self {
+            sizes: Sizes::read(&settings)?,
+            tokens: graph.input(port::TOKENS, DType::I32, [step.tokens]),
+            positions: graph.input(port::POSITIONS, DType::I32, [step.tokens]),
+            cells: graph.input(port::CELLS, DType::I32, [step.tokens]),
+            ranges: graph.input(port::RANGES, DType::I32, [step.tokens, 2]),
+            picked: Cell::new(false),
+            findings: RefCell::default(),
+            graph,
+            file,
+            settings,
+            cache,
+            step,
+        })
+    }
+
+    pub fn root(&self) -> Scope<'_> {
+        Scope { builder: self, layer: None }
+    }
+
+    pub fn finish(&self) -> Findings {
+        Findings { unread_keys: self.settings.unread(), ..self.findings.take() }
+    }
+
+    fn picked_rows(&self) -> Option<Tensor<'g>> {
+        let Rows::Picked(rows) = self.step.rows else { return None };
+        Some(self.graph.input(port::ROWS, DType::I32, [rows]))
+    }
+}
+
+/// The whole model or one of its layers: the place where weights are looked up.
+#[derive(Clone, Copy)]
+pub(super) struct Scope<'g> {
+    builder: &'g Builder<'g>,
+    layer: Option<usize>,
+}
+
+impl<'g> Scope<'g> {
+    pub fn settings(self) -> &'g Settings<'g> {
+        &self.builder.settings
+    }
+
+    pub fn sizes(self) -> Sizes {
+        self.builder.sizes
+    }
+
+    pub fn layers(self) -> impl Iterator<Item = Self> {
+        (0..self.sizes().layers).map(move |layer| Self { layer: Some(layer), ..self })
+    }
+
+    /// Whether this is the last of a group of `period` layers.
+    pub fn ends_group_of(self, period: usize) -> bool {
+        self.layer.is_some_and(|layer| (layer + 1).is_multiple_of(period))
+    }
+
+    /// In the last layer, drops the tokens whose results nobody wants. Call it after attention,
+    /// which is the last place where one token has a bearing on another.
+    pub fn keep_wanted(self, x: Tensor<'g>) -> Tensor<'g> {
+        match self.builder.picked_rows() {
+            Some(rows) if self.layer == Some(self.sizes().layers - 1) => {
+                self.builder.picked.set(true);
+                x.get_rows(rows)
+            }
+            _ => x,
+        }
+    }
+
+    pub fn has(self, name: &str) -> bool {
+        self.builder.file.info(&self.full_name(name)).is_ok()
+    }
+
+    pub fn weight(self, name: &str, shape: impl Into<Shape>) -> Result<Tensor<'g>> {
+        let info = self.checked_info(name, &shape.into())?;
+        self.builder.findings.borrow_mut().weights.insert(info.name.clone());
+        Ok(self.builder.graph.weight(info))
+    }
+
+    fn optional_weight(self, name: &str, shape: impl Into<Shape>) -> Result<Option<Tensor<'g>>> {
+        self.has(name).then(|| self.weight(name, shape)).transpose()
+    }
+
+    /// The values of a small vector, for the host to compute with.
+    fn values(self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let info = self.checked_info(name, &[len].into())?;
+        self.builder.findings.borrow_mut().folded.insert(info.name.clone());
+        info.dtype.decode(self.builder.file.data(&info.name)?)
+    }
+
+    /// A table of vectors of the model's width, with as many rows as the file has.
+    fn table(self, name: &str) -> Result<Tensor<'g>> {
+        let rows = self.info(name)?.shape.first().copied().unwrap_or(1);
+        self.weight(name, [rows, self.sizes().width])
+    }
+
+    fn state(self, name: &str, dtype: DType, shape: impl Into<Shape>) -> Tensor<'g> {
+        let info = TensorInfo::new(self.full_name(name), dtype, shape);
+        let state = self.builder.graph.state(&info.name, dtype, &info.shape);
+        self.builder.findings.borrow_mut().state.push(info);
+        state
+    }
+
+    fn note_width(self, values: usize) {
+        let widest = &mut self.builder.findings.borrow_mut().widest;
+        *widest = values.max(*widest);
+    }
+
+    fn full_name(self, name: &str) -> String {
+        self.layer.map_or_else(|| name.to_owned(), |layer| format!("blk.{layer}.{name}"))
+    }
+
+    fn info(self, name: &str) -> Result<&'g TensorInfo> {
+        let found = self.builder.file.info(&self.full_name(name));
+        found.map_err(|_| self.error(name, "is missing, but the hyperparameters call for it"))
+    }
+
+    fn checked_info(self, name: &str, shape: &Shape) -> Result<&'g TensorInfo> {
+        let info = self.info(name)?;
+        if info.shape != *shape {
+            let complaint =
+                format!("has the shape {}, but the hyperparameters call for {shape}", info.shape);
+            return Err(self.error(name, complaint));
+        }
+        if !info.dtype.is_float() && !info.dtype.is_quantized() {
+            return Err(
+                self.error(name, format!("has the type {}, which no weight has", info.dtype))
+            );
+        }
+        Ok(info)
+    }
+
+    fn error(self, tensor: &str, complaint: impl Display) -> Error {
+        let (path, name) = (self.builder.file.path().display(), self.full_name(tensor));
+        Error::Invalid(format!("{path}: tensor {name:?} {complaint}"))
+    }
+}

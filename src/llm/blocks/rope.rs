@@ -1,0 +1,110 @@
+//! Rotary position settings. Every way to stretch a context is a choice of frequencies.
+
+use std::f32::consts::TAU;
+
+use super::Scope;
+use crate::error::Result;
+use crate::graph::Pairing;
+use crate::ops::Rope;
+
+const DEFAULT_BASE: f32 = 10_000.0;
+
+impl Scope<'_> {
+    /// The rotation that the file asks for.
+    pub fn rope(self, pairing: Pairing) -> Result<Rope> {
+        self.scaled_rope(pairing, self.rope_base()?)
+    }
+
+    /// The rotation of sliding-window layers that differ from the others in their base at most.
+    pub fn window_rope(self, pairing: Pairing) -> Result<Rope> {
+        let base = self.settings().optional_positive("rope.freq_base_swa")?;
+        self.scaled_rope(pairing, base.unwrap_or(self.rope_base()?))
+    }
+
+    /// The rotation of sliding-window layers that have their own base and are never stretched.
+    pub fn unscaled_window_rope(self, pairing: Pairing) -> Result<Rope> {
+        let base = self.settings().optional_positive("rope.freq_base_swa")?;
+        Ok(Rope::new(pairing, self.rope_len()?, base.unwrap_or(DEFAULT_BASE)))
+    }
+
+    fn rope_base(self) -> Result<f32> {
+        Ok(self.settings().optional_positive("rope.freq_base")?.unwrap_or(DEFAULT_BASE))
+    }
+
+    fn rope_len(self) -> Result<usize> {
+        let (key, head) = ("rope.dimension_count", self.sizes().key_len);
+        let len = self.settings().optional_count(key)?.unwrap_or(head);
+        if len > head || !len.is_multiple_of(2) {
+            let complaint = format!("is {len}, but must be even and at most a head's {head}");
+            return Err(self.settings().error(key, complaint));
+        }
+        Ok(len)
+    }
+
+    fn scaled_rope(self, pairing: Pairing, base: f32) -> Result<Rope> {
+        let settings = self.settings();
+        let mut frequencies = Rope::new(pairing, self.rope_len()?, base).frequencies().to_vec();
+        let mut magnitude = settings.optional_positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        let original = settings.optional::<usize>("rope.scaling.original_context_length")?;
+        let original = original.filter(|&len| len > 0).unwrap_or(self.sizes().trained_context);
+        let old_factor = settings.optional_positive("rope.scale_linear")?;
+        let factor = settings.optional_positive("rope.scaling.factor")?.or(old_factor);
+        let factor = factor.unwrap_or(1.0);
+        // It only tells how the model was trained.
+        settings.dismiss("rope.scaling.finetuned");
+
+        let divisors = self.frequency_divisors(frequencies.len(), original)?;
+        frequencies.iter_mut().zip(divisors).for_each(|(frequency, by)| *frequency /= by);
+        match settings.optional("rope.scaling.type")?.unwrap_or("linear") {
+            "none" => {}
+            "linear" | "longrope" => frequencies.iter_mut().for_each(|one| *one /= factor),
+            "yarn" => {
+                let fast = settings.optional_positive("rope.scaling.yarn_beta_fast")?;
+                let slow = settings.optional_positive("rope.scaling.yarn_beta_slow")?;
+                let turns = [fast.unwrap_or(32.0), slow.unwrap_or(1.0)];
+                yarn(&mut frequencies, base, factor, original, turns);
+                magnitude *= 1.0 + 0.1 * factor.max(1.0).ln();
+            }
+            other => {
+                let complaint = format!("is {other:?}, not none, linear, yarn or longrope");
+                return Err(settings.error("rope.scaling.type", complaint));
+            }
+        }
+        Ok(Rope::with_frequencies(pairing, frequencies).magnitude(magnitude))
+    }
+
+    /// What each pair's frequency is divided by: Llama 3 has one list, and LongRoPE has one for
+    /// contexts within the original length and one for longer ones.
+    fn frequency_divisors(self, pairs: usize, original: usize) -> Result<Vec<f32>> {
+        let list = |name| {
+            let divisors = self.values(name, pairs)?;
+            if divisors.iter().all(|&divisor| divisor > 0.0) {
+                Ok(divisors)
+            } else {
+                Err(self.error(name, "holds a factor that is not positive"))
+            }
+        };
+        if self.has("rope_freqs.weight") {
+            list("rope_freqs.weight")
+        } else if self.has("rope_factors_long.weight") {
+            let (long, short) =
+                (list("rope_factors_long.weight")?, list("rope_factors_short.weight")?);
+            Ok(if self.builder.cache.context > original { long } else { short })
+        } else {
+            Ok(vec![1.0; pairs])
+        }
+    }
+}
+
+/// Pairs that turn at least `fast` times within the original context keep their frequency, those
+/// that turn at most `slow` times are slowed by `factor`, and those between are blended.
+fn yarn(frequencies: &mut [f32], base: f32, factor: f32, original: usize, [fast, slow]: [f32; 2]) {
+    let pairs = frequencies.len() as f32;
+    let pair_turning = |turns: f32| pairs * (original as f32 / (turns * TAU)).log(base);
+    let first = pair_turning(fast).floor().max(0.0);
+    let last = pair_turning(slow).ceil().min(2.0 * pairs - 1.0);
+    for (pair, frequency) in frequencies.iter_mut().enumerate() {
+        let slowed = ((pair as f32 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
+        *frequency *= 1.0 - slowed + slowed / factor;
+    }
+}

@@ -1,0 +1,30 @@
+//! Runs GGUF language models. It is built on the crate's public API alone.
+//!
+//! A [`Model`] is a checked file, and a [`Session`] is that model on a device with a KV cache.
+//!
+//! ```no_run
+//! use vkgraph::Device;
+//! use vkgraph::llm::{Logits, Model, Session, SessionOptions};
+//!
+//! let model = Model::open("model.gguf")?;
+//! let mut session = Session::new(&model, &Device::best()?, &SessionOptions::default())?;
+//! let logits = session.feed(&[1, 504, 3575], Logits::Last)?;
+//! assert_eq!(logits.len(), model.vocabulary());
+//! # Ok::<(), vkgraph::Error>(())
+//! ```
+
+mod arch;
+mod blocks;
+mod embed;
+mod model;
+mod options;
+mod placement;
+mod programs;
+mod session;
+mod settings;
+mod step;
+
+pub use model::Model;
+pub use options::SessionOptions;
+pub use placement::{Memory, Placement};
+pub use session::{Feed, Logits, Session};

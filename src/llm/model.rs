@@ -1,0 +1,161 @@
+//! A GGUF file that has been checked to be a model that we can run.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::arch::{ARCHITECTURES, Architecture};
+use super::blocks::{Builder, Findings};
+use super::options::SessionOptions;
+use super::settings::{Settings, Sizes};
+use super::step::{Buckets, CacheShape, Output, Rows, StepShape, port};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::gguf::Gguf;
+use crate::graph::Graph;
+
+/// A language model in a GGUF file. It holds no device memory, and clones share the file.
+#[derive(Clone, Debug)]
+pub struct Model {
+    file: Gguf,
+    architecture: &'static Architecture,
+    pub(super) sizes: Sizes,
+    pub(super) findings: Arc<Findings>,
+}
+
+impl Model {
+    /// Opens a GGUF file and checks it as [`Self::from_gguf`] does.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::from_gguf(Gguf::open(path)?)
+    }
+
+    /// Checks that the architecture is known, that the tensors are those which the
+    /// hyperparameters call for, and that no tensor or rope setting would be ignored.
+    pub fn from_gguf(file: Gguf) -> Result<Self> {
+        let architecture = find_architecture(&file)?;
+        let cache = CacheShape { context: 1, sequences: 1, dtype: DType::F16 };
+        let (_, findings) = build(&file, architecture, cache, StepShape::DECODE)?;
+        let sizes = Sizes::read(&Settings::new(file.metadata(), architecture.name))?;
+        let model = Self { file, architecture, sizes, findings: Arc::new(findings) };
+        model.check_nothing_is_ignored()?;
+        Ok(model)
+    }
+
+    /// The file, which also holds the tokenizer and the chat template.
+    pub fn file(&self) -> &Gguf {
+        &self.file
+    }
+
+    /// The number of tokens, and so the length of a row of logits.
+    pub fn vocabulary(&self) -> usize {
+        self.findings.vocabulary
+    }
+
+    /// The longest sequence that the model was trained for.
+    pub fn trained_context(&self) -> usize {
+        self.sizes.trained_context.min(self.findings.max_context.unwrap_or(usize::MAX))
+    }
+
+    /// Whether it only gives embeddings, and no logits.
+    pub fn is_encoder(&self) -> bool {
+        self.architecture.is_encoder
+    }
+
+    /// The graph that a session on a Vulkan device runs to take in `tokens` tokens in one step
+    /// and give the last one's logits.
+    pub fn graph(&self, options: &SessionOptions, tokens: usize) -> Result<Graph> {
+        let cache = options.cache_shape(self)?;
+        let buckets = self.buckets(options.batch, cache, false);
+        if !(1..=buckets.batch).contains(&tokens) {
+            return Err(Error::Invalid(format!(
+                "the batch size and the context allow steps of 1 to {} tokens, not {tokens}",
+                buckets.batch
+            )));
+        }
+        Ok(self.build(cache, self.prompt_shape(buckets, tokens))?.0)
+    }
+
+    pub(super) fn build(&self, cache: CacheShape, step: StepShape) -> Result<(Graph, Findings)> {
+        build(&self.file, self.architecture, cache, step)
+    }
+
+    pub(super) fn settings(&self) -> Settings<'_> {
+        Settings::new(self.file.metadata(), self.architecture.name)
+    }
+
+    pub(super) fn buckets(&self, batch: usize, cache: CacheShape, fine: bool) -> Buckets {
+        // An encoder's tokens see those after them, so a text cannot be cut into steps.
+        let batch = if self.is_encoder() { cache.context } else { batch.min(cache.cells()) };
+        Buckets { batch, fine, has_experts: self.findings.has_experts }
+    }
+
+    /// The shape of the step that takes in the last `tokens` tokens of a prompt.
+    pub(super) fn prompt_shape(&self, buckets: Buckets, tokens: usize) -> StepShape {
+        match self.is_encoder() {
+            true => buckets.shape(tokens, tokens, Output::Hidden),
+            false => buckets.shape(tokens, 1, Output::Logits),
+        }
+    }
+
+    fn check_nothing_is_ignored(&self) -> Result<()> {
+        let Findings { weights, folded, unread_keys, .. } = &*self.findings;
+        let (settings, architecture) = (self.settings(), self.architecture.name);
+        let mut names = self.file.tensors().iter().map(|tensor| &tensor.name);
+        if let Some(name) = names.find(|&name| !weights.contains(name) && !folded.contains(name)) {
+            return Err(Error::Unsupported(format!(
+                "{}: tensor {name:?} has no place in a {architecture} model with these \
+                 hyperparameters, and leaving it out could give wrong results",
+                self.file.path().display()
+            )));
+        }
+        if settings.optional("attention.causal")? == Some(self.is_encoder()) {
+            let complaint =
+                format!("is {}, which {architecture} does not support", self.is_encoder());
+            return Err(settings.error("attention.causal", complaint));
+        }
+        for key in unread_keys {
+            match key.as_str() {
+                "attention.causal" | "pooling_type" => {}
+                _ if key.starts_with("rope.") => {
+                    let complaint =
+                        format!("is a rope setting that {architecture} does not support");
+                    return Err(settings.error(key, complaint));
+                }
+                _ => tracing::warn!("{}", settings.error(key, "is not used")),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn find_architecture(file: &Gguf) -> Result<&'static Architecture> {
+    let name = file.architecture()?;
+    ARCHITECTURES.iter().find(|known| known.name == name).ok_or_else(|| {
+        let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.name).collect();
+        Error::Unsupported(format!(
+            "{}: the architecture {name:?} is not supported; these are: {}",
+            file.path().display(),
+            known.join(", ")
+        ))
+    })
+}
+
+fn build(
+    file: &Gguf,
+    architecture: &Architecture,
+    cache: CacheShape,
+    step: StepShape,
+) -> Result<(Graph, Findings)> {
+    let graph = Graph::new();
+    let settings = Settings::new(file.metadata(), architecture.name);
+    let builder = Builder::new(&graph, file, settings, cache, step)?;
+    let output = (architecture.build)(builder.root());
+    // A failed op leaves shapeless tensors behind, so its error is the cause of any other.
+    graph.check()?;
+    let output = output?;
+    // With no output, all that follows the last write to the cache is dead and is not computed.
+    if step.rows != Rows::None {
+        graph.output(port::OUTPUT, output);
+    }
+    let findings = builder.finish();
+    Ok((graph, findings))
+}

@@ -1,0 +1,190 @@
+//! Deciding, before anything is loaded, whether and how a model fits on a device.
+
+use std::{fmt, thread};
+
+use super::model::Model;
+use super::options::SessionOptions;
+use super::session::Session;
+use super::step::{Buckets, CacheShape, Output, StepShape};
+use crate::dtype::TensorInfo;
+use crate::error::{Error, Result};
+use crate::runtime::{Device, DeviceKind};
+
+/// A default context is not cut below this: a failure says more than a uselessly short one.
+const LEAST_DEFAULT_CONTEXT: usize = 256;
+
+/// What a model takes on a device, in bytes. It displays as one line for people.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Memory {
+    /// The weights.
+    pub weights: u64,
+    /// The KV cache.
+    pub cache: u64,
+    /// A generous estimate for the intermediate results of the largest step.
+    pub scratch: u64,
+    /// What the device had free.
+    pub free: u64,
+}
+
+impl Memory {
+    /// The sum of the weights, the cache and the scratch memory.
+    pub fn needed(&self) -> u64 {
+        self.weights.saturating_add(self.cache).saturating_add(self.scratch)
+    }
+
+    fn fits(&self) -> bool {
+        self.needed() <= self.free
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [needed, weights, cache, scratch, free] =
+            [self.needed(), self.weights, self.cache, self.scratch, self.free].map(binary_units);
+        write!(
+            f,
+            "{needed} needed (weights {weights}, cache {cache}, scratch {scratch}), {free} free"
+        )
+    }
+}
+
+fn binary_units(bytes: u64) -> String {
+    match bytes {
+        ..0x10_0000 => format!("{:.1} KiB", bytes as f64 / 1024.0),
+        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / 1024_f64.powi(2)),
+        _ => format!("{:.2} GiB", bytes as f64 / 1024_f64.powi(3)),
+    }
+}
+
+/// A model and a context that are known to fit on a device. Nothing is allocated until
+/// [`load`](Self::load).
+#[derive(Clone)]
+pub struct Placement {
+    pub(super) model: Model,
+    pub(super) device: Device,
+    pub(super) cache: CacheShape,
+    pub(super) buckets: Buckets,
+    pub(super) state: Vec<TensorInfo>,
+    memory: Memory,
+}
+
+impl Placement {
+    /// Works out what the model needs. If that is more than the device has free, the error says
+    /// how much, and names a context that would fit.
+    pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
+        Self::within(model, device, options, device.free_memory())
+    }
+
+    pub(super) fn within(
+        model: &Model,
+        device: &Device,
+        options: &SessionOptions,
+        free: u64,
+    ) -> Result<Self> {
+        let wanted = options.cache_shape(model)?;
+        let sized = |context| {
+            Self::measure(model, device, CacheShape { context, ..wanted }, options.batch, free)
+        };
+        let placement = sized(wanted.context)?;
+        if placement.memory.fits() {
+            if wanted.context > model.trained_context() {
+                let (context, trained) = (wanted.context, model.trained_context());
+                tracing::warn!("a context of {context} is more than the model's own {trained}");
+            }
+            return Ok(placement);
+        }
+
+        let (mut fitting, mut too_long) = (0, wanted.context);
+        while too_long - fitting > 1 {
+            let middle = fitting.midpoint(too_long);
+            *if sized(middle)?.memory.fits() { &mut fitting } else { &mut too_long } = middle;
+        }
+        // Rounded down, because what is free changes a little from one run to the next.
+        if fitting >= LEAST_DEFAULT_CONTEXT {
+            fitting -= fitting % LEAST_DEFAULT_CONTEXT;
+            if options.context.is_none() {
+                return sized(fitting);
+            }
+        }
+        let remedy = match fitting {
+            0 => "no context would fit, so use a smaller model or another device".to_owned(),
+            _ => format!("a context of {fitting} would fit"),
+        };
+        Err(Error::OutOfMemory(format!(
+            "for a context of {} on {}: {}; {remedy}",
+            wanted.context,
+            device.info().name,
+            placement.memory
+        )))
+    }
+
+    fn measure(
+        model: &Model,
+        device: &Device,
+        cache: CacheShape,
+        batch: usize,
+        free: u64,
+    ) -> Result<Self> {
+        let buckets = model.buckets(batch, cache, device.info().kind == DeviceKind::Cpu);
+        let (_, findings) = model.build(cache, StepShape::DECODE)?;
+        let weights = model.file().tensors().iter().filter(|t| findings.weights.contains(&t.name));
+        // Planning the largest step would give the exact figure, but delay every start.
+        let per_token = 4 * (findings.widest + model.sizes.width);
+        let values = buckets.batch * per_token + 2 * cache.sequences * model.vocabulary();
+        let memory = Memory {
+            weights: weights.map(|info| device.footprint(info)).sum(),
+            cache: findings.state.iter().map(|info| device.footprint(info)).sum(),
+            scratch: (values * size_of::<f32>()) as u64,
+            free,
+        };
+        let (model, device) = (model.clone(), device.clone());
+        Ok(Self { model, device, cache, buckets, state: findings.state, memory })
+    }
+
+    /// The most tokens in each sequence.
+    pub fn context(&self) -> usize {
+        self.cache.context
+    }
+
+    /// What is needed, and what was free.
+    pub fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    /// Builds the pipelines for a prompt of this length and for decoding. Steps build what they
+    /// lack anyway; call this on another thread to have it done while [`load`](Self::load) runs.
+    pub fn prepare(&self, prompt_len: usize) -> Result<()> {
+        let Self { model, device, cache, buckets, .. } = self;
+        let last_step = prompt_len.saturating_sub(1) % buckets.batch + 1;
+        let mut shapes = vec![model.prompt_shape(*buckets, last_step)];
+        if !model.is_encoder() {
+            shapes.extend((last_step > 1).then_some(StepShape::DECODE));
+            let earlier_step = buckets.shape(buckets.batch, 0, Output::Logits);
+            shapes.extend((prompt_len > last_step).then_some(earlier_step));
+        }
+        thread::scope(|scope| {
+            let prepare = |shape| move || device.prepare(&model.build(*cache, shape)?.0);
+            let threads: Vec<_> = shapes.iter().map(|&shape| scope.spawn(prepare(shape))).collect();
+            threads.into_iter().try_for_each(|thread| {
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        })
+    }
+
+    /// Uploads the weights and allocates the cache.
+    pub fn load(&self) -> Result<Session> {
+        let is_used = |info: &TensorInfo| self.model.findings.weights.contains(&info.name);
+        Session::with_weights(self.clone(), self.device.load_from_gguf(self.model.file(), is_used)?)
+    }
+}
+
+impl fmt::Debug for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Placement")
+            .field("device", &self.device.info().name)
+            .field("cache", &self.cache)
+            .field("memory", &self.memory)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,93 @@
+//! A session's compiled steps, over one set of weights and one cache.
+
+use super::placement::Placement;
+use super::step::{Output, Slot, StepShape, port, set_inputs};
+use crate::error::Result;
+use crate::runtime::{Program, State, Weights};
+
+/// Each program keeps buffers of its own, so the least recently used one makes way.
+const MAX_PROGRAMS: usize = 16;
+
+pub(super) struct Programs {
+    pub placement: Placement,
+    pub weights: Weights,
+    state: State,
+    /// The most recently used one last.
+    compiled: Vec<(StepShape, Program)>,
+    input: Vec<i32>,
+    /// It only grows, so that a step allocates and clears nothing.
+    output: Vec<f32>,
+    output_len: usize,
+}
+
+impl Programs {
+    pub fn new(placement: Placement, weights: Weights) -> Result<Self> {
+        let state = placement.device.state(&placement.state)?;
+        let (compiled, input, output) = Default::default();
+        Ok(Self { placement, weights, state, compiled, input, output, output_len: 0 })
+    }
+
+    /// Runs as many steps as `slots` fill. A step with no wanted token is not waited for.
+    pub fn run(&mut self, slots: &[Slot], output: Output) -> Result<()> {
+        let model = &self.placement.model;
+        let row_len = match output {
+            Output::Logits => model.vocabulary(),
+            Output::Hidden => model.sizes.width,
+        };
+        self.output_len = 0;
+        for step in slots.chunks(self.placement.buckets.batch) {
+            let shape = self.start(step, output)?;
+            let (_, program) = self.compiled.last_mut().expect("`start` put it there");
+            program.submit()?;
+            if shape.output_rows() > 0 {
+                let end = self.output_len + shape.output_rows() * row_len;
+                self.output.resize(end.max(self.output.len()), 0.0);
+                program.get_into(port::OUTPUT, &mut self.output[self.output_len..end])?;
+                self.output_len += wanted(step) * row_len;
+            }
+        }
+        Ok(())
+    }
+
+    /// The wanted rows of the last run.
+    pub fn output(&self) -> &[f32] {
+        &self.output[..self.output_len]
+    }
+
+    /// The program of the most recent step, with its inputs still set.
+    pub fn latest(&mut self) -> Option<&mut Program> {
+        self.compiled.last_mut().map(|(_, program)| program)
+    }
+
+    /// Makes the cache usable again after a failed run.
+    pub fn reset(&mut self) -> Result<()> {
+        self.compiled.clear();
+        self.state.reset()
+    }
+
+    /// Makes the step's program the latest, and sets its inputs.
+    fn start(&mut self, step: &[Slot], output: Output) -> Result<StepShape> {
+        let Placement { model, device, cache, buckets, .. } = &self.placement;
+        let shape = buckets.shape(step.len(), wanted(step), output);
+        let mut program = match self.compiled.iter().position(|(known, _)| *known == shape) {
+            Some(index) => self.compiled.remove(index).1,
+            None => {
+                if self.compiled.len() == MAX_PROGRAMS {
+                    self.compiled.remove(0).1.wait()?;
+                }
+                device.compile_with(
+                    &model.build(*cache, shape)?.0,
+                    &[&self.weights],
+                    &self.state,
+                )?
+            }
+        };
+        set_inputs(&mut program, &shape, step, &mut self.input)?;
+        self.compiled.push((shape, program));
+        Ok(shape)
+    }
+}
+
+fn wanted(step: &[Slot]) -> usize {
+    step.iter().filter(|slot| slot.is_wanted).count()
+}

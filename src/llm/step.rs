@@ -1,0 +1,145 @@
+//! One pass through the model: the shapes that programs are compiled for, and their inputs.
+
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::runtime::Program;
+
+/// The names of a step's inputs and output.
+pub(super) mod port {
+    /// `(T)`: token ids.
+    pub const TOKENS: &str = "tokens";
+    /// `(T)`: each token's position in its sequence.
+    pub const POSITIONS: &str = "positions";
+    /// `(T)`: the cache cell that each token's keys and values go to.
+    pub const CELLS: &str = "cells";
+    /// `(T, 2)`: the cells that each token attends to.
+    pub const RANGES: &str = "ranges";
+    /// `(R)`: the tokens whose results are wanted, if not all are.
+    pub const ROWS: &str = "rows";
+    /// `(R, vocabulary)` logits, or `(R, width)` hidden vectors.
+    pub const OUTPUT: &str = "output";
+}
+
+/// As a token, a cell or a row, this reads zeros and writes nothing.
+const PADDING: i32 = -1;
+
+/// The KV cache: `sequences` regions of `context` cells, one after the other.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct CacheShape {
+    pub context: usize,
+    pub sequences: usize,
+    pub dtype: DType,
+}
+
+impl CacheShape {
+    pub fn cells(&self) -> usize {
+        self.context * self.sequences
+    }
+}
+
+/// Which tokens of a step go on past the last attention layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rows {
+    None,
+    Picked(usize),
+    All,
+}
+
+/// What a step gives for each row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Output {
+    Logits,
+    Hidden,
+}
+
+/// All that a step's program depends on. How full the cache is, is only an input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct StepShape {
+    pub tokens: usize,
+    pub rows: Rows,
+    pub output: Output,
+    /// Whether padding is kept away from the experts, which costs a dispatch in each layer.
+    pub masks_experts: bool,
+}
+
+impl StepShape {
+    pub const DECODE: Self =
+        Self { tokens: 1, rows: Rows::All, output: Output::Logits, masks_experts: false };
+
+    pub fn output_rows(&self) -> usize {
+        match self.rows {
+            Rows::None => 0,
+            Rows::Picked(rows) => rows,
+            Rows::All => self.tokens,
+        }
+    }
+}
+
+/// Rounds steps up to a few sizes, so that few programs are compiled.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Buckets {
+    /// The most tokens in a step.
+    pub batch: usize,
+    /// On the CPU a program is cheap and a padding token is not.
+    pub fine: bool,
+    pub has_experts: bool,
+}
+
+impl Buckets {
+    fn round(&self, count: usize) -> usize {
+        let rounded = match count {
+            ..=4 => count,
+            _ if self.fine => count.next_multiple_of(4),
+            ..=128 => count.next_power_of_two(),
+            _ => count.next_multiple_of(128),
+        };
+        rounded.min(self.batch)
+    }
+
+    /// The shape for `tokens` tokens, of which `wanted` give an output.
+    pub fn shape(&self, tokens: usize, wanted: usize, output: Output) -> StepShape {
+        let rows = match wanted {
+            0 => Rows::None,
+            _ if wanted == tokens => Rows::All,
+            _ => Rows::Picked(self.round(wanted)),
+        };
+        let is_padded = self.round(tokens) > tokens || self.round(wanted) > wanted;
+        let masks_experts = self.has_experts && is_padded;
+        StepShape { tokens: self.round(tokens), rows, output, masks_experts }
+    }
+}
+
+/// One token of a step.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Slot {
+    pub token: i32,
+    pub position: i32,
+    pub cell: i32,
+    pub sees: [i32; 2],
+    pub is_wanted: bool,
+}
+
+/// Sets a program's inputs, padded to its shape. `scratch` saves an allocation.
+pub(super) fn set_inputs(
+    program: &mut Program,
+    shape: &StepShape,
+    slots: &[Slot],
+    scratch: &mut Vec<i32>,
+) -> Result<()> {
+    let mut set = |name, values: &mut dyn Iterator<Item = i32>, len, padding| {
+        scratch.clear();
+        scratch.extend(values);
+        scratch.resize(len, padding);
+        program.set(name, scratch)
+    };
+    let len = shape.tokens;
+    set(port::TOKENS, &mut slots.iter().map(|slot| slot.token), len, PADDING)?;
+    set(port::POSITIONS, &mut slots.iter().map(|slot| slot.position), len, 0)?;
+    set(port::CELLS, &mut slots.iter().map(|slot| slot.cell), len, PADDING)?;
+    set(port::RANGES, &mut slots.iter().flat_map(|slot| slot.sees), 2 * len, 0)?;
+    if let Rows::Picked(rows) = shape.rows {
+        let mut wanted = (0..).zip(slots).filter(|(_, slot)| slot.is_wanted).map(|(row, _)| row);
+        set(port::ROWS, &mut wanted, rows, PADDING)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,6 @@
+//! What the command line does beyond [`llm`](crate::llm). This is not a stable interface.
+
+pub mod bench;
+pub mod logits;
+pub mod profile;
+pub mod terminal;
