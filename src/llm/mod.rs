@@ -16,15 +16,23 @@
 mod arch;
 mod blocks;
 mod embed;
+#[cfg(feature = "tokenizer")]
+mod generation;
 mod model;
 mod options;
 mod placement;
 mod programs;
+mod sampler;
 mod session;
 mod settings;
 mod step;
+#[cfg(feature = "tokenizer")]
+mod stop;
 
+#[cfg(feature = "tokenizer")]
+pub use generation::{Ending, GenerateOptions, Generation};
 pub use model::Model;
 pub use options::SessionOptions;
 pub use placement::{Memory, Placement};
+pub use sampler::{Sampler, Sampling};
 pub use session::{Feed, Logits, Session};

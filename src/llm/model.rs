@@ -96,6 +96,16 @@ impl Model {
         }
     }
 
+    pub(super) fn check_gives_logits(&self) -> Result<()> {
+        if self.is_encoder() {
+            return Err(Error::Unsupported(format!(
+                "{} is an embedding model, which gives no logits and generates no text",
+                self.file.path().display()
+            )));
+        }
+        Ok(())
+    }
+
     fn check_nothing_is_ignored(&self) -> Result<()> {
         let Findings { weights, folded, unread_keys, .. } = &*self.findings;
         let (settings, architecture) = (self.settings(), self.architecture.name);

@@ -11,9 +11,11 @@ const DEFAULT_CONTEXT: usize = 8192;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SessionOptions {
-    /// The most tokens in each sequence. The default is the model's trained context, but at most
-    /// 8192, and less if that is all that fits in the device's memory.
+    /// The most tokens in each sequence. The default is 8192 or `expected_tokens`, whichever is
+    /// more, but no more than the model was trained for or than fits in the device's memory.
     pub context: Option<usize>,
+    /// How long a sequence is known to get, which a default context grows to where it can.
+    pub expected_tokens: usize,
     /// The number of independent sequences: 1 by default.
     pub sequences: usize,
     /// The most tokens in one step: 512 by default. Longer inputs take several.
@@ -24,15 +26,16 @@ pub struct SessionOptions {
 
 impl Default for SessionOptions {
     fn default() -> Self {
-        Self { context: None, sequences: 1, batch: 512, cache_type: DType::F16 }
+        Self { context: None, expected_tokens: 0, sequences: 1, batch: 512, cache_type: DType::F16 }
     }
 }
 
 impl SessionOptions {
     /// Checks the options, and gives the cache that they ask for.
     pub(super) fn cache_shape(&self, model: &Model) -> Result<CacheShape> {
-        let Self { context, sequences, batch, cache_type: dtype } = *self;
-        let context = context.unwrap_or(model.trained_context().min(DEFAULT_CONTEXT));
+        let Self { context, expected_tokens, sequences, batch, cache_type: dtype } = *self;
+        let default = DEFAULT_CONTEXT.max(expected_tokens).min(model.trained_context());
+        let context = context.unwrap_or(default);
         let max_context = model.findings.max_context.unwrap_or(usize::MAX);
         let complaint = if context == 0 || sequences == 0 || batch == 0 {
             "the context, the batch size and the number of sequences must be at least 1".to_owned()

@@ -76,6 +76,11 @@ impl Session {
         self.programs.placement.context()
     }
 
+    /// The most tokens in one step.
+    pub fn batch(&self) -> usize {
+        self.programs.placement.buckets.batch
+    }
+
     /// The tokens of a sequence.
     pub fn tokens(&self, sequence: usize) -> Result<&[u32]> {
         self.sequences.get(sequence).map(Vec::as_slice).ok_or_else(|| {
@@ -93,12 +98,7 @@ impl Session {
     /// logits in the order of the feeds. A sequence's logits do not depend on the others, rounding
     /// aside.
     pub fn feed_batch(&mut self, feeds: &[Feed<'_>]) -> Result<&[f32]> {
-        if self.model().is_encoder() {
-            return Err(Error::Unsupported(format!(
-                "{} is an embedding model, which gives no logits and generates no text",
-                self.model().file().path().display()
-            )));
-        }
+        self.model().check_gives_logits()?;
         self.run(feeds, Output::Logits)
     }
 
@@ -127,7 +127,13 @@ impl Session {
 
     pub(super) fn run(&mut self, feeds: &[Feed<'_>], output: Output) -> Result<&[f32]> {
         for (index, feed) in feeds.iter().enumerate() {
-            self.check(feed, &feeds[..index])?;
+            self.check(feed, self.tokens(feed.sequence)?.len())?;
+            if feeds[..index].iter().any(|earlier| earlier.sequence == feed.sequence) {
+                let sequence = feed.sequence;
+                return Err(Error::Invalid(format!(
+                    "sequence {sequence} is fed twice in one batch"
+                )));
+            }
         }
         self.slots.clear();
         feeds.iter().for_each(|feed| self.append(feed));
@@ -140,12 +146,11 @@ impl Session {
         Ok(self.programs.output())
     }
 
-    fn check(&self, feed: &Feed<'_>, earlier: &[Feed<'_>]) -> Result<()> {
-        let (held, vocabulary) = (self.tokens(feed.sequence)?.len(), self.model().vocabulary());
+    /// Checks that `feed` could follow `held` tokens.
+    pub(super) fn check(&self, feed: &Feed<'_>, held: usize) -> Result<()> {
         let (added, context) = (feed.tokens.len(), self.context());
-        let complaint = if earlier.iter().any(|other| other.sequence == feed.sequence) {
-            format!("sequence {} is fed twice in one batch", feed.sequence)
-        } else if added == 0 && feed.logits == Logits::Last {
+        let vocabulary = self.model().vocabulary();
+        let complaint = if added == 0 && feed.logits == Logits::Last {
             "there is no token to continue from: the prompt is empty".to_owned()
         } else if let Some(id) = feed.tokens.iter().find(|&&id| id as usize >= vocabulary) {
             format!("token id {id} is out of range: the vocabulary has {vocabulary} tokens")

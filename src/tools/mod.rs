@@ -1,6 +1,9 @@
 //! What the command line does beyond [`llm`](crate::llm). This is not a stable interface.
 
 pub mod bench;
+pub mod conversions;
+pub mod inspect;
 pub mod logits;
+pub mod perplexity;
 pub mod profile;
 pub mod terminal;

@@ -4,11 +4,12 @@ use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
-use vkgraph::tools::terminal::harmless;
+use vkgraph::tools::terminal::{harmless, harmless_name};
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
@@ -56,6 +57,28 @@ pub fn print_line(text: impl Display) -> Outcome {
 /// Writes a line to stderr. If that fails, there is nowhere to say so.
 pub fn note(text: impl Display) {
     io::stderr().write_all(format!("{}\n", harmless(&text.to_string())).as_bytes()).ok();
+}
+
+/// A bar on stderr for one task after another, which appears at the first report. Where stderr
+/// is no terminal, each task gets a line instead.
+#[derive(Default)]
+pub struct ByteProgress(Option<(String, ProgressBar)>);
+
+impl ByteProgress {
+    pub fn report(&mut self, task: &str, done: u64, total: u64) {
+        self.0.take_if(|(shown, _)| shown != task);
+        let (_, bar) = self.0.get_or_insert_with(|| {
+            let template = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
+            let style = ProgressStyle::with_template(template).expect("a valid template");
+            let bar = ProgressBar::new(total).with_style(style).with_position(done);
+            if bar.is_hidden() {
+                note(harmless_name(task));
+            }
+            let bar = bar.with_message(harmless_name(task).into_owned());
+            (task.to_owned(), bar.with_finish(ProgressFinish::AndClear))
+        });
+        bar.set_position(done);
+    }
 }
 
 /// Sends the library's warnings to stderr.

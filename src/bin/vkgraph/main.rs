@@ -2,12 +2,19 @@
 
 mod bench;
 mod console;
+mod convert;
 mod devices;
+mod embed;
 mod flags;
+mod inspect;
 mod logits;
+mod perplexity;
 mod plan;
 mod profile;
+mod run;
 mod source;
+mod text;
+mod tokenize;
 
 use std::process::ExitCode;
 
@@ -19,7 +26,13 @@ use console::Failure;
 #[derive(Parser)]
 #[command(name = "vkgraph", version)]
 enum Command {
+    Run(run::Arguments),
+    Embed(embed::Arguments),
+    Perplexity(perplexity::Arguments),
     Logits(logits::Arguments),
+    Tokenize(tokenize::Arguments),
+    Inspect(inspect::Arguments),
+    Convert(convert::Arguments),
     Bench(bench::Arguments),
     Plan(plan::Arguments),
     Profile(profile::Arguments),
@@ -29,7 +42,13 @@ enum Command {
 fn main() -> ExitCode {
     console::show_warnings();
     let outcome = match Command::parse() {
+        Command::Run(arguments) => arguments.run(),
+        Command::Embed(arguments) => arguments.run(),
+        Command::Perplexity(arguments) => arguments.run(),
         Command::Logits(arguments) => arguments.run(),
+        Command::Tokenize(arguments) => arguments.run(),
+        Command::Inspect(arguments) => arguments.run(),
+        Command::Convert(arguments) => arguments.run(),
         Command::Bench(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.run(),
         Command::Profile(arguments) => arguments.run(),
