@@ -1,4 +1,37 @@
-//! WGSL to SPIR-V.
+//! WGSL to SPIR-V, through naga and a finishing pass.
+//!
+//! Kernels are written in a dialect that adds what naga lacks:
+//!
+//! | In WGSL | In SPIR-V |
+//! |---|---|
+//! | a line `override NAME: u32;` (or `i32`, `f32`, `bool`) | a specialization constant |
+//! | `@unroll` before a loop | the `Unroll` loop control |
+//! | several `var<storage>` with one binding | views of one buffer |
+//! | a call of `fn device_fence() {}` | a memory barrier of device scope |
+//! | `coop_mat16x16<f32, A>` and `<f32, B>` | f16 matrices, loaded from packed halves |
+//! | `a - b` in `fn times` | the component-wise product of two matrices |
+//!
+//! Nothing is checked at run time: not indices, divisors or loop counts. Shared memory starts
+//! undefined.
+
+mod dialect;
+mod finish;
+mod layouts;
+#[cfg(test)]
+mod tests;
+mod words;
+
+use naga::back::spv;
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+use spirv::Capability;
+
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+use dialect::Source;
+use words::Spirv;
+
+/// The name of every module's entry point.
+pub(crate) const ENTRY_POINT: &std::ffi::CStr = c"main";
 
 /// A kernel's complete source. Its entry point is `main`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -19,4 +52,133 @@ pub(crate) struct Pipeline {
     pub subgroup_size: Option<u32>,
     /// The number of storage buffers, which are bindings `0..bindings` of set 0.
     pub bindings: u32,
+}
+
+/// A module as SPIR-V 1.5, with what it needs of a device.
+#[derive(Clone, Debug)]
+pub(crate) struct Compiled {
+    name: &'static str,
+    pub spirv: Vec<u32>,
+    /// The `override`s that are used. Each one's position is its `SpecId`.
+    pub constants: Vec<String>,
+    pub workgroup_size: [u32; 3],
+    pub shared_bytes: u32,
+    /// One more than the highest binding that is used.
+    pub bindings: u32,
+    capabilities: Vec<Capability>,
+}
+
+pub(crate) fn compile(module: &Module) -> Result<Compiled> {
+    translate(module).map_err(|message| Error::Shader { kernel: module.name.to_owned(), message })
+}
+
+fn translate(module: &Module) -> Result<Compiled, String> {
+    let source = Source::new(&module.source);
+    let (text, path) = (&source.wgsl, module.name);
+    let mut ir = naga::front::wgsl::parse_str(text)
+        .map_err(|error| error.emit_to_string_with_path(text, path))?;
+    naga::compact::compact(&mut ir, naga::compact::KeepUnused::No);
+    let waived = ValidationFlags::BINDINGS | ValidationFlags::CONTROL_FLOW_UNIFORMITY;
+    let info = Validator::new(ValidationFlags::all() - waived, Capabilities::all())
+        .validate(&ir)
+        .map_err(|error| error.emit_to_string_with_path(text, path))?;
+    let workgroup_size = match &ir.entry_points[..] {
+        [entry] if entry.name.as_bytes() == ENTRY_POINT.to_bytes() => entry.workgroup_size,
+        _ => return Err(format!("the one entry point must be {ENTRY_POINT:?}")),
+    };
+
+    let options = spv::Options {
+        lang_version: (1, 5),
+        // The finishing pass finds things by their names.
+        flags: spv::WriterFlags::DEBUG,
+        bounds_check_policies: naga::proc::BoundsCheckPolicies::default(),
+        zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
+        force_loop_bounding: false,
+        emit_int_div_checks: false,
+        use_storage_input_output_16: false,
+        ..Default::default()
+    };
+    let words = spv::write_vec(&ir, &info, &options, None).map_err(|error| error.to_string())?;
+    let mut spirv = Spirv::parse(&words)?;
+    let constants = finish::finish(&mut spirv, &source.overrides)?;
+
+    let bindings = ir.global_variables.iter().filter_map(|(_, variable)| variable.binding);
+    Ok(Compiled {
+        name: module.name,
+        constants,
+        workgroup_size,
+        shared_bytes: shared_bytes(&ir)?,
+        bindings: bindings.map(|resource| resource.binding + 1).max().unwrap_or(0),
+        capabilities: spirv.capabilities(),
+        spirv: spirv.to_words(),
+    })
+}
+
+fn shared_bytes(ir: &naga::Module) -> Result<u32, String> {
+    let mut layouter = naga::proc::Layouter::default();
+    layouter.update(ir.to_ctx()).map_err(|error| error.to_string())?;
+    let variables = ir.global_variables.iter().map(|(_, variable)| variable);
+    let shared = variables.filter(|variable| variable.space == naga::AddressSpace::WorkGroup);
+    let layouts = shared.map(|variable| layouter[variable.ty]);
+    Ok(layouts.fold(0, |end, layout| layout.alignment.round_up(end).saturating_add(layout.size)))
+}
+
+impl Compiled {
+    /// The values of `self.constants` in a pipeline, provided that a device with these limits can
+    /// run it. Some drivers crash on one that they cannot.
+    pub fn specialize(&self, pipeline: &Pipeline, limits: &Limits) -> Result<Vec<u32>> {
+        let value = |name: &String| {
+            let given = pipeline.constants.iter().find(|(given, _)| given == name);
+            given.map(|(_, bits)| *bits).ok_or_else(|| format!("`override {name}` has no value"))
+        };
+        self.check(pipeline, limits)
+            .and_then(|()| self.constants.iter().map(value).collect())
+            .map_err(|message| Error::Shader { kernel: self.name.to_owned(), message })
+    }
+
+    fn check(&self, pipeline: &Pipeline, limits: &Limits) -> Result<(), String> {
+        let invocations = self.workgroup_size.into_iter().fold(1, u32::saturating_mul);
+        for (what, needed, limit) in [
+            ("bytes of shared memory", self.shared_bytes, limits.max_shared_bytes),
+            ("invocations in a workgroup", invocations, limits.max_workgroup_size),
+            ("bindings", pipeline.bindings, limits.max_bindings),
+            ("bindings", self.bindings, pipeline.bindings),
+        ] {
+            if needed > limit {
+                return Err(format!("it needs {needed} {what}, but has {limit}"));
+            }
+        }
+        for capability in &self.capabilities {
+            let is_offered = match capability {
+                Capability::Shader => true,
+                Capability::GroupNonUniform
+                | Capability::GroupNonUniformVote
+                | Capability::GroupNonUniformArithmetic
+                | Capability::GroupNonUniformBallot
+                | Capability::GroupNonUniformShuffle
+                | Capability::GroupNonUniformShuffleRelative => limits.subgroup_size.is_some(),
+                Capability::Float16
+                | Capability::StorageBuffer16BitAccess
+                | Capability::UniformAndStorageBuffer16BitAccess => limits.f16,
+                Capability::DotProduct | Capability::DotProductInput4x8BitPacked => limits.int_dot,
+                Capability::CooperativeMatrixKHR
+                | Capability::VulkanMemoryModel
+                | Capability::VulkanMemoryModelDeviceScope => limits.coopmat.is_some(),
+                _ => false,
+            };
+            if !is_offered {
+                return Err(format!("it needs {capability:?}, which the limits do not offer"));
+            }
+        }
+        match pipeline.subgroup_size {
+            Some(size) if limits.subgroup_size != Some(size) => {
+                Err(format!("it needs subgroups of {size}, which the limits do not offer"))
+            }
+            Some(size) if !self.workgroup_size[0].is_multiple_of(size) => Err(format!(
+                "workgroups of {:?} are not whole subgroups of {size}",
+                self.workgroup_size
+            )),
+            _ => Ok(()),
+        }
+    }
 }
