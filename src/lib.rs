@@ -22,6 +22,7 @@ pub mod tokenizer;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod tools;
+mod vulkan;
 
 pub use dtype::{DType, Element, Shape, TensorInfo};
 pub use error::{Error, Result};

@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::backend::Backend;
-use super::cpu;
 use super::info::{DeviceId, DeviceInfo, DeviceOptions};
+use super::{cpu, vulkan};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::options::Options;
+use crate::vulkan::Adapter;
 
 /// An open device, with the [`Limits`] and [`Options`] by which it compiles graphs. Clones share
 /// the device, and it closes when they and all that was made on it are gone.
@@ -43,7 +44,8 @@ struct Opened {
 impl Device {
     /// The Vulkan devices that can be opened, and then the CPU.
     pub fn list() -> Vec<DeviceInfo> {
-        vec![cpu::info()]
+        let adapters = vulkan::adapters().unwrap_or_default();
+        adapters.iter().flatten().map(vulkan::info).chain([cpu::info()]).collect()
     }
 
     /// Opens a discrete GPU, else an integrated one, else the CPU; never a software driver.
@@ -58,13 +60,21 @@ impl Device {
 
     /// Opens a given device, or for `None` the [`best`](Self::best).
     pub fn open_with(id: Option<DeviceId>, options: &DeviceOptions) -> Result<Self> {
-        let _ = options;
-        let reason = "there is no Vulkan back end";
-        match id {
-            Some(DeviceId::Cpu) => Ok(Self::cpu(None)),
-            Some(DeviceId::Vulkan(_)) => Err(Error::Vulkan(reason.to_owned())),
-            None => Ok(Self::cpu(Some(reason.to_owned()))),
+        let (candidates, mut reasons) = match id {
+            Some(DeviceId::Cpu) => return Ok(Self::cpu(None)),
+            Some(DeviceId::Vulkan(index)) => return Self::gpu(vulkan::adapter(index)?, options),
+            None => vulkan::candidates(),
+        };
+        for adapter in candidates {
+            match Self::gpu(adapter, options) {
+                Ok(device) => return Ok(device),
+                Err(error) => reasons.insert(0, error.to_string()),
+            }
         }
+        if reasons.is_empty() {
+            reasons.push("no Vulkan driver found a GPU".to_owned());
+        }
+        Ok(Self::cpu(Some(reasons.join("; "))))
     }
 
     /// What the device is.
@@ -124,6 +134,12 @@ impl Device {
             return Ok(());
         };
         Err(Error::Invalid(problem))
+    }
+
+    fn gpu(adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
+        let info = vulkan::info(&adapter);
+        let backend = Box::new(vulkan::Gpu::open(adapter, options)?);
+        Ok(Self::new(Opened { backend, info, fallback_reason: None }))
     }
 
     fn cpu(fallback_reason: Option<String>) -> Self {

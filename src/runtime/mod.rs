@@ -10,6 +10,7 @@ mod info;
 mod profile;
 mod program;
 mod state;
+mod vulkan;
 mod weights;
 
 pub use device::Device;

@@ -1,0 +1,207 @@
+//! A Vulkan device as a back end.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::backend::{
+    Backend, Executable, Job, Run, Source, StateMemory, WeightMemory, unresolved,
+};
+use super::info::{DeviceId, DeviceInfo, DeviceKind, DeviceOptions};
+use super::profile::{DispatchTime, Profile};
+use crate::dtype::TensorInfo;
+use crate::error::{Error, Result};
+use crate::graph::Graph;
+use crate::limits::Limits;
+use crate::options::Options;
+use crate::plan::{Plan, Port};
+use crate::vulkan::{
+    self, Adapter, Arena, Context, Instance, Kind, Operands, Pipelines, Program, Tensors,
+};
+
+/// Every Vulkan device, or why it cannot be used.
+pub(super) fn adapters() -> Result<Vec<Result<Adapter>>> {
+    Adapter::list(&Instance::new()?)
+}
+
+pub(super) fn adapter(index: usize) -> Result<Adapter> {
+    let adapters = adapters()?;
+    let count = adapters.len();
+    adapters.into_iter().nth(index).unwrap_or_else(|| {
+        let id = DeviceId::Vulkan(index);
+        Err(Error::Invalid(format!("there is no {id}: the number of Vulkan devices is {count}")))
+    })
+}
+
+/// The GPUs that may be used without being named, the best first, and why others may not.
+pub(super) fn candidates() -> (Vec<Adapter>, Vec<String>) {
+    let (mut usable, mut reasons) = (Vec::new(), Vec::new());
+    for adapter in adapters().unwrap_or_else(|error| vec![Err(error)]) {
+        match adapter {
+            Ok(adapter) => usable.push(adapter),
+            Err(error) => reasons.push(error.to_string()),
+        }
+    }
+    let infos: Vec<_> = usable.iter().map(info).collect();
+    let best = vulkan::by_preference(usable, |adapter| (adapter.kind, adapter.limits.memory_bytes));
+    for DeviceInfo { id, name, kind, .. } in infos {
+        if !best.iter().any(|adapter| DeviceId::Vulkan(adapter.index) == id) {
+            reasons.push(format!("{id}, {name}, is a {kind} and is used only when named"));
+        }
+    }
+    (best, reasons)
+}
+
+pub(super) fn info(adapter: &Adapter) -> DeviceInfo {
+    DeviceInfo {
+        id: DeviceId::Vulkan(adapter.index),
+        name: adapter.name.clone(),
+        kind: match adapter.kind {
+            Kind::Discrete => DeviceKind::Discrete,
+            Kind::Integrated => DeviceKind::Integrated,
+            Kind::Virtual => DeviceKind::Virtual,
+            Kind::Software => DeviceKind::Software,
+        },
+        driver: adapter.driver.clone(),
+        limits: adapter.limits.clone(),
+    }
+}
+
+pub(super) struct Gpu {
+    context: Arc<Context>,
+    pipelines: Pipelines,
+}
+
+impl Gpu {
+    pub fn open(adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
+        let context = Context::open(adapter, options.timeout)?;
+        Ok(Self {
+            pipelines: Pipelines::new(&context, options.cache.folder().as_deref())?,
+            context,
+        })
+    }
+}
+
+impl Backend for Gpu {
+    fn footprint(&self, info: &TensorInfo) -> u64 {
+        vulkan::footprint(info)
+    }
+
+    fn free_memory(&self, limits: &Limits) -> u64 {
+        self.context.free_memory(limits)
+    }
+
+    fn load(&self, tensors: &[TensorInfo], from: Source, limits: &Limits) -> Result<WeightMemory> {
+        let weights = Tensors::allocate(&self.context, "the weights", tensors, limits)?;
+        let data =
+            tensors.iter().enumerate().map(|(at, info)| Ok((at, from.data(at, &info.name)?)));
+        weights.write(data.collect::<Result<Vec<_>>>()?)?;
+        Ok(Arc::new(weights))
+    }
+
+    fn state(&self, tensors: &[TensorInfo], limits: &Limits) -> Result<Arc<dyn StateMemory>> {
+        let tensors = Tensors::allocate(&self.context, "the state", tensors, limits)?;
+        tensors.zero()?;
+        Ok(Arc::new(GpuState { tensors, arena: Arena::default() }))
+    }
+
+    fn prepare(&self, graph: &Graph, limits: &Limits, options: &Options) -> Result<()> {
+        self.pipelines.prepare(&Plan::new(graph, limits, options)?, limits)
+    }
+
+    fn compile(&self, job: &Job) -> Result<Box<dyn Executable>> {
+        let plan = Plan::new(job.graph, job.limits, job.options)?;
+        let state = job.state::<GpuState>()?;
+        let weight =
+            |info: &TensorInfo| job.weight::<Tensors>(&info.name).map(|(set, at)| set.region(at));
+        let tensor =
+            |info: &TensorInfo| job.state_position(&info.name).map(|at| state.tensors.region(at));
+        let operands = Operands {
+            weights: plan.weights.iter().map(weight).collect::<Result<_>>()?,
+            state: plan.state.iter().map(tensor).collect::<Result<_>>()?,
+            arena: &state.arena,
+        };
+        Ok(Box::new(GpuProgram {
+            inputs: find_ports(job.inputs, &plan.inputs)?,
+            outputs: find_ports(job.outputs, &plan.outputs)?,
+            program: Program::new(&self.context, &self.pipelines, plan, operands, job.limits)?,
+        }))
+    }
+}
+
+/// The position among `ports` of each of `tensors`.
+fn find_ports(tensors: &[TensorInfo], ports: &[Port]) -> Result<Vec<usize>> {
+    let positions: HashMap<_, _> = ports.iter().map(|port| &port.info).zip(0..).collect();
+    let find =
+        |info: &TensorInfo| positions.get(info).copied().ok_or_else(|| unresolved(&info.name));
+    tensors.iter().map(find).collect()
+}
+
+struct GpuState {
+    tensors: Tensors,
+    arena: Arena,
+}
+
+impl StateMemory for GpuState {
+    fn zero(&self) -> Result<()> {
+        self.tensors.zero()
+    }
+
+    fn write(&self, tensor: usize, bytes: &[u8]) -> Result<()> {
+        self.tensors.write([(tensor, bytes)])
+    }
+
+    fn read(&self, tensor: usize, bytes: &mut [u8]) -> Result<()> {
+        self.tensors.read(tensor, bytes)
+    }
+}
+
+struct GpuProgram {
+    program: Program,
+    /// Positions among the plan's ports.
+    inputs: Vec<usize>,
+    outputs: Vec<usize>,
+}
+
+impl Executable for GpuProgram {
+    fn set(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
+        self.program.set(self.inputs[input], bytes)
+    }
+
+    fn submit(&mut self, run: Run) -> Result<()> {
+        match run {
+            Run::Whole => self.program.submit(None),
+            Run::Until(cancel) => self.program.submit(Some(cancel)),
+            Run::Timed => self.program.submit_timed(),
+        }
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.program.wait()
+    }
+
+    fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()> {
+        self.program.get(self.outputs[output], bytes)
+    }
+
+    fn plan(&self) -> Option<&Plan> {
+        Some(self.program.plan())
+    }
+
+    fn prepare_profile(&mut self) -> Result<()> {
+        self.program.prepare_timed()
+    }
+
+    fn profile(&self) -> Result<Profile> {
+        let plan = self.program.plan();
+        let dispatches = plan.dispatches.iter().zip(self.program.times()?);
+        let dispatches = dispatches.map(|(dispatch, time)| DispatchTime {
+            label: dispatch.label.clone(),
+            kernel: plan.modules[plan.pipelines[dispatch.pipeline].module].name.to_owned(),
+            start: time.start,
+            duration: time.end.saturating_sub(time.start),
+            flops: dispatch.cost.flops,
+            bytes: dispatch.cost.bytes,
+        });
+        Ok(Profile { dispatches: dispatches.collect() })
+    }
+}

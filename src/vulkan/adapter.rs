@@ -1,0 +1,346 @@
+//! Reads what a physical device offers, and turns it into `Limits`.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use ash::{amd, ext, khr, nv, vk};
+
+use super::choice::{self, Cores, Kind, MemoryType, Usage};
+use super::instance::{Extensions, Instance, failure};
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+
+/// A physical device that meets the baseline.
+pub(crate) struct Adapter {
+    /// Its position in the loader's list.
+    pub index: usize,
+    pub name: String,
+    pub driver: String,
+    pub kind: Kind,
+    pub limits: Limits,
+    pub(super) instance: Arc<Instance>,
+    pub(super) raw: vk::PhysicalDevice,
+    pub(super) extensions: Extensions,
+    pub(super) properties: vk::PhysicalDeviceProperties,
+    pub(super) memory_types: Vec<MemoryType>,
+    pub(super) queue_family: u32,
+    pub(super) timestamp_bits: u32,
+    /// If not, the device has only one subgroup size.
+    pub(super) can_require_subgroup_size: bool,
+}
+
+/// The driver's answers. Those of extensions that it lacks stay zero.
+#[derive(Default)]
+struct Report {
+    features_1_1: vk::PhysicalDeviceVulkan11Features<'static>,
+    features_1_2: vk::PhysicalDeviceVulkan12Features<'static>,
+    size_features: vk::PhysicalDeviceSubgroupSizeControlFeatures<'static>,
+    dot_features: vk::PhysicalDeviceShaderIntegerDotProductFeatures<'static>,
+    matrix_features: vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'static>,
+    core_1_1: vk::PhysicalDeviceVulkan11Properties<'static>,
+    core_1_2: vk::PhysicalDeviceVulkan12Properties<'static>,
+    sizes: vk::PhysicalDeviceSubgroupSizeControlProperties<'static>,
+    dot: vk::PhysicalDeviceShaderIntegerDotProductProperties<'static>,
+    matrix: vk::PhysicalDeviceCooperativeMatrixPropertiesKHR<'static>,
+    buffers: vk::PhysicalDeviceMaintenance4Properties<'static>,
+    nvidia: vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV<'static>,
+    amd: vk::PhysicalDeviceShaderCorePropertiesAMD<'static>,
+}
+
+fn text<E>(string: Result<&CStr, E>) -> String {
+    string.unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn all(features: &[vk::Bool32]) -> bool {
+    features.iter().all(|&feature| feature == vk::TRUE)
+}
+
+impl Adapter {
+    /// Every physical device, or why it cannot be used.
+    pub fn list(instance: &Arc<Instance>) -> Result<Vec<Result<Self>>> {
+        // SAFETY: the instance is alive.
+        let devices = match unsafe { instance.raw.enumerate_physical_devices() } {
+            // How the loader says that drivers are installed, but none has hardware.
+            Err(vk::Result::ERROR_INITIALIZATION_FAILED) => Vec::new(),
+            devices => devices.map_err(|result| failure("list the devices", result))?,
+        };
+        Ok(devices.into_iter().enumerate().map(|(at, raw)| Self::new(instance, at, raw)).collect())
+    }
+
+    fn new(instance: &Arc<Instance>, index: usize, raw: vk::PhysicalDevice) -> Result<Self> {
+        // SAFETY: these are queries of one of the instance's devices.
+        let (properties, families, memory, extensions) = unsafe {
+            (
+                instance.raw.get_physical_device_properties(raw),
+                instance.raw.get_physical_device_queue_family_properties(raw),
+                instance.raw.get_physical_device_memory_properties(raw),
+                instance.raw.enumerate_device_extension_properties(raw),
+            )
+        };
+        let name = text(properties.device_name_as_c_str());
+        let lacks = |what: &str| Error::Unsupported(format!("{name} lacks {what}"));
+        if properties.api_version < vk::API_VERSION_1_2 {
+            return Err(lacks("Vulkan 1.2; update its driver"));
+        }
+        let family = choice::queue_family(families.iter().map(|family| family.queue_flags));
+        let family = family.ok_or_else(|| lacks("a compute queue"))?;
+        let memory_types = (0..).zip(memory.memory_types_as_slice()).map(|(index, memory_type)| {
+            let (flags, heap) = (memory_type.property_flags, memory_type.heap_index as usize);
+            MemoryType { index, flags, heap, heap_bytes: memory.memory_heaps[heap].size }
+        });
+        let mut adapter = Self {
+            index,
+            name: name.clone(),
+            driver: String::new(),
+            kind: match properties.device_type {
+                vk::PhysicalDeviceType::DISCRETE_GPU => Kind::Discrete,
+                vk::PhysicalDeviceType::INTEGRATED_GPU => Kind::Integrated,
+                vk::PhysicalDeviceType::CPU => Kind::Software,
+                _ => Kind::Virtual,
+            },
+            limits: Limits::default(),
+            instance: instance.clone(),
+            raw,
+            extensions: Extensions(
+                extensions.map_err(|result| failure("list extensions", result))?,
+            ),
+            properties,
+            memory_types: memory_types.collect(),
+            queue_family: family as u32,
+            timestamp_bits: families[family].timestamp_valid_bits,
+            can_require_subgroup_size: false,
+        };
+
+        let report = adapter.report();
+        let driver =
+            [report.core_1_2.driver_name_as_c_str(), report.core_1_2.driver_info_as_c_str()];
+        adapter.driver = driver.map(text).join(" ");
+        adapter.can_require_subgroup_size =
+            report.sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
+        adapter.limits = adapter.read_limits(&report);
+        if adapter.limits.check().is_err() {
+            return Err(lacks("8 storage buffers, 128 invocations or 16 KiB of shared memory"));
+        }
+        Ok(adapter)
+    }
+
+    /// Whether it has an extension that became part of Vulkan 1.3.
+    fn has_promoted(&self, extension: &CStr) -> bool {
+        let version = self.properties.api_version.min(self.instance.version);
+        version >= vk::API_VERSION_1_3 || self.extensions.has(extension)
+    }
+
+    fn report(&self) -> Report {
+        let mut report = Report::default();
+        let mut features = vk::PhysicalDeviceFeatures2::default()
+            .push_next(&mut report.features_1_1)
+            .push_next(&mut report.features_1_2);
+        let mut properties = vk::PhysicalDeviceProperties2::default()
+            .push_next(&mut report.core_1_1)
+            .push_next(&mut report.core_1_2);
+        if self.has_promoted(ext::subgroup_size_control::NAME) {
+            features = features.push_next(&mut report.size_features);
+            properties = properties.push_next(&mut report.sizes);
+        }
+        if self.has_promoted(khr::shader_integer_dot_product::NAME) {
+            features = features.push_next(&mut report.dot_features);
+            properties = properties.push_next(&mut report.dot);
+        }
+        if self.extensions.has(khr::cooperative_matrix::NAME) {
+            features = features.push_next(&mut report.matrix_features);
+            properties = properties.push_next(&mut report.matrix);
+        }
+        if self.has_promoted(khr::maintenance4::NAME) {
+            properties = properties.push_next(&mut report.buffers);
+        }
+        if self.extensions.has(nv::shader_sm_builtins::NAME) {
+            properties = properties.push_next(&mut report.nvidia);
+        }
+        if self.extensions.has(amd::shader_core_properties::NAME) {
+            properties = properties.push_next(&mut report.amd);
+        }
+        // SAFETY: the chains hold only structures that the device knows. Their links dangle once
+        // the report moves, and are never followed again.
+        unsafe {
+            self.instance.raw.get_physical_device_features2(self.raw, &mut features);
+            self.instance.raw.get_physical_device_properties2(self.raw, &mut properties);
+        }
+        report
+    }
+
+    fn read_limits(&self, report: &Report) -> Limits {
+        let core = &self.properties.limits;
+        let max_buffer_bytes = match report.buffers.max_buffer_size {
+            0 => report.core_1_1.max_memory_allocation_size,
+            bytes => bytes.min(report.core_1_1.max_memory_allocation_size),
+        } & !255;
+        let subgroup_size = self.subgroup_size(report);
+        let in_subgroups = subgroup_size.map_or(u32::MAX, |size| {
+            size.saturating_mul(report.sizes.max_compute_workgroup_subgroups)
+        });
+        let f16 = all(&[
+            report.features_1_2.shader_float16,
+            report.features_1_1.storage_buffer16_bit_access,
+            report.features_1_1.uniform_and_storage_buffer16_bit_access,
+        ]);
+        let is_dot_quick = self.kind == Kind::Software
+            || all(&[report.dot.integer_dot_product4x8_bit_packed_signed_accelerated]);
+        let amd = &report.amd;
+        let amd = amd.shader_engine_count
+            * amd.shader_arrays_per_engine_count
+            * amd.compute_units_per_shader_array;
+        let cores = match (report.nvidia.shader_sm_count, amd) {
+            (0, 0) => Cores::Unknown,
+            (0, count) => Cores::Amd(count),
+            (count, _) => Cores::Nvidia(count),
+        };
+        let (compute_units, flops_per_second, bytes_per_second) = choice::speed(self.kind, cores);
+        let memory = choice::memory_type(Usage::Device, self.kind, &self.memory_types);
+        Limits {
+            max_binding_bytes: max_buffer_bytes.min(core.max_storage_buffer_range.into()) & !255,
+            max_buffer_bytes,
+            max_bindings: (core.max_per_stage_descriptor_storage_buffers)
+                .min(core.max_descriptor_set_storage_buffers)
+                .min(core.max_per_stage_resources),
+            max_workgroups: core.max_compute_work_group_count.into_iter().fold(u32::MAX, u32::min),
+            max_workgroup_size: (core.max_compute_work_group_invocations)
+                .min(core.max_compute_work_group_size[0])
+                .min(in_subgroups),
+            max_shared_bytes: core.max_compute_shared_memory_size,
+            memory_bytes: memory.map_or(0, |memory| memory.heap_bytes),
+            binding_alignment: core.min_storage_buffer_offset_alignment.max(16) as u32,
+            subgroup_size,
+            f16,
+            int_dot: all(&[report.dot_features.shader_integer_dot_product]) && is_dot_quick,
+            coopmat: self.matrix_side(report).filter(|_| f16 && subgroup_size.is_some()),
+            compute_units,
+            flops_per_second,
+            bytes_per_second,
+        }
+    }
+
+    fn subgroup_size(&self, report: &Report) -> Option<u32> {
+        use vk::SubgroupFeatureFlags as Ops;
+        let Report { size_features: features, sizes, core_1_1: core, .. } = report;
+        let ops = Ops::BASIC
+            | Ops::VOTE
+            | Ops::ARITHMETIC
+            | Ops::BALLOT
+            | Ops::SHUFFLE
+            | Ops::SHUFFLE_RELATIVE;
+        let is_usable = all(&[features.subgroup_size_control, features.compute_full_subgroups])
+            && core.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE)
+            && core.subgroup_supported_operations.contains(ops)
+            && (self.can_require_subgroup_size
+                || sizes.min_subgroup_size == sizes.max_subgroup_size);
+        let fills_a_workgroup = |size: &u32| {
+            size.saturating_mul(sizes.max_compute_workgroup_subgroups)
+                >= Limits::default().max_workgroup_size
+        };
+        let size = choice::subgroup_size(sizes.min_subgroup_size..=sizes.max_subgroup_size);
+        size.filter(|size| is_usable && fills_a_workgroup(size))
+    }
+
+    fn matrix_side(&self, report: &Report) -> Option<u32> {
+        use vk::ComponentTypeKHR as Type;
+        let stages = report.matrix.cooperative_matrix_supported_stages;
+        let has_features = all(&[
+            report.matrix_features.cooperative_matrix,
+            report.features_1_2.vulkan_memory_model,
+            report.features_1_2.vulkan_memory_model_device_scope,
+        ]);
+        if !has_features || !stages.contains(vk::ShaderStageFlags::COMPUTE) {
+            return None;
+        }
+        let extension =
+            khr::cooperative_matrix::Instance::new(self.instance.entry, &self.instance.raw);
+        // SAFETY: the device has the extension, or its feature would be off.
+        let shapes =
+            unsafe { extension.get_physical_device_cooperative_matrix_properties(self.raw) }
+                .ok()?;
+        [16, 8].into_iter().find(|&side| {
+            shapes.iter().any(|shape| {
+                [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
+                    && [shape.a_type, shape.b_type] == [Type::FLOAT16; 2]
+                    && [shape.c_type, shape.result_type] == [Type::FLOAT32; 2]
+                    && shape.scope == vk::ScopeKHR::SUBGROUP
+            })
+        })
+    }
+
+    /// What the layers and debuggers that are watching are there for.
+    pub(super) fn tools(&self) -> vk::ToolPurposeFlags {
+        if !self.extensions.has(ext::tooling_info::NAME) {
+            return vk::ToolPurposeFlags::empty();
+        }
+        let extension = ext::tooling_info::Instance::new(self.instance.entry, &self.instance.raw);
+        // SAFETY: the device has the extension.
+        let tools = unsafe { extension.get_physical_device_tool_properties(self.raw) };
+        tools.iter().flatten().fold(vk::ToolPurposeFlags::empty(), |all, tool| all | tool.purposes)
+    }
+
+    /// How much more of a heap this process may use, if the driver says.
+    pub(super) fn heap_headroom(&self, heap: usize) -> Option<u64> {
+        self.extensions.has(ext::memory_budget::NAME).then(|| {
+            let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+            let mut memory = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+            // SAFETY: the device has the extension.
+            unsafe {
+                self.instance.raw.get_physical_device_memory_properties2(self.raw, &mut memory)
+            };
+            budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap])
+        })
+    }
+
+    /// Opens the device with what its limits promise, and no more: robust access costs speed.
+    pub(super) fn create_device(&self) -> Result<ash::Device> {
+        let Limits { f16, int_dot, .. } = self.limits;
+        let (subgroups, matrices) =
+            (self.limits.subgroup_size.is_some(), self.limits.coopmat.is_some());
+        let wanted = [
+            (khr::portability_subset::NAME, true),
+            (ext::memory_budget::NAME, true),
+            (ext::subgroup_size_control::NAME, subgroups),
+            (khr::shader_integer_dot_product::NAME, int_dot),
+            (khr::cooperative_matrix::NAME, matrices),
+        ];
+        let enabled =
+            wanted.iter().filter(|(name, is_wanted)| *is_wanted && self.extensions.has(name));
+        let names: Vec<_> = enabled.map(|(name, _)| name.as_ptr()).collect();
+        let queues = [vk::DeviceQueueCreateInfo::default()
+            .queue_family_index(self.queue_family)
+            .queue_priorities(&[1.0])];
+        let mut core_1_1 = vk::PhysicalDeviceVulkan11Features::default()
+            .storage_buffer16_bit_access(f16)
+            .uniform_and_storage_buffer16_bit_access(f16);
+        let mut core_1_2 = vk::PhysicalDeviceVulkan12Features::default()
+            .timeline_semaphore(true)
+            .shader_float16(f16)
+            .vulkan_memory_model(matrices)
+            .vulkan_memory_model_device_scope(matrices);
+        let mut sizes = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
+            .subgroup_size_control(true)
+            .compute_full_subgroups(true);
+        let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default()
+            .shader_integer_dot_product(true);
+        let mut matrix =
+            vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
+        let mut info = vk::DeviceCreateInfo::default()
+            .queue_create_infos(&queues)
+            .enabled_extension_names(&names)
+            .push_next(&mut core_1_1)
+            .push_next(&mut core_1_2);
+        if subgroups {
+            info = info.push_next(&mut sizes);
+        }
+        if int_dot {
+            info = info.push_next(&mut dot);
+        }
+        if matrices {
+            info = info.push_next(&mut matrix);
+        }
+        // SAFETY: `info` asks only for what the device reported.
+        unsafe { self.instance.raw.create_device(self.raw, &info, None) }
+            .map_err(|result| failure(&format!("open {}", self.name), result))
+    }
+}

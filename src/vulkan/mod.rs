@@ -1,0 +1,31 @@
+//! Runs a [`Plan`](crate::plan::Plan) on a Vulkan device. It knows no op.
+//!
+//! All work goes to one queue, and each submission starts with a barrier, so work happens in the
+//! order submitted. Every object keeps the [`Context`] alive, and command buffers wait for their
+//! submissions when dropped, so anything can be dropped at any time.
+
+mod adapter;
+mod choice;
+mod commands;
+mod context;
+mod disk_cache;
+#[cfg(test)]
+mod faults;
+mod instance;
+mod memory;
+mod pipelines;
+mod program;
+mod queue;
+mod record;
+mod tensors;
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+pub(crate) use adapter::Adapter;
+pub(crate) use choice::{Kind, by_preference};
+pub(crate) use context::Context;
+pub(crate) use instance::Instance;
+pub(crate) use pipelines::Pipelines;
+pub(crate) use program::{Arena, Operands, Program};
+pub(crate) use tensors::{Tensors, footprint};

@@ -1,0 +1,132 @@
+//! Moves tensors to and from the device through a little staging memory, changing their layout on
+//! the way. Each transfer follows all earlier work on the queue, and is done on return.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use rayon::prelude::*;
+
+use super::choice::Usage;
+use super::commands::{Commands, Party};
+use super::context::Context;
+use super::memory::Mapped;
+use super::tensors::Region;
+use crate::dtype::{DType, planar};
+use crate::error::Result;
+
+/// Pinning host memory is slow, so the ring is small. Tests make it go round with little data.
+const SLOT_BYTES: usize = if cfg!(test) { 64 << 10 } else { 16 << 20 };
+const SLOTS: usize = 3;
+
+pub(super) struct Upload<'a> {
+    pub dtype: DType,
+    pub row_len: usize,
+    /// In GGUF's layout.
+    pub bytes: &'a [u8],
+    pub to: &'a Region,
+}
+
+/// The sizes, in GGUF and on the device, of a run that can be moved alone.
+fn grain(dtype: DType, row_len: usize) -> (usize, usize) {
+    if dtype.is_quantized() {
+        (dtype.bytes(row_len), planar::row_bytes(dtype, row_len))
+    } else {
+        (16, 16)
+    }
+}
+
+/// The part of an upload that goes through one slot.
+struct Piece<'a> {
+    upload: &'a Upload<'a>,
+    bytes: &'a [u8],
+    /// From the start of the tensor on the device.
+    offset: u64,
+    device_bytes: usize,
+}
+
+/// Cuts uploads into slotfuls. A row that is larger than a slot gets a larger slot.
+fn batches<'a>(uploads: &'a [Upload<'a>]) -> Vec<Vec<Piece<'a>>> {
+    let (mut batches, mut room) = (Vec::<Vec<Piece>>::new(), 0);
+    for upload in uploads {
+        let (from, to) = grain(upload.dtype, upload.row_len);
+        let (mut rest, mut offset) = (upload.bytes, 0);
+        while !rest.is_empty() {
+            if room < to {
+                batches.push(Vec::new());
+                room = SLOT_BYTES.max(to);
+            }
+            let grains = rest.len().div_ceil(from).min(room / to);
+            let (bytes, device_bytes) = (&rest[..rest.len().min(grains * from)], grains * to);
+            let last = batches.len() - 1;
+            batches[last].push(Piece { upload, bytes, offset, device_bytes });
+            (rest, offset) = (&rest[bytes.len()..], offset + device_bytes as u64);
+            room -= device_bytes;
+        }
+    }
+    batches
+}
+
+/// While the device copies one slot, the host packs the next.
+pub(super) fn upload(context: &Arc<Context>, uploads: &[Upload]) -> Result<()> {
+    let batches = batches(uploads);
+    let len = |batch: &Vec<Piece>| batch.iter().map(|piece| piece.device_bytes as u64).sum::<u64>();
+    let Some(slot_bytes) = batches.iter().map(len).max() else { return Ok(()) };
+    let ring = (0..SLOTS.min(batches.len())).map(|_| Mapped::new(context, slot_bytes, Usage::Host));
+    let mut ring = ring.collect::<Result<Vec<_>>>()?;
+    let mut commands = Commands::new(context, ring.len())?;
+    for (slot, batch) in (0..ring.len()).cycle().zip(&batches) {
+        commands.wait(slot, Instant::now())?;
+        ring[slot].write(0..len(batch), |staging| pack(batch, staging))?;
+        commands.record(slot, "an upload".to_owned(), |recorder| {
+            recorder.barrier(Party::device(), Party::COPIES);
+            let mut start = 0;
+            for Piece { upload: Upload { to, .. }, offset, device_bytes, .. } in batch {
+                let bytes = *device_bytes as u64;
+                recorder.copy(&ring[slot].buffer, start, &to.buffer, to.offset + offset, bytes);
+                start += bytes;
+            }
+        })?;
+        commands.submit(slot)?;
+    }
+    commands.wait_for_all()
+}
+
+fn pack(batch: &[Piece], mut staging: &mut [u8]) -> Result<()> {
+    let mut tasks = Vec::with_capacity(batch.len());
+    for piece in batch {
+        let part;
+        (part, staging) = staging.split_at_mut(piece.device_bytes);
+        tasks.push((piece, part));
+    }
+    tasks.into_par_iter().try_for_each(|(piece, part)| {
+        // The padding after a tensor is read by kernels that load 16 bytes at a time.
+        part[piece.device_bytes - 16..].fill(0);
+        planar::pack(piece.upload.dtype, piece.upload.row_len, piece.bytes, part)
+    })
+}
+
+pub(super) fn download(
+    context: &Arc<Context>,
+    dtype: DType,
+    row_len: usize,
+    from: &Region,
+    bytes: &mut [u8],
+) -> Result<()> {
+    let (in_gguf, on_device) = grain(dtype, row_len);
+    let grains = (SLOT_BYTES / on_device).clamp(1, bytes.len().div_ceil(in_gguf));
+    let slot_bytes = (grains * on_device) as u64;
+    let staging = Mapped::new(context, slot_bytes, Usage::Host)?;
+    let mut commands = Commands::new(context, 1)?;
+    for (index, part) in (0..).zip(bytes.chunks_mut(grains * in_gguf)) {
+        let len = (part.len().div_ceil(in_gguf) * on_device) as u64;
+        commands.record(0, "a download".to_owned(), |recorder| {
+            recorder.barrier(Party::device(), Party::COPIES);
+            recorder.copy(&from.buffer, from.offset + index * slot_bytes, &staging.buffer, 0, len);
+            recorder.barrier(Party::COPIES, Party::HOST);
+        })?;
+        commands.submit(0)?;
+        commands.wait_for_all()?;
+        planar::unpack(dtype, row_len, staging.read(0..len)?, part)?;
+    }
+    Ok(())
+}
