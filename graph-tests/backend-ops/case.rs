@@ -1,0 +1,148 @@
+//! A case: a named graph with its data, and what is expected of it.
+
+use std::fmt::Display;
+
+use vkgraph::{DType, Device, Plan};
+
+use crate::compare::Tolerance;
+use crate::scene::Scene;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Set {
+    Quick,
+    /// Added by `--full`.
+    Full,
+    /// Timed, and not compared.
+    Perf,
+}
+
+pub struct Case {
+    pub op: &'static str,
+    /// Starts with the op, and seeds the data.
+    pub name: String,
+    pub set: Set,
+    pub tolerance: Tolerance,
+    build: Box<dyn Fn(&Scene) + Send + Sync>,
+    limits: String,
+    /// The most dispatches and milliseconds.
+    segments: (usize, f64),
+    fusions: Vec<&'static str>,
+}
+
+#[derive(Default)]
+pub struct Suite {
+    pub cases: Vec<Case>,
+}
+
+impl Suite {
+    /// Adds a case to the quick set, to be compared at `f32` accuracy.
+    pub fn case(
+        &mut self,
+        op: &'static str,
+        name: impl Display,
+        build: impl Fn(&Scene) + Send + Sync + 'static,
+    ) -> &mut Case {
+        self.cases.push_mut(Case {
+            op,
+            name: format!("{op} {name}").to_lowercase(),
+            set: Set::Quick,
+            tolerance: Tolerance::default(),
+            build: Box::new(build),
+            limits: String::new(),
+            segments: (usize::MAX, f64::INFINITY),
+            fusions: Vec::new(),
+        })
+    }
+}
+
+impl Case {
+    pub fn set(&mut self, set: Set) -> &mut Self {
+        self.set = set;
+        self
+    }
+
+    pub fn full(&mut self) -> &mut Self {
+        self.set(Set::Full)
+    }
+
+    pub fn quick_if(&mut self, quick: bool) -> &mut Self {
+        self.set(if quick { Set::Quick } else { Set::Full })
+    }
+
+    /// Nothing is rounded, or only in the one way that the op prescribes.
+    pub fn exact(&mut self) -> &mut Self {
+        self.tolerance.exact = true;
+        self
+    }
+
+    /// Outputs are sums, whose error follows the size of their terms and not their own.
+    pub fn sums(&mut self) -> &mut Self {
+        self.tolerance.sums = true;
+        self
+    }
+
+    /// Outputs are sums of products with data of this type, which the other factor may match.
+    pub fn factors(&mut self, dtype: DType) -> &mut Self {
+        self.tolerance.factors.push(dtype);
+        self.sums()
+    }
+
+    /// An output depends on this many rounded results, in a chain or multiplied together.
+    pub fn stages(&mut self, stages: u32) -> &mut Self {
+        self.tolerance.stages = stages;
+        self
+    }
+
+    /// An intermediate is stored in this type, where the least error may tip its rounding.
+    pub fn through(&mut self, dtype: DType) -> &mut Self {
+        self.tolerance.intermediate = Some(dtype);
+        self
+    }
+
+    /// The terms of the sums have about this size, however small the outputs are.
+    pub fn terms(&mut self, size: f64) -> &mut Self {
+        self.tolerance.least_scale = size;
+        self.sums()
+    }
+
+    /// Lowers the limits of every tier, and says so in the name.
+    pub fn limits(&mut self, list: &str) -> &mut Self {
+        self.name = format!("{} {list}", self.name);
+        self.limits = list.to_owned();
+        self
+    }
+
+    pub fn segments(&mut self, max_dispatches: usize, max_ms: f64) -> &mut Self {
+        self.segments = (max_dispatches, max_ms);
+        self
+    }
+
+    /// A fusion rule whose name starts like this must match.
+    pub fn fuses(&mut self, prefix: &'static str) -> &mut Self {
+        self.fusions.push(prefix);
+        self
+    }
+
+    pub fn scene(&self) -> Scene {
+        let scene = Scene::new(&self.name, self.set == Set::Perf);
+        (self.build)(&scene);
+        scene
+    }
+
+    /// The device under this case's own limits.
+    pub fn restrict(&self, device: &Device) -> vkgraph::Result<Device> {
+        let mut options = device.options().clone();
+        options.max_segment_dispatches = options.max_segment_dispatches.min(self.segments.0);
+        options.max_segment_ms = options.max_segment_ms.min(self.segments.1);
+        Ok(device.with_limits(&self.limits)?.with_options(options))
+    }
+
+    pub fn check_fusions(&self, plan: &Plan) -> Result<(), String> {
+        let fired: Vec<&str> = plan.fusions().map(|(rule, _)| rule).collect();
+        let is_missing = |prefix: &&&str| !fired.iter().any(|rule| rule.starts_with(**prefix));
+        match self.fusions.iter().find(is_missing) {
+            Some(prefix) => Err(format!("no fusion rule named {prefix}* matched, only {fired:?}")),
+            None => Ok(()),
+        }
+    }
+}

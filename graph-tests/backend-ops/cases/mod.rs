@@ -1,0 +1,83 @@
+//! The cases, by family.
+//!
+//! Every distinct plan costs a shader compile, so the quick set takes a diagonal through each
+//! family's choices, and `--full` takes their product.
+
+mod attention;
+mod elementwise;
+mod fusion;
+mod index;
+mod limits;
+mod matmul;
+mod moe;
+mod perf;
+mod random;
+mod rows;
+mod view;
+
+use vkgraph::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
+
+use crate::case::{Case, Suite};
+
+/// The types that matrices and tables are tested in.
+const WEIGHT_TYPES: &[DType] = &[F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K];
+/// The types that state is written in, and that attention reads.
+const CACHE_TYPES: &[DType] = &[F16, F32, BF16, Q8_0, Q4_0];
+const FLOAT_TYPES: &[DType] = &[F32, F16, BF16];
+
+const INF: f64 = f64::INFINITY;
+const NAN: f64 = f64::NAN;
+
+pub fn all() -> Vec<Case> {
+    let families = [
+        elementwise::add,
+        view::add,
+        index::add,
+        rows::add,
+        matmul::add,
+        moe::add,
+        attention::add,
+        fusion::add,
+        limits::add,
+        random::add,
+        perf::add,
+    ];
+    let mut suite = Suite::default();
+    families.iter().for_each(|add| add(&mut suite));
+    suite.cases
+}
+
+/// A shape, for a name.
+fn dims(extents: &[usize]) -> String {
+    extents.iter().map(usize::to_string).collect::<Vec<_>>().join("x")
+}
+
+/// A row length of at least `len` in whole blocks.
+fn whole_blocks(dtype: DType, len: usize) -> usize {
+    len.next_multiple_of(dtype.block_len())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use crate::case::Set;
+
+    #[test]
+    fn every_case_builds_under_a_name_of_its_own() {
+        let mut names = HashSet::new();
+        for case in super::all() {
+            assert_eq!(crate::ops::parse(case.op), Ok(case.op));
+            assert!(names.insert((case.name.clone(), case.set == Set::Perf)), "{}", case.name);
+            case.scene().graph.check().unwrap_or_else(|error| panic!("{}: {error}", case.name));
+        }
+    }
+
+    #[test]
+    fn every_op_with_cases_has_a_quick_one() {
+        let cases = super::all();
+        for case in &cases {
+            assert!(cases.iter().any(|it| it.op == case.op && it.set == Set::Quick), "{}", case.op);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The cases that are timed, at the sizes of models of 7 to 30 billion parameters.
+
+use vkgraph::DType::{F16, F32, Q4_0, Q4_K, Q6_K, Q8_0};
+use vkgraph::{DType, Pairing, Rope};
+
+use super::WEIGHT_TYPES;
+use super::attention::{BASE, Problem, Sight};
+use super::moe::Experts;
+use crate::case::{Set, Suite};
+use crate::data::Fill;
+
+pub fn add(suite: &mut Suite) {
+    let first = suite.cases.len();
+    products(suite);
+    attention(suite);
+    memory_bound(suite);
+    suite.cases[first..].iter_mut().for_each(|case| case.set = Set::Perf);
+}
+
+fn product(suite: &mut Suite, dtype: DType, tokens: usize, [rows, len]: [usize; 2]) {
+    suite.case("mul_mat", format!("{dtype} {rows}x{len} tokens={tokens}"), move |s| {
+        s.output(s.floats([tokens, len]).linear(s.weight(dtype, [rows, len])));
+    });
+}
+
+fn products(suite: &mut Suite) {
+    for tokens in [1, 512] {
+        WEIGHT_TYPES.iter().for_each(|&dtype| product(suite, dtype, tokens, [4096, 14_336]));
+        for size in [[4096, 4096], [1024, 4096], [14_336, 4096]] {
+            product(suite, Q4_0, tokens, size);
+            product(suite, Q4_K, tokens, size);
+        }
+        product(suite, Q8_0, tokens, [3072, 1024]);
+        suite.case(
+            "swiglu",
+            format!("q4_k norm, gate and up 14336x4096 tokens={tokens}"),
+            move |s| {
+                let x = s.floats([tokens, 4096]).rms_norm(1e-5) * s.weight(F32, [4096]);
+                let [gate, up] = [(); 2].map(|()| x.linear(s.weight(Q4_K, [14_336, 4096])));
+                s.output(gate.silu() * up);
+            },
+        );
+        let up = Experts {
+            dtype: Q4_K,
+            count: 128,
+            rows: 768,
+            len: 2048,
+            tokens,
+            slots: 8,
+            shared: true,
+        };
+        up.case(suite, "", None);
+        Experts { dtype: Q6_K, rows: 2048, len: 768, shared: false, ..up }.case(suite, "", None);
+    }
+    for tokens in [2, 4, 8, 16, 64] {
+        product(suite, Q4_K, tokens, [4096, 14_336]);
+    }
+    product(suite, Q6_K, 1, [128_256, 4096]);
+    product(suite, F16, 4096, [4096, 4096]);
+}
+
+fn attention(suite: &mut Suite) {
+    let model = Problem { groups: 8, depths: [128; 2], ..BASE };
+    for (queries, cells) in [(1, 256), (1, 8192), (8, 8192), (512, 512), (512, 8192)] {
+        let problem = Problem { queries, cells, sight: Sight::Causal(cells), ..model };
+        problem.case(suite);
+        if cells > 512 && queries != 8 {
+            Problem { types: [Q8_0; 2], ..problem }.case(suite);
+            Problem { groups: 32, group_size: 1, ..problem }.case(suite);
+        }
+    }
+}
+
+fn memory_bound(suite: &mut Suite) {
+    for tokens in [1, 8192] {
+        let (shape, name) = ([tokens, 4096], format!("{tokens}x4096"));
+        suite.case("add", &name, move |s| s.output(s.floats(shape) + s.floats(shape)));
+        suite.case("swiglu", &name, move |s| s.output(s.floats(shape).silu() * s.floats(shape)));
+        suite.case("cpy", format!("{name} to f16"), move |s| s.output(s.floats(shape).cast(F16)));
+        suite.case("transpose", &name, move |s| s.output(s.floats(shape).transpose(0, 1)));
+        suite.case("sum_rows", &name, move |s| s.output(s.floats(shape).sum(-1)));
+        suite.case("soft_max", &name, move |s| s.output(s.floats(shape).softmax()));
+        suite.case("norm", &name, move |s| s.output(s.floats(shape).layer_norm(1e-5)));
+        suite.case("rms_norm", &name, move |s| {
+            s.output(s.floats(shape).rms_norm(1e-5) * s.floats([4096]))
+        });
+        suite.case("rope", &name, move |s| {
+            let rope = Rope::new(Pairing::Halves, 128, 5e5);
+            s.output(s.floats([tokens, 32, 128]).rope(s.graph.arange(tokens), &rope));
+        });
+        suite.case("get_rows", format!("q4_k {name}"), move |s| {
+            s.output(s.weight(Q4_K, [32_000, 4096]).get_rows(s.ints([tokens], Fill::ids(32_000))));
+        });
+        suite.case("topk_moe", format!("8 of {tokens}x128"), move |s| {
+            let (weights, ids) = s.floats([tokens, 128]).softmax().top_k(8);
+            s.output(weights / weights.sum(-1));
+            s.output(ids);
+        });
+    }
+    suite.case("argmax", "1x151936", |s| s.output(s.floats([1, 151_936]).argmax()));
+    suite.case("top_k", "40 of 1x151936", |s| s.output(s.floats([1, 151_936]).top_k(40).1));
+}

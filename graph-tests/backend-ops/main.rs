@@ -1,0 +1,134 @@
+//! Conformance: compares a device with the CPU reference, times its kernels, and lists what it
+//! supports. See `docs/conformance.md`.
+
+mod case;
+mod cases;
+mod compare;
+mod data;
+mod ops;
+mod perf;
+mod scene;
+mod support;
+mod test;
+mod tier;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Args, Parser};
+use vkgraph::{Device, DeviceId, DeviceOptions, Limits};
+
+use case::{Case, Set};
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Checks a device against vkgraph's CPU reference.
+#[derive(Parser)]
+#[command(name = "backend-ops", version)]
+enum Mode {
+    /// Compares outputs and state with the CPU's, on each tier of the device
+    Test {
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        options: test::Options,
+    },
+    /// Times cases of the sizes found in models
+    Perf(Common),
+    /// Counts, for each op, the cases that the device can compile
+    Support(Common),
+}
+
+#[derive(Args)]
+struct Common {
+    /// Only these ops, separated by commas
+    #[arg(short, long, value_name = "OP", value_delimiter = ',', value_parser = ops::parse)]
+    op: Vec<&'static str>,
+    /// Only the case with this name, or else those whose names contain it
+    #[arg(long, value_name = "SUBSTRING")]
+    case: Option<String>,
+    /// Prints JSON
+    #[arg(long)]
+    json: bool,
+    /// cpu or vulkan:N [default: the best GPU, else the CPU]
+    #[arg(long)]
+    device: Option<DeviceId>,
+    /// Lowers the device's limits, as in no_f16,max_binding_bytes=65536
+    #[arg(long, value_name = "LIST", value_parser = parse_limits)]
+    limits: Option<String>,
+    /// Compiles every node on its own
+    #[arg(long)]
+    no_fusion: bool,
+    /// The most dispatches in one submission
+    #[arg(long, value_name = "N")]
+    max_segment_dispatches: Option<usize>,
+    /// The longest that one submission is estimated to take
+    #[arg(long, value_name = "T")]
+    max_segment_ms: Option<f64>,
+}
+
+fn parse_limits(list: &str) -> vkgraph::Result<String> {
+    Limits::default().lowered(list).map(|_| list.to_owned())
+}
+
+impl Common {
+    fn open_device(&self) -> Outcome<Device> {
+        let device = Device::open_with(self.device, &DeviceOptions::default())?;
+        if let Some(reason) = device.fallback_reason() {
+            eprintln!("note: using the CPU: {reason}");
+        }
+        let info = device.info();
+        eprintln!("device {}: {} ({})", info.id, info.name, info.driver);
+        let mut options = device.options().clone();
+        options.fusion = !self.no_fusion;
+        options.max_segment_ms = self.max_segment_ms.unwrap_or(options.max_segment_ms);
+        options.max_segment_dispatches =
+            self.max_segment_dispatches.unwrap_or(options.max_segment_dispatches);
+        Ok(device.with_limits(self.limits.as_deref().unwrap_or(""))?.with_options(options))
+    }
+
+    fn wants(&self, op: &str) -> bool {
+        self.op.is_empty() || self.op.contains(&op)
+    }
+
+    fn select(&self, sets: &[Set]) -> Vec<Case> {
+        let mut cases = cases::all();
+        cases.retain(|case| sets.contains(&case.set) && self.wants(case.op));
+        match &self.case {
+            Some(name) if cases.iter().any(|case| case.name == *name) => {
+                cases.retain(|case| case.name == *name);
+            }
+            Some(part) => cases.retain(|case| case.name.contains(part)),
+            None => {}
+        }
+        cases
+    }
+
+    /// The arguments that give the same device again.
+    fn device_arguments(&self, device: &Device) -> String {
+        let arguments = [
+            Some(format!("--device {}", device.info().id)),
+            self.limits.as_ref().map(|list| format!("--limits '{list}'")),
+            self.no_fusion.then(|| "--no-fusion".to_owned()),
+            self.max_segment_dispatches.map(|count| format!("--max-segment-dispatches {count}")),
+            self.max_segment_ms.map(|ms| format!("--max-segment-ms {ms}")),
+        ];
+        arguments.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    }
+}
+
+/// Like `println!`, but a closed pipe is an error and not a panic.
+fn print(line: impl std::fmt::Display) -> Outcome {
+    Ok(writeln!(io::stdout(), "{line}")?)
+}
+
+fn main() -> ExitCode {
+    let outcome = match Mode::parse() {
+        Mode::Test { common, options } => test::run(&common, &options),
+        Mode::Perf(common) => perf::run(&common),
+        Mode::Support(common) => support::run(&common),
+    };
+    outcome
+        .inspect_err(|error| eprintln!("error: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

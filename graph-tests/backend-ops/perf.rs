@@ -1,0 +1,104 @@
+//! `backend-ops perf`: times cases of the sizes found in models.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use vkgraph::{Device, Program, Result};
+
+use crate::case::{Case, Set};
+use crate::{Common, Outcome, print};
+
+/// Copies of a case take turns until they hold this much, so that no cache serves their data.
+const ROTATED_BYTES: usize = 160 << 20;
+const MAX_COPIES: usize = 24;
+/// Slow devices stop after this long, and fast ones after this many runs.
+const PATIENCE: Duration = Duration::from_millis(500);
+const MAX_RUNS: usize = 96;
+
+#[derive(Serialize)]
+struct Timing {
+    op: &'static str,
+    case: String,
+    microseconds: f64,
+    bytes_per_second: f64,
+    /// The CPU executor does not count them.
+    flops_per_second: Option<f64>,
+    kernels: Vec<String>,
+}
+
+pub fn run(common: &Common) -> Outcome {
+    let (device, cases) = (common.open_device()?, common.select(&[Set::Perf]));
+    let width =
+        cases.iter().map(|case| case.name.len()).max().ok_or("no case is timed for that")?;
+    if !common.json {
+        print(format_args!(
+            "{:width$} {:>11} {:>8} {:>9}  kernels",
+            "case", "µs", "GB/s", "GFLOP/s"
+        ))?;
+    }
+    let (mut timings, mut failed) = (Vec::new(), 0);
+    for case in &cases {
+        match time(case, &device) {
+            Ok(timing) if common.json => timings.push(timing),
+            Ok(Timing {
+                case, microseconds, bytes_per_second, flops_per_second, kernels, ..
+            }) => {
+                let flops =
+                    flops_per_second.map_or("-".into(), |rate| format!("{:.0}", rate / 1e9));
+                let (bytes, kernels) = (bytes_per_second / 1e9, kernels.join(" "));
+                print(format_args!(
+                    "{case:width$} {microseconds:11.1} {bytes:8.1} {flops:>9}  {kernels}"
+                ))?;
+            }
+            Err(error) => {
+                eprintln!("{}: {error}", case.name);
+                failed += 1;
+            }
+        }
+    }
+    if common.json {
+        print(serde_json::to_string(&timings)?)?;
+    }
+    if failed == 0 { Ok(()) } else { Err(format!("{failed} cases could not run").into()) }
+}
+
+/// The median run.
+fn time(case: &Case, device: &Device) -> Result<Timing> {
+    let scene = case.scene();
+    let data = scene.data()?;
+    let mut copies = Vec::new();
+    for _ in 0..ROTATED_BYTES.div_ceil(data.bytes().max(1)).min(MAX_COPIES) {
+        data.compute(copies.push_mut(data.compile(&scene.graph, device)?))?;
+    }
+    let (started, mut runs) = (Instant::now(), Vec::new());
+    while runs.len() < 3 || runs.len() < MAX_RUNS && started.elapsed() < PATIENCE {
+        let turn = runs.len() % copies.len();
+        runs.push(time_once(case, &mut copies[turn], data.bytes())?);
+    }
+    runs.sort_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
+    Ok(runs.swap_remove(runs.len() / 2))
+}
+
+fn time_once(case: &Case, program: &mut Program, data_bytes: usize) -> Result<Timing> {
+    let (elapsed, bytes, flops, kernels) = if program.plan().is_some() {
+        let all = program.profile()?.dispatches;
+        let start = all.iter().map(|it| it.start).min().unwrap_or_default();
+        let end = all.iter().map(|it| it.start + it.duration).max().unwrap_or_default();
+        let (bytes, flops) =
+            (all.iter().map(|it| it.bytes).sum(), all.iter().map(|it| it.flops).sum());
+        (end - start, bytes, Some(flops), all.into_iter().map(|it| it.kernel).collect())
+    } else {
+        let started = Instant::now();
+        program.compute()?;
+        (started.elapsed(), data_bytes as f64, None, Vec::new())
+    };
+    let seconds = elapsed.as_secs_f64();
+    Ok(Timing {
+        op: case.op,
+        case: case.name.clone(),
+        microseconds: seconds * 1e6,
+        bytes_per_second: bytes / seconds,
+        flops_per_second: flops.map(|flops: f64| flops / seconds),
+        kernels,
+    })
+}

@@ -1,0 +1,42 @@
+//! The tiers of a device: its own kernels, and those that lesser devices would get.
+
+use clap::ValueEnum;
+use vkgraph::{Device, Precision, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Tier {
+    /// The device's own limits
+    Native,
+    /// Without cooperative matrices
+    NoCoopmat,
+    /// Without integer dot products
+    NoIntDot,
+    /// What every supported device can do
+    Baseline,
+    /// Its own limits, with no factor rounded
+    Exact,
+}
+
+impl Tier {
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+
+    pub fn of(self, device: &Device) -> Result<Device> {
+        let limits = match self {
+            Self::Native | Self::Exact => "",
+            Self::NoCoopmat => "no_coopmat",
+            Self::NoIntDot => "no_int_dot",
+            Self::Baseline => {
+                "no_subgroups,no_f16,no_int_dot,no_coopmat,max_shared_bytes=16384,max_bindings=8,\
+                 max_workgroup_size=128"
+            }
+        };
+        let mut options = device.options().clone();
+        if self == Self::Exact {
+            options.precision = Precision::Exact;
+        }
+        Ok(device.with_limits(limits)?.with_options(options))
+    }
+}
