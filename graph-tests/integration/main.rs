@@ -4,3 +4,6 @@
 mod hub;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;
+#[cfg(feature = "cli")]
+mod cli;
+mod llm;

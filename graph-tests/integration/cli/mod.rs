@@ -1,0 +1,174 @@
+//! The `vkgraph` program, as a user runs it.
+
+use std::fs;
+use std::io::Write;
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value as Json;
+use tempfile::TempDir;
+
+use crate::llm::tiny::{Tiny, VOCABULARY};
+use crate::llm::{PEER_TOLERANCE, assert_close, golden, read_npy, tokens};
+
+/// A folder to run in, with a model in the file `model`.
+struct Folder(TempDir);
+
+impl Folder {
+    fn with(model: &Tiny) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        model.write(&folder.path().join("model"));
+        Self(folder)
+    }
+
+    /// Arguments are separated by spaces, and `+` stands for a space within one.
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_vkgraph"));
+        command.args(line.split(' ').map(|argument| argument.replace('+', " ")));
+        command.current_dir(self.0.path()).env("VKGRAPH_CACHE_DIR", self.0.path().join("cache"));
+        command.env("HF_HOME", self.0.path().join("hub")).env("HF_HUB_OFFLINE", "1");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    fn run(&self, line: &str, input: &str) -> (i32, String, String) {
+        let mut child = self.command(line).spawn().unwrap();
+        child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+        let Output { status, stdout, stderr } = child.wait_with_output().unwrap();
+        let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        (status.code().unwrap(), stdout, stderr)
+    }
+
+    #[track_caller]
+    fn stdout(&self, line: &str) -> String {
+        let (code, stdout, stderr) = self.run(line, "");
+        assert_eq!(code, 0, "{line}: {stderr}");
+        stdout
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Json {
+        serde_json::from_str(&self.stdout(line)).unwrap()
+    }
+}
+
+#[test]
+fn logits_are_llama_cpps() {
+    let folder = Folder::with(&Tiny::named("qwen3"));
+    let ids = tokens().iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+    folder.stdout(&format!("logits model --tokens {ids} --batch 6 -o out.npy --device cpu"));
+    let path = folder.0.path().join("out.npy");
+    assert_close(&read_npy(&path), &golden("qwen3"), PEER_TOLERANCE, "the file");
+    assert!(String::from_utf8_lossy(&fs::read(path).unwrap()).contains("'shape': (21, 40)"));
+}
+
+#[test]
+fn perplexity_follows_from_the_logits_of_a_chunks_second_half() {
+    let folder = Folder::with(&Tiny::named("llama"));
+    let ids = folder.json("tokenize model -p abcdef");
+    let list = ids.to_string().replace(['[', ']'], "");
+    folder.stdout(&format!("logits model --tokens {list} -o out.npy --device cpu"));
+    let logits = read_npy(&folder.0.path().join("out.npy"));
+    let loss = |position: usize| {
+        let row = &logits[position * VOCABULARY..][..VOCABULARY];
+        let next = ids[position + 1].as_u64().unwrap() as usize;
+        row.iter().map(|logit| logit.exp()).sum::<f32>().ln() - row[next]
+    };
+    let expected = ((4..7).map(loss).sum::<f32>() / 3.0).exp();
+    let printed = folder.stdout("perplexity model -p abcdefgh -c 8 -b 3 --device cpu");
+    let value: f32 = printed.split(' ').nth(1).unwrap().parse().unwrap();
+    assert!((value / expected - 1.0).abs() < 1e-3, "{printed} is not {expected}");
+}
+
+#[test]
+fn embed_gives_llama_cpps_vector() {
+    let vector = Folder::with(&Tiny::named("bert")).json("embed model -p t+h+e+3+q+u+i+c+k --device cpu");
+    assert_close(&serde_json::from_value::<Vec<f32>>(vector).unwrap(), &golden("bert"), 5e-4, "it");
+}
+
+#[test]
+fn tokenize_takes_exactly_the_bytes_given() {
+    let folder = Folder::with(&Tiny::named("llama"));
+    assert_eq!(folder.stdout("tokenize model -p ab</s>"), "[1,3,4,5,2]\n");
+    assert!(!folder.json("tokenize model -p </s> --no-special").as_array().unwrap().contains(&2.into()));
+    fs::write(folder.0.path().join("text"), "a b ").unwrap();
+    assert_eq!(folder.stdout("tokenize model -f text --no-special"), "[3,4,3,5,3]\n");
+}
+
+#[test]
+fn a_prompt_a_file_a_raw_prompt_and_a_chat_agree() {
+    let folder = Folder::with(&Tiny::named("llama"));
+    let run = "run model --temp 0 -n 6 --device cpu";
+    let answer = folder.stdout(&format!("{run} -p hello"));
+    assert!(answer.len() > 1);
+    fs::write(folder.0.path().join("text"), "\u{feff}hello").unwrap();
+    assert_eq!(folder.stdout(&format!("{run} -f text")), answer);
+    assert_eq!(folder.stdout(&format!("{run} --raw -p uhello</s>a")).trim(), answer.trim());
+
+    let (code, chat, _) = folder.run(run, "hello\n\nagain\n");
+    let history = format!("uhello</s>a{}</s>uagain</s>a", answer.trim_end_matches('\n'));
+    let second = folder.stdout(&format!("{run} --raw -p {}", history.replace(' ', "+")));
+    assert_eq!((code, chat.replace(' ', "")), (0, (answer + &second).replace(' ', "")));
+
+    let (code, chat, notices) = folder.run(&format!("{run} -c 32"), &"hello\n".repeat(4));
+    assert_eq!((code, chat.lines().count()), (0, 4));
+    assert!(notices.contains("oldest turn is forgotten"), "{notices}");
+}
+
+#[test]
+fn bench_runs_each_test_at_each_depth() {
+    let folder = Folder::with(&Tiny::named("qwen3moe"));
+    let results = folder.json("bench model -p 0,9 -n 2 --pg 3,2 -d 0,5 -s 2 -r 2 -o json --device cpu");
+    let mut tests = Vec::new();
+    for result in results.as_array().unwrap() {
+        tests.push(["n_prompt", "n_gen", "n_depth"].map(|key| result[key].as_u64().unwrap()));
+        assert!(result["avg_ts"].as_f64().unwrap() > 0.0);
+        assert_eq!(result["samples_ts"].as_array().unwrap().len(), 2);
+    }
+    assert_eq!(tests, [[9, 0, 0], [0, 2, 0], [3, 2, 0], [9, 0, 5], [0, 2, 5], [3, 2, 5]]);
+}
+
+#[test]
+fn failures_give_1_and_bad_usage_2_with_the_cause() {
+    let folder = Folder::with(&Tiny::named("llama"));
+    fs::write(folder.0.path().join("latin1"), b"caf\xe9").unwrap();
+    for (line, expected_code, cause) in [
+        ("run model -p abcdefghij -c 8 --device cpu", 1, "more than the context of 8"),
+        ("run model -p a --limits memory_bytes=1000 --device cpu", 1, "out of device memory"),
+        ("run model -f latin1", 1, "byte 3 is not UTF-8"),
+        ("run models/missing.gguf -p a --device cpu", 1, "models/missing.gguf"),
+        ("run owner/repo -p a", 1, "HF_HUB_OFFLINE"),
+        ("logits model --tokens 1,40 -o out.npy --device cpu", 1, "token id 40"),
+        ("run model -p a --top-p 2", 2, "top-p is 2"),
+        ("run model -p a --device gpu", 2, "cpu or vulkan:N"),
+        ("run model --raw", 2, "--prompt"),
+        ("bench model --limits fast", 2, "no_coopmat"),
+        ("bench model -p 0 -n 0", 2, "no test"),
+        ("tokenize model", 2, "-p TEXT"),
+    ] {
+        let (code, stdout, stderr) = folder.run(line, "");
+        assert_eq!((code, &stdout[..]), (expected_code, ""), "{line}: {stderr}");
+        assert!(stderr.contains(cause), "{line}: {stderr}");
+    }
+    assert!(!folder.0.path().join("out.npy").exists());
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly() {
+    let folder = Folder::with(&Tiny::named("llama"));
+    for line in ["inspect model", "run model -p a --device cpu"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = folder.command(line).stdout(writer).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+#[test]
+fn names_from_a_file_cannot_steer_the_terminal() {
+    let name = "\u{1b}]0;title\u{7}\nforged";
+    let folder = Folder::with(&Tiny::named("llama").set(name, name).tensor(name, &[4], 0.0, 1.0));
+    let (code, stdout, stderr) = folder.run("inspect model", "");
+    assert!(code == 0 && stdout.contains("token_embd.weight") && stderr.contains("cannot be run"));
+    let shown = stdout + &stderr;
+    assert!(!shown.contains(['\u{1b}', '\u{7}']) && !shown.contains("\nforged"), "{shown}");
+}

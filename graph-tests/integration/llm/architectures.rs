@@ -1,0 +1,51 @@
+//! Each architecture gives llama.cpp's logits, in one batch and token by token.
+
+use vkgraph::llm::{Logits, Model, Session, SessionOptions};
+
+use super::tiny::{Tiny, VOCABULARY};
+use super::{PEER_TOLERANCE, assert_close, devices, golden, tokens};
+
+fn check(name: &str) {
+    let model = Model::open(Tiny::named(name).keep_as(name)).unwrap();
+    let (tokens, expected) = (tokens(), golden(name));
+    for device in devices() {
+        let mut session = Session::new(&model, &device, &SessionOptions::default()).unwrap();
+        let what = |path| format!("{name} on {}, {path}", device.info().id);
+        let at_once = session.feed(&tokens, Logits::All).unwrap();
+        assert_close(at_once, &expected, PEER_TOLERANCE, &what("in one batch"));
+
+        session.truncate(0, 0).unwrap();
+        for (&token, row) in tokens.iter().zip(expected.chunks(VOCABULARY)) {
+            let logits = session.feed(&[token], Logits::Last).unwrap();
+            assert_close(logits, row, PEER_TOLERANCE, &what("token by token"));
+        }
+    }
+}
+
+macro_rules! architectures {
+    ($($name:ident)*) => {$(
+        #[test]
+        fn $name() {
+            check(&stringify!($name).replace('_', "-"));
+        }
+    )*};
+}
+
+architectures! {
+    llama llama_linear llama_factors llama_yarn mixtral qwen2 qwen3 qwen3moe granite granitemoe
+    granitemoe_shared gemma2 gemma3 phi3 phi3_long gpt2 gpt_oss
+}
+
+#[test]
+fn bert() {
+    let model = Model::open(Tiny::named("bert").keep_as("bert")).unwrap();
+    let text = [1, 24, 12, 9, 34, 21, 25, 13, 7, 15, 2];
+    for device in devices() {
+        let mut session = Session::new(&model, &device, &SessionOptions::default()).unwrap();
+        // The longer text before it must leave no trace.
+        session.embed(&[5; 14]).unwrap();
+        assert_close(&session.embed(&text).unwrap(), &golden("bert"), 5e-4, "the embedding");
+        let refusal = session.feed(&text, Logits::Last).unwrap_err();
+        assert!(refusal.to_string().contains("embedding model"), "{refusal}");
+    }
+}

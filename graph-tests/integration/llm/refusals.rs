@@ -1,0 +1,80 @@
+//! What cannot be run correctly is an error that names the cause.
+
+use std::fmt::Debug;
+
+use vkgraph::llm::{Feed, Logits, Session, SessionOptions};
+use vkgraph::{DType, Result};
+
+use super::tiny::Tiny;
+use super::{cpu, options, session};
+
+#[track_caller]
+fn assert_refused(result: Result<impl Debug>, cause: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(cause), "{message:?} does not say {cause:?}");
+}
+
+#[test]
+fn files_that_contradict_themselves() {
+    let llama = || Tiny::named("llama");
+    for (key, value, cause) in [
+        ("block_count", 3, "\"blk.2.attn_norm.weight\" is missing"),
+        ("block_count", 1, "\"blk.1.attn_norm.weight\" has no place"),
+        ("block_count", u32::MAX, "block_count\" is 4294967295: too large"),
+        ("embedding_length", 32, "has the shape (40, 64), but the hyperparameters call for (40, 32)"),
+        ("feed_forward_length", 64, "blk.0.ffn_gate.weight"),
+        ("attention.head_count", 0, "head_count\" is missing or 0"),
+        ("attention.head_count_kv", 3, "does not divide"),
+        ("attention.head_count_kv", 4, "blk.0.attn_k.weight"),
+        ("rope.dimension_count", 18, "dimension_count\" is 18"),
+        ("vocab_size", 41, "has 40 rows, but vocab_size is 41"),
+    ] {
+        assert_refused(llama().set(key, value).open(), cause);
+    }
+    assert_refused(llama().set("rope.freq_base", f32::NAN).open(), "freq_base\" is NaN");
+    assert_refused(llama().without("output_norm").open(), "\"output_norm.weight\" is missing");
+    assert_refused(Tiny::named("mixtral").set("expert_used_count", 7_u32).open(), "only 6 experts");
+}
+
+#[test]
+fn what_would_be_ignored() {
+    let llama = || Tiny::named("llama");
+    let mut unknown = llama();
+    unknown.metadata.insert("general.architecture", "llama9");
+    assert_refused(unknown.open(), "\"llama9\" is not supported; these are: bert");
+    assert_refused(llama().tensor("blk.0.extra", &[4], 0.0, 1.0).open(), "\"blk.0.extra\"");
+    assert_refused(llama().set("rope.scaling.type", "ntk").open(), "is \"ntk\"");
+    assert_refused(llama().set("rope.dimension_sections", vec![4, 4]).open(), "dimension_sections");
+    assert_refused(llama().set("attention.causal", false).open(), "attention.causal");
+    assert_refused(Tiny::named("gpt2").set("rope.freq_base", 1e4_f32).open(), "rope.freq_base");
+}
+
+#[test]
+fn options_that_cannot_work() {
+    let model = Tiny::named("gpt2").open().unwrap();
+    let open = |change: fn(&mut SessionOptions)| Session::new(&model, &cpu(), &options(change));
+    assert_refused(open(|options| options.context = Some(257)), "the 256 positions");
+    assert_refused(open(|options| options.batch = 0), "at least 1");
+    assert_refused(open(|options| options.sequences = usize::MAX), "more than a cache can hold");
+    assert_refused(open(|options| options.cache_type = DType::Q6_K), "not Q6_K");
+    assert_refused(open(|options| options.cache_type = DType::Q8_0), "multiple of 32");
+}
+
+#[test]
+fn a_refused_feed_changes_nothing() {
+    let mut session = session("llama", &cpu(), |options| {
+        (options.context, options.sequences) = (Some(4), 2);
+    });
+    session.feed(&[1, 2], Logits::None).unwrap();
+    let good = Feed::new(0, &[3], Logits::Last);
+    for (bad, cause) in [
+        (Feed::new(1, &[40], Logits::Last), "token id 40 is out of range"),
+        (Feed::new(1, &[1; 5], Logits::Last), "5 tokens are more than the context of 4"),
+        (Feed::new(1, &[], Logits::Last), "the prompt is empty"),
+        (Feed::new(2, &[1], Logits::Last), "there is no sequence 2"),
+        (good, "fed twice"),
+    ] {
+        assert_refused(session.feed_batch(&[good, bad]), cause);
+        assert_eq!(session.tokens(0).unwrap(), [1, 2]);
+    }
+}
