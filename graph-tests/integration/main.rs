@@ -1,5 +1,6 @@
 //! The integration tests, as modules of one binary.
 
+mod convert;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(feature = "tokenizer")]

@@ -34,7 +34,10 @@ const INERT: &[&str] = &[
     "router_jitter_noise",
     // How transformers runs it, and what that returns.
     "cache_implementation",
-    "output_*",
+    "output_attentions",
+    "output_hidden_states",
+    "output_past",
+    "output_router_logits",
     "reorder_and_upcast_attn",
     "return_dict",
     "task_specific_params",

@@ -141,6 +141,7 @@ impl<'a> Reader<'a> {
         Error::format(self.path, format!("{}: {complaint}", self.field))
     }
 
+    #[inline]
     fn take(&mut self, len: u64) -> Result<&'a [u8]> {
         let end = len.saturating_add(self.position as u64);
         if end > self.bytes.len() as u64 {
@@ -173,22 +174,40 @@ impl<'a> Reader<'a> {
         Ok(name)
     }
 
-    /// Some published vocabularies hold a few broken tokens, so bad UTF-8 is not an error here.
-    pub(super) fn text(&mut self) -> Result<Cow<'a, str>> {
+    fn sized_bytes(&mut self) -> Result<&'a [u8]> {
         let len = self.scalar()?;
-        let bytes = self.take(len)?;
-        Ok(str::from_utf8(bytes).map(Cow::Borrowed).unwrap_or_else(|_| {
-            if !std::mem::replace(&mut self.warned, true) {
-                let (path, field) = (self.path.display(), &self.field);
-                tracing::warn!("{path}: {field} holds bytes that are not UTF-8, read as U+FFFD");
-            }
-            String::from_utf8_lossy(bytes)
-        }))
+        self.take(len)
+    }
+
+    pub(super) fn text(&mut self) -> Result<String> {
+        let bytes = self.sized_bytes()?;
+        Ok(self.repair(bytes).into_owned())
     }
 
     pub(super) fn texts(&mut self) -> Result<Strings> {
         let count = self.count(MAX_ARRAY_LEN)?;
+        let start = self.position;
+        let (mut joined, mut ends) = (Vec::new(), Vec::new());
+        for _ in 0..count {
+            joined.extend_from_slice(self.sized_bytes()?);
+            ends.push(joined.len());
+        }
+        // One check of all the text is much faster than one for each token.
+        if let Some(texts) = Strings::from_utf8(joined, ends) {
+            return Ok(texts);
+        }
+        self.position = start;
         (0..count).map(|_| self.text()).collect()
+    }
+
+    /// Some published vocabularies hold a few broken tokens, so bad UTF-8 is not an error.
+    fn repair(&mut self, bytes: &'a [u8]) -> Cow<'a, str> {
+        let text = String::from_utf8_lossy(bytes);
+        if matches!(text, Cow::Owned(_)) && !std::mem::replace(&mut self.warned, true) {
+            let (path, field) = (self.path.display(), &self.field);
+            tracing::warn!("{path}: {field} holds bytes that are not UTF-8, read as U+FFFD");
+        }
+        text
     }
 
     pub(super) fn scalars<T: Scalar>(&mut self) -> Result<Vec<T>> {

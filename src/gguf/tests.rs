@@ -185,8 +185,10 @@ fn a_hostile_header_is_refused_by_the_name_of_its_field() {
 
 #[test]
 fn broken_text_in_a_value_is_replaced() {
-    let file = open_bytes(&Raw::new(0, 1).array("k", 8, 1).put(1_u64).put(0xff_u8).0).unwrap();
-    assert_eq!(file.metadata().required::<Vec<&str>>("k").unwrap(), ["\u{fffd}"]);
+    // The two halves of one character.
+    let raw = Raw::new(0, 1).array("k", 8, 2).put(1_u64).put(0xc3_u8).put(1_u64).put(0xb6_u8);
+    let file = open_bytes(&raw.0).unwrap();
+    assert_eq!(file.metadata().required::<Vec<&str>>("k").unwrap(), ["\u{fffd}"; 2]);
 }
 
 #[test]

@@ -73,7 +73,7 @@ macro_rules! values {
             pub(super) fn read(reader: &mut Reader) -> Result<Self> {
                 Ok(match reader.scalar()? {
                     $($id => Self::$name(reader.scalar()?),)*
-                    STRING_ID => Self::String(reader.text()?.into_owned()),
+                    STRING_ID => Self::String(reader.text()?),
                     ARRAY_ID => Self::Array(match reader.scalar()? {
                         $($id => Array::$name(reader.scalars()?),)*
                         STRING_ID => Array::String(reader.texts()?),
@@ -234,6 +234,12 @@ pub struct Strings {
 }
 
 impl Strings {
+    /// From strings that were joined, and where each ends. `None` unless all are UTF-8.
+    pub(super) fn from_utf8(joined: Vec<u8>, ends: Vec<usize>) -> Option<Self> {
+        let text = String::from_utf8(joined).ok()?;
+        ends.iter().all(|&end| text.is_char_boundary(end)).then_some(Self { text, ends })
+    }
+
     /// The number of strings.
     pub fn len(&self) -> usize {
         self.ends.len()
