@@ -23,7 +23,14 @@ from blocks import digest, splitmix
 from gguf.gguf_reader import GGUFReader
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    Tokenizer,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 Json = dict[str, Any]
 
