@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 const LOCK_POLL: Duration = Duration::from_millis(100);
 const CHUNK_BYTES: usize = 256 << 10;
 
-/// How far the download of one file has come. The last report of each has `done == total`.
+/// How far the download of one file has come. Only its last report has `done == total`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress<'a> {
@@ -46,7 +46,12 @@ pub(super) fn download(
 
     let blob = cache.blobs().join(&file.hash);
     if !has_size(&blob, file.size) {
-        let mut report = |done| progress(Progress { file: &file.path, done, total: file.size });
+        let at = |done| Progress { file: &file.path, done, total: file.size };
+        let mut report = |done| {
+            if done < file.size {
+                progress(at(done));
+            }
+        };
         let _lock = lock(client, cache, file, &mut report)?;
         if !has_size(&blob, file.size) {
             let mut partial = Partial::open(blob.with_extension("incomplete"), file.size)?;
@@ -54,7 +59,7 @@ pub(super) fn download(
             client.retry(|| partial.complete(client, commit, file, &mut report))?;
             partial.rename(&blob)?;
         }
-        report(file.size);
+        progress(at(file.size));
     }
     cache.link(commit, file)
 }
@@ -84,7 +89,7 @@ fn lock(
             .sum();
         if done != seen {
             (seen, since) = (done, Instant::now());
-            report(done.min(file.size));
+            report(done);
         } else if since.elapsed() > client.patience() {
             let message = format!("a stalled process holds {}; end it first", path.display());
             return Err(client.error(&message));

@@ -17,20 +17,16 @@ const DEFAULT_QUANTS: [&str; 8] =
 const NOT_A_MODEL: [&str; 2] = ["mmproj", "imatrix.gguf"];
 
 /// What conversion reads beside the weights.
-const CHECKPOINT_SETTINGS: [&str; 9] = [
+const CHECKPOINT_SETTINGS: [&str; 8] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "added_tokens.json",
     "chat_template.jinja",
-    "chat_template.json",
+    "modules.json",
+    "1_Pooling/config.json",
 ];
-
-/// The older form of a vocabulary, needed only where there is no `tokenizer.json`.
-const PLAIN_VOCABULARY: [&str; 3] = ["vocab.json", "merges.txt", "vocab.txt"];
 
 /// Calls `provide` for each file of the model, which must put it into `snapshot`, and returns the
 /// model's path.
@@ -73,11 +69,8 @@ pub(super) fn gather(
     };
     require("config.json")?;
     needed.extend(CHECKPOINT_SETTINGS.into_iter().filter_map(find));
-    if find("tokenizer.json").is_none() {
-        needed.extend(PLAIN_VOCABULARY.into_iter().filter_map(find));
-    }
-    // Small files first: a repository that refuses access says so at once.
-    needed.sort_by_key(|file| file.size);
+    // The weights come last, so that a snapshot that has them is whole.
+    needed.sort_by_key(|file| file.path.ends_with(".safetensors"));
     needed.into_iter().try_for_each(provide)?;
     Ok(snapshot.to_owned())
 }

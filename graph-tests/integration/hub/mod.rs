@@ -72,7 +72,8 @@ fn a_download_lands_in_the_standard_layout_and_is_not_asked_for_again() {
     assert_eq!(names(&folder.join("blobs")), [hash(&content(GGUF))]);
     assert_eq!(fs::read_to_string(folder.join("refs/main")).unwrap(), COMMIT);
     assert_eq!(reports.first().unwrap(), &(GGUF.into(), 0, 1000));
-    assert_eq!(reports.last().unwrap(), &(GGUF.into(), 1000, 1000));
+    assert_eq!(reports.pop().unwrap(), (GGUF.into(), 1000, 1000));
+    assert!(reports.iter().all(|report| report.1 < 1000));
 
     let requests = server.requests().len();
     assert_fetches_gguf(&hub(&server, &cache));
