@@ -187,7 +187,8 @@ def wordpiece_golden(*, lowercase: bool) -> Json:
     tokenizer.pre_tokenizer = pre.BertPreTokenizer()
     return {
         "tokens": [
-            t if t in control else t[2:] if t.startswith("##") else "▁" + t for t in vocab
+            t if t in control else t[2:] if t.startswith("##") else "▁" + t
+            for t in vocab
         ],
         "types": [3 if token in control else 1 for token in vocab],
         "ids": [tokenizer.encode(text).ids for text in TEXTS + UNSEEN + MARKED],
@@ -243,8 +244,10 @@ MESSAGES = [
 
 
 def chat_golden(model: Json) -> Json:
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=byte_level(model, "qwen2"), bos_token="<s>", eos_token="<|im_end|>"
+    tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        tokenizer_object=byte_level(model, "qwen2"),
+        bos_token="<s>",
+        eos_token="<|im_end|>",
     )
     cases = []
     for template in TEMPLATES:

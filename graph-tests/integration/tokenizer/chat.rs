@@ -87,6 +87,9 @@ fn a_failing_template_is_an_error_and_never_a_fallback() {
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{% for a in range(9999) %}{{ 'x' * 9999 }}{% endfor %}", "writes more than"),
         (forever, "steps"),
+        (&"x".repeat(200_000), "longer than"),
+        (&format!("{{{{ x{} }}}}", "+x".repeat(60_000)), "words and signs"),
+        (&format!("{{%if x%}}{}", "{%elif x%}".repeat(13_000)), "syntax error"),
     ] {
         let error = encode(&with_template("gpt-2", template), &["Hi"]).unwrap_err().to_string();
         assert!(error.contains(words), "{error}");

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
-use std::io;
+use std::{io, thread};
 
 use minijinja::value::{ValueKind, from_args};
 use minijinja::{Environment, Error as JinjaError, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 
-use super::{Message, python};
+use super::{Message, python, source};
 use crate::error::{Error, Result};
 
-/// The longest real templates have about 20 KiB.
-const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// MiniJinja recurses without a limit along a chain of `elif`s, and when it drops nested values.
+/// This holds what the other limits allow, and only the pages that are used cost memory.
+const STACK_BYTES: usize = 256 << 20;
 /// A real template takes a few hundred steps a message.
 const BASE_STEPS: u64 = 1_000_000;
 const STEPS_PER_MESSAGE: u64 = 20_000;
@@ -24,18 +25,28 @@ pub(super) fn render(
     variables: &BTreeMap<&str, Value>,
     messages: &[Message],
 ) -> Result<String> {
-    if source.len() > MAX_SOURCE_BYTES {
-        return Err(failure(&format!("it is longer than {MAX_SOURCE_BYTES} bytes")));
-    }
+    let source = &source::prepare(source).map_err(|cause| failure(&cause))?;
+    thread::scope(|scope| {
+        let renderer = thread::Builder::new().stack_size(STACK_BYTES);
+        (renderer.spawn_scoped(scope, || render_on_this_thread(source, variables, messages)))
+            .map_err(|error| failure(&format!("no thread could be started for it ({error})")))?
+            .join()
+            .map_err(|_| failure("the template engine panicked"))?
+    })
+}
+
+fn render_on_this_thread(
+    source: &str,
+    variables: &BTreeMap<&str, Value>,
+    messages: &[Message],
+) -> Result<String> {
     let steps = BASE_STEPS + STEPS_PER_MESSAGE * messages.len() as u64;
     let message_bytes: usize = messages.iter().map(|m| m.role.len() + m.content.len()).sum();
     let mut output = Bounded { bytes: Vec::new(), limit: MAX_OWN_OUTPUT_BYTES + 4 * message_bytes };
 
-    // Jinja2 reads every kind of line end as `\n`.
-    let source = plain_generation_blocks(&source.replace("\r\n", "\n").replace('\r', "\n"));
     let mut environment = environment();
     environment.set_fuel(Some(steps));
-    let rendered = (environment.template_from_named_str("template", &source))
+    let rendered = (environment.template_from_named_str("template", source))
         .and_then(|template| template.render_captured_to(variables, &mut output).map(drop));
     match rendered {
         Ok(()) => Ok(String::from_utf8_lossy(&output.bytes).into_owned()),
@@ -113,20 +124,6 @@ fn python_method(
         }
         _ => other()?,
     })
-}
-
-/// `{% generation %}` marks the assistant's text for training. Otherwise it is a scope like `with`.
-fn plain_generation_blocks(source: &str) -> String {
-    let is_padding = |c: char| c.is_whitespace() || c == '-' || c == '+';
-    let rename = |text: &str| match text.split_once("%}") {
-        Some((tag, _))
-            if matches!(tag.trim_matches(is_padding), "generation" | "endgeneration") =>
-        {
-            text.replacen("generation", "with", 1)
-        }
-        _ => text.to_owned(),
-    };
-    source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
 }
 
 struct Bounded {

@@ -3,6 +3,7 @@
 mod disguise;
 mod jinja;
 mod python;
+mod source;
 
 use std::collections::BTreeMap;
 
