@@ -257,7 +257,8 @@ fn a_listing_is_read_to_its_last_page() {
 
 #[test]
 fn refusals_name_the_cause_and_the_remedy() {
-    let cases: [(fn() -> Reply, &str); 8] = [
+    type Refusal = fn() -> Reply;
+    let cases: [(Refusal, &str); 8] = [
         (|| Reply::new(401, "").with("x-error-code", "RepoNotFound"), "check the name, or set HF_"),
         (|| Reply::new(403, "").with("x-error-code", "GatedRepo"), "accept its terms"),
         (
