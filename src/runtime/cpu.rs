@@ -73,7 +73,10 @@ impl Backend for Cpu {
         let (mut weights, mut state_positions) = (Vec::new(), Vec::new());
         for node in &ir.nodes {
             match &node.op {
-                Op::Weight(name) => weights.push((name.clone(), job.weight(name)?)),
+                Op::Weight(name) => {
+                    let (set, position) = job.weight(name)?;
+                    weights.push(HostWeight { set, position, name: name.clone() });
+                }
                 Op::State(name) => state_positions.push(job.state_position(name)?),
                 _ => {}
             }
@@ -101,6 +104,12 @@ fn zeroed(tensors: &[TensorInfo]) -> Result<Vec<Vec<u8>>> {
 struct HostWeights {
     source: Source<'static>,
     _charge: Charge,
+}
+
+struct HostWeight {
+    set: Arc<HostWeights>,
+    position: usize,
+    name: Arc<str>,
 }
 
 struct HostState {
@@ -136,7 +145,7 @@ impl StateMemory for HostState {
 struct HostProgram {
     program: CpuProgram,
     inputs: Vec<Vec<u8>>,
-    weights: Vec<(Arc<str>, (Arc<HostWeights>, usize))>,
+    weights: Vec<HostWeight>,
     state: Arc<HostState>,
     state_positions: Vec<usize>,
     _charge: Charge,
@@ -150,7 +159,8 @@ impl Executable for HostProgram {
 
     fn submit(&mut self, _: Run) -> Result<()> {
         let inputs: Vec<_> = self.inputs.iter().map(Vec::as_slice).collect();
-        let weights = self.weights.iter().map(|(name, (set, at))| set.source.data(*at, name));
+        let weights =
+            self.weights.iter().map(|each| each.set.source.data(each.position, &each.name));
         let weights = weights.collect::<Result<Vec<_>>>()?;
         let mut tensors = self.state.lock();
         let mut all: Vec<_> = tensors.iter_mut().map(Vec::as_mut_slice).collect();

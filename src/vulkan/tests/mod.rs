@@ -1,5 +1,6 @@
 //! Hand-made plans on the first Vulkan device.
 
+mod allocations;
 mod dialect;
 mod failures;
 mod running;
