@@ -6,67 +6,114 @@ use rayon::iter::IntoParallelIterator;
 use rayon::slice::ParallelSliceMut;
 use smallvec::SmallVec;
 
+use super::fast::{self, Product, Rounded};
 use super::memory::{with_capacity, zeroed};
 use super::view::View;
 use super::{Call, parallel};
 use crate::error::Result;
 use crate::graph::ir::Role;
+use crate::options::Precision;
 
 /// The most rows of either operand in a tile: few enough that both stay in the cache.
 const TILE: usize = 32;
 
-/// Where the products of one row of `X` go.
-pub(super) struct Product<'a> {
-    pub input: usize,
-    pub out: &'a mut [f32],
+/// A row of `X`, by its number, and the row of the output that it makes with one matrix.
+struct Assignment<'a> {
+    matrix: usize,
+    input: usize,
+    out: &'a mut [f32],
 }
 
 /// Some rows of the weight, counted across all its matrices, times some rows of `X`.
-pub(super) struct Tile<'a> {
-    pub rows: Range<usize>,
-    pub products: SmallVec<[Product<'a>; 1]>,
+struct Tile<'a, T> {
+    rows: Range<usize>,
+    products: SmallVec<[Product<'a, T>; 1]>,
 }
 
-pub(super) fn matmul(call: &Call<'_>, out: &mut [f32]) -> Result<()> {
+pub(super) fn matmul(call: &Call<'_>, precision: Precision, out: &mut [f32]) -> Result<()> {
     let (x, weight) = (call.view(Role::X), call.view(Role::Weight));
-    let tiles = tiles(&x, &weight, call.optional(Role::Ids), out)?;
-    exact(&x, &weight, tiles)
+    let (depth, axis) = (x.shape.row_len(), weight.shape.len() - 2);
+    let assignments = assignments(&x, &weight, call.optional(Role::Ids), out)?;
+    // The vectorized kernels do a dozen products in the time of one elementwise operation.
+    let cost = TILE * depth * x.shape.rows().min(TILE) / 12;
+
+    if precision != Precision::Exact && fast::has_integer_kernel(weight.dtype) {
+        let inputs = rounded(&x)?;
+        let tiles = tiles(assignments, &inputs, depth / 32)?;
+        return parallel::for_each(tiles.into_par_iter(), cost, 0, |_, mut tile, _: &mut [u8]| {
+            let panel = weight.panel(tile.rows.start, axis, tile.rows.len());
+            fast::multiply_rounded(panel, &mut tile.products);
+            Ok(())
+        });
+    }
+    let inputs = floats(&x)?;
+    let tiles = tiles(assignments, &inputs, depth)?.into_par_iter();
+    if precision != Precision::Exact {
+        let scratch_len = TILE.min(weight.shape[axis]) * weight.float_panel_scratch();
+        return parallel::for_each(tiles, cost, scratch_len, |_, mut tile, scratch| {
+            let panel = weight.float_panel(tile.rows.start, axis, tile.rows.len(), scratch);
+            fast::multiply(panel, &mut tile.products);
+            Ok(())
+        });
+    }
+    parallel::for_each(tiles, 12 * cost, depth, |_, mut tile, weights| {
+        for (column, row) in tile.rows.enumerate() {
+            weight.read_row(row, weights);
+            for Product { input, out } in &mut tile.products {
+                out[column] = exact_dot(weights, input) as f32;
+            }
+        }
+        Ok(())
+    })
 }
 
-fn tiles<'a>(
+/// Sorted by matrix. An output row whose expert does not exist is zeroed instead.
+fn assignments<'a>(
     x: &View<'_>,
     weight: &View<'_>,
     ids: Option<View<'_>>,
     out: &'a mut [f32],
-) -> Result<Vec<Tile<'a>>> {
+) -> Result<Vec<Assignment<'a>>> {
     let height = weight.shape[weight.shape.len() - 2];
     let (matrices, count) = (weight.shape.rows() / height, out.len() / height);
-    let mut products: Vec<(usize, Product<'a>)> = with_capacity(count)?;
+    // A token's experts may share one input row.
+    let outputs_per_input = count / x.shape.rows();
+    let mut assignments = with_capacity(count)?;
     for (row, out) in out.chunks_mut(height).enumerate() {
         let matrix = match &ids {
             Some(ids) => ids.id(row, matrices),
             None => Some(row / (count / matrices)),
         };
         match matrix {
-            // A token's experts may share one input row.
             Some(matrix) => {
-                products.push((matrix, Product { input: row / (count / x.shape.rows()), out }));
+                assignments.push(Assignment { matrix, input: row / outputs_per_input, out })
             }
             None => out.fill(0.0),
         }
     }
-    products.sort_unstable_by_key(|(matrix, product)| (*matrix, product.input));
+    assignments.sort_unstable_by_key(|assignment| (assignment.matrix, assignment.input));
+    Ok(assignments)
+}
 
-    let batches = (count.div_ceil(TILE) + matrices).min(count);
+/// `inputs` has `len` items for each row of `X`.
+fn tiles<'a, T>(
+    mut assignments: Vec<Assignment<'a>>,
+    inputs: &'a [T],
+    len: usize,
+) -> Result<Vec<Tile<'a, T>>> {
+    let height = assignments.first().map_or(0, |assignment| assignment.out.len());
+    let same_matrix = |a: &Assignment<'_>, b: &Assignment<'_>| a.matrix == b.matrix;
+    let batches: usize =
+        assignments.chunk_by(same_matrix).map(|run| run.len().div_ceil(TILE)).sum();
     let mut tiles = with_capacity(batches * height.div_ceil(TILE))?;
-    for batch in products.chunk_by_mut(|a, b| a.0 == b.0).flat_map(|same| same.chunks_mut(TILE)) {
-        let end = (batch[0].0 + 1) * height;
+    for batch in assignments.chunk_by_mut(same_matrix).flat_map(|run| run.chunks_mut(TILE)) {
+        let end = (batch[0].matrix + 1) * height;
         for start in (end - height..end).step_by(TILE) {
             let rows = start..end.min(start + TILE);
-            let next_columns = |(_, product): &mut (usize, Product<'a>)| {
-                let (head, tail) = std::mem::take(&mut product.out).split_at_mut(rows.len());
-                product.out = tail;
-                Product { input: product.input, out: head }
+            let next_columns = |assignment: &mut Assignment<'a>| {
+                let (out, rest) = std::mem::take(&mut assignment.out).split_at_mut(rows.len());
+                assignment.out = rest;
+                Product { input: &inputs[assignment.input * len..][..len], out }
             };
             let products = batch.iter_mut().map(next_columns).collect();
             tiles.push(Tile { rows, products });
@@ -76,7 +123,7 @@ fn tiles<'a>(
 }
 
 /// All of `x`, packed.
-pub(super) fn floats(x: &View<'_>) -> Result<Vec<f32>> {
+fn floats(x: &View<'_>) -> Result<Vec<f32>> {
     let (mut values, len) = (zeroed(x.shape.elements())?, x.shape.row_len());
     parallel::for_each(values.par_chunks_mut(len), len / 8, 0, |row, out, _: &mut [u8]| {
         x.read_row(row, out);
@@ -85,17 +132,15 @@ pub(super) fn floats(x: &View<'_>) -> Result<Vec<f32>> {
     Ok(values)
 }
 
-fn exact(x: &View<'_>, weight: &View<'_>, tiles: Vec<Tile<'_>>) -> Result<()> {
-    let (inputs, depth) = (floats(x)?, x.shape.row_len());
-    parallel::for_each(tiles.into_par_iter(), TILE * depth, depth, |_, mut tile, weights| {
-        for (column, row) in tile.rows.enumerate() {
-            weight.read_row(row, weights);
-            for Product { input, out } in &mut tile.products {
-                out[column] = exact_dot(weights, &inputs[*input * depth..][..depth]) as f32;
-            }
-        }
+/// All of `x`, rounded to 8 bits.
+fn rounded(x: &View<'_>) -> Result<Vec<Rounded>> {
+    let (mut blocks, len) = (zeroed(x.shape.elements() / 32)?, x.shape.row_len());
+    parallel::for_each(blocks.par_chunks_mut(len / 32), len, len, |row, out, values| {
+        x.read_row(row, values);
+        out.iter_mut().zip(values.as_chunks().0).for_each(|(out, x)| *out = fast::round(x));
         Ok(())
-    })
+    })?;
+    Ok(blocks)
 }
 
 /// The products are exact in `f64`. Several sums run side by side, to hide each one's latency.

@@ -2,9 +2,11 @@
 //!
 //! It runs an unfused graph node by node. Under `Precision::Exact` every factor is an `f32` and
 //! sums are taken in `f64`, which makes it the oracle that other devices are compared with.
+//! Otherwise matmul and attention use the kernels in `fast`; all else is the same code.
 
 mod attention;
 mod elementwise;
+mod fast;
 mod index;
 mod matmul;
 mod memory;
@@ -22,11 +24,15 @@ use crate::options::Precision;
 use memory::{Memory, Sources};
 use view::View;
 
+/// Below this many elements in every operand, a run does not wake the thread pool in advance.
+const TEAM_ELEMENTS: usize = 1 << 17;
+
 /// A graph with the memory to run it.
 pub(crate) struct CpuProgram {
     ir: Ir,
     precision: Precision,
     memory: Memory,
+    needs_team: bool,
 }
 
 /// A node about to run, with everything that it may read.
@@ -55,7 +61,9 @@ impl<'a> Call<'a> {
 impl CpuProgram {
     /// Allocates what the unfused `ir` needs beside its inputs, weights and state.
     pub fn new(ir: Ir, precision: Precision) -> Result<Self> {
-        Ok(Self { memory: Memory::new(&ir)?, ir, precision })
+        let mut operands = ir.nodes.iter().flat_map(|node| &node.inputs);
+        let needs_team = operands.any(|(_, operand)| operand.shape().elements() >= TEAM_ELEMENTS);
+        Ok(Self { memory: Memory::new(&ir)?, ir, precision, needs_team })
     }
 
     /// Each list holds GGUF's bytes, at any alignment, in the order of the graph's nodes.
@@ -65,10 +73,10 @@ impl CpuProgram {
         weights: &[&[u8]],
         state: &mut [&mut [u8]],
     ) -> Result<()> {
-        for id in 0..self.ir.nodes.len() {
-            self.run_node(id, inputs, weights, state)?;
-        }
-        Ok(())
+        let (needs_team, count) = (self.needs_team, self.ir.nodes.len());
+        let mut run_all =
+            || (0..count).try_for_each(|id| self.run_node(id, inputs, weights, state));
+        if needs_team { parallel::with_team(run_all) } else { run_all() }
     }
 
     /// The bytes of one of the graph's outputs, after a run.
@@ -110,7 +118,7 @@ impl CpuProgram {
     }
 }
 
-fn compute(call: &Call<'_>, _precision: Precision, outputs: &mut [&mut [u8]]) -> Result<()> {
+fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> Result<()> {
     use bytemuck::cast_slice_mut as typed;
 
     let x = || call.view(Role::X);
@@ -129,9 +137,9 @@ fn compute(call: &Call<'_>, _precision: Precision, outputs: &mut [&mut [u8]]) ->
             rows::top_k(&x(), *k, typed(values), typed(positions))
         }
         (Op::Rope { pairing, norm: None }, [out]) => rows::rope(call, *pairing, typed(out)),
-        (Op::Matmul { norm: None }, [out]) => matmul::matmul(call, typed(out)),
+        (Op::Matmul { norm: None }, [out]) => matmul::matmul(call, precision, typed(out)),
         (Op::Attention { scale, soft_cap, .. }, [out, log_sums @ ..]) => {
-            let attention = attention::Attention::new(call, *scale, *soft_cap);
+            let attention = attention::Attention::new(call, precision, *scale, *soft_cap);
             attention.run(typed(out), log_sums.first_mut().map(|sums| typed(sums)))
         }
         (op, _) => Err(Error::Internal(format!("the CPU cannot run {op:?}"))),

@@ -1,6 +1,11 @@
 //! Sharing a node's work among threads.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
 use bytemuck::Zeroable;
+use rayon::Yield;
 use rayon::iter::{IndexedParallelIterator, ParallelIterator};
 
 use super::memory::zeroed;
@@ -8,6 +13,30 @@ use crate::error::Result;
 
 /// The least work, in elementwise operations, that pays for handing it to another thread.
 const GRAIN: usize = 8192;
+
+/// How long a thread of the team looks for work before it leaves.
+const PATIENCE: Duration = Duration::from_millis(1);
+
+/// Runs `work` while the pool's other threads look for tasks instead of sleeping. Waking one takes
+/// longer than most nodes of a decoding step do.
+pub(super) fn with_team<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let is_done = AtomicBool::new(false);
+    let stand_by = || {
+        let mut idle_since = Instant::now();
+        while !is_done.load(Ordering::Relaxed) && idle_since.elapsed() < PATIENCE {
+            match rayon::yield_now() {
+                Some(Yield::Executed) => idle_since = Instant::now(),
+                _ => thread::yield_now(),
+            }
+        }
+    };
+    rayon::scope(|scope| {
+        (1..rayon::current_num_threads()).for_each(|_| scope.spawn(|_| stand_by()));
+        let result = work();
+        is_done.store(true, Ordering::Relaxed);
+        result
+    })
+}
 
 /// Runs every task, with its number and `scratch_len` elements of scratch memory.
 ///

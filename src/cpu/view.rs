@@ -7,11 +7,12 @@ use half::slice::HalfFloatSliceExt;
 use rayon::slice::ParallelSliceMut;
 use smallvec::SmallVec;
 
+use super::fast::Panel;
 use super::{Call, parallel};
 use crate::dtype::{DType, Shape, blocks};
 use crate::error::Result;
 use crate::graph::ir::Operand;
-use crate::graph::layout::Run;
+use crate::graph::layout::{Layout, Run};
 
 /// Finds the elements of a view in memory. They are numbered in row-major order.
 pub(super) struct Strides {
@@ -70,13 +71,15 @@ impl Strides {
 pub(super) struct View<'a> {
     pub dtype: DType,
     pub shape: &'a Shape,
+    layout: &'a Layout,
     strides: Strides,
     bytes: &'a [u8],
 }
 
 impl<'a> View<'a> {
     pub fn new(operand: &'a Operand, bytes: &'a [u8]) -> Self {
-        Self { dtype: operand.dtype, shape: operand.shape(), strides: Strides::new(operand), bytes }
+        let Operand { dtype, layout, .. } = operand;
+        Self { dtype: *dtype, shape: &layout.shape, layout, strides: Strides::new(operand), bytes }
     }
 
     /// Fills `out` with the elements from `start` on.
@@ -107,6 +110,43 @@ impl<'a> View<'a> {
             out[dtype.bytes(place.start)..dtype.bytes(place.end)]
                 .copy_from_slice(&self.bytes[bytes]);
         });
+    }
+
+    /// Whether each row is unbroken in memory.
+    pub fn has_whole_rows(&self) -> bool {
+        self.shape.row_len() == 1 || self.layout.strides.last() == Some(&1)
+    }
+
+    /// Whole rows where they lie: row `first`, and those that follow it along `axis`.
+    pub fn panel(&self, first: usize, axis: usize, rows: usize) -> Panel<'a> {
+        let (dtype, row_len) = (self.dtype, self.shape.row_len());
+        let bytes = &self.bytes[dtype.bytes(self.strides.locate(first * row_len).0)..];
+        Panel { dtype, bytes, stride: dtype.bytes(self.layout.strides[axis]), rows, row_len }
+    }
+
+    /// The scratch memory that `float_panel` needs for each row.
+    pub fn float_panel_scratch(&self) -> usize {
+        if self.dtype.is_float() && self.has_whole_rows() { 0 } else { self.shape.row_len() }
+    }
+
+    /// Like `panel`, but rows that are quantized or broken are decoded into `scratch`.
+    pub fn float_panel<'b>(
+        &'b self,
+        first: usize,
+        axis: usize,
+        rows: usize,
+        scratch: &'b mut [f32],
+    ) -> Panel<'b> {
+        let row_len = self.float_panel_scratch();
+        if row_len == 0 {
+            return self.panel(first, axis, rows);
+        }
+        let step: usize = self.shape[axis + 1..self.shape.len() - 1].iter().product();
+        for (i, out) in scratch.chunks_mut(row_len).take(rows).enumerate() {
+            self.read_row(first + i * step, out);
+        }
+        let (dtype, bytes) = (DType::F32, bytemuck::cast_slice(scratch));
+        Panel { dtype, bytes, stride: dtype.bytes(row_len), rows, row_len }
     }
 
     /// One element of an `I32` view.
