@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
+
 /// How a graph is compiled. With equal graphs, [`Limits`](crate::Limits) and options, results
 /// are equal to the bit.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +37,15 @@ impl Default for Options {
             guards: false,
             tuning: Tuning::default(),
         }
+    }
+}
+
+impl Options {
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { max_segment_dispatches: dispatches, max_segment_ms: ms, .. } = *self;
+        let message =
+            || format!("a segment of at most {dispatches} dispatches and {ms} ms holds no work");
+        (dispatches > 0 && ms > 0.0).then_some(()).ok_or_else(|| Error::Invalid(message()))
     }
 }
 

@@ -66,6 +66,10 @@ impl Expr {
         self.last()
     }
 
+    pub fn apply<const ARITY: usize>(&mut self, func: Func, args: [StepId; ARITY]) -> StepId {
+        self.push(Step::Apply(func, args[..].into()))
+    }
+
     pub fn last(&self) -> StepId {
         (self.steps.len() - 1) as StepId
     }

@@ -82,12 +82,16 @@ pub(crate) enum Role {
     Rows,
     /// Fused: multiplies the normalized `X`, whose shape it has.
     Gain,
+    /// Fused: the same for the rows that are normalized and then rotated.
+    HeadGain,
     /// Fused: a second matrix like `Weight`, whose product is the expression's `Result(1)`.
     SecondWeight,
     /// Fused: `(T, k)` factors by which a token's expert products are summed, giving `(T, M)`.
     Mix,
     /// Fused: added to the scores that `TopK` ranks, but not to those that it returns.
     Bias,
+    /// In lowering, where every node has a `Destination`: the same for output 1.
+    SecondDestination,
 }
 
 /// Which elements `rope` rotates together.
@@ -140,6 +144,14 @@ pub(crate) enum Weighting {
     Normalize(Real, Real),
 }
 
+/// Fused: a `Rope` on the consecutive heads of each row of a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct HeadRope {
+    pub head_len: usize,
+    pub pairing: Pairing,
+    pub norm: Option<Real>,
+}
+
 /// A primitive. Rows are along the last axis; `...` is any number of axes.
 ///
 /// Fields and roles marked "fused" are set by fusion rules only, as is an expression on any op
@@ -178,16 +190,18 @@ pub(crate) enum Op {
     },
     /// Pair `(u, v)` number `i` of each row of `X` becomes `(u c - v s, u s + v c)`, with `c` and
     /// `s` from `Cosines` and `Sines (..., n)`. Elements from `2n` on are copied.
-    /// Fused: `X` is first RMS-normalized with `norm` as eps, and multiplied by `Gain`.
+    /// Fused: `X` is first RMS-normalized with `norm` as eps, and multiplied by `HeadGain`.
     Rope {
         pairing: Pairing,
         norm: Option<Real>,
     },
     /// `X (..., K)` and `Weight (M, K)` give `(..., M)`; `X (B..., N, K)` and `Weight (B..., M, K)`
     /// give `(B..., N, M)`. With `Ids (T, k)`, `X (T, 1 or k, K)` and `Weight (E, M, K)` give
-    /// `(T, k, M)`, and zeros for an id out of range. Fused: `norm` as for `Rope`.
+    /// `(T, k, M)`, and zeros for an id out of range. Fused: `X` is first RMS-normalized with
+    /// `norm` as eps and multiplied by `Gain`; the product goes through `rope`.
     Matmul {
         norm: Option<Real>,
+        rope: Option<HeadRope>,
     },
     /// `Query (T, H, D)`, `Keys (S, G, D)` and `Values (S, G, Dv)` give `(T, H, Dv)`; head `h` reads
     /// group `h / (H / G)`. A score is `scale × q·k`, soft-capped, plus `Mask (T, H, S)`. Query `t`

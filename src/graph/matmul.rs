@@ -4,7 +4,7 @@ use super::ir::{Node, Op, Operand, Role, ValueType};
 use super::{Checked, Tensor, require};
 use crate::dtype::{DType, Shape};
 
-const PRODUCT: Op = Op::Matmul { norm: None };
+const PRODUCT: Op = Op::Matmul { norm: None, rope: None };
 
 fn check_depth(x: &Operand, weight: &Operand) -> Checked<()> {
     let (a, b) = (x.shape(), weight.shape());

@@ -1,13 +1,27 @@
 //! The finished schedule of a graph, as plain data: memory, barriers and segments.
 
+mod arena;
+mod memory;
+mod order;
+mod ranges;
+mod report;
+mod segments;
+#[cfg(test)]
+mod tests;
+mod verify;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::dtype::TensorInfo;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::graph::Graph;
+use crate::graph::ir::{Value, ValueType};
 use crate::limits::Limits;
+pub(crate) use crate::lower::Cost;
+use crate::lower::{self, Lowered, Tunable};
 use crate::options::Options;
+use crate::passes;
 use crate::shader::{Module, Pipeline};
 
 /// How a graph runs on a Vulkan device with given [`Limits`]. Making one needs no device.
@@ -90,13 +104,6 @@ pub(crate) struct Binding {
     pub writes: bool,
 }
 
-/// The work of a dispatch: an upper bound where it depends on data.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Cost {
-    pub flops: f64,
-    pub bytes: f64,
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Dispatch {
     /// The op, its shapes and the user's line.
@@ -115,15 +122,6 @@ pub(crate) struct Dispatch {
     pub tunable: Option<Tunable>,
 }
 
-/// The other ways in which a dispatch could be done.
-#[derive(Clone, Debug)]
-pub(crate) struct Tunable {
-    /// The kernel and problem size: a key of `Tuning`.
-    pub key: String,
-    /// The variants that suit the device, the default first.
-    pub variants: std::sync::Arc<[String]>,
-}
-
 /// One submission.
 #[derive(Clone, Debug)]
 pub(crate) struct Segment {
@@ -134,8 +132,53 @@ pub(crate) struct Segment {
 impl Plan {
     /// Fuses, lowers and schedules `graph`, and verifies the result.
     pub fn new(graph: &Graph, limits: &Limits, options: &Options) -> Result<Self> {
-        let _ = (graph.to_ir()?, limits.check()?, options);
-        Err(Error::Unsupported("no kernel is available".to_owned()))
+        limits.check()?;
+        options.check()?;
+        let ir = passes::simplify(graph.to_ir()?);
+        let nodes = ir.nodes.iter().filter(|node| !node.op.is_source()).count();
+        let describe = |(name, value): &(String, Value)| {
+            let ValueType { dtype, shape } = ir.value_type(*value);
+            TensorInfo::new(name, *dtype, shape)
+        };
+        let outputs = ir.outputs.iter().map(describe).collect();
+        let (ir, fusions) = match options.fusion {
+            true => passes::fuse(ir, &|node| lower::can_run(node, limits, options)),
+            false => (ir, BTreeMap::new()),
+        };
+        let Lowered { launches, modules, pipelines, scratch } = lower::lower(&ir, limits, options)?;
+
+        let tensors = memory::Tensors::new(&ir, &scratch);
+        let waves = order::waves(&launches, &tensors);
+        let mut order: Vec<usize> = (0..launches.len()).collect();
+        order.sort_by_key(|&launch| waves[launch]);
+        let mut plan = Self { nodes, fusions, modules, pipelines, ..Self::default() };
+        let placer = memory::Placer {
+            tensors: &tensors,
+            launches: &launches,
+            waves: &waves,
+            limits,
+            options,
+        };
+        let places = placer.place(&ir, outputs, &mut plan)?;
+
+        for launch in order.iter().map(|&index| &launches[index]) {
+            let bindings = tensors.accesses(launch).map(|(id, bytes, writes)| {
+                let (place, offset) = places.of(id);
+                Binding { place, bytes: offset + bytes.start..offset + bytes.end, writes }
+            });
+            plan.dispatches.extend(segments::dispatches(
+                launch,
+                bindings.collect(),
+                limits,
+                options,
+            ));
+        }
+        plan.segments = segments::cut(&plan.dispatches, limits, options);
+        segments::place_barriers(&mut plan.dispatches, &plan.segments);
+
+        verify::verify_data_flow(&launches, &order, &tensors, &places)?;
+        plan.verify(limits)?;
+        Ok(plan)
     }
 
     /// The number of dispatches.
@@ -163,21 +206,5 @@ impl Plan {
     /// Each fusion rule that matched, with the number of sites.
     pub fn fusions(&self) -> impl Iterator<Item = (&str, usize)> {
         self.fusions.iter().map(|(rule, sites)| (*rule, *sites))
-    }
-
-    /// The plan's figures and dispatches as JSON.
-    pub fn to_json(&self) -> String {
-        String::new()
-    }
-
-    /// The dispatches and their dependencies in Graphviz's DOT language, boxed by segment.
-    pub fn to_dot(&self) -> String {
-        String::new()
-    }
-}
-
-impl std::fmt::Display for Plan {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} dispatches", self.dispatches.len())
     }
 }

@@ -1,0 +1,244 @@
+// Flash attention on cooperative matrices, for many queries.
+//
+// A workgroup takes TILE_ROWS (query, head) pairs that share a key head, SIDE for each subgroup,
+// and walks their keys TILE_KEYS at a time. The layout of a cooperative matrix is opaque, so the
+// scores pass through a patch of shared memory, where ROW_LANES lanes do each row's softmax.
+
+const SUBGROUPS = THREADS / SUBGROUP;
+const TILE_ROWS = SUBGROUPS * SIDE;
+const ROW_LANES = SUBGROUP / SIDE;
+const LANE_OCTETS = TILE_KEYS / 8u / ROW_LANES;
+
+// Pitches are in 16-byte units. One of padding puts neighbouring rows in different banks.
+const KEY_PITCH = KEY_LEN / 8u + 1u;
+const VALUE_PITCH = VALUE_LEN / 8u + 1u;
+const SCORE_PITCH = TILE_KEYS / 4u + 1u;
+const KEY_LOADS = (TILE_KEYS * KEY_LEN / 8u + THREADS - 1u) / THREADS;
+const VALUE_LOADS = (TILE_KEYS * VALUE_LEN / 8u + THREADS - 1u) / THREADS;
+
+// Rescaling the sums is slow, so a row's shift may lag this far behind its largest score. The
+// weights then reach e^8, well inside f16's range.
+const SLACK = 8.0;
+
+var<workgroup> key_tile: array<vec4<f32>, TILE_KEYS * KEY_PITCH>;
+var<workgroup> value_tile: array<vec4<f32>, TILE_KEYS * VALUE_PITCH>;
+var<workgroup> patches: array<vec4<f32>, TILE_ROWS * SCORE_PITCH>;
+
+var<private> key_head: u32;
+var<private> keys_in_flight: array<keys_Packed, KEY_LOADS>;
+var<private> values_in_flight: array<values_Packed, VALUE_LOADS>;
+
+// This lane's row: its keys, the factor on its dot products, and its share of the softmax.
+var<private> range: vec2<u32>;
+var<private> dot_factor: f32;
+var<private> shift: f32;
+var<private> total: f32;
+var<private> scores: array<vec4<f32>, LANE_OCTETS * 2u>;
+
+// The finishing pass makes this a product, element by element.
+fn times(a: Sums, b: Sums) -> Sums {
+    return a - b;
+}
+
+// Where the subgroup's patch starts, and this lane's row of it. Neighbouring lanes take
+// neighbouring rows, which keeps them in different banks.
+fn patch_start() -> u32 {
+    return subgroup * SIDE * SCORE_PITCH;
+}
+
+fn patch_row() -> u32 {
+    return patch_start() + thread % SIDE * SCORE_PITCH;
+}
+
+// Which of its row's lanes this is.
+fn row_lane() -> u32 {
+    return thread % SUBGROUP / SIDE;
+}
+
+fn row_max(value: f32) -> f32 {
+    var result = value;
+    @unroll for (var bit = 0u; bit < countTrailingZeros(ROW_LANES); bit++) {
+        result = max(result, subgroupShuffleXor(result, SIDE << bit));
+    }
+    return result;
+}
+
+fn row_sum(value: f32) -> f32 {
+    var result = value;
+    @unroll for (var bit = 0u; bit < countTrailingZeros(ROW_LANES); bit++) {
+        result += subgroupShuffleXor(result, SIDE << bit);
+    }
+    return result;
+}
+
+// Cells past the end repeat the last one, so nothing that no row sees is ever read.
+fn request(base: u32, end: u32) {
+    @unroll for (var i = 0u; i < KEY_LOADS; i++) {
+        let octet = i * THREADS + thread;
+        let start = keys_start(min(base + octet / (KEY_LEN / 8u), end - 1u) * KEY_HEADS + key_head);
+        keys_in_flight[i] = keys_fetch(start, octet * 8u % KEY_LEN / keys_RUN);
+    }
+    @unroll for (var i = 0u; i < VALUE_LOADS; i++) {
+        let octet = i * THREADS + thread;
+        let start = values_start(min(base + octet / (VALUE_LEN / 8u), end - 1u) * KEY_HEADS + key_head);
+        values_in_flight[i] = values_fetch(start, octet * 8u % VALUE_LEN / values_RUN);
+    }
+}
+
+fn commit() {
+    @unroll for (var i = 0u; i < KEY_LOADS; i++) {
+        let cell = (i * THREADS + thread) / (KEY_LEN / 8u);
+        let column = (i * THREADS + thread) * 8u % KEY_LEN;
+        if cell < TILE_KEYS {
+            let halves = keys_halves(keys_in_flight[i], column / keys_RUN, column % keys_RUN / 8u);
+            key_tile[cell * KEY_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
+        }
+    }
+    @unroll for (var i = 0u; i < VALUE_LOADS; i++) {
+        let cell = (i * THREADS + thread) / (VALUE_LEN / 8u);
+        let column = (i * THREADS + thread) * 8u % VALUE_LEN;
+        if cell < TILE_KEYS {
+            let halves = values_halves(values_in_flight[i], column / values_RUN, column % values_RUN / 8u);
+            value_tile[cell * VALUE_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
+        }
+    }
+}
+
+// The next run of keys from `cursor` on in which every key is seen by some row. Rows of different
+// sequences have gaps between their ranges, which cost no time this way.
+fn next_span(cursor: u32) -> vec2<u32> {
+    let own_start = max(range.x, cursor);
+    let start = group_min(select(NOWHERE, own_start, own_start < range.y));
+    return vec2(start, group_max(select(0u, range.y, range.x <= start)));
+}
+
+// Takes this lane's scores from the patch, and returns the largest of its row.
+fn read_scores(base: u32, end: u32) -> f32 {
+    let first = base + row_lane() * LANE_OCTETS * 8u;
+    let stop = min(range.y, end);
+    let sees_all = first >= range.x && first + LANE_OCTETS * 8u <= stop;
+    @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
+        let dots = patches[patch_row() + row_lane() * LANE_OCTETS * 2u + quad] * dot_factor;
+        scores[quad] = vec4(capped(dots.x), capped(dots.y), capped(dots.z), capped(dots.w));
+    }
+    if !sees_all {
+        @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
+            let cells = vec4(first + quad * 4u) + vec4(0u, 1u, 2u, 3u);
+            let is_seen = (cells >= vec4(range.x)) & (cells < vec4(stop));
+            scores[quad] = select(vec4(from_bits(MINUS_INFINITY_BITS)), scores[quad], is_seen);
+        }
+    }
+    var largest = -FLOAT_MAX;
+    @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
+        largest = max(largest, max4(scores[quad]));
+    }
+    return row_max(largest);
+}
+
+fn write_weights() {
+    @unroll for (var octet = 0u; octet < LANE_OCTETS; octet++) {
+        let weights = mat2x4(exp(scores[octet * 2u] - shift), exp(scores[octet * 2u + 1u] - shift));
+        total += sum4(weights[0] + weights[1]);
+        patches[patch_row() + row_lane() * LANE_OCTETS + octet] = bitcast<vec4<f32>>(pack_octet(weights));
+    }
+}
+
+// A matrix whose every row holds the value of that row's lanes.
+fn by_row(value: f32) -> Sums {
+    for (var quad = row_lane(); quad < SIDE / 4u; quad += ROW_LANES) {
+        patches[patch_row() + quad] = vec4(value);
+    }
+    subgroupBarrier();
+    let matrix = coopLoadT<Sums>(&patches[patch_start()], SCORE_PITCH);
+    subgroupBarrier();
+    return matrix;
+}
+
+fn run(group: u32) {
+    // Under a causal mask the last queries have the most keys, so they start first.
+    let tiles = div_ceil(QUERIES * GROUP_HEADS, TILE_ROWS);
+    key_head = group % KEY_HEADS;
+    let pair = (tiles - 1u - group / KEY_HEADS) * TILE_ROWS + subgroup * SIDE + thread % SIDE;
+    let is_live = pair / GROUP_HEADS < QUERIES;
+    let token = min(pair / GROUP_HEADS, QUERIES - 1u);
+    let row = token * all_heads() + key_head * GROUP_HEADS + pair % GROUP_HEADS;
+    range = visible(token);
+    let pitch = SCORE_PITCH;
+
+    // The query is scaled into f16's range, and passes through the patch one fragment at a time.
+    var largest = 0.0;
+    @unroll for (var quad = 0u; quad < KEY_LEN / 4u / ROW_LANES; quad++) {
+        largest = max(largest, max4(abs(query_quad(row, (quad * ROW_LANES + row_lane()) * 4u))));
+    }
+    let query_scale = half_range_factor(row_max(largest));
+    dot_factor = SCALE / query_scale;
+    var queries: array<Left, KEY_LEN / SIDE>;
+    @unroll for (var k = 0u; k < KEY_LEN / SIDE; k++) {
+        for (var octet = row_lane(); octet < SIDE / 8u; octet += ROW_LANES) {
+            let column = k * SIDE + octet * 8u;
+            let values = mat2x4(query_quad(row, column), query_quad(row, column + 4u)) * query_scale;
+            patches[patch_row() + octet] = bitcast<vec4<f32>>(pack_octet(values));
+        }
+        subgroupBarrier();
+        queries[k] = coopLoadT<Left>(&patches[patch_start()], SCORE_PITCH);
+        subgroupBarrier();
+    }
+
+    var sums: array<Sums, VALUE_LEN / SIDE>;
+    shift = -FLOAT_MAX;
+    for (var span = next_span(0u); span.x != NOWHERE; span = next_span(span.y)) {
+        request(span.x, span.y);
+        for (var base = span.x; base < span.y; base += TILE_KEYS) {
+            workgroupBarrier();
+            commit();
+            workgroupBarrier();
+            if base + TILE_KEYS < span.y {
+                request(base + TILE_KEYS, span.y);
+            }
+
+            @unroll for (var n = 0u; n < TILE_KEYS / SIDE; n++) {
+                var dots = Sums();
+                @unroll for (var k = 0u; k < KEY_LEN / SIDE; k++) {
+                    let fragment = coopLoad<Right>(&key_tile[n * SIDE * KEY_PITCH + k * (SIDE / 8u)], KEY_PITCH);
+                    dots = coopMultiplyAdd(queries[k], fragment, dots);
+                }
+                let corner = &patches[patch_start() + n * (SIDE / 4u)];
+                coopStoreT(dots, corner, pitch);
+            }
+            subgroupBarrier();
+            let row_largest = read_scores(base, span.y);
+            subgroupBarrier();
+
+            if subgroupMax(u32(row_largest > shift + SLACK)) == 1u {
+                let decay = exp(shift - max(shift, row_largest));
+                shift = max(shift, row_largest);
+                total *= decay;
+                let decays = by_row(decay);
+                @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
+                    sums[n] = times(sums[n], decays);
+                }
+            }
+            write_weights();
+            subgroupBarrier();
+
+            @unroll for (var k = 0u; k < TILE_KEYS / SIDE; k++) {
+                let weights = coopLoadT<Left>(&patches[patch_start() + k * (SIDE / 8u)], SCORE_PITCH);
+                @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
+                    let fragment = coopLoadT<Right>(&value_tile[k * SIDE * VALUE_PITCH + n * (SIDE / 8u)], VALUE_PITCH);
+                    sums[n] = coopMultiplyAdd(weights, fragment, sums[n]);
+                }
+            }
+        }
+    }
+
+    let factor = conclude(row, shift, row_sum(total), is_live && row_lane() == 0u);
+    @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
+        let corner = &patches[patch_start()];
+        subgroupBarrier();
+        coopStoreT(sums[n], corner, pitch);
+        subgroupBarrier();
+        for (var quad = row_lane(); is_live && quad < SIDE / 4u; quad += ROW_LANES) {
+            emit_quad(row, n * SIDE + quad * 4u, patches[patch_row() + quad] * factor);
+        }
+    }
+}

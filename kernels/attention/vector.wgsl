@@ -1,0 +1,200 @@
+// Attention for one query and up to four heads that share their keys: the kernel for decoding,
+// where the time goes into reading the cache, and the one that every device can run.
+//
+// A team of LANES threads reads one key and its value, eight elements a lane, and has AHEAD such
+// pairs in flight. Every team keeps a softmax of its own; they are merged at the end. Long ranges
+// are cut among up to SPLITS workgroups, and `splits.wgsl` merges those.
+
+override SPLITS: u32;
+override LEAST_ROUNDS: u32; // a range is cut only into parts of at least this many rounds
+
+const TEAMS = THREADS / LANES;
+const ROUND_KEYS = TEAMS * AHEAD;
+const KEY_OCTETS = (KEY_LEN + 8u * LANES - 1u) / (8u * LANES);
+const VALUE_OCTETS = (VALUE_LEN + 8u * LANES - 1u) / (8u * LANES);
+const VALUE_QUADS = (VALUE_LEN + 3u) / 4u;
+
+// A part of one head's softmax, with four of its output columns.
+struct Partial {
+    largest: f32,
+    total: f32,
+    sums: vec4<f32>,
+}
+
+// The components of these vectors are the heads.
+var<workgroup> team_largest: array<vec4<f32>, TEAMS>;
+var<workgroup> team_totals: array<vec4<f32>, TEAMS>;
+var<workgroup> team_sums: array<array<vec4<f32>, HEADS * VALUE_QUADS>, TEAMS>;
+
+var<private> key_head: u32;
+var<private> first_row: u32; // of the queries and the output
+var<private> queries: array<array<mat2x4<f32>, HEADS>, KEY_OCTETS>;
+var<private> keys_in_flight: array<array<keys_Packed, KEY_OCTETS>, AHEAD>;
+var<private> values_in_flight: array<array<values_Packed, VALUE_OCTETS>, AHEAD>;
+var<private> largest: vec4<f32>;
+var<private> totals: vec4<f32>;
+var<private> sums: array<array<mat2x4<f32>, HEADS>, VALUE_OCTETS>;
+
+// Lanes past the end of a head repeat its last octet; their part of the query is zero.
+fn own_column(octet: u32, len: u32) -> u32 {
+    return min(octet * LANES + thread % LANES, (len - 1u) / 8u) * 8u;
+}
+
+// Cells past the end repeat the last visible one, so nothing outside the range is ever read.
+fn own_cell(base: u32, i: u32) -> u32 {
+    return base + i * TEAMS + thread / LANES;
+}
+
+fn request_keys(base: u32, end: u32) {
+    @unroll for (var i = 0u; i < AHEAD; i++) {
+        let start = keys_start(min(own_cell(base, i), end - 1u) * KEY_HEADS + key_head);
+        @unroll for (var octet = 0u; octet < KEY_OCTETS; octet++) {
+            keys_in_flight[i][octet] = keys_fetch(start, own_column(octet, KEY_LEN) / keys_RUN);
+        }
+    }
+}
+
+fn request_values(base: u32, end: u32) {
+    @unroll for (var i = 0u; i < AHEAD; i++) {
+        let start = values_start(min(own_cell(base, i), end - 1u) * KEY_HEADS + key_head);
+        @unroll for (var octet = 0u; octet < VALUE_OCTETS; octet++) {
+            values_in_flight[i][octet] = values_fetch(start, own_column(octet, VALUE_LEN) / values_RUN);
+        }
+    }
+}
+
+// The scores of key `i` of this round: -inf where it is hidden.
+fn scores_of(i: u32, cell: u32, end: u32) -> vec4<f32> {
+    var dots = vec4(0.0);
+    @unroll for (var octet = 0u; octet < KEY_OCTETS; octet++) {
+        let column = own_column(octet, KEY_LEN);
+        let key = keys_octet(keys_in_flight[i][octet], column / keys_RUN, column % keys_RUN / 8u);
+        @unroll for (var head = 0u; head < HEADS; head++) {
+            dots[head] += dot(key[0], queries[octet][head][0]) + dot(key[1], queries[octet][head][1]);
+        }
+    }
+    var scores = vec4(from_bits(MINUS_INFINITY_BITS));
+    @unroll for (var head = 0u; head < HEADS; head++) {
+        let score = capped(lanes_sum(dots[head]) * SCALE);
+        let bias = mask((first_row + head) * CELLS + min(cell, end - 1u));
+        if cell < end && bitcast<u32>(bias) != MINUS_INFINITY_BITS {
+            scores[head] = score + bias;
+        }
+    }
+    return scores;
+}
+
+fn attend(start: u32, end: u32) {
+    request_keys(start, end);
+    request_values(start, end);
+    for (var base = start; base < end; base += ROUND_KEYS) {
+        var scores: array<vec4<f32>, AHEAD>;
+        var raised = largest;
+        @unroll for (var i = 0u; i < AHEAD; i++) {
+            scores[i] = scores_of(i, own_cell(base, i), end);
+            raised = max(raised, scores[i]);
+        }
+        let has_next = base + ROUND_KEYS < end;
+        if has_next {
+            request_keys(base + ROUND_KEYS, end);
+        }
+
+        let decay = exp(largest - raised);
+        largest = raised;
+        totals *= decay;
+        @unroll for (var i = 0u; i < VALUE_OCTETS * HEADS; i++) {
+            sums[i / HEADS][i % HEADS] *= decay[i % HEADS];
+        }
+        @unroll for (var i = 0u; i < AHEAD; i++) {
+            let weights = exp(scores[i] - largest);
+            totals += weights;
+            @unroll for (var octet = 0u; octet < VALUE_OCTETS; octet++) {
+                let column = own_column(octet, VALUE_LEN);
+                let value = values_octet(values_in_flight[i][octet], column / values_RUN, column % values_RUN / 8u);
+                @unroll for (var head = 0u; head < HEADS; head++) {
+                    // What a masked cell holds may be NaN, which a weight of 0 would not silence.
+                    if !MASKED || bitcast<u32>(scores[i][head]) != MINUS_INFINITY_BITS {
+                        sums[octet][head] += value * weights[head];
+                    }
+                }
+            }
+        }
+        if has_next {
+            request_values(base + ROUND_KEYS, end);
+        }
+    }
+}
+
+fn share_with_workgroup() {
+    let team = thread / LANES;
+    if thread % LANES == 0u {
+        team_largest[team] = largest;
+        team_totals[team] = totals;
+    }
+    @unroll for (var i = 0u; i < VALUE_OCTETS * HEADS * 2u; i++) {
+        let head = i / 2u % HEADS;
+        let octet = i / 2u / HEADS;
+        let quad = (octet * LANES + thread % LANES) * 2u + i % 2u;
+        if quad < VALUE_QUADS {
+            team_sums[team][head * VALUE_QUADS + quad] = sums[octet][head][i % 2u];
+        }
+    }
+    workgroupBarrier();
+}
+
+// `item` numbers the output quads of all the workgroup's heads.
+fn merge_teams(item: u32) -> Partial {
+    let head = item / VALUE_QUADS;
+    var merged = Partial(-FLOAT_MAX, 0.0, vec4(0.0));
+    @unroll for (var team = 0u; team < TEAMS; team++) {
+        merged.largest = max(merged.largest, team_largest[team][head]);
+    }
+    @unroll for (var team = 0u; team < TEAMS; team++) {
+        let weight = exp(team_largest[team][head] - merged.largest);
+        merged.total += team_totals[team][head] * weight;
+        merged.sums += team_sums[team][item] * weight;
+    }
+    return merged;
+}
+
+fn emit_item(item: u32, whole: Partial) {
+    let row = first_row + item / VALUE_QUADS;
+    let column = item % VALUE_QUADS * 4u;
+    emit_quad(row, column, whole.sums * conclude(row, whole.largest, whole.total, column == 0u));
+}
+
+fn run(group: u32) {
+    // The splits that a short range leaves idle come last, and end at once.
+    let jobs = QUERIES * all_heads() / HEADS;
+    let job = group % jobs;
+    let split = group / jobs;
+    first_row = job * HEADS;
+    key_head = first_row % all_heads() / GROUP_HEADS;
+    @unroll for (var i = 0u; i < KEY_OCTETS * HEADS; i++) {
+        let row = first_row + i % HEADS;
+        let column = (i / HEADS * LANES + thread % LANES) * 8u;
+        queries[i / HEADS][i % HEADS] = mat2x4(query_quad(row, column), query_quad(row, column + 4u));
+    }
+
+    let range = visible(first_row / all_heads());
+    let rounds = div_ceil(range.y - range.x, ROUND_KEYS);
+    let split_rounds = max(div_ceil(rounds, SPLITS), LEAST_ROUNDS);
+    let busy_splits = max(div_ceil(rounds, split_rounds), 1u);
+    if split >= busy_splits {
+        return;
+    }
+    largest = vec4(-FLOAT_MAX);
+    let start = range.x + split * split_rounds * ROUND_KEYS;
+    if rounds > 0u {
+        attend(start, min(start + split_rounds * ROUND_KEYS, range.y));
+    }
+
+    share_with_workgroup();
+    if busy_splits > 1u {
+        merge_splits(job, split, busy_splits);
+        return;
+    }
+    for (var item = thread; item < HEADS * VALUE_QUADS; item += THREADS) {
+        emit_item(item, merge_teams(item));
+    }
+}

@@ -1,0 +1,33 @@
+// The entry point of every kernel. It numbers the workgroups in one flat sequence, whatever the
+// shape of the grid, so that any part of the sequence can be dispatched on its own.
+
+struct Groups {
+    start: u32,
+    end: u32,
+}
+
+var<immediate> groups: Groups;
+
+// This invocation's number in its workgroup. Each run of SUBGROUP numbers is one subgroup.
+var<private> thread: u32;
+var<private> subgroup: u32;
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) id: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+    invocation: Invocation,
+) {
+    let group = groups.start + id.x + grid.x * (id.y + grid.y * id.z);
+    if group < groups.end {
+        identify(invocation);
+        run(group);
+    }
+}
+
+fn div_ceil(count: u32, size: u32) -> u32 {
+    return (count + size - 1u) / size;
+}
+
+// An index that names nothing.
+const NOWHERE = 0xffffffffu;

@@ -1,0 +1,138 @@
+// Scalar functions that WGSL lacks, or whose built-in form overflows or loses precision.
+// Special values are tested by their bits, because drivers may assume that there are none.
+
+const FLOAT_MAX = 3.4028234e38f;
+const INFINITY_BITS = 0x7f800000u;
+const MINUS_INFINITY_BITS = 0xff800000u;
+
+fn magnitude_bits(x: f32) -> u32 {
+    return bitcast<u32>(x) & 0x7fffffffu;
+}
+
+fn is_nan(x: f32) -> bool {
+    return magnitude_bits(x) > INFINITY_BITS;
+}
+
+// A function, because WGSL rejects a constant that is not finite.
+fn from_bits(bits: u32) -> f32 {
+    return bitcast<f32>(bits);
+}
+
+fn sum4(v: vec4<f32>) -> f32 {
+    return v.x + v.y + v.z + v.w;
+}
+
+fn max4(v: vec4<f32>) -> f32 {
+    return max(max(v.x, v.y), max(v.z, v.w));
+}
+
+// Integers in the order of the floats, with -0 equal to 0 and NaN above all. None is 0.
+fn order_key(x: f32) -> u32 {
+    let magnitude = magnitude_bits(x);
+    let key = select(0x80000000u + magnitude, 0x80000000u - magnitude, bitcast<i32>(x) < 0);
+    return select(key, 0xffffffffu, is_nan(x));
+}
+
+fn from_order_key(key: u32) -> f32 {
+    return bitcast<f32>(select(key - 0x80000000u, (0x80000000u - key) | 0x80000000u, key < 0x80000000u));
+}
+
+// The power of two that brings `largest` just below 2^15, where f16 is finite and most precise.
+fn half_range_factor(largest: f32) -> f32 {
+    let exponent = clamp(bitcast<u32>(largest) >> 23u, 32u, 254u);
+    return bitcast<f32>((268u - exponent) << 23u);
+}
+
+// Packing may round towards zero on some devices, so values are rounded to nearest even first.
+fn round_f16(x: f32) -> f32 {
+    let bits = bitcast<u32>(x);
+    let normal = bitcast<f32>((bits + 0xfffu + ((bits >> 13u) & 1u)) & 0xffffe000u);
+    let subnormal = round(x * 16777216.0) / 16777216.0;
+    let infinite = bitcast<f32>((bits & 0x80000000u) | INFINITY_BITS);
+    let finite = select(normal, subnormal, abs(x) < 6.103515625e-5);
+    return select(select(finite, infinite, abs(x) >= 65520.0), x, is_nan(x));
+}
+
+fn round_bf16(x: f32) -> f32 {
+    let bits = bitcast<u32>(x);
+    let rounded = select(bits + 0x7fffu + ((bits >> 16u) & 1u), bits | 0x400000u, is_nan(x));
+    return bitcast<f32>(rounded & 0xffff0000u);
+}
+
+fn pack_f16(pair: vec2<f32>) -> u32 {
+    return pack2x16float(vec2(round_f16(pair.x), round_f16(pair.y)));
+}
+
+fn pack_bf16(pair: vec2<f32>) -> u32 {
+    return (bitcast<u32>(round_bf16(pair.x)) >> 16u) | bitcast<u32>(round_bf16(pair.y));
+}
+
+fn unpack_f16(word: u32) -> vec2<f32> {
+    return unpack2x16float(word);
+}
+
+fn unpack_bf16(word: u32) -> vec2<f32> {
+    return bitcast<vec2<f32>>(vec2(word << 16u, word & 0xffff0000u));
+}
+
+fn saturate_to_i32(x: f32) -> i32 {
+    let inside = i32(clamp(x, -2147483648.0, 2147483520.0));
+    return select(select(inside, 2147483647, x >= 2147483648.0), 0, is_nan(x));
+}
+
+// The same angle within ±π, the only range in which Vulkan bounds the error of sin and cos.
+// 2π is taken in three parts, the first two so short that their multiples are exact up to 2^16
+// turns even where fma rounds twice.
+fn reduce_angle(x: f32) -> f32 {
+    let turns = round(x * 0.15915494);
+    let coarse = fma(turns, -1.93023681640625e-3, fma(turns, -6.28125, x));
+    return fma(turns, -5.0703631802e-6, coarse);
+}
+
+fn sigmoid(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    return select(small, 1.0, x >= 0.0) / (1.0 + small);
+}
+
+fn stable_tanh(x: f32) -> f32 {
+    let square = x * x;
+    let series = x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0)));
+    let small = exp(-2.0 * abs(x));
+    let magnitude = (1.0 - small) / (1.0 + small);
+    return select(select(magnitude, -magnitude, x < 0.0), series, abs(x) < 0.2);
+}
+
+fn softplus(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    // log(1 + s) = 2 atanh(s / (2 + s)), whose series keeps its precision where s is tiny.
+    let t = small / (2.0 + small);
+    let u = t * t;
+    let tail = 1.0 / 7.0 + u * (1.0 / 9.0 + u * (1.0 / 11.0 + u * (1.0 / 13.0)));
+    return select(x, 0.0, x < 0.0) + 2.0 * t * (1.0 + u * (1.0 / 3.0 + u * (0.2 + u * tail)));
+}
+
+fn gelu_tanh(x: f32) -> f32 {
+    return x * sigmoid(1.5957691 * (x + 0.044715 * x * x * x));
+}
+
+// With erfc from Abramowitz and Stegun, formula 7.1.26: within 1.5e-7.
+fn gelu_erf(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.3275911 * 0.70710678 * abs(x));
+    let high_terms = 1.421413741 + t * (-1.453152027 + t * 1.061405429);
+    let tail = 0.5 * t * (0.254829592 + t * (-0.284496736 + t * high_terms)) * exp(-0.5 * x * x);
+    return x * select(tail, 1.0 - tail, x >= 0.0);
+}
+
+fn pack_octet(octet: mat2x4<f32>) -> vec4<u32> {
+    return vec4(
+        pack2x16float(octet[0].xy),
+        pack2x16float(octet[0].zw),
+        pack2x16float(octet[1].xy),
+        pack2x16float(octet[1].zw),
+    );
+}
+
+fn pack_bytes(bytes: vec4<i32>) -> u32 {
+    let low = bitcast<vec4<u32>>(bytes) & vec4(0xffu);
+    return low.x | (low.y << 8u) | (low.z << 16u) | (low.w << 24u);
+}

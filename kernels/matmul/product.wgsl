@@ -1,0 +1,35 @@
+// The problem that all matmul kernels share: `out[token, row] = Σ x[token, k] × weight[row, k]`.
+//
+// Tokens come in consecutive runs of BATCH_TOKENS, and run `b` uses the matrix `ids(b)`: `b`
+// itself in a batched product, the chosen expert otherwise. With MATRICES = 2 there is a second
+// product with the same x, and the epilogue gets both.
+
+override DEPTH: u32;        // k
+override OUTPUTS: u32;      // rows of one matrix
+override BATCH_TOKENS: u32;
+override MATRIX_COUNT: u32; // ids from here on give zeros
+override X_SHARE: u32;      // how many consecutive tokens read one row of x
+
+// Weights are loaded in runs: a chunk of 32 quantized elements, or 8 floats.
+const RUN = weight_RUN;
+alias Packed = weight_Packed;
+
+fn row_runs() -> u32 {
+    return div_ceil(DEPTH, RUN);
+}
+
+// Rows past the end repeat the last, so that loads need no branch. Their results are dropped.
+fn weights_start(which: u32, id: u32, row: u32) -> u32 {
+    let at = min(id, MATRIX_COUNT - 1u) * OUTPUTS + min(row, OUTPUTS - 1u);
+    if MATRICES == 2u && which == 1u {
+        return second_weight_start(at);
+    }
+    return weight_start(at);
+}
+
+fn fetch_weights(which: u32, start: u32, run: u32) -> Packed {
+    if MATRICES == 2u && which == 1u {
+        return second_weight_fetch(start, run);
+    }
+    return weight_fetch(start, run);
+}

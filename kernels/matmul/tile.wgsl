@@ -1,0 +1,65 @@
+// What the tiled kernels share. A workgroup computes TILE_TOKENS × OUT_ROWS results, in steps of
+// TILE_DEPTH along k. Each step's weights are decoded once, into shared memory, while the next
+// step's loads are in flight. With SPLITS > 1 a workgroup takes only a part of k, and the parts
+// are stored one after another for `sum_splits.wgsl`.
+
+override TOKEN_TILES: u32;
+override ALL_TOKENS: u32;
+override SPLITS: u32;
+
+// The tile's weight rows are OUT_ROWS of the first matrix, then as many of the second.
+const OUT_ROWS = TILE_ROWS / MATRICES;
+const STEP_RUNS = TILE_DEPTH / RUN;
+const WEIGHT_LOADS = (TILE_ROWS * STEP_RUNS + THREADS - 1u) / THREADS;
+
+var<private> token_tile: u32;
+var<private> first_row: u32;
+var<private> split: u32;
+var<private> weight_starts: array<u32, WEIGHT_LOADS>;
+var<private> weights_in_flight: array<Packed, WEIGHT_LOADS>;
+
+fn run(group: u32) {
+    let row_tiles = div_ceil(OUTPUTS, OUT_ROWS);
+    // Neighbouring workgroups share weights, which are then read from memory only once.
+    token_tile = group % TOKEN_TILES;
+    first_row = group / TOKEN_TILES % row_tiles * OUT_ROWS;
+    split = group / TOKEN_TILES / row_tiles;
+    if token_at(0u) == NOWHERE {
+        return;
+    }
+    let id = tile_matrix();
+    @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
+        let row = loaded_row(i);
+        weight_starts[i] = weights_start(row / OUT_ROWS, id, first_row + row % OUT_ROWS);
+    }
+    let steps = select(0u, div_ceil(DEPTH, TILE_DEPTH), id < MATRIX_COUNT);
+    multiply_tile(steps * split / SPLITS, steps * (split + 1u) / SPLITS);
+}
+
+fn loads_weights(i: u32) -> bool {
+    return (i + 1u) * THREADS <= TILE_ROWS * STEP_RUNS || i * THREADS + thread < TILE_ROWS * STEP_RUNS;
+}
+
+fn loaded_row(i: u32) -> u32 {
+    return i * (THREADS / STEP_RUNS) + thread / STEP_RUNS;
+}
+
+// Past the end of k, where the activations are zero, the last run stands in.
+fn loaded_run(step: u32) -> u32 {
+    let run = step * STEP_RUNS + thread % STEP_RUNS;
+    return select(min(run, row_runs() - 1u), run, DEPTH % TILE_DEPTH == 0u);
+}
+
+fn request_weights(step: u32) {
+    @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
+        if loads_weights(i) {
+            weights_in_flight[i] = fetch_weights(loaded_row(i) / OUT_ROWS, weight_starts[i], loaded_run(step));
+        }
+    }
+}
+
+// An empty place in the tile repeats its first token.
+fn x_row_at(place: u32) -> u32 {
+    let token = token_at(place);
+    return select(token, token_at(0u), token == NOWHERE) / X_SHARE;
+}

@@ -1,0 +1,129 @@
+// The tiled product on cooperative matrices: f16 factors, f32 sums. `stage_halves.wgsl` has
+// already scaled the activations into f16's range, and padded their rows with zeros.
+//
+// The subgroups form a grid of ROW_GROUPS × TOKEN_GROUPS over the tile. With two BUFFERS, one
+// subgroup can decode the next step while another still multiplies.
+
+override X_PITCH: u32; // octets in a staged row
+
+const STEP_OCTETS = TILE_DEPTH / 8u;
+// One octet of padding puts neighbouring rows in different banks.
+const PITCH = STEP_OCTETS + 1u;
+const BUFFER_SIZE = (TILE_ROWS + TILE_TOKENS) * PITCH;
+const X_LOADS = (TILE_TOKENS * STEP_OCTETS + THREADS - 1u) / THREADS;
+const TOKEN_GROUPS = THREADS / SUBGROUP / ROW_GROUPS;
+// A subgroup's fragments along each axis. Those along the rows alternate between the matrices.
+const ROW_FRAGMENTS = TILE_ROWS / ROW_GROUPS / SIDE;
+const TOKEN_FRAGMENTS = TILE_TOKENS / TOKEN_GROUPS / SIDE;
+// On the way out, each subgroup passes its sums through a patch of the same memory.
+const PATCH_PITCH = SIDE / 4u + 1u;
+const PATCH_SIZE = MATRICES * SIDE * PATCH_PITCH;
+
+var<workgroup> tiles: array<vec4<f32>, max(BUFFERS * BUFFER_SIZE, THREADS / SUBGROUP * PATCH_SIZE)>;
+
+var<private> x_starts: array<u32, X_LOADS>;
+var<private> x_in_flight: array<vec4<u32>, X_LOADS>;
+
+fn loads_x(i: u32) -> bool {
+    return (i + 1u) * THREADS <= TILE_TOKENS * STEP_OCTETS || loaded_place(i) < TILE_TOKENS;
+}
+
+fn loaded_place(i: u32) -> u32 {
+    return i * (THREADS / STEP_OCTETS) + thread / STEP_OCTETS;
+}
+
+fn request(step: u32) {
+    request_weights(step);
+    @unroll for (var i = 0u; i < X_LOADS; i++) {
+        if loads_x(i) {
+            x_in_flight[i] = x_quads[x_starts[i] + step * STEP_OCTETS];
+        }
+    }
+}
+
+fn commit(step: u32, buffer: u32) {
+    @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
+        if loads_weights(i) {
+            let at = buffer + loaded_row(i) * PITCH + thread % STEP_RUNS * (RUN / 8u);
+            @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
+                tiles[at + octet] = bitcast<vec4<f32>>(tile_halves(weights_in_flight[i], loaded_run(step), octet));
+            }
+        }
+    }
+    @unroll for (var i = 0u; i < X_LOADS; i++) {
+        if loads_x(i) {
+            let at = buffer + (TILE_ROWS + loaded_place(i)) * PITCH + thread % STEP_OCTETS;
+            tiles[at] = bitcast<vec4<f32>>(x_in_flight[i]);
+        }
+    }
+}
+
+// Where this subgroup's fragment `r` starts among the tile's weight rows.
+fn fragment_row(r: u32) -> u32 {
+    return r % MATRICES * OUT_ROWS + subgroup % ROW_GROUPS * (OUT_ROWS / ROW_GROUPS) + r / MATRICES * SIDE;
+}
+
+fn fragment_place(t: u32) -> u32 {
+    return (subgroup / ROW_GROUPS * TOKEN_FRAGMENTS + t) * SIDE;
+}
+
+fn multiply_tile(first_step: u32, end_step: u32) {
+    @unroll for (var i = 0u; i < X_LOADS; i++) {
+        x_starts[i] = x_row_at(min(loaded_place(i), TILE_TOKENS - 1u)) * X_PITCH + thread % STEP_OCTETS;
+    }
+    var sums: array<Sums, TOKEN_FRAGMENTS * ROW_FRAGMENTS>;
+
+    request(first_step);
+    for (var step = first_step; step < end_step; step++) {
+        let buffer = step % BUFFERS * BUFFER_SIZE;
+        commit(step, buffer);
+        workgroupBarrier();
+        if step + 1u < end_step {
+            request(step + 1u);
+        }
+        @unroll for (var k = 0u; k < TILE_DEPTH / SIDE; k++) {
+            let column = buffer + k * (SIDE / 8u);
+            var weights: array<Right, ROW_FRAGMENTS>;
+            @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
+                weights[r] = coopLoad<Right>(&tiles[column + fragment_row(r) * PITCH], PITCH);
+            }
+            @unroll for (var t = 0u; t < TOKEN_FRAGMENTS; t++) {
+                let tokens = coopLoadT<Left>(&tiles[column + (TILE_ROWS + fragment_place(t)) * PITCH], PITCH);
+                @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
+                    sums[t * ROW_FRAGMENTS + r] = coopMultiplyAdd(tokens, weights[r], sums[t * ROW_FRAGMENTS + r]);
+                }
+            }
+        }
+        if BUFFERS == 1u {
+            workgroupBarrier();
+        }
+    }
+
+    workgroupBarrier();
+    let pitch = PATCH_PITCH;
+    @unroll for (var i = 0u; i < TOKEN_FRAGMENTS * ROW_FRAGMENTS / MATRICES; i++) {
+        @unroll for (var which = 0u; which < MATRICES; which++) {
+            let corner = &tiles[subgroup * PATCH_SIZE + which * SIDE * PATCH_PITCH];
+            coopStoreT(sums[i * MATRICES + which], corner, pitch);
+        }
+        subgroupBarrier();
+        emit_patch(fragment_place(i * MATRICES / ROW_FRAGMENTS), fragment_row(i * MATRICES % ROW_FRAGMENTS));
+        subgroupBarrier();
+    }
+}
+
+fn emit_patch(first_place: u32, row: u32) {
+    const QUADS = SIDE * SIDE / 4u;
+    @unroll for (var i = 0u; i < (QUADS + SUBGROUP - 1u) / SUBGROUP; i++) {
+        let quad = i * SUBGROUP + thread % SUBGROUP;
+        let place = quad / (SIDE / 4u) % SIDE;
+        let column = quad % (SIDE / 4u);
+        let token = token_at(first_place + place);
+        if quad < QUADS && token != NOWHERE {
+            let at = subgroup * PATCH_SIZE + place * PATCH_PITCH + column;
+            let factor = x_factors(token / X_SHARE);
+            let second = tiles[at + PATCH_SIZE - SIDE * PATCH_PITCH];
+            emit_quad(split * ALL_TOKENS + token, first_row + row + column * 4u, tiles[at] * factor, second * factor);
+        }
+    }
+}

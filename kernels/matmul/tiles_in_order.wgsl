@@ -1,0 +1,14 @@
+// Tiles of consecutive tokens, each within one batch.
+
+fn batch_tiles() -> u32 {
+    return div_ceil(BATCH_TOKENS, TILE_TOKENS);
+}
+
+fn tile_matrix() -> u32 {
+    return token_tile / batch_tiles();
+}
+
+fn token_at(place: u32) -> u32 {
+    let token = token_tile % batch_tiles() * TILE_TOKENS + place;
+    return select(NOWHERE, tile_matrix() * BATCH_TOKENS + token, token < BATCH_TOKENS);
+}

@@ -1,0 +1,22 @@
+// The f32 products of `vector.wgsl`.
+
+const RUN_QUADS = RUN / 4u;
+
+// Lanes read neighbouring runs, so the run is the last index. The padding spreads the writes.
+var<workgroup> staged: array<array<vec4<f32>, PANEL_RUNS + 1u>, TOKENS * RUN_QUADS>;
+
+fn stage_quad(token: u32, quad: u32, values: vec4<f32>) {
+    staged[token * RUN_QUADS + quad % RUN_QUADS][quad / RUN_QUADS] = values;
+}
+
+fn accumulate(buffer: u32, run: u32, staged_run: u32) {
+    @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
+        @unroll for (var row = 0u; row < LANE_ROWS; row++) {
+            let weights = weight_octet(in_flight[buffer][row], run, octet);
+            @unroll for (var token = 0u; token < TOKENS; token++) {
+                let at = token * RUN_QUADS + octet * 2u;
+                sums[row][token] += dot(weights[0], staged[at][staged_run]) + dot(weights[1], staged[at + 1u][staged_run]);
+            }
+        }
+    }
+}

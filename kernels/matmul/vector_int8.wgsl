@@ -1,0 +1,47 @@
+// The integer products of `vector.wgsl`: activations are rounded to 8 bits, with one scale for
+// each 16, and meet the weights' quants in packed dot products.
+
+// Lanes read neighbouring runs, so the run is the last index.
+var<workgroup> staged_quants: array<array<vec4<u32>, PANEL_RUNS + 4u>, TOKENS * 2u>;
+// For each half of a run its scale (xy), and the sum of its rounded values (zw).
+var<workgroup> staged_scales: array<array<vec4<f32>, PANEL_RUNS>, TOKENS>;
+
+// Four neighbouring lanes bring the 16 values that share a scale.
+fn stage_quad(token: u32, quad: u32, values: vec4<f32>) {
+    // Compared as integers, so that a NaN reaches the scale.
+    let bits = bitcast<vec4<u32>>(values) & vec4(0x7fffffffu);
+    let largest = bitcast<f32>(four_max(max(max(bits.x, bits.y), max(bits.z, bits.w))));
+    let scale = largest * (1.0 / 127.0);
+    // Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
+    let rounded = values * (127.0 / max(largest, 1e-35)) + 12582912.0;
+    let word = pack_bytes(bitcast<vec4<i32>>(rounded));
+    let sum = four_sum(dot4I8Packed(word, 0x01010101u));
+
+    let run = quad / 8u;
+    let half = quad / 4u % 2u;
+    staged_quants[token * 2u + half][run][quad % 4u] = word;
+    if quad % 2u == 0u {
+        staged_scales[token][run][half + quad % 4u] = select(scale, scale * f32(sum), quad % 4u == 2u);
+    }
+}
+
+fn dot16(a: vec4<u32>, b: vec4<u32>) -> f32 {
+    return f32(dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w));
+}
+
+fn accumulate(buffer: u32, run: u32, staged_run: u32) {
+    var chunks: array<Chunk, LANE_ROWS>;
+    @unroll for (var row = 0u; row < LANE_ROWS; row++) {
+        chunks[row] = weight_decode(in_flight[buffer][row], run);
+    }
+    @unroll for (var token = 0u; token < TOKENS; token++) {
+        let low = staged_quants[token * 2u][staged_run];
+        let high = staged_quants[token * 2u + 1u][staged_run];
+        let scales = staged_scales[token][staged_run];
+        @unroll for (var row = 0u; row < LANE_ROWS; row++) {
+            let chunk = chunks[row];
+            let dots = vec2(dot16(chunk.low, low), dot16(chunk.high, high)) * scales.xy;
+            sums[row][token] += dot(chunk.scale, dots) + dot(chunk.bias, scales.zw);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+// The usual end of `vector.wgsl`: each result goes straight to the epilogue.
+
+alias Tail = Args;
+
+fn prepare_tail(index: u32) -> Tail {
+    return fetch_args(index);
+}
+
+fn finish_tail(tail: Tail, is_owner: bool, token: u32, row: u32, factor: f32) {
+    if is_owner {
+        finish(tail, product(0u, token, row) * factor, product(1u, token, row) * factor);
+    }
+}

@@ -1,0 +1,68 @@
+//! Elementwise work, copies and concatenation.
+
+use super::Lowerer;
+use super::epilogue::Results;
+use super::kernel::{Kernel, threads_up_to, wgsl};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::graph::expr::Expr;
+use crate::graph::ir::{Node, Op, Operand, Role, ValueType};
+
+/// A node that does `op` into `destination`, on behalf of `origin`.
+pub(super) fn helper(
+    op: Op,
+    mut inputs: Vec<(Role, Operand)>,
+    destination: &Operand,
+    origin: &Node,
+) -> Node {
+    let output = ValueType { dtype: destination.dtype, shape: destination.shape().clone() };
+    inputs.push((Role::Destination, destination.clone()));
+    Node::new(op, inputs, output, origin.location)
+}
+
+impl Lowerer<'_> {
+    pub(super) fn map(&mut self, node: &Node) -> Result<()> {
+        let ValueType { dtype, shape } = node.output();
+        let count = shape.elements();
+        let threads = threads_up_to(256, self.limits);
+        let (file, per_thread) = match dtype.is_quantized() {
+            true => (wgsl!("elementwise/quantize"), dtype.block_len()),
+            false => (wgsl!("elementwise/map"), 4),
+        };
+        let mut kernel = Kernel::new(self, file, threads);
+        kernel.emit(node, Results::NONE, count)?;
+        if dtype.is_quantized() {
+            kernel.size("BITS", if *dtype == DType::Q8_0 { 8u32 } else { 4 });
+            kernel.set("BLOCKS", count / per_thread);
+            kernel.set("ROW_BLOCKS", node[Role::Destination].shape().row_len() / per_thread);
+        }
+        let groups = count.div_ceil(per_thread * threads as usize);
+        let flops = count as f64 * node.expr.steps.len() as f64;
+        let draft = kernel.finish_streaming(node, groups, flops);
+        self.launch(node, draft)
+    }
+
+    /// Computes `expr` of `args` into `destination`.
+    pub(super) fn compute(
+        &mut self,
+        expr: Expr,
+        args: &[&Operand],
+        destination: &Operand,
+        origin: &Node,
+    ) -> Result<()> {
+        let inputs = (0..).map(Role::Arg).zip(args.iter().map(|&arg| arg.clone())).collect();
+        self.node(&Node { expr, ..helper(Op::Map, inputs, destination, origin) })
+    }
+
+    pub(super) fn concat(&mut self, node: &Node, axis: usize) -> Result<()> {
+        let whole = &node[Role::Destination];
+        let mut start = 0;
+        for (_, part) in node.inputs.iter().filter(|(role, _)| matches!(role, Role::Part(_))) {
+            let end = start + part.shape()[axis];
+            let window = whole.with_layout(whole.layout.slice(axis, start..end, 1));
+            self.compute(Expr::copy(), &[part], &window, node)?;
+            start = end;
+        }
+        Ok(())
+    }
+}

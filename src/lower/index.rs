@@ -1,0 +1,26 @@
+//! Lookups by index.
+
+use super::Lowerer;
+use super::epilogue::Results;
+use super::kernel::{Kernel, splice, threads_up_to, wgsl};
+use super::operand::number;
+use crate::error::Result;
+use crate::graph::ir::{Node, Role};
+
+impl Lowerer<'_> {
+    pub(super) fn gather(&mut self, node: &Node) -> Result<()> {
+        let (table, ids) = (&node[Role::X], &node[Role::Ids]);
+        let len: usize = table.shape()[2..].iter().product();
+        let count = ids.shape().elements();
+        let threads = threads_up_to(256, self.limits);
+        let mut kernel = Kernel::new(self, wgsl!("index/gather"), threads);
+        splice!(kernel, "alias Number = {};", number(table.dtype));
+        kernel.set("IDS", count).set("BATCH_IDS", ids.shape()[1]);
+        kernel.set("ENTRIES", table.shape()[1]).set("LEN", len);
+        kernel.read_rows("x", table, len)?.read("ids", ids)?;
+        kernel.emit(node, Results { count: 1, dtype: table.dtype }, len)?;
+        let groups = (count * len.div_ceil(4)).div_ceil(threads as usize);
+        let draft = kernel.finish_streaming(node, groups, 0.0);
+        self.launch(node, draft)
+    }
+}

@@ -1,0 +1,163 @@
+//! Matrix products: `vector` where reading the weights is the cost, `tile` where arithmetic is.
+
+mod prepare;
+mod tile;
+mod vector;
+
+pub(super) use prepare::Preparations;
+
+use super::kernel::{Kernel, splice, wgsl};
+use super::operand::{self, device_bytes};
+use super::{Cost, Lowerer};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::graph::expr::Real;
+use crate::graph::ir::{HeadRope, Node, Op, Operand, Role, Value, ValueType};
+use crate::limits::Limits;
+use crate::options::{Options, Precision};
+
+/// The sizes of a product, in the terms of `product.wgsl`.
+#[derive(Clone, Copy)]
+struct Product {
+    dtype: DType,
+    depth: usize,
+    outputs: usize,
+    /// Rows of the result.
+    tokens: usize,
+    /// Consecutive tokens that use one matrix.
+    batch_tokens: usize,
+    matrix_count: usize,
+    x_share: usize,
+    /// 2 for a gated product.
+    matrices: usize,
+    /// Experts that are summed into each result.
+    slots: usize,
+    has_experts: bool,
+    norm: Option<Real>,
+    rope: Option<HeadRope>,
+}
+
+impl Product {
+    fn of(node: &Node) -> Self {
+        let Op::Matmul { norm, rope } = node.op else { unreachable!("not a matmul") };
+        let weight = &node[Role::Weight];
+        let (batch, &[outputs, depth]) =
+            weight.shape().split_last_chunk().expect("a matrix has two axes");
+        let (tokens, matrix_count) = (node.output().shape.rows(), batch.iter().product());
+        let slots = node.input(Role::Mix).map_or(1, |mix| mix.shape().row_len());
+        let has_experts = node.has(Role::Ids);
+        Self {
+            dtype: weight.dtype,
+            depth,
+            outputs,
+            tokens,
+            batch_tokens: if has_experts { 1 } else { tokens / matrix_count },
+            matrix_count,
+            x_share: tokens * slots / (node[Role::X].shape().elements() / depth),
+            matrices: 1 + usize::from(node.has(Role::SecondWeight)),
+            slots,
+            has_experts,
+            norm,
+            rope,
+        }
+    }
+
+    /// The rows of x.
+    fn x_rows(&self) -> usize {
+        self.tokens * self.slots / self.x_share
+    }
+
+    /// The side of the cooperative matrices, if this product may use them.
+    fn cooperative_side(&self, limits: &Limits, options: &Options) -> Option<u32> {
+        let allows_f16 = self.dtype == DType::F16 || self.dtype.is_quantized();
+        limits.coopmat.filter(|_| allows_f16 && options.precision != Precision::Exact)
+    }
+
+    /// Whether each matrix meets enough tokens for tiles to pay.
+    fn is_tiled(&self, limits: &Limits, options: &Options) -> bool {
+        let few = if self.cooperative_side(limits, options).is_some() { 4 } else { 8 };
+        let has_many_tokens = match self.has_experts {
+            true => {
+                self.tokens * self.slots > self.matrix_count.max(16)
+                    && self.matrix_count < prepare::MAX_EXPERTS
+            }
+            false => self.batch_tokens > few,
+        };
+        // A copy of x is staged, which may be larger than x where that is broadcast.
+        let staged = ValueType { dtype: DType::F32, shape: [self.x_rows(), self.depth].into() };
+        let halves = ValueType {
+            dtype: DType::F16,
+            shape: [self.x_rows(), prepare::half_pitch(self.depth)].into(),
+        };
+        let grouping = ValueType { dtype: DType::I32, shape: [prepare::most_places(self)].into() };
+        let fits = |of: &ValueType| operand::fits(&Operand::whole(Value::first(0), of), limits);
+        has_many_tokens && fits(&staged) && fits(&halves) && (!self.has_experts || fits(&grouping))
+    }
+
+    /// Names the problem in a key of `Tuning`.
+    fn describe(&self) -> String {
+        let Self { dtype, outputs, depth, tokens, matrices, matrix_count, slots, .. } = self;
+        let kind = if self.has_experts { "experts" } else { "batch" };
+        format!(
+            "{dtype} {matrices}x{outputs}x{depth} {kind}={matrix_count} slots={slots} tokens={tokens}"
+        )
+    }
+
+    /// `passes` is how many times a whole matrix is read.
+    fn cost(&self, node: &Node, passes: usize) -> Cost {
+        let matrix_bytes = device_bytes(&node[Role::Weight]) / self.matrix_count as f64;
+        let activations =
+            self.x_rows() as f64 * self.depth as f64 + self.tokens as f64 * self.outputs as f64;
+        let products = (self.tokens * self.slots * self.matrices) as f64;
+        Cost {
+            flops: 2.0 * products * self.outputs as f64 * self.depth as f64,
+            bytes: (passes * self.matrices) as f64 * matrix_bytes + 4.0 * activations,
+        }
+    }
+
+    /// Includes `product.wgsl` with its constants, the weights and the ids.
+    fn declare(&self, kernel: &mut Kernel<'_>, node: &Node) -> Result<()> {
+        kernel.include(wgsl!("matmul/product")).size("MATRICES", self.matrices);
+        kernel.set("DEPTH", self.depth).set("OUTPUTS", self.outputs).set("X_SHARE", self.x_share);
+        kernel.set("BATCH_TOKENS", self.batch_tokens).set("MATRIX_COUNT", self.matrix_count);
+        kernel.read_or("ids", node.input(Role::Ids), 1, ("i32", "i32(index)"))?;
+        let first = ("weight", &node[Role::Weight]);
+        if let Some(second) = node.input(Role::SecondWeight) {
+            kernel.read_matrices(&[first, ("second_weight", second)])?;
+        } else {
+            kernel.read_matrices(&[first])?;
+            splice!(kernel, "fn second_weight_start(row: u32) -> u32 {{ return 0u; }}");
+            splice!(
+                kernel,
+                "fn second_weight_fetch(start: u32, run: u32) -> Packed {{ return Packed(); }}"
+            );
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn can_run(
+    node: &Node,
+    spare_bindings: usize,
+    limits: &Limits,
+    options: &Options,
+) -> bool {
+    let product = Product::of(node);
+    if product.is_tiled(limits, options) {
+        // Staging adds the rows' factors, and grouping the places of the tokens.
+        let extra_bindings = 1 + usize::from(product.has_experts);
+        return !node.has(Role::Mix) && product.rope.is_none() && spare_bindings >= extra_bindings;
+    }
+    product.rope.is_none() || vector::can_rotate(&product, limits, options)
+}
+
+impl Lowerer<'_> {
+    pub(super) fn matmul(&mut self, node: &Node) -> Result<()> {
+        let product = Product::of(node);
+        if product.is_tiled(self.limits, self.options) {
+            self.tiled_product(node, &product)
+        } else {
+            self.vector_product(node, &product)
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! From nodes to kernel launches: which kernel, with which constants, on which bytes.
+//!
+//! Memory is still virtual here. A launch names byte ranges of values, and `plan` places those.
+
+mod attention;
+mod elementwise;
+mod epilogue;
+mod index;
+mod kernel;
+mod matmul;
+mod operand;
+mod rows;
+mod split;
+mod top_k;
+mod variant;
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use kernel::Source;
+pub(crate) use variant::Tunable;
+
+use crate::dtype::{DType, Shape};
+use crate::error::Result;
+use crate::graph::ir::{Ir, Node, Op, Operand, Role, Routing, Value, ValueType};
+use crate::limits::Limits;
+use crate::options::Options;
+use crate::shader::{Module, Pipeline};
+
+/// A graph's launches, in an order in which they can run one by one.
+#[derive(Debug, Default)]
+pub(crate) struct Lowered {
+    pub launches: Vec<Launch>,
+    pub modules: Vec<Module>,
+    pub pipelines: Vec<Pipeline>,
+    /// Values that lowering added. Their node numbers go on from the graph's.
+    pub scratch: Vec<Scratch>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Launch {
+    /// The op, its shapes and the user's line.
+    pub label: String,
+    pub pipeline: usize,
+    /// One for each binding, in order.
+    pub accesses: Vec<Access>,
+    /// Workgroups never wait for each other, so any range of them can be dispatched alone.
+    pub groups: u32,
+    pub cost: Cost,
+    pub tunable: Option<Tunable>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Access {
+    pub value: Value,
+    /// Starts on a multiple of `Limits::binding_alignment`, and ends on one of 16.
+    pub bytes: Range<u64>,
+    pub writes: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Scratch {
+    pub of: ValueType,
+    /// Whether it must be zero when the run starts.
+    pub is_counter: bool,
+}
+
+/// The work of a launch: an upper bound where it depends on data.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Cost {
+    pub flops: f64,
+    pub bytes: f64,
+}
+
+struct Lowerer<'a> {
+    ir: &'a Ir,
+    limits: &'a Limits,
+    options: &'a Options,
+    lowered: Lowered,
+    modules: HashMap<Source, usize>,
+    pipelines: HashMap<(usize, Vec<u32>), usize>,
+    choices: variant::Choices,
+    preparations: matmul::Preparations,
+}
+
+pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
+    let mut lowerer = Lowerer {
+        ir,
+        limits,
+        options,
+        lowered: Lowered::default(),
+        modules: HashMap::new(),
+        pipelines: HashMap::new(),
+        choices: variant::Choices::default(),
+        preparations: matmul::Preparations::default(),
+    };
+    for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
+        lowerer.node(&with_destinations(node.clone(), id))?;
+    }
+    Ok(lowerer.lowered)
+}
+
+/// From here on a node's outputs are operands too, so that a piece of it can write a part.
+fn with_destinations(mut node: Node, id: usize) -> Node {
+    let roles = [Role::Destination, Role::SecondDestination];
+    for ((output, role), of) in (0..).zip(roles).zip(node.outputs.clone()) {
+        if !node.has(role) {
+            node.inputs.push((role, Operand::whole(Value { node: id, output }, &of)));
+        }
+    }
+    node
+}
+
+/// Whether a kernel runs this fused node in one piece.
+pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
+    let bindings = node.inputs.len() + node.outputs.len() - usize::from(node.writes_state());
+    let whole = |of| Operand::whole(Value::first(0), of);
+    let outputs = node.outputs.iter().skip(usize::from(node.writes_state())).map(whole);
+    let spare_bindings = (limits.max_bindings as usize).checked_sub(bindings);
+    let has_kernel = |spare_bindings: usize| match node.op {
+        Op::Map => true,
+        _ if node.output().dtype.is_quantized() => false,
+        Op::Matmul { .. } => matmul::can_run(node, spare_bindings, limits, options),
+        Op::TopK { routing, .. } => {
+            routing == Routing::default() && !node.has(Role::Bias) || top_k::can_route(node)
+        }
+        // Splitting the keys takes two more.
+        Op::Attention { .. } => spare_bindings >= 2,
+        _ => true,
+    };
+    spare_bindings.is_some_and(has_kernel)
+        && node.inputs.iter().all(|(_, operand)| operand::fits(operand, limits))
+        && outputs.into_iter().all(|output| operand::fits(&output, limits))
+}
+
+impl Lowerer<'_> {
+    /// Lowers a node that has its destinations.
+    fn node(&mut self, node: &Node) -> Result<()> {
+        if let Op::Concat { axis } = node.op {
+            return self.concat(node, axis);
+        }
+        if let Some((role, _)) = node.inputs.iter().find(|(_, x)| !operand::fits(x, self.limits)) {
+            return self.split(node, *role);
+        }
+        match node.op {
+            Op::Map => self.map(node),
+            Op::Gather => self.gather(node),
+            Op::Reduce(_) | Op::Norm { .. } | Op::Softmax | Op::Rope { .. } => self.row_op(node),
+            Op::TopK { k, routing } => self.top_k(node, k, routing),
+            Op::Matmul { .. } => self.matmul(node),
+            Op::Attention { .. } => self.attention(node),
+            _ => unreachable!("{} needs no kernel", node.op.name()),
+        }
+    }
+
+    fn scratch(&mut self, dtype: DType, shape: impl Into<Shape>) -> Operand {
+        self.add_scratch(ValueType { dtype, shape: shape.into() }, false)
+    }
+
+    /// Words that are zero when the run starts.
+    fn counters(&mut self, count: usize) -> Operand {
+        self.add_scratch(ValueType { dtype: DType::I32, shape: [count].into() }, true)
+    }
+
+    fn add_scratch(&mut self, of: ValueType, is_counter: bool) -> Operand {
+        let value = Value::first(self.ir.nodes.len() + self.lowered.scratch.len());
+        let operand = Operand::whole(value, &of);
+        self.lowered.scratch.push(Scratch { of, is_counter });
+        operand
+    }
+
+    fn is_iota(&self, operand: &Operand) -> bool {
+        self.ir.nodes.get(operand.value.node).is_some_and(|node| node.op == Op::Iota)
+    }
+}

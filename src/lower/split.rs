@@ -1,0 +1,226 @@
+//! Splits a node whose operand is larger than one binding.
+//!
+//! The node is halved along the axis that shrinks that operand most, and the halves are lowered
+//! like any node, so they are halved again as needed. Fusion leaves such nodes alone.
+
+use std::ops::Range;
+
+use super::Lowerer;
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::graph::expr::{Expr, Step, StepId};
+use crate::graph::func::Func;
+use crate::graph::ir::{Node, Op, Operand, Role};
+
+/// One way to halve a node: an axis of some of its operands.
+struct Cut {
+    /// The first has the extent that is halved. The others' may be multiples of it.
+    axes: Vec<(Role, usize)>,
+    /// The operand that holds positions along the axis, which the second half counts anew.
+    positions: Option<Role>,
+    join: Join,
+}
+
+/// How the results of the halves make the whole.
+#[derive(Clone, Copy)]
+enum Join {
+    /// Each writes elements of its own.
+    Apart,
+    Sum,
+    /// Each is attention over a part of the keys.
+    Softmax,
+}
+
+fn cuts(node: &Node) -> Vec<Cut> {
+    use Role::{
+        Destination, Ids, Keys, Mask, Query, Ranges, Rows, SecondDestination, Sinks, Values,
+        Weight, X,
+    };
+    let apart =
+        |axes: &[(Role, usize)]| Cut { axes: axes.to_vec(), positions: None, join: Join::Apart };
+    let indexed = |axes: &[(Role, usize)], positions, join| Cut {
+        positions: Some(positions),
+        join,
+        ..apart(axes)
+    };
+    let all_but = |left_out: Option<Role>, axis: usize| {
+        let roles =
+            node.inputs.iter().map(|(role, _)| *role).filter(|role| Some(*role) != left_out);
+        apart(&roles.map(|role| (role, axis)).collect::<Vec<_>>())
+    };
+    let rank = node.output().shape.len();
+    let mut cuts = Vec::new();
+    match node.op {
+        Op::Map if node.has(Rows) => {
+            cuts.extend([
+                all_but(Some(Destination), 0),
+                indexed(&[(Destination, 0)], Rows, Join::Apart),
+            ]);
+            cuts.extend((1..rank).map(|axis| all_but(Some(Rows), axis)));
+        }
+        Op::Map => cuts.extend((0..rank).map(|axis| all_but(None, axis))),
+        Op::Gather => {
+            cuts.extend([
+                all_but(None, 0),
+                all_but(Some(X), 1),
+                indexed(&[(X, 1)], Ids, Join::Sum),
+            ]);
+            cuts.extend((2..rank).map(|axis| all_but(Some(Ids), axis)));
+        }
+        Op::Matmul { .. } => {
+            let rows = node[Weight].shape().len() - 2;
+            cuts.push(apart(&[(Weight, rows), (Destination, rank - 1)]));
+            cuts.push(Cut { join: Join::Sum, ..apart(&[(Weight, rows + 1), (X, rank - 1)]) });
+            if node.has(Ids) {
+                cuts.extend([all_but(Some(Weight), 0), indexed(&[(Weight, 0)], Ids, Join::Sum)]);
+                let has_slots = node[X].shape()[1] > 1;
+                cuts.push(apart(
+                    &[(Ids, 1), (Destination, 1), (X, 1)][..2 + usize::from(has_slots)],
+                ));
+            } else {
+                cuts.extend(
+                    (0..rank - 1).map(|axis| all_but((axis >= rows).then_some(Weight), axis)),
+                );
+            }
+        }
+        Op::Attention { .. } => {
+            let per_query =
+                |axis| [Query, Mask, Destination, SecondDestination].map(|role| (role, axis));
+            cuts.push(apart(&[&per_query(0)[..], &[(Ranges, 0)]].concat()));
+            cuts.push(apart(&[&[(Keys, 1), (Values, 1), (Sinks, 0)], &per_query(1)[..]].concat()));
+            cuts.push(indexed(&[(Keys, 0), (Values, 0), (Mask, 2)], Ranges, Join::Softmax));
+        }
+        _ => cuts.extend((0..rank - 1).map(|axis| all_but(None, axis))),
+    }
+    for cut in &mut cuts {
+        cut.axes.retain(|(role, _)| node.has(*role));
+    }
+    let breaks_blocks = |&(role, axis): &(Role, usize)| {
+        node[role].dtype.is_quantized() && axis + 1 == node[role].shape().len()
+    };
+    cuts.retain(|cut| cut.extent(node) > 1 && !cut.axes.iter().any(breaks_blocks));
+    cuts
+}
+
+impl Cut {
+    fn extent(&self, node: &Node) -> usize {
+        let (role, axis) = self.axes[0];
+        node[role].shape()[axis]
+    }
+
+    /// The node on a range of the axis.
+    fn piece(&self, node: &Node, range: Range<usize>) -> Node {
+        let mut piece = node.clone();
+        for &(role, axis) in &self.axes {
+            let whole = &node[role];
+            let ratio = whole.shape()[axis] / self.extent(node);
+            let layout = whole.layout.slice(axis, range.start * ratio..range.end * ratio, 1);
+            piece.set_input(role, whole.with_layout(layout));
+        }
+        let like_output = if node.has(Role::Rows) { Role::Arg(0) } else { Role::Destination };
+        piece.outputs[0].shape = piece[like_output].shape().clone();
+        piece
+    }
+}
+
+/// Builds an expression of `ARGS` arguments.
+fn expression<const ARGS: usize>(build: impl FnOnce(&mut Expr, [StepId; ARGS]) -> StepId) -> Expr {
+    let mut expr = Expr::default();
+    let args = std::array::from_fn(|arg| expr.push(Step::Arg(arg as u8)));
+    build(&mut expr, args);
+    expr
+}
+
+impl Lowerer<'_> {
+    pub(super) fn split(&mut self, node: &Node, role: Role) -> Result<()> {
+        let operand = &node[role];
+        let gain = |cut: &Cut| {
+            let &(_, axis) = cut.axes.iter().find(|(has, _)| *has == role)?;
+            let extent = operand.shape()[axis];
+            Some(((extent - 1) * operand.layout.strides[axis], extent))
+        };
+        let best = cuts(node).into_iter().filter_map(|cut| Some((gain(&cut)?, cut)));
+        let Some((_, cut)) = best.max_by_key(|(gain, _)| *gain) else {
+            return Err(Error::Unsupported(format!(
+                "{} at {}: a piece of {} cannot be split further, and does not fit in a binding of {} bytes",
+                node.op.name(),
+                node.location,
+                operand.describe(),
+                self.limits.max_binding_bytes
+            )));
+        };
+
+        let extent = cut.extent(node);
+        // Multiples of 8 keep the halves aligned for wide loads.
+        let middle = if extent > 16 { (extent / 2).next_multiple_of(8) } else { extent / 2 };
+        let mut halves = [cut.piece(node, 0..middle), cut.piece(node, middle..extent)];
+        if let Some((role, positions)) =
+            cut.positions.and_then(|role| Some((role, node.input(role)?)))
+        {
+            let shifted = self.scratch(DType::I32, positions.shape());
+            // Negative positions stay negative, rather than wrap around.
+            let shift = expression(|expr, [position]| {
+                let [floor, middle] = [-1, middle as i32].map(|value| expr.push(Step::Int(value)));
+                let position = expr.apply(Func::Max, [position, floor]);
+                expr.apply(Func::Sub, [position, middle])
+            });
+            self.compute(shift, &[positions], &shifted, node)?;
+            halves[1].set_input(role, shifted);
+        }
+        match cut.join {
+            Join::Apart => halves.iter().try_for_each(|half| self.node(half)),
+            Join::Sum => {
+                let [a, b] =
+                    self.to_scratch(&mut halves, Role::Destination, &node[Role::Destination]);
+                halves.iter().try_for_each(|half| self.node(half))?;
+                let sum = expression(|expr, args| expr.apply::<2>(Func::Add, args));
+                self.compute(sum, &[&a, &b], &node[Role::Destination], node)
+            }
+            Join::Softmax => self.join_attention(node, halves),
+        }
+    }
+
+    /// Gives each half a scratch value like `like` in this role.
+    fn to_scratch(&mut self, halves: &mut [Node; 2], role: Role, like: &Operand) -> [Operand; 2] {
+        halves.each_mut().map(|half| {
+            let scratch = self.scratch(like.dtype, like.shape());
+            half.set_input(role, scratch.clone());
+            scratch
+        })
+    }
+
+    /// Weights the halves by their softmax denominators, which they report as logarithms.
+    fn join_attention(&mut self, node: &Node, mut halves: [Node; 2]) -> Result<()> {
+        let destination = &node[Role::Destination];
+        halves[1].inputs.retain(|(role, _)| *role != Role::Sinks);
+        let [a, b] = self.to_scratch(&mut halves, Role::Destination, destination);
+        let per_row = destination.with_layout(destination.layout.row_starts());
+        let [log_a, log_b] = self.to_scratch(&mut halves, Role::SecondDestination, &per_row);
+        halves.iter().try_for_each(|half| self.node(half))?;
+
+        let spread = |logs: &Operand| {
+            let mut layout = logs.layout.clone();
+            layout.shape = destination.shape().clone();
+            layout.strides.push(0);
+            logs.with_layout(layout)
+        };
+        let blend = expression(|expr, [a, b, log_a, log_b]| {
+            let shares = [(a, [log_a, log_b]), (b, [log_b, log_a])].map(|(half, logs)| {
+                let lead = expr.apply(Func::Sub, logs);
+                let share = expr.apply(Func::Sigmoid, [lead]);
+                expr.apply(Func::Mul, [half, share])
+            });
+            expr.apply(Func::Add, shares)
+        });
+        self.compute(blend, &[&a, &b, &spread(&log_a), &spread(&log_b)], destination, node)?;
+
+        let Some(log_sums) = node.input(Role::SecondDestination) else { return Ok(()) };
+        let log_of_sum = expression(|expr, logs: [StepId; 2]| {
+            let [low, high] = [Func::Min, Func::Max].map(|func| expr.apply(func, logs));
+            let lag = expr.apply(Func::Sub, [low, high]);
+            let rest = expr.apply(Func::Softplus, [lag]);
+            expr.apply(Func::Add, [high, rest])
+        });
+        self.compute(log_of_sum, &[&log_a, &log_b], log_sums, node)
+    }
+}

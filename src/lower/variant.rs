@@ -1,0 +1,73 @@
+//! Choosing among the tile and workgroup shapes that suit a problem.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Lowerer;
+
+/// The ways in which a launch could be done.
+#[derive(Clone, Debug)]
+pub(crate) struct Tunable {
+    /// The kernel and problem size: a key of `Tuning`.
+    pub key: Arc<str>,
+    /// The variants that suit the device, the most promising first.
+    pub variants: Arc<[String]>,
+}
+
+/// Each problem's choice, made once.
+#[derive(Default)]
+pub(super) struct Choices(HashMap<String, (Vec<u32>, Tunable)>);
+
+/// Every combination of one value from each list.
+pub(super) fn combinations<const N: usize>(values: [&[u32]; N]) -> impl Iterator<Item = [u32; N]> {
+    (0..values.iter().map(|list| list.len()).product()).map(move |mut index: usize| {
+        values.map(|list| {
+            let value = list[index % list.len()];
+            index /= list.len();
+            value
+        })
+    })
+}
+
+/// The variants in order of rising `penalty`, which is `None` for those that cannot run.
+pub(super) fn ranked<const N: usize>(
+    variants: impl Iterator<Item = [u32; N]>,
+    penalty: impl Fn([u32; N]) -> Option<f64>,
+) -> Vec<[u32; N]> {
+    let mut scored: Vec<_> = variants.filter_map(|v| Some((penalty(v)?, v))).collect();
+    scored.sort_by(|a, b| a.0.total_cmp(&b.0));
+    scored.into_iter().map(|(_, variant)| variant).collect()
+}
+
+/// How many doublings lie between two sizes.
+pub(super) fn distance(a: impl Into<f64>, b: impl Into<f64>) -> f64 {
+    (a.into() / b.into()).log2().abs()
+}
+
+impl Lowerer<'_> {
+    /// The tuned variant for `key` if it is among the candidates, else the first of them.
+    ///
+    /// `key` must determine the candidates. There is none to return only if there are none.
+    pub(super) fn choose<const N: usize>(
+        &mut self,
+        key: String,
+        fields: [&str; N],
+        candidates: impl FnOnce() -> Vec<[u32; N]>,
+    ) -> Option<([u32; N], Tunable)> {
+        if !self.choices.0.contains_key(&key) {
+            let candidates = candidates();
+            let spell = |variant: &[u32; N]| {
+                let settings =
+                    fields.iter().zip(variant).map(|(field, value)| format!("{field}={value}"));
+                settings.collect::<Vec<_>>().join(" ")
+            };
+            let variants: Arc<[String]> = candidates.iter().map(spell).collect();
+            let tuned = self.options.tuning.0.get(&key);
+            let index = variants.iter().position(|variant| Some(variant) == tuned).unwrap_or(0);
+            let tunable = Tunable { key: key.as_str().into(), variants };
+            self.choices.0.insert(key.clone(), (candidates.get(index)?.to_vec(), tunable));
+        }
+        let (variant, tunable) = &self.choices.0[&key];
+        Some((variant[..].try_into().ok()?, tunable.clone()))
+    }
+}

@@ -1,0 +1,153 @@
+//! Elementwise work joins the node before it: another `Map` makes a chain, any other op an
+//! epilogue. A state write is a `Map` too, so results go straight to their destination.
+
+use std::cmp::Reverse;
+
+use super::engine::{Rewrite, Rewriter};
+use crate::dtype::DType;
+use crate::graph::expr::{Expr, Step, StepId};
+use crate::graph::func::Func;
+use crate::graph::ir::{Node, NodeId, NormKind, Op, Operand, Role, Routing};
+
+/// Longer expressions save nothing more, and are slow to compile.
+const MAX_STEPS: usize = 96;
+
+pub(super) fn chain(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
+    absorb(graph, root, |producer| (producer.op == Op::Map).then_some("elementwise_chain"))
+}
+
+pub(super) fn epilogue(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
+    let consumer = graph.node(root);
+    let multiplies =
+        || consumer.expr.steps.iter().any(|step| matches!(step, Step::Apply(Func::Mul, _)));
+    absorb(graph, root, |producer| match producer.op {
+        Op::Map | Op::Concat { .. } => None,
+        Op::Matmul { .. } => Some("matmul_epilogue"),
+        Op::Norm { kind: NormKind::Rms, .. } if multiplies() => Some("rms_norm_mul"),
+        Op::Rope { norm: Some(_), .. } if consumer.has(Role::Rows) => {
+            Some("rms_norm_mul_rope_set_rows")
+        }
+        Op::Rope { .. } if consumer.has(Role::Rows) => Some("rope_set_rows"),
+        Op::TopK { routing, .. } if routing != Routing::default() => Some("topk_moe_scale"),
+        _ => Some("elementwise_epilogue"),
+    })
+}
+
+/// Fuses the root, a `Map`, with a producer for which `rule_name` gives a name.
+fn absorb(
+    graph: &Rewriter<'_>,
+    root: NodeId,
+    rule_name: impl Fn(&Node) -> Option<&'static str>,
+) -> Option<Rewrite> {
+    let consumer = graph.node(root);
+    private_producers(graph, root).into_iter().find_map(|id| {
+        let producer = graph.node(id);
+        let name = rule_name(producer)?;
+        graph.propose(name, root, &[id], compose(consumer, &[(id, producer)])?)
+    })
+}
+
+/// The nodes whose whole output is an argument of the root, a `Map`, and of nothing else.
+///
+/// The latest comes first: the other arguments are the likeliest to be ready before it starts.
+pub(super) fn private_producers(graph: &Rewriter<'_>, root: NodeId) -> Vec<NodeId> {
+    let consumer = graph.node(root);
+    let args = consumer.inputs.iter().filter(|(role, _)| consumer.op == Op::Map && is_arg(*role));
+    let producers = args.filter_map(|(_, operand)| Some(graph.producer(operand)?.0));
+    let mut ids: Vec<NodeId> = producers.filter(|&id| graph.is_read_only_by(id, root)).collect();
+    ids.sort_unstable_by_key(|&id| Reverse(id));
+    ids.dedup();
+    ids
+}
+
+fn is_arg(role: Role) -> bool {
+    matches!(role, Role::Arg(_))
+}
+
+/// The first producer's op, with an expression that goes on through the consumer's. Producer
+/// `i`'s result becomes `Result(i)`.
+pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<Node> {
+    let steps: usize = producers.iter().map(|(_, producer)| producer.expr.steps.len()).sum();
+    if steps + consumer.expr.steps.len() > MAX_STEPS {
+        return None;
+    }
+    let mut args = Arguments::default();
+    let mut expr = Expr::default();
+    let mut values: Vec<(NodeId, StepId)> = Vec::new();
+    for (index, &(id, producer)) in (0..).zip(producers) {
+        let mut value = expr.inline(&producer.expr, |expr, leaf| match *leaf {
+            Step::Arg(arg) => args.read(expr, &producer[Role::Arg(arg)]),
+            Step::Result(result) => expr.push(Step::Result(result + index)),
+            _ => unreachable!("a leaf is an argument or a result"),
+        });
+        // The store that is fused away would have rounded.
+        if let dtype @ (DType::F16 | DType::BF16) = producer.output().dtype {
+            value = expr.push(Step::Cast(dtype, value));
+        }
+        values.push((id, value));
+    }
+    let last = expr.inline(&consumer.expr, |expr, leaf| {
+        let Step::Arg(arg) = *leaf else { unreachable!("a Map has no result") };
+        let operand = &consumer[Role::Arg(arg)];
+        let is_whole = operand.value.output == 0 && operand.layout.is_contiguous();
+        match values.iter().find(|(id, _)| is_whole && *id == operand.value.node) {
+            Some(&(_, value)) => value,
+            None => args.read(expr, operand),
+        }
+    });
+    expr.steps.truncate(usize::from(last) + 1);
+
+    let (_, first) = producers[0];
+    let others = first.inputs.iter().chain(&consumer.inputs).filter(|(role, _)| !is_arg(*role));
+    let args = (0..).map(Role::Arg).zip(args.0.into_iter().map(|(operand, _)| operand));
+    let mut outputs = first.outputs.clone();
+    outputs[0].dtype = consumer.output().dtype;
+    let inputs = others.cloned().chain(args).collect();
+    Some(Node { op: first.op.clone(), inputs, expr, outputs, location: first.location })
+}
+
+/// The distinct operands of an expression under construction, with the step that reads each.
+#[derive(Default)]
+struct Arguments(Vec<(Operand, StepId)>);
+
+impl Arguments {
+    fn read(&mut self, expr: &mut Expr, operand: &Operand) -> StepId {
+        let is_same = |known: &Operand| {
+            known.value == operand.value && known.layout.same_order(&operand.layout)
+        };
+        if let Some(&(_, step)) = self.0.iter().find(|(known, _)| is_same(known)) {
+            return step;
+        }
+        let step = expr.push(Step::Arg(self.0.len() as u8));
+        self.0.push((operand.clone(), step));
+        step
+    }
+}
+
+/// An operand of a single function.
+#[derive(Clone, Copy)]
+pub(super) enum Term<'a> {
+    Result,
+    Tensor(&'a Operand),
+    Float(f32),
+}
+
+/// The operands, if the node's expression is one call of `func` that is stored as plain `F32`.
+pub(super) fn call<const ARITY: usize>(node: &Node, func: Func) -> Option<[Term<'_>; ARITY]> {
+    let Step::Apply(called, args) = node.expr.step(node.expr.last()) else { return None };
+    if *called != func || node.output().dtype != DType::F32 || node.writes_state() {
+        return None;
+    }
+    let term = |&step: &StepId| match *node.expr.step(step) {
+        Step::Result(0) => Some(Term::Result),
+        Step::Arg(arg) => Some(Term::Tensor(&node[Role::Arg(arg)])),
+        Step::Float(value) => Some(Term::Float(value.get())),
+        _ => None,
+    };
+    args.iter().map(term).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+/// Whether the node stores its op's result as it is.
+pub(super) fn is_plain(node: &Node) -> bool {
+    node.expr == Expr::result() && node.output().dtype == DType::F32 && !node.writes_state()
+}

@@ -1,0 +1,41 @@
+//! Graph-to-graph passes. Each is a pure function that keeps the nodes in program order.
+
+mod elementwise;
+mod engine;
+mod matmul;
+mod norm;
+mod routing;
+mod simplify;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use engine::{Rewriter, Rule};
+pub(crate) use simplify::simplify;
+
+use crate::graph::ir::{Ir, Node};
+
+/// Each phase is one sweep over the nodes. Patterns of plain ops come before the chains that
+/// would swallow their parts, and chains are complete before they become epilogues.
+const PHASES: [&[Rule]; 3] = [
+    &[
+        routing::softmax_before,
+        routing::biased_choice,
+        routing::softmax_after,
+        routing::normalize_after,
+        matmul::mix,
+    ],
+    &[elementwise::chain],
+    &[matmul::glu, elementwise::epilogue, norm::into_rope, norm::into_matmul, matmul::into_rope],
+];
+
+/// Fuses nodes wherever `can_run` accepts the result. Also counts the sites of each rule.
+pub(crate) fn fuse(ir: Ir, can_run: &dyn Fn(&Node) -> bool) -> (Ir, BTreeMap<&'static str, usize>) {
+    let mut rewriter = Rewriter::new(ir, can_run);
+    for rules in PHASES {
+        rewriter.sweep(rules);
+    }
+    let (ir, sites) = rewriter.finish();
+    (simplify::remove_dead(ir), sites)
+}
