@@ -54,7 +54,12 @@ fn octet_values(chunk: Chunk, octet: u32) -> mat2x4<f32> {
     let quants = octet_quants(chunk, octet);
     let line = octet_scale_and_bias(chunk, octet);
     return mat2x4(
-        vec4<f32>(unpack4xI8(quants.x)) * line.x + line.y,
-        vec4<f32>(unpack4xI8(quants.y)) * line.x + line.y,
+        vec4<f32>(signed_bytes(quants.x)) * line.x + line.y,
+        vec4<f32>(signed_bytes(quants.y)) * line.x + line.y,
     );
+}
+
+// The built-in unpack4xI8 would need 8-bit integer types.
+fn signed_bytes(word: u32) -> vec4<i32> {
+    return (vec4(bitcast<i32>(word)) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u);
 }

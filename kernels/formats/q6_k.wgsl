@@ -16,7 +16,7 @@ fn spread_q6_k(bits: u32) -> vec4<u32> {
 fn decode_q6_k(packed: Q6_K, chunk: u32) -> Chunk {
     let low = low_nibbles(packed.nibbles) | spread_q6_k(packed.top_bits.x);
     let high = high_nibbles(packed.nibbles) | spread_q6_k(packed.top_bits.y);
-    let integers = unpack4xI8(packed.scales >> (chunk % 2u * 16u)).xy;
+    let integers = signed_bytes(packed.scales >> (chunk % 2u * 16u)).xy;
     let scale = f16_in(packed.factors, chunk / 8u) * vec2<f32>(integers);
     return Chunk(low, high, scale, -32.0 * scale);
 }
