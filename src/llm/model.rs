@@ -13,6 +13,9 @@ use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 use crate::graph::Graph;
 
+/// A recurrence is unrolled into a few nodes for each token, so its steps are kept short.
+const MAX_RECURRENT_BATCH: usize = 32;
+
 /// A language model in a GGUF file. It holds no device memory, and clones share the file.
 #[derive(Clone, Debug)]
 pub struct Model {
@@ -67,7 +70,7 @@ impl Model {
         let buckets = self.buckets(options.batch, cache, false);
         if !(1..=buckets.batch).contains(&tokens) {
             return Err(Error::Invalid(format!(
-                "the batch size and the context allow steps of 1 to {} tokens, not {tokens}",
+                "the model and the options allow steps of 1 to {} tokens, not {tokens}",
                 buckets.batch
             )));
         }
@@ -78,13 +81,21 @@ impl Model {
         build(&self.file, self.architecture, cache, step)
     }
 
+    pub(super) fn is_recurrent(&self) -> bool {
+        self.findings.largest_recurrent_state > 0
+    }
+
     pub(super) fn settings(&self) -> Settings<'_> {
         Settings::new(self.file.metadata(), self.architecture.name)
     }
 
     pub(super) fn buckets(&self, batch: usize, cache: CacheShape, fine: bool) -> Buckets {
-        // An encoder's tokens see those after them, so a text cannot be cut into steps.
-        let batch = if self.is_encoder() { cache.context } else { batch.min(cache.cells()) };
+        let batch = match batch.min(cache.cells()) {
+            // An encoder's tokens see those after them, so a text cannot be cut into steps.
+            _ if self.is_encoder() => cache.context,
+            batch if self.is_recurrent() => batch.min(MAX_RECURRENT_BATCH),
+            batch => batch,
+        };
         Buckets { batch, fine, has_experts: self.findings.has_experts }
     }
 
@@ -109,7 +120,10 @@ impl Model {
     fn check_nothing_is_ignored(&self) -> Result<()> {
         let Findings { weights, folded, unread_keys, .. } = &*self.findings;
         let (settings, architecture) = (self.settings(), self.architecture.name);
-        let mut names = self.file.tensors().iter().map(|tensor| &tensor.name);
+        let drafts = self.sizes.layers..self.sizes.layers + self.sizes.draft_layers;
+        let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+        let names = self.file.tensors().iter().map(|tensor| &tensor.name);
+        let mut names = names.filter(|name| layer_of(name).is_none_or(|i| !drafts.contains(&i)));
         if let Some(name) = names.find(|&name| !weights.contains(name) && !folded.contains(name)) {
             return Err(Error::Unsupported(format!(
                 "{}: tensor {name:?} has no place in a {architecture} model with these \

@@ -19,7 +19,7 @@ const LEAST_DEFAULT_CONTEXT: usize = 256;
 pub struct Memory {
     /// The weights.
     pub weights: u64,
-    /// The KV cache.
+    /// The KV cache, and any recurrent state.
     pub cache: u64,
     /// A generous estimate for the intermediate results of the largest step.
     pub scratch: u64,
@@ -131,7 +131,9 @@ impl Placement {
         let weights = model.file().tensors().iter().filter(|t| findings.weights.contains(&t.name));
         // Planning the largest step would give the exact figure, but delay every start.
         let per_token = 4 * (findings.widest + model.sizes.width);
-        let values = buckets.batch * per_token + 2 * cache.sequences * model.vocabulary();
+        let values = buckets.batch * per_token
+            + 2 * cache.sequences * model.vocabulary()
+            + 6 * findings.largest_recurrent_state;
         let memory = Memory {
             weights: weights.map(|info| device.footprint(info)).sum(),
             cache: findings.state.iter().map(|info| device.footprint(info)).sum(),

@@ -8,7 +8,7 @@ use super::placement::Placement;
 use super::programs::Programs;
 use super::step::{Output, Slot};
 use crate::error::{Error, Result};
-use crate::runtime::{Device, Profile, Weights};
+use crate::runtime::{Device, Profile, Program, Weights};
 
 /// Which of the tokens fed should give logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,10 +103,20 @@ impl Session {
     }
 
     /// Rolls a sequence back to its first `len` tokens. With 0 it is free for a new text.
+    ///
+    /// A recurrent state cannot go back, so a model that has one reads those tokens again.
     pub fn truncate(&mut self, sequence: usize, len: usize) -> Result<()> {
-        self.tokens(sequence)?;
+        if len >= self.tokens(sequence)?.len() {
+            return Ok(());
+        }
         // No range reaches the cells after these any more, so they need no clearing.
         self.sequences[sequence].truncate(len);
+        if self.model().is_recurrent() {
+            let kept = std::mem::take(&mut self.sequences[sequence]);
+            self.run(&[Feed::new(sequence, &kept, Logits::None)], Output::Logits)?;
+            let waited = self.programs.latest().map_or(Ok(()), Program::wait);
+            waited.inspect_err(|_| self.start_afresh())?;
+        }
         Ok(())
     }
 
@@ -119,8 +129,10 @@ impl Session {
         Ok(&prompt[kept..])
     }
 
-    /// Runs the most recent step again, with the same effect, and times its dispatches.
+    /// Runs the most recent step again, and times its dispatches. That may spoil the cache, so it
+    /// empties all sequences.
     pub fn profile_last_step(&mut self) -> Result<Profile> {
+        self.sequences.iter_mut().for_each(Vec::clear);
         let nothing = || Error::Invalid("no step has run that could be profiled".to_owned());
         self.programs.latest().ok_or_else(nothing)?.profile()
     }
@@ -137,13 +149,15 @@ impl Session {
         }
         self.slots.clear();
         feeds.iter().for_each(|feed| self.append(feed));
-        if let Err(error) = self.programs.run(&self.slots, output) {
-            self.sequences.iter_mut().for_each(Vec::clear);
-            // If this fails too, the next run reports it; the first error is the cause.
-            self.programs.reset().ok();
-            return Err(error);
-        }
+        self.programs.run(&self.slots, output).inspect_err(|_| self.start_afresh())?;
         Ok(self.programs.output())
+    }
+
+    /// After a failed run, the cache could hold anything.
+    fn start_afresh(&mut self) {
+        self.sequences.iter_mut().for_each(Vec::clear);
+        // If this fails too, the next run reports it; the first error is the cause.
+        self.programs.reset().ok();
     }
 
     /// Checks that `feed` could follow `held` tokens.
@@ -175,6 +189,7 @@ impl Session {
             Slot {
                 token: token as i32,
                 position: position as i32,
+                sequence: sequence as i32,
                 cell: (first_cell + position) as i32,
                 sees: [first_cell as i32, (first_cell + seen) as i32],
                 is_wanted: logits == Logits::All || logits == Logits::Last && position + 1 == end,

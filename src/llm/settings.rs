@@ -77,43 +77,56 @@ impl<'m> Settings<'m> {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sizes {
     pub layers: usize,
+    /// Layers after those, which only draft tokens for speculative decoding.
+    pub draft_layers: usize,
     /// The length of a token's hidden vector.
     pub width: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub key_len: usize,
-    pub value_len: usize,
     pub trained_context: usize,
 }
 
 impl Sizes {
     pub fn read(settings: &Settings) -> Result<Self> {
+        let blocks = settings.count("block_count")?;
+        let draft_layers = settings.optional_count("nextn_predict_layers")?.unwrap_or(0);
+        if draft_layers >= blocks {
+            let complaint = format!("is {draft_layers}, which leaves none of the {blocks} blocks");
+            return Err(settings.error("nextn_predict_layers", complaint));
+        }
+        let trained_context = match settings.optional::<u32>("context_length")? {
+            None | Some(0) => return Err(settings.error("context_length", "is missing or 0")),
+            Some(len) => len as usize,
+        };
         let width = settings.count("embedding_length")?;
-        let heads = settings.count("attention.head_count")?;
-        let kv_heads = settings.optional_count("attention.head_count_kv")?.unwrap_or(heads);
-        if !heads.is_multiple_of(kv_heads) {
-            let complaint = format!("is {kv_heads}, which does not divide the {heads} query heads");
+        Ok(Self { layers: blocks - draft_layers, draft_layers, width, trained_context })
+    }
+}
+
+/// The extents of attention.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Heads {
+    pub count: usize,
+    pub kv_count: usize,
+    pub key_len: usize,
+    pub value_len: usize,
+}
+
+impl Heads {
+    pub fn read(settings: &Settings, width: usize) -> Result<Self> {
+        let count = settings.count("attention.head_count")?;
+        let kv_count = settings.optional_count("attention.head_count_kv")?.unwrap_or(count);
+        if !count.is_multiple_of(kv_count) {
+            let complaint = format!("is {kv_count}, which does not divide the {count} query heads");
             return Err(settings.error("attention.head_count_kv", complaint));
         }
-        let head_len = |key| match settings.optional_count(key)? {
+        let len = |key| match settings.optional_count(key)? {
             Some(len) => Ok(len),
-            None if width.is_multiple_of(heads) => Ok(width / heads),
+            None if width.is_multiple_of(count) => Ok(width / count),
             None => {
-                let complaint = format!("is {heads}, which does not divide the width {width}");
+                let complaint = format!("is {count}, which does not divide the width {width}");
                 Err(settings.error("attention.head_count", complaint))
             }
         };
-        let trained_context = settings.optional::<u32>("context_length")?.filter(|&len| len > 0);
-        Ok(Self {
-            layers: settings.count("block_count")?,
-            width,
-            heads,
-            kv_heads,
-            key_len: head_len("attention.key_length")?,
-            value_len: head_len("attention.value_length")?,
-            trained_context: trained_context
-                .ok_or_else(|| settings.error("context_length", "is missing or 0"))?
-                as usize,
-        })
+        let (key_len, value_len) = (len("attention.key_length")?, len("attention.value_length")?);
+        Ok(Self { count, kv_count, key_len, value_len })
     }
 }

@@ -10,6 +10,8 @@ pub(super) mod port {
     pub const TOKENS: &str = "tokens";
     /// `(T)`: each token's position in its sequence.
     pub const POSITIONS: &str = "positions";
+    /// `(T)`: the sequence that each token belongs to.
+    pub const SEQUENCES: &str = "sequences";
     /// `(T)`: the cache cell that each token's keys and values go to.
     pub const CELLS: &str = "cells";
     /// `(T, 2)`: the cells that each token attends to.
@@ -20,7 +22,7 @@ pub(super) mod port {
     pub const OUTPUT: &str = "output";
 }
 
-/// As a token, a cell or a row, this reads zeros and writes nothing.
+/// As a token, a sequence, a cell or a row, this reads zeros and writes nothing.
 const PADDING: i32 = -1;
 
 /// The KV cache: `sequences` regions of `context` cells, one after the other.
@@ -114,6 +116,7 @@ impl Buckets {
 pub(super) struct Slot {
     pub token: i32,
     pub position: i32,
+    pub sequence: i32,
     pub cell: i32,
     pub sees: [i32; 2],
     pub is_wanted: bool,
@@ -135,6 +138,7 @@ pub(super) fn set_inputs(
     let len = shape.tokens;
     set(port::TOKENS, &mut slots.iter().map(|slot| slot.token), len, PADDING)?;
     set(port::POSITIONS, &mut slots.iter().map(|slot| slot.position), len, 0)?;
+    set(port::SEQUENCES, &mut slots.iter().map(|slot| slot.sequence), len, PADDING)?;
     set(port::CELLS, &mut slots.iter().map(|slot| slot.cell), len, PADDING)?;
     set(port::RANGES, &mut slots.iter().flat_map(|slot| slot.sees), 2 * len, 0)?;
     if let Rows::Picked(rows) = shape.rows {

@@ -33,7 +33,7 @@ macro_rules! architectures {
 
 architectures! {
     llama llama_linear llama_factors llama_yarn mixtral qwen2 qwen3 qwen3moe granite granitemoe
-    granitemoe_shared gemma2 gemma3 phi3 phi3_long gpt2 gpt_oss
+    granitemoe_shared gemma2 gemma3 phi3 phi3_long gpt2 gpt_oss mamba2 qwen35
 }
 
 #[test]

@@ -50,6 +50,13 @@ fn what_would_be_ignored() {
 }
 
 #[test]
+fn layers_for_drafting_are_not_loaded() {
+let with_draft = Tiny::named("qwen35").tensor("blk.2.nextn.enorm.weight", &[64], 1.0, 0.0);
+assert_refused(with_draft.open(), "blk.2.nextn.enorm.weight");
+with_draft.set("block_count", 3_u32).set("nextn_predict_layers", 1_u32).open().unwrap();
+}
+
+#[test]
 fn options_that_cannot_work() {
     let model = Tiny::named("gpt2").open().unwrap();
     let open = |change: fn(&mut SessionOptions)| Session::new(&model, &cpu(), &options(change));

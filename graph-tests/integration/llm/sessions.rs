@@ -1,10 +1,14 @@
 //! Chunked prompts, rollback, several sequences, cache types and memory.
 
-use vkgraph::DType;
+use vkgraph::{DType, Device};
 use vkgraph::llm::{Feed, Logits, Placement, Session};
 
 use super::tiny::{Tiny, VOCABULARY};
 use super::{PEER_TOLERANCE, assert_close, cpu, devices, golden, options, session, tokens};
+
+fn on_each_device(names: [&str; 2]) -> impl Iterator<Item = (&str, Device)> {
+devices().into_iter().flat_map(move |device| names.map(|name| (name, device.clone())))
+}
 
 fn row(logits: &[f32], position: usize) -> &[f32] {
     &logits[position * VOCABULARY..][..VOCABULARY]
@@ -26,9 +30,9 @@ fn a_prompt_may_take_several_padded_steps() {
 
 #[test]
 fn a_shared_prefix_is_kept_and_the_rest_leaves_no_trace() {
-    let (tokens, expected) = (tokens(), golden("gemma2"));
-    for device in devices() {
-        let mut session = session("gemma2", &device, |_| ());
+    for (name, device) in on_each_device(["gemma2", "qwen35"]) {
+let (tokens, expected) = (tokens(), golden(name));
+let mut session = session(name, &device, |_| ());
         session.feed(&[&tokens[..17], &[39; 12]].concat(), Logits::None).unwrap();
         for kept in [17, 20] {
             let rest = session.reuse_prefix(0, &tokens).unwrap();
@@ -42,9 +46,9 @@ fn a_shared_prefix_is_kept_and_the_rest_leaves_no_trace() {
 
 #[test]
 fn sequences_join_and_leave_and_get_the_logits_that_they_would_alone() {
-    let (tokens, expected) = (tokens(), golden("gpt-oss"));
-    for device in devices() {
-        let mut session = session("gpt-oss", &device, |options| {
+    for (name, device) in on_each_device(["gpt-oss", "mamba2"]) {
+let (tokens, expected) = (tokens(), golden(name));
+let mut session = session(name, &device, |options| {
             (options.sequences, options.context) = (6, Some(tokens.len()));
         });
         let mut held = [0; 6];

@@ -8,7 +8,7 @@ pub(super) fn gemma2(model: Scope<'_>) -> Result<Tensor<'_>> {
     let settings = model.settings();
     let (rope, window_rope) = (model.rope(Pairing::Halves)?, model.window_rope(Pairing::Halves)?);
     let cap = settings.optional_positive("attn_logit_softcapping")?.unwrap_or(50.0);
-    let scores = scores(model, 46).soft_cap(cap);
+    let scores = scores(model, 46)?.soft_cap(cap);
     let global = SelfAttention { scores, ..SelfAttention::rotary(&rope) };
     let window = settings.optional_count("attention.sliding_window")?.or(Some(4096));
     let local = SelfAttention { rope: Some(&window_rope), window, ..global };
@@ -20,7 +20,7 @@ pub(super) fn gemma3(model: Scope<'_>) -> Result<Tensor<'_>> {
     let settings = model.settings();
     let rope = model.rope(Pairing::Halves)?;
     let window_rope = model.unscaled_window_rope(Pairing::Halves)?;
-    let scores = scores(model, 62);
+    let scores = scores(model, 62)?;
     let global = SelfAttention { scores, head_norms: true, ..SelfAttention::rotary(&rope) };
     let local = match settings.optional_count("attention.sliding_window")? {
         None => global,
@@ -31,10 +31,10 @@ pub(super) fn gemma3(model: Scope<'_>) -> Result<Tensor<'_>> {
 
 /// The 27B models scale scores by width / heads instead of the head length. GGUF does not record
 /// that, so they are known by their number of layers.
-fn scores(model: Scope<'_>, layers_of_27b: usize) -> Attention<'_> {
-    let sizes = model.sizes();
-    let len = if sizes.layers == layers_of_27b { sizes.width / sizes.heads } else { sizes.key_len };
-    Attention::new().scale((len as f32).sqrt().recip())
+fn scores(model: Scope<'_>, layers_of_27b: usize) -> Result<Attention<'_>> {
+    let (sizes, heads) = (model.sizes(), model.heads()?);
+    let len = if sizes.layers == layers_of_27b { sizes.width / heads.count } else { heads.key_len };
+    Ok(Attention::new().scale((len as f32).sqrt().recip()))
 }
 
 /// Every `period`th layer is global.

@@ -14,7 +14,7 @@ pub(super) fn gpt_oss(model: Scope<'_>) -> Result<Tensor<'_>> {
             true => SelfAttention::rotary(&rope),
             false => SelfAttention { window, ..SelfAttention::rotary(&window_rope) },
         };
-        let sinks = layer.weight("attn_sinks.weight", [model.sizes().heads])?;
+        let sinks = layer.weight("attn_sinks.weight", [model.heads()?.count])?;
         attention.scores = Attention::new().sinks(sinks);
         x = layer.keep_wanted(x + layer.attention(layer.rms_norm("attn_norm", x)?, attention)?);
         x = x + layer.experts(layer.rms_norm("post_attention_norm", x)?, clamped_swiglu)?;

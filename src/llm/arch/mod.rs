@@ -6,7 +6,9 @@ mod gpt2;
 mod gpt_oss;
 mod granite;
 mod llama;
+mod mamba2;
 mod phi3;
+mod qwen35;
 
 use super::blocks::Scope;
 use crate::error::Result;
@@ -37,8 +39,10 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     decoder("granite", granite::granite),
     decoder("granitemoe", granite::granite),
     decoder("llama", llama::llama),
+    decoder("mamba2", mamba2::mamba2),
     decoder("phi3", phi3::phi3),
     decoder("qwen2", llama::qwen2),
     decoder("qwen3", llama::qwen3),
+    decoder("qwen35", qwen35::qwen35),
     decoder("qwen3moe", llama::qwen3),
 ];

@@ -3,6 +3,7 @@
 use super::Scope;
 use crate::error::{Error, Result};
 use crate::graph::{Attention, Tensor};
+use crate::llm::settings::Heads;
 use crate::ops::Rope;
 
 /// The ways in which architectures' attention differs.
@@ -11,6 +12,8 @@ pub(in crate::llm) struct SelfAttention<'a, 'g> {
     pub rope: Option<&'a Rope>,
     /// Whether each query and key head has an RMS norm, before the rotation.
     pub head_norms: bool,
+    /// Whether the query's projection also gives a sigmoid gate on each head's result.
+    pub gated: bool,
     /// How many tokens a token sees, itself included.
     pub window: Option<usize>,
     /// The scale, the soft cap and the sinks.
@@ -26,8 +29,9 @@ impl<'a> SelfAttention<'a, '_> {
 impl<'g> Scope<'g> {
     /// From the projections to queries, keys and values up to and including the output's.
     pub fn attention(self, x: Tensor<'g>, kind: SelfAttention<'_, 'g>) -> Result<Tensor<'g>> {
-        let (builder, sizes, tokens) = (self.builder, self.sizes(), x.extent(0));
-        let [mut queries, mut keys, values] = self.queries_keys_values(x)?;
+        let (builder, heads) = (self.builder, self.heads()?);
+        let [projected, mut keys, values] = self.queries_keys_values(x, kind.gated)?;
+        let mut queries = projected.slice(2, ..heads.key_len);
         if kind.head_norms {
             queries = self.rms_norm("attn_q_norm", queries)?;
             keys = self.rms_norm("attn_k_norm", keys)?;
@@ -43,17 +47,20 @@ impl<'g> Scope<'g> {
             Some(window) => builder.ranges.maximum(builder.ranges.slice(1, 1..) - window as i32),
             None => builder.ranges,
         };
-        let mixed = queries.attention(keys, values, kind.scores.ranges(ranges));
-        let mixed = mixed.reshape([tokens, sizes.heads * sizes.value_len]);
-        self.linear("attn_output", mixed, sizes.width)
+        let mut mixed = queries.attention(keys, values, kind.scores.ranges(ranges));
+        if kind.gated {
+            mixed = mixed * projected.slice(2, heads.key_len..).sigmoid();
+        }
+        let mixed = mixed.reshape([x.extent(0), heads.count * heads.value_len]);
+        self.linear("attn_output", mixed, self.sizes().width)
     }
 
-    /// Each is `(tokens, heads, head length)`.
-    fn queries_keys_values(self, x: Tensor<'g>) -> Result<[Tensor<'g>; 3]> {
-        let sizes = self.sizes();
-        let heads = [sizes.heads, sizes.kv_heads, sizes.kv_heads];
-        let lens = [sizes.key_len, sizes.key_len, sizes.value_len];
-        let [q, k, v] = [0, 1, 2].map(|i| heads[i] * lens[i]);
+    /// Each is `(tokens, heads, head length)`. With `gated`, a query head is followed by its gate.
+    fn queries_keys_values(self, x: Tensor<'g>, gated: bool) -> Result<[Tensor<'g>; 3]> {
+        let Heads { count, kv_count, key_len, value_len } = self.heads()?;
+        let counts = [count, kv_count, kv_count];
+        let lens = [key_len + if gated { value_len } else { 0 }, key_len, value_len];
+        let [q, k, v] = [0, 1, 2].map(|i| counts[i] * lens[i]);
         self.note_width(q + k + v);
         let projected = if self.has("attn_qkv.weight") {
             self.stacked_linear("attn_qkv", x, [q, k, v])?
@@ -64,7 +71,7 @@ impl<'g> Scope<'g> {
                 self.linear("attn_v", x, v)?,
             ]
         };
-        Ok([0, 1, 2].map(|i| projected[i].reshape([x.extent(0), heads[i], lens[i]])))
+        Ok([0, 1, 2].map(|i| projected[i].reshape([x.extent(0), counts[i], lens[i]])))
     }
 
     /// Writes this step's keys or values to their cells, and returns the whole cache.

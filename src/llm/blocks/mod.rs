@@ -5,6 +5,7 @@ mod attention;
 mod dense;
 mod ends;
 mod experts;
+mod recurrent;
 mod rope;
 
 use std::cell::{Cell, RefCell};
@@ -14,7 +15,7 @@ use std::fmt::Display;
 pub(super) use attention::SelfAttention;
 pub(super) use dense::{geglu, swiglu};
 
-use super::settings::{Settings, Sizes};
+use super::settings::{Heads, Settings, Sizes};
 use super::step::{CacheShape, Rows, StepShape, port};
 use crate::dtype::{DType, Shape, TensorInfo};
 use crate::error::{Error, Result};
@@ -36,6 +37,8 @@ pub(super) struct Findings {
     /// The most values that a token has between two matrices of a layer.
     pub widest: usize,
     pub has_experts: bool,
+    /// The most values that one recurrence keeps for a sequence: 0 if there is none.
+    pub largest_recurrent_state: usize,
 }
 
 /// The graph of one step, under construction.
@@ -48,6 +51,7 @@ pub(super) struct Builder<'g> {
     step: StepShape,
     tokens: Tensor<'g>,
     positions: Tensor<'g>,
+    sequences: Tensor<'g>,
     cells: Tensor<'g>,
     ranges: Tensor<'g>,
     /// Whether the rows that nobody wants have been dropped yet.
@@ -67,6 +71,7 @@ impl<'g> Builder<'g> {
             sizes: Sizes::read(&settings)?,
             tokens: graph.input(port::TOKENS, DType::I32, [step.tokens]),
             positions: graph.input(port::POSITIONS, DType::I32, [step.tokens]),
+            sequences: graph.input(port::SEQUENCES, DType::I32, [step.tokens]),
             cells: graph.input(port::CELLS, DType::I32, [step.tokens]),
             ranges: graph.input(port::RANGES, DType::I32, [step.tokens, 2]),
             picked: Cell::new(false),
@@ -109,6 +114,10 @@ impl<'g> Scope<'g> {
         self.builder.sizes
     }
 
+    pub fn heads(self) -> Result<Heads> {
+        Heads::read(self.settings(), self.sizes().width)
+    }
+
     pub fn layers(self) -> impl Iterator<Item = Self> {
         (0..self.sizes().layers).map(move |layer| Self { layer: Some(layer), ..self })
     }
@@ -118,8 +127,8 @@ impl<'g> Scope<'g> {
         self.layer.is_some_and(|layer| (layer + 1).is_multiple_of(period))
     }
 
-    /// In the last layer, drops the tokens whose results nobody wants. Call it after attention,
-    /// which is the last place where one token has a bearing on another.
+    /// In the last layer, drops the tokens whose results nobody wants. Call it after attention or
+    /// a recurrence: the last place where one token has a bearing on another.
     pub fn keep_wanted(self, x: Tensor<'g>) -> Tensor<'g> {
         match self.builder.picked_rows() {
             Some(rows) if self.layer == Some(self.sizes().layers - 1) => {

@@ -32,7 +32,7 @@ impl Scope<'_> {
     }
 
     fn rope_len(self) -> Result<usize> {
-        let (key, head) = ("rope.dimension_count", self.sizes().key_len);
+        let (key, head) = ("rope.dimension_count", self.heads()?.key_len);
         let len = self.settings().optional_count(key)?.unwrap_or(head);
         if len > head || !len.is_multiple_of(2) {
             let complaint = format!("is {len}, but must be even and at most a head's {head}");

@@ -1,0 +1,16 @@
+//! Mamba-2: state space layers and nothing else.
+
+use crate::error::Result;
+use crate::graph::Tensor;
+use crate::llm::blocks::Scope;
+
+pub(super) fn mamba2(model: Scope<'_>) -> Result<Tensor<'_>> {
+    // Files have these, as 0.
+    model.settings().dismiss("attention.head_count");
+    model.settings().dismiss("feed_forward_length");
+    let mut x = model.token_vectors()?;
+    for layer in model.layers() {
+        x = layer.keep_wanted(x + layer.state_space(layer.rms_norm("attn_norm", x)?)?);
+    }
+    model.logits(model.rms_norm("output_norm", x)?)
+}
