@@ -5,7 +5,7 @@ use super::step::Output;
 use crate::error::{Error, Result};
 
 impl Session {
-    /// A text's embedding, of length 1. It replaces what sequence 0 held.
+    /// A text's embedding, a unit vector. It replaces what sequence 0 held.
     ///
     /// The tokens' vectors are pooled as the file says: by their mean, or by taking the first or
     /// the last. If it does not say, an encoder takes the mean and any other model the last.

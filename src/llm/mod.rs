@@ -1,6 +1,8 @@
 //! Runs GGUF language models. It is built on the crate's public API alone.
 //!
 //! A [`Model`] is a checked file, and a [`Session`] is that model on a device with a KV cache.
+//! It turns tokens into logits, from which a [`Sampler`] draws; `Session::generate` does both and
+//! streams text. A [`Placement`] says beforehand what a session will need.
 //!
 //! ```no_run
 //! use vkgraph::Device;

@@ -4,6 +4,8 @@ use std::fs;
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
 
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
 use serde_json::Value as Json;
 use tempfile::TempDir;
 
@@ -112,6 +114,43 @@ fn a_prompt_a_file_a_raw_prompt_and_a_chat_agree() {
     let (code, chat, notices) = folder.run(&format!("{run} -c 32"), &"hello\n".repeat(4));
     assert_eq!((code, chat.lines().count()), (0, 4));
     assert!(notices.contains("oldest turn is forgotten"), "{notices}");
+}
+
+#[test]
+fn a_checkpoint_is_converted_once_and_again_when_it_changes() {
+let folder = Folder::with(&Tiny::named("llama"));
+let checkpoint = folder.0.path().join("checkpoint");
+let golden: Json = serde_json::from_str(include_str!("../../golden/checkpoints.json")).unwrap();
+let case = &golden["cases"]["llama"];
+fs::create_dir(&checkpoint).unwrap();
+let tokenizer = &golden["tokenizers"][case["tokenizer"].as_str().unwrap()];
+fs::write(checkpoint.join("tokenizer.json"), tokenizer.to_string()).unwrap();
+for (name, content) in case["files"].as_object().unwrap() {
+fs::write(checkpoint.join(name), content.to_string()).unwrap();
+}
+let fill_weights_with = |byte: u8| {
+let bytes = vec![byte; 1 << 22];
+let tensors = case["shapes"].as_object().unwrap().iter().map(|(name, shape)| {
+let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
+let data = &bytes[..2 * shape.iter().product::<usize>()];
+(name, TensorView::new(Dtype::F16, shape, data).unwrap())
+});
+let file = safetensors::serialize(tensors, None).unwrap();
+fs::write(checkpoint.join("model.safetensors"), file).unwrap();
+};
+let converts = || {
+let (code, _, stderr) = folder.run("logits checkpoint --tokens 1 -o out.npy --device cpu", "");
+assert_eq!(code, 0, "{stderr}");
+(stderr.contains("converting"), read_npy(&folder.0.path().join("out.npy"))[0] == 0.0)
+};
+
+fill_weights_with(0);
+assert_eq!([converts(), converts()], [(true, true), (false, true)]);
+fill_weights_with(0x30);
+assert_eq!([converts(), converts()], [(true, false), (false, false)]);
+assert_eq!(fs::read_dir(folder.0.path().join("cache/converted")).unwrap().count(), 1);
+folder.stdout("convert checkpoint -o small --type q8_0");
+assert!(folder.stdout("inspect small").contains("Q8_0"));
 }
 
 #[test]

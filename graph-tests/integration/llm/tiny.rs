@@ -132,7 +132,8 @@ let (inner, heads, keys) = (2 * WIDTH, 8, 2 * 16);
 .in_layers("ssm_d", &[heads, 1], 1.0, 0.2)
 .weights("ssm_norm", &[2, inner / 2], 1.0, 0.2)
 .unset("attention.head_count_kv attention.key_length attention.value_length")
-.set("attention.head_count", 0_u32)
+// Published files have 0 here, but llama.cpp b9222 sizes `ssm_in` by it.
+.set("attention.head_count", heads as u32)
 .set("feed_forward_length", 0_u32)
 }
 

@@ -7,7 +7,7 @@ use crate::flags::{DeviceFlags, SessionFlags, place};
 use crate::source::Source;
 use crate::text::{Text, required};
 
-/// Prints a text's embedding, of length 1, as a JSON array
+/// Prints a text's embedding, a unit vector, as a JSON array
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]

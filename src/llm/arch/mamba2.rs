@@ -5,7 +5,7 @@ use crate::graph::Tensor;
 use crate::llm::blocks::Scope;
 
 pub(super) fn mamba2(model: Scope<'_>) -> Result<Tensor<'_>> {
-    // Files have these, as 0.
+    // Files have these, although there is no such layer.
     model.settings().dismiss("attention.head_count");
     model.settings().dismiss("feed_forward_length");
     let mut x = model.token_vectors()?;
