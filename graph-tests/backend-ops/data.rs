@@ -147,7 +147,9 @@ fn random_blocks(dtype: DType) -> &'static [Vec<u8>] {
         let block = || (0..dtype.block_bytes()).map(|_| rng.next() as u8).collect::<Vec<_>>();
         let is_typical = |values: Vec<f32>| {
             let power = values.iter().map(|x| x * x).sum::<f32>() / values.len() as f32;
-            (0.6..1.5).contains(&power)
+            // A bias that dwarfed the quants would hide mistakes in them.
+            let mean = values.iter().sum::<f32>() / values.len() as f32;
+            (0.6..1.5).contains(&power) && mean.abs() < 0.5
         };
         let blocks = std::iter::repeat_with(block);
         blocks.filter(|block| dtype.decode(block).is_ok_and(is_typical)).take(251).collect()

@@ -1,12 +1,16 @@
 //! The integration tests, as modules of one binary.
 
+mod building;
+#[cfg(feature = "cli")]
+mod cli;
+#[cfg(feature = "cli")]
+mod conformance;
 mod convert;
 mod devices;
 #[cfg(feature = "hub")]
 mod hub;
+mod llm;
+mod ops;
 mod runtime;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;
-#[cfg(feature = "cli")]
-mod cli;
-mod llm;

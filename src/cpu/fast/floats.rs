@@ -52,7 +52,6 @@ impl Job for Multiply<'_, '_, f32> {
     }
 }
 
-#[expect(clippy::needless_range_loop, reason = "these loops unroll into registers")]
 impl<F: Float> Dots<f32> for F {
     #[inline(always)]
     fn dots<S: Simd, const ROWS: usize, const INPUTS: usize>(

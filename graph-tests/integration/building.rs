@@ -1,0 +1,122 @@
+//! Building errors name the op, the shapes and the caller's line.
+
+use vkgraph::DType::{F16, F32, F64, I32, Q4_0, Q4_K};
+use vkgraph::{Attention, Error, Graph, Pairing, Rope, Weights};
+
+use crate::devices::cpu;
+
+/// Each row is the op, a part of its message, and a statement that fails. `x` is `F32 (2, 3)`.
+macro_rules! errors {
+    (|$g:ident, $x:ident, $ids:ident| $($op:literal, $part:literal, $statement:expr;)*) => {$({
+        let $g = Graph::new();
+        let ($x, $ids) = ($g.input("x", F32, [2, 3]), $g.input("ids", I32, [4]));
+        let _ = ($x, $ids, $statement);
+        check(&$g, $op, $part, stringify!($statement));
+    })*};
+}
+
+fn check(graph: &Graph, expected_op: &str, part: &str, statement: &str) {
+    let Err(Error::Graph { op, message, location, .. }) = graph.check() else {
+        panic!("{statement} gave no building error");
+    };
+    assert_eq!(op, expected_op, "{statement}: {message}");
+    assert!(message.contains(part), "{statement}: {message}");
+    // The line that it names is the row of the table that it came from.
+    let place = location.strip_prefix(file!()).unwrap_or_else(|| panic!("{statement}: {location}"));
+    let line = place.split(':').nth(1).unwrap();
+    let source =
+        include_str!("building.rs").lines().nth(line.parse::<usize>().unwrap() - 1).unwrap();
+    let squeezed = |text: &str| text.split_whitespace().collect::<String>();
+    assert!(squeezed(source).contains(&squeezed(statement)), "{statement} is not at {location}");
+}
+
+#[test]
+fn sources_and_views_are_checked() {
+    errors! { |g, x, ids|
+        "input", "(2, 0) is empty", g.input("y", F32, [2, 0]);
+        "input", "more than 8 axes", g.input("y", F32, [1; 9]);
+        "input", "too many elements", g.input("y", F32, [usize::MAX, 2]);
+        "input", "F64", g.input("y", F64, [2]);
+        "input", "declared before as \"x\" F32 (2, 3)", g.input("x", F16, [2, 3]);
+        "state", "Q4_0 (2, 33) are not whole blocks of 32", g.state("s", Q4_0, [2, 33]);
+        "constant", "2 values for (3)", g.constant(&[1, 2], [3]);
+        "arange", "does not fit in I32", g.arange(1 << 31);
+        "output", "already an output named \"y\"", [g.output("y", x), g.output("y", x)];
+        "output", "cast Q4_0", g.output("y", g.input("q", Q4_0, [32]));
+        "reshape", "(2, 3) as (4, 2)", x.reshape([4, 2]);
+        "permute", "[1, 1] is not an order of the axes of (2, 3)", x.permute([1, 1]);
+        "transpose", "(2, 3) has no axis -3", x.transpose(0, -3);
+        "transpose", "must keep its rows whole", g.input("q", Q4_0, [32, 32]).transpose(0, 1);
+        "slice", "1..4 is empty or outside axis 1 of (2, 3)", x.slice(1, 1..4);
+        "slice", "the step is 0", x.slice_by(1, .., 0);
+        "broadcast_to", "(2, 3) to (3, 3)", x.broadcast_to([3, 3]);
+        "unsqueeze", "no axis 3", x.unsqueeze(3);
+        "concat", "F32 (2, 3) and F32 (3, 2) along axis 0", g.concat(&[x, x.transpose(0, 1)], 0);
+        "concat", "nothing to join", g.concat(&[], 0);
+    }
+}
+
+#[test]
+fn ops_are_checked() {
+    let other = Graph::new();
+    let rope = Rope::new(Pairing::Halves, 8, 1e4);
+    errors! { |g, x, ids|
+        "add", "(2, 3) and (4) do not broadcast", x + ids;
+        "maximum", "(2, 3) and (4) do not broadcast", x.clamp(ids, 1);
+        "concat", "another graph", g.concat(&[x, other.full([2, 3], 1.0)], 0);
+        "cast", "F32 (2, 3) to Q4_0", x.cast(Q4_0);
+        "get_rows", "the ids must be I32, not F32 (2, 3)", x.get_rows(x);
+        "take_along_rows", "(2, 3) and the ids (4)", x.take_along_rows(ids);
+        "assign", "only state", x.assign(x);
+        "assign", "(2, 3) to (3, 2)", g.state("s", F32, [3, 2]).assign(x);
+        "assign", "broadcast view", g.state("s", F32, [3]).broadcast_to([2, 3]).assign(x);
+        "assign", "not Q4_K", g.state("s", Q4_K, [256]).assign(g.full([1], 0.0));
+        "set_rows", "(2, 3) to (4, 3)", g.state("s", F32, [9, 3]).set_rows(ids, x);
+        "sum", "(2, 3) has no axis 2", x.sum(2);
+        "softmax", "not I32 (4)", ids.softmax();
+        "rms_norm", "eps is -1", x.rms_norm(-1.0);
+        "layer_norm", "eps is NaN", x.layer_norm(f32::NAN);
+        "top_k", "cannot take 4 of (2, 3)", x.top_k(4);
+        "rope", "(2, 3) and the positions (4)", x.rope(ids, &rope);
+        "rope", "(4, 1, 6) do not hold 4 pairs", g.full([4, 1, 6], 0.0).rope(ids, &rope);
+        "linear", "(2, 3) and of the matrix (3, 2)", x.linear(x.transpose(0, 1));
+        "linear", "(2, 1, 3) and (4, 5, 3)", x.unsqueeze(1).linear(g.full([4, 5, 3], 0.0));
+        "matmul", "(2, 3) by (2, 3)", x.matmul(x);
+        "expert_linear", "3 axes, not the shape (2, 3)", x.expert_linear(x, ids);
+        "attention", "3 axes, not the shape (2, 3)", x.attention(x, x, Attention::new());
+    }
+}
+
+#[test]
+fn attention_is_checked() {
+    fn attend<'g>(g: &'g Graph, heads: usize, options: Attention<'g>) -> String {
+        let cache = g.full([7, 2, 8], 0.0);
+        let _ = g.full([5, heads, 8], 0.0).attention(cache, cache, options);
+        g.check().unwrap_err().to_string()
+    }
+
+    type Options = for<'g> fn(&'g Graph) -> Attention<'g>;
+    let wrong: [(usize, Options, &str); 6] = [
+        (3, |_| Attention::new(), "queries (5, 3, 8), keys (7, 2, 8)"),
+        (4, |_| Attention::new().scale(f32::INFINITY), "the scale is inf"),
+        (4, |_| Attention::new().soft_cap(0.0), "the soft cap is 0"),
+        (4, |g| Attention::new().ranges(g.arange(5)), "the ranges are (5)"),
+        (4, |g| Attention::new().mask(g.full([5, 7], 0.0)), "cannot broadcast (5, 7) to (5, 4, 7)"),
+        (4, |g| Attention::new().sinks(g.full([2], 0.0)), "cannot broadcast (2) to (4)"),
+    ];
+    for (heads, options, part) in wrong {
+        let g = Graph::new();
+        let error = attend(&g, heads, options(&g));
+        assert!(error.starts_with(&format!("attention: {part}")), "{error}");
+    }
+}
+
+#[test]
+fn compile_returns_the_first_error() {
+    let g = Graph::new();
+    let (wrong, line) = (g.input("x", F32, [2, 3]).reshape([7]), line!());
+    g.output("y", wrong.linear(wrong).softmax().slice(5, 9..).top_k(9).1.mean(3));
+    let error = cpu().compile(&g, &Weights::default()).err().unwrap().to_string();
+    let start = format!("reshape: cannot view (2, 3) as (7) (at {}:{line}:", file!());
+    assert!(error.starts_with(&start), "{error}");
+}
