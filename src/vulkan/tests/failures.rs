@@ -137,8 +137,10 @@ fn a_dropped_barrier_is_reported() {
     let rig = Rig::new();
     let (mut plan, input, expected) = chain(64, 2);
     assert_eq!(rig.run(&plan, &input).unwrap(), expected);
+    plan.verify(&rig.limits).unwrap();
 
     plan.dispatches[1].barrier = false;
+    assert!(plan.verify(&rig.limits).unwrap_err().to_string().contains("a barrier is missing"));
     if is_strict() {
         let error = rig.run(&plan, &input).unwrap_err().to_string();
         assert!(error.contains("SYNC-HAZARD-READ-AFTER-WRITE"), "{error}");
