@@ -234,7 +234,7 @@ def contents(file: Path) -> Json:
         if isinstance(value, list):
             text = "\n".join(item if isinstance(item, str) else str(int(item)) for item in value)
             keys[key] = digest(np.frombuffer(text.encode(), np.uint8))
-    words = []
+    words: list[NDArray[Any]] = []
     for tensor in sorted(reader.tensors, key=lambda tensor: tensor.name):
         # The lowest bits of rope factors depend on the maths library.
         bits = np.asarray(tensor.data).view(np.uint32).ravel() >> 8
