@@ -35,6 +35,6 @@ pub use ops::Rope;
 pub use options::{Options, Precision, Tuning};
 pub use plan::Plan;
 pub use runtime::{
-    Cache, Canceller, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions, DispatchTime,
-    Profile, Program, State, Weights,
+    Cache, Canceller, Contest, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions,
+    DispatchTime, Profile, Program, State, Weights,
 };

@@ -203,7 +203,8 @@ fn run(group: u32) {
                     dots = coopMultiplyAdd(queries[k], fragment, dots);
                 }
                 let corner = &patches[patch_start() + n * (SIDE / 4u)];
-                coopStoreT(dots, corner, pitch);
+                let fragment = dots;
+                coopStoreT(fragment, corner, pitch);
             }
             subgroupBarrier();
             let row_largest = read_scores(base, span.y);
@@ -234,8 +235,9 @@ fn run(group: u32) {
     let factor = conclude(row, shift, row_sum(total), is_live && row_lane() == 0u);
     @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
         let corner = &patches[patch_start()];
+        let fragment = sums[n];
         subgroupBarrier();
-        coopStoreT(sums[n], corner, pitch);
+        coopStoreT(fragment, corner, pitch);
         subgroupBarrier();
         for (var quad = row_lane(); is_live && quad < SIDE / 4u; quad += ROW_LANES) {
             emit_quad(row, n * SIDE + quad * 4u, patches[patch_row() + quad] * factor);

@@ -104,7 +104,8 @@ fn multiply_tile(first_step: u32, end_step: u32) {
     @unroll for (var i = 0u; i < TOKEN_FRAGMENTS * ROW_FRAGMENTS / MATRICES; i++) {
         @unroll for (var which = 0u; which < MATRICES; which++) {
             let corner = &tiles[subgroup * PATCH_SIZE + which * SIDE * PATCH_PITCH];
-            coopStoreT(sums[i * MATRICES + which], corner, pitch);
+            let fragment = sums[i * MATRICES + which];
+            coopStoreT(fragment, corner, pitch);
         }
         subgroupBarrier();
         emit_patch(fragment_place(i * MATRICES / ROW_FRAGMENTS), fragment_row(i * MATRICES % ROW_FRAGMENTS));

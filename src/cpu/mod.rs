@@ -137,7 +137,9 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
             rows::top_k(&x(), *k, typed(values), typed(positions))
         }
         (Op::Rope { pairing, norm: None }, [out]) => rows::rope(call, *pairing, typed(out)),
-        (Op::Matmul { norm: None, rope: None }, [out]) => matmul::matmul(call, precision, typed(out)),
+        (Op::Matmul { norm: None, rope: None }, [out]) => {
+            matmul::matmul(call, precision, typed(out))
+        }
         (Op::Attention { scale, soft_cap, .. }, [out, log_sums @ ..]) => {
             let attention = attention::Attention::new(call, precision, *scale, *soft_cap);
             attention.run(typed(out), log_sums.first_mut().map(|sums| typed(sums)))

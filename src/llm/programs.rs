@@ -3,7 +3,7 @@
 use super::placement::Placement;
 use super::step::{Output, Slot, StepShape, port, set_inputs};
 use crate::error::Result;
-use crate::runtime::{Program, State, Weights};
+use crate::runtime::{Contest, Program, State, Weights};
 
 /// Each program keeps buffers of its own, so the least recently used one makes way.
 const MAX_PROGRAMS: usize = 16;
@@ -14,6 +14,7 @@ pub(super) struct Programs {
     state: State,
     /// The most recently used one last.
     compiled: Vec<(StepShape, Program)>,
+    latest_slots: Vec<Slot>,
     input: Vec<i32>,
     /// It only grows, so that a step allocates and clears nothing.
     output: Vec<f32>,
@@ -23,8 +24,8 @@ pub(super) struct Programs {
 impl Programs {
     pub fn new(placement: Placement, weights: Weights) -> Result<Self> {
         let state = placement.device.state(&placement.state)?;
-        let (compiled, input, output) = Default::default();
-        Ok(Self { placement, weights, state, compiled, input, output, output_len: 0 })
+        let (compiled, latest_slots, input, output) = Default::default();
+        Ok(Self { placement, weights, state, compiled, latest_slots, input, output, output_len: 0 })
     }
 
     /// Runs as many steps as `slots` fill. A step with no wanted token is not waited for.
@@ -59,6 +60,18 @@ impl Programs {
         self.compiled.last_mut().map(|(_, program)| program)
     }
 
+    /// Tries kernel variants on the most recent step, if there was one.
+    pub fn tune_latest(&self, variants: usize) -> Option<Result<Vec<Contest>>> {
+        let Self { placement, weights, state, latest_slots, .. } = self;
+        let shape = self.compiled.last()?.0;
+        Some(placement.device.tune(variants, |device| {
+            let graph = placement.model.build(placement.cache, shape)?.0;
+            let mut program = device.compile_with(&graph, &[weights], state)?;
+            set_inputs(&mut program, &shape, latest_slots, &mut Vec::new())?;
+            Ok(program)
+        }))
+    }
+
     /// Makes the cache usable again after a failed run.
     pub fn reset(&mut self) -> Result<()> {
         self.compiled.clear();
@@ -84,6 +97,7 @@ impl Programs {
         };
         set_inputs(&mut program, &shape, step, &mut self.input)?;
         self.compiled.push((shape, program));
+        step.clone_into(&mut self.latest_slots);
         Ok(shape)
     }
 }

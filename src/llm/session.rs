@@ -8,7 +8,7 @@ use super::placement::Placement;
 use super::programs::Programs;
 use super::step::{Output, Slot};
 use crate::error::{Error, Result};
-use crate::runtime::{Device, Profile, Program, Weights};
+use crate::runtime::{Contest, Device, Profile, Program, Weights};
 
 /// Which of the tokens fed should give logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,6 +135,14 @@ impl Session {
         self.sequences.iter_mut().for_each(Vec::clear);
         let nothing = || Error::Invalid("no step has run that could be profiled".to_owned());
         self.programs.latest().ok_or_else(nothing)?.profile()
+    }
+
+    /// Runs the most recent step again with up to `variants` choices for each kernel: see
+    /// [`Device::tune`]. It empties all sequences too.
+    pub fn tune_last_step(&mut self, variants: usize) -> Result<Vec<Contest>> {
+        self.sequences.iter_mut().for_each(Vec::clear);
+        let nothing = || Error::Invalid("no step has run that could be tuned".to_owned());
+        self.programs.tune_latest(variants).ok_or_else(nothing)?
     }
 
     pub(super) fn run(&mut self, feeds: &[Feed<'_>], output: Output) -> Result<&[f32]> {

@@ -121,7 +121,6 @@ pub(super) enum Combine {
 
 pub(super) struct Kernel<'a> {
     pub lowerer: &'a Lowerer<'a>,
-    pub threads: u32,
     pub draft: Draft,
 }
 
@@ -158,7 +157,7 @@ impl<'a> Kernel<'a> {
             cost: Cost::default(),
             tunable: None,
         };
-        let mut kernel = Self { lowerer, threads, draft };
+        let mut kernel = Self { lowerer, draft };
         kernel.include(file).include(wgsl!("common/entry")).include(wgsl!("common/math"));
         kernel.include(match lowerer.limits.subgroup_size {
             Some(_) => wgsl!("common/with_subgroups"),

@@ -12,6 +12,8 @@ pub(crate) struct Tunable {
     pub key: Arc<str>,
     /// The variants that suit the device, the most promising first.
     pub variants: Arc<[String]>,
+    /// Whether the launch only finishes the work of an earlier one, for some variants.
+    pub is_follow_up: bool,
 }
 
 /// Each problem's choice, made once.
@@ -64,7 +66,7 @@ impl Lowerer<'_> {
             let variants: Arc<[String]> = candidates.iter().map(spell).collect();
             let tuned = self.options.tuning.0.get(&key);
             let index = variants.iter().position(|variant| Some(variant) == tuned).unwrap_or(0);
-            let tunable = Tunable { key: key.as_str().into(), variants };
+            let tunable = Tunable { key: key.as_str().into(), variants, is_follow_up: false };
             self.choices.0.insert(key.clone(), (candidates.get(index)?.to_vec(), tunable));
         }
         let (variant, tunable) = &self.choices.0[&key];

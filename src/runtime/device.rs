@@ -1,11 +1,12 @@
 //! Finding and opening devices.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::backend::Backend;
 use super::info::{DeviceId, DeviceInfo, DeviceOptions};
-use super::{cpu, vulkan};
+use super::{cpu, tune, vulkan};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
@@ -39,6 +40,7 @@ struct Opened {
     backend: Box<dyn Backend>,
     info: DeviceInfo,
     fallback_reason: Option<String>,
+    cache_folder: Option<PathBuf>,
 }
 
 impl Device {
@@ -119,6 +121,10 @@ impl Device {
         self.backend().footprint(info)
     }
 
+    pub(super) fn cache_folder(&self) -> Option<&Path> {
+        self.opened.cache_folder.as_deref()
+    }
+
     pub(super) fn backend(&self) -> &dyn Backend {
         &*self.opened.backend
     }
@@ -139,17 +145,25 @@ impl Device {
     fn gpu(adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
         let info = vulkan::info(&adapter);
         let backend = Box::new(vulkan::Gpu::open(adapter, options)?);
-        Ok(Self::new(Opened { backend, info, fallback_reason: None }))
+        Ok(Self::new(Opened {
+            backend,
+            info,
+            fallback_reason: None,
+            cache_folder: options.cache.folder(),
+        }))
     }
 
     fn cpu(fallback_reason: Option<String>) -> Self {
         let backend = Box::new(cpu::Cpu::default());
-        Self::new(Opened { backend, info: cpu::info(), fallback_reason })
+        Self::new(Opened { backend, info: cpu::info(), fallback_reason, cache_folder: None })
     }
 
     fn new(opened: Opened) -> Self {
         let limits = Arc::new(opened.info.limits.clone());
-        Self { opened: Arc::new(opened), limits, options: Arc::default() }
+        let tuning =
+            opened.cache_folder.as_ref().map(|folder| tune::stored_tuning(folder, &opened.info));
+        let options = Options { tuning: tuning.unwrap_or_default(), ..Options::default() };
+        Self { opened: Arc::new(opened), limits, options: Arc::new(options) }
     }
 }
 

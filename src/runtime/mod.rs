@@ -10,6 +10,7 @@ mod info;
 mod profile;
 mod program;
 mod state;
+mod tune;
 mod vulkan;
 mod weights;
 
@@ -18,4 +19,5 @@ pub use info::{Cache, DeviceId, DeviceInfo, DeviceKind, DeviceOptions};
 pub use profile::{DispatchTime, Profile};
 pub use program::{Canceller, Program};
 pub use state::State;
+pub use tune::Contest;
 pub use weights::Weights;

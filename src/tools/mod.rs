@@ -7,3 +7,4 @@ pub mod logits;
 pub mod perplexity;
 pub mod profile;
 pub mod terminal;
+pub mod tune;

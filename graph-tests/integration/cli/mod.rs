@@ -83,7 +83,8 @@ fn perplexity_follows_from_the_logits_of_a_chunks_second_half() {
 
 #[test]
 fn embed_gives_llama_cpps_vector() {
-    let vector = Folder::with(&Tiny::named("bert")).json("embed model -p t+h+e+3+q+u+i+c+k --device cpu");
+    let vector =
+        Folder::with(&Tiny::named("bert")).json("embed model -p t+h+e+3+q+u+i+c+k --device cpu");
     assert_close(&serde_json::from_value::<Vec<f32>>(vector).unwrap(), &golden("bert"), 5e-4, "it");
 }
 
@@ -91,7 +92,9 @@ fn embed_gives_llama_cpps_vector() {
 fn tokenize_takes_exactly_the_bytes_given() {
     let folder = Folder::with(&Tiny::named("llama"));
     assert_eq!(folder.stdout("tokenize model -p ab</s>"), "[1,3,4,5,2]\n");
-    assert!(!folder.json("tokenize model -p </s> --no-special").as_array().unwrap().contains(&2.into()));
+    assert!(
+        !folder.json("tokenize model -p </s> --no-special").as_array().unwrap().contains(&2.into())
+    );
     fs::write(folder.0.path().join("text"), "a b ").unwrap();
     assert_eq!(folder.stdout("tokenize model -f text --no-special"), "[3,4,3,5,3]\n");
 }
@@ -118,45 +121,47 @@ fn a_prompt_a_file_a_raw_prompt_and_a_chat_agree() {
 
 #[test]
 fn a_checkpoint_is_converted_once_and_again_when_it_changes() {
-let folder = Folder::with(&Tiny::named("llama"));
-let checkpoint = folder.0.path().join("checkpoint");
-let golden: Json = serde_json::from_str(include_str!("../../golden/checkpoints.json")).unwrap();
-let case = &golden["cases"]["llama"];
-fs::create_dir(&checkpoint).unwrap();
-let tokenizer = &golden["tokenizers"][case["tokenizer"].as_str().unwrap()];
-fs::write(checkpoint.join("tokenizer.json"), tokenizer.to_string()).unwrap();
-for (name, content) in case["files"].as_object().unwrap() {
-fs::write(checkpoint.join(name), content.to_string()).unwrap();
-}
-let fill_weights_with = |byte: u8| {
-let bytes = vec![byte; 1 << 22];
-let tensors = case["shapes"].as_object().unwrap().iter().map(|(name, shape)| {
-let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
-let data = &bytes[..2 * shape.iter().product::<usize>()];
-(name, TensorView::new(Dtype::F16, shape, data).unwrap())
-});
-let file = safetensors::serialize(tensors, None).unwrap();
-fs::write(checkpoint.join("model.safetensors"), file).unwrap();
-};
-let converts = || {
-let (code, _, stderr) = folder.run("logits checkpoint --tokens 1 -o out.npy --device cpu", "");
-assert_eq!(code, 0, "{stderr}");
-(stderr.contains("converting"), read_npy(&folder.0.path().join("out.npy"))[0] == 0.0)
-};
+    let folder = Folder::with(&Tiny::named("llama"));
+    let checkpoint = folder.0.path().join("checkpoint");
+    let golden: Json = serde_json::from_str(include_str!("../../golden/checkpoints.json")).unwrap();
+    let case = &golden["cases"]["llama"];
+    fs::create_dir(&checkpoint).unwrap();
+    let tokenizer = &golden["tokenizers"][case["tokenizer"].as_str().unwrap()];
+    fs::write(checkpoint.join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    for (name, content) in case["files"].as_object().unwrap() {
+        fs::write(checkpoint.join(name), content.to_string()).unwrap();
+    }
+    let fill_weights_with = |byte: u8| {
+        let bytes = vec![byte; 1 << 22];
+        let tensors = case["shapes"].as_object().unwrap().iter().map(|(name, shape)| {
+            let shape: Vec<usize> = serde_json::from_value(shape.clone()).unwrap();
+            let data = &bytes[..2 * shape.iter().product::<usize>()];
+            (name, TensorView::new(Dtype::F16, shape, data).unwrap())
+        });
+        let file = safetensors::serialize(tensors, None).unwrap();
+        fs::write(checkpoint.join("model.safetensors"), file).unwrap();
+    };
+    let converts = || {
+        let (code, _, stderr) =
+            folder.run("logits checkpoint --tokens 1 -o out.npy --device cpu", "");
+        assert_eq!(code, 0, "{stderr}");
+        (stderr.contains("converting"), read_npy(&folder.0.path().join("out.npy"))[0] == 0.0)
+    };
 
-fill_weights_with(0);
-assert_eq!([converts(), converts()], [(true, true), (false, true)]);
-fill_weights_with(0x30);
-assert_eq!([converts(), converts()], [(true, false), (false, false)]);
-assert_eq!(fs::read_dir(folder.0.path().join("cache/converted")).unwrap().count(), 1);
-folder.stdout("convert checkpoint -o small --type q8_0");
-assert!(folder.stdout("inspect small").contains("Q8_0"));
+    fill_weights_with(0);
+    assert_eq!([converts(), converts()], [(true, true), (false, true)]);
+    fill_weights_with(0x30);
+    assert_eq!([converts(), converts()], [(true, false), (false, false)]);
+    assert_eq!(fs::read_dir(folder.0.path().join("cache/converted")).unwrap().count(), 1);
+    folder.stdout("convert checkpoint -o small --type q8_0");
+    assert!(folder.stdout("inspect small").contains("Q8_0"));
 }
 
 #[test]
 fn bench_runs_each_test_at_each_depth() {
     let folder = Folder::with(&Tiny::named("qwen3moe"));
-    let results = folder.json("bench model -p 0,9 -n 2 --pg 3,2 -d 0,5 -s 2 -r 2 -o json --device cpu");
+    let results =
+        folder.json("bench model -p 0,9 -n 2 --pg 3,2 -d 0,5 -s 2 -r 2 -o json --device cpu");
     let mut tests = Vec::new();
     for result in results.as_array().unwrap() {
         tests.push(["n_prompt", "n_gen", "n_depth"].map(|key| result[key].as_u64().unwrap()));

@@ -39,13 +39,15 @@ fn each_ending_is_reached() {
     assert_eq!(greedy(&mut session, &prompt, |options| options.max_tokens = Some(0)).0, "");
 
     let stop = &text[3..5];
-    let (before, _, ending) = greedy(&mut session, &prompt, |options| options.stop = vec![stop.into()]);
+    let (before, _, ending) =
+        greedy(&mut session, &prompt, |options| options.stop = vec![stop.into()]);
     assert_eq!((&before[..], ending), (&text[..text.find(stop).unwrap()], Ending::StopString));
     // What was held back as the start of a stop string is not lost at the end.
     let unmet = format!("{}!", &text[5..]);
     assert_eq!(greedy(&mut session, &prompt, |options| options.stop = vec![unmet]).0, text);
 
-    let mut cramped = session.reconfigure(&options(|o| o.context = Some(prompt.len() + 2))).unwrap();
+    let mut cramped =
+        session.reconfigure(&options(|o| o.context = Some(prompt.len() + 2))).unwrap();
     let (_, cut, ending) = greedy(&mut cramped, &prompt, |_| ());
     assert_eq!((&cut[..], ending), (&generated[..3], Ending::ContextFull));
 

@@ -24,7 +24,10 @@ pub fn tokens() -> Vec<u32> {
 }
 
 pub fn golden(name: &str) -> Vec<f32> {
-    read_npy(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("graph-tests/golden/logits/{name}.npy")))
+    read_npy(
+        &Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join(format!("graph-tests/golden/logits/{name}.npy")),
+    )
 }
 
 pub fn read_npy(path: &Path) -> Vec<f32> {

@@ -21,7 +21,11 @@ fn files_that_contradict_themselves() {
         ("block_count", 3, "\"blk.2.attn_norm.weight\" is missing"),
         ("block_count", 1, "\"blk.1.attn_norm.weight\" has no place"),
         ("block_count", u32::MAX, "block_count\" is 4294967295: too large"),
-        ("embedding_length", 32, "has the shape (40, 64), but the hyperparameters call for (40, 32)"),
+        (
+            "embedding_length",
+            32,
+            "has the shape (40, 64), but the hyperparameters call for (40, 32)",
+        ),
         ("feed_forward_length", 64, "blk.0.ffn_gate.weight"),
         ("attention.head_count", 0, "head_count\" is missing or 0"),
         ("attention.head_count_kv", 3, "does not divide"),
@@ -51,9 +55,9 @@ fn what_would_be_ignored() {
 
 #[test]
 fn layers_for_drafting_are_not_loaded() {
-let with_draft = Tiny::named("qwen35").tensor("blk.2.nextn.enorm.weight", &[64], 1.0, 0.0);
-assert_refused(with_draft.open(), "blk.2.nextn.enorm.weight");
-with_draft.set("block_count", 3_u32).set("nextn_predict_layers", 1_u32).open().unwrap();
+    let with_draft = Tiny::named("qwen35").tensor("blk.2.nextn.enorm.weight", &[64], 1.0, 0.0);
+    assert_refused(with_draft.open(), "blk.2.nextn.enorm.weight");
+    with_draft.set("block_count", 3_u32).set("nextn_predict_layers", 1_u32).open().unwrap();
 }
 
 #[test]

@@ -1,13 +1,13 @@
 //! Chunked prompts, rollback, several sequences, cache types and memory.
 
-use vkgraph::{DType, Device};
 use vkgraph::llm::{Feed, Logits, Placement, Session};
+use vkgraph::{DType, Device};
 
 use super::tiny::{Tiny, VOCABULARY};
 use super::{PEER_TOLERANCE, assert_close, cpu, devices, golden, options, session, tokens};
 
 fn on_each_device(names: [&str; 2]) -> impl Iterator<Item = (&str, Device)> {
-devices().into_iter().flat_map(move |device| names.map(|name| (name, device.clone())))
+    devices().into_iter().flat_map(move |device| names.map(|name| (name, device.clone())))
 }
 
 fn row(logits: &[f32], position: usize) -> &[f32] {
@@ -31,8 +31,8 @@ fn a_prompt_may_take_several_padded_steps() {
 #[test]
 fn a_shared_prefix_is_kept_and_the_rest_leaves_no_trace() {
     for (name, device) in on_each_device(["gemma2", "qwen35"]) {
-let (tokens, expected) = (tokens(), golden(name));
-let mut session = session(name, &device, |_| ());
+        let (tokens, expected) = (tokens(), golden(name));
+        let mut session = session(name, &device, |_| ());
         session.feed(&[&tokens[..17], &[39; 12]].concat(), Logits::None).unwrap();
         for kept in [17, 20] {
             let rest = session.reuse_prefix(0, &tokens).unwrap();
@@ -47,12 +47,13 @@ let mut session = session(name, &device, |_| ());
 #[test]
 fn sequences_join_and_leave_and_get_the_logits_that_they_would_alone() {
     for (name, device) in on_each_device(["gpt-oss", "mamba2"]) {
-let (tokens, expected) = (tokens(), golden(name));
-let mut session = session(name, &device, |options| {
+        let (tokens, expected) = (tokens(), golden(name));
+        let mut session = session(name, &device, |options| {
             (options.sequences, options.context) = (6, Some(tokens.len()));
         });
         let mut held = [0; 6];
-        let steps = [[9, 0, 3, 0, 0, 0], [1, 4, 1, 2, 1, 0], [11, 1, 0, 1, 1, 2], [2, 1, 1, 1, 1, 1]];
+        let steps =
+            [[9, 0, 3, 0, 0, 0], [1, 4, 1, 2, 1, 0], [11, 1, 0, 1, 1, 2], [2, 1, 1, 1, 1, 1]];
         for lens in steps {
             if held[0] == tokens.len() {
                 session.truncate(0, 0).unwrap();

@@ -34,22 +34,24 @@ impl Tiny {
             "llama-factors" => llama().dense().tensor("rope_freqs.weight", &[8], 4.0, 1.5),
             "llama-yarn" => llama().dense().scaled("yarn"),
             "mixtral" => llama().experts().head(),
-            "qwen2" => Self::new("qwen2", 2, 2, 16).decoder().dense().biases("attn_q attn_k attn_v"),
+            "qwen2" => {
+                Self::new("qwen2", 2, 2, 16).decoder().dense().biases("attn_q attn_k attn_v")
+            }
             "qwen3" => Self::new("qwen3", 2, 2, 32).decoder().head_norms().dense(),
             "qwen3moe" => Self::new("qwen3moe", 2, 1, 32).decoder().head_norms().experts().head(),
             "granite" => Self::granite("granite").dense(),
             "granitemoe" => Self::granite("granitemoe").experts(),
             "granitemoe-shared" => Self::granite("granitemoe").experts().shared_expert(),
             "gemma2" => Self::gemma("gemma2", 2).set("attn_logit_softcapping", 1.5_f32),
-            
-"gemma3" => Self::gemma("gemma3", 7).head_norms().scaled("linear"),
+
+            "gemma3" => Self::gemma("gemma3", 7).head_norms().scaled("linear"),
             "phi3" => Self::phi3(CONTEXT),
             "phi3-long" => Self::phi3(32),
             "gpt2" => Self::gpt2(),
             "gpt-oss" => Self::gpt_oss(),
             "mamba2" => Self::mamba2(),
-"qwen35" => Self::qwen35(),
-"bert" => Self::bert(),
+            "qwen35" => Self::qwen35(),
+            "bert" => Self::bert(),
             _ => panic!("there is no tiny model {name}"),
         };
         if name == "bert" { tiny.word_pieces() } else { tiny.letters() }
@@ -121,53 +123,53 @@ impl Tiny {
     }
 
     fn mamba2() -> Self {
-let (inner, heads, keys) = (2 * WIDTH, 8, 2 * 16);
-(Self::new("mamba2", 2, 2, 16).recurrent(inner, heads))
-.set("attention.layer_norm_rms_epsilon", 1e-3_f32)
-.tensor("output_norm.weight", &[WIDTH], 1.0, 0.2)
-.gains("attn_norm", WIDTH)
-.matrices("ssm_in", &[2 * inner + 2 * keys + heads, WIDTH])
-.biases("ssm_conv1d")
-.in_layers("ssm_a", &[heads, 1], -0.4, 0.2)
-.in_layers("ssm_d", &[heads, 1], 1.0, 0.2)
-.weights("ssm_norm", &[2, inner / 2], 1.0, 0.2)
-.unset("attention.head_count_kv attention.key_length attention.value_length")
-// Published files have 0 here, but llama.cpp b9222 sizes `ssm_in` by it.
-.set("attention.head_count", heads as u32)
-.set("feed_forward_length", 0_u32)
-}
+        let (inner, heads, keys) = (2 * WIDTH, 8, 2 * 16);
+        (Self::new("mamba2", 2, 2, 16).recurrent(inner, heads))
+            .set("attention.layer_norm_rms_epsilon", 1e-3_f32)
+            .tensor("output_norm.weight", &[WIDTH], 1.0, 0.2)
+            .gains("attn_norm", WIDTH)
+            .matrices("ssm_in", &[2 * inner + 2 * keys + heads, WIDTH])
+            .biases("ssm_conv1d")
+            .in_layers("ssm_a", &[heads, 1], -0.4, 0.2)
+            .in_layers("ssm_d", &[heads, 1], 1.0, 0.2)
+            .weights("ssm_norm", &[2, inner / 2], 1.0, 0.2)
+            .unset("attention.head_count_kv attention.key_length attention.value_length")
+            // Published files have 0 here, but llama.cpp b9222 sizes `ssm_in` by it.
+            .set("attention.head_count", heads as u32)
+            .set("feed_forward_length", 0_u32)
+    }
 
-/// A gated delta net, and then attention.
-fn qwen35() -> Self {
-let (inner, heads, keys) = (96, 6, 2 * 16);
-(Self::new("qwen35", 2, 2, 32).decoder().head_norms().dense().recurrent(inner, heads))
-.without("attn_q. ffn_norm")
-.matrices("attn_q", &[2 * HEADS * 32, WIDTH])
-.gains("post_attention_norm", WIDTH)
-.matrices("attn_qkv", &[2 * keys + inner, WIDTH])
-.matrices("attn_gate", &[inner, WIDTH])
-.matrices("ssm_alpha ssm_beta", &[heads, WIDTH])
-.in_layers("ssm_a", &[heads], -0.4, 0.2)
-.gains("ssm_norm", 16)
-.without("0.attn_q. 0.attn_q_ 0.attn_k 0.attn_v 0.attn_output")
-.without("1.ssm 1.attn_qkv 1.attn_gate")
-.set("full_attention_interval", 2_u32)
-.set("rope.dimension_count", 16_u32)
-.set("rope.dimension_sections", vec![3, 3, 2, 0])
-}
+    /// A gated delta net, and then attention.
+    fn qwen35() -> Self {
+        let (inner, heads, keys) = (96, 6, 2 * 16);
+        (Self::new("qwen35", 2, 2, 32).decoder().head_norms().dense().recurrent(inner, heads))
+            .without("attn_q. ffn_norm")
+            .matrices("attn_q", &[2 * HEADS * 32, WIDTH])
+            .gains("post_attention_norm", WIDTH)
+            .matrices("attn_qkv", &[2 * keys + inner, WIDTH])
+            .matrices("attn_gate", &[inner, WIDTH])
+            .matrices("ssm_alpha ssm_beta", &[heads, WIDTH])
+            .in_layers("ssm_a", &[heads], -0.4, 0.2)
+            .gains("ssm_norm", 16)
+            .without("0.attn_q. 0.attn_q_ 0.attn_k 0.attn_v 0.attn_output")
+            .without("1.ssm 1.attn_qkv 1.attn_gate")
+            .set("full_attention_interval", 2_u32)
+            .set("rope.dimension_count", 16_u32)
+            .set("rope.dimension_sections", vec![3, 3, 2, 0])
+    }
 
-/// What both recurrent layers have, with two groups of keys of length 16.
-fn recurrent(self, inner: usize, heads: usize) -> Self {
-(self.set("ssm.inner_size", inner as u32).set("ssm.time_step_rank", heads as u32))
-.set("ssm.conv_kernel", 4_u32)
-.set("ssm.group_count", 2_u32)
-.set("ssm.state_size", 16_u32)
-.matrices("ssm_conv1d", &[inner + 2 * 2 * 16, 4])
-.in_layers("ssm_dt.bias", &[heads], 0.0, 0.5)
-.matrices("ssm_out", &[WIDTH, inner])
-}
+    /// What both recurrent layers have, with two groups of keys of length 16.
+    fn recurrent(self, inner: usize, heads: usize) -> Self {
+        (self.set("ssm.inner_size", inner as u32).set("ssm.time_step_rank", heads as u32))
+            .set("ssm.conv_kernel", 4_u32)
+            .set("ssm.group_count", 2_u32)
+            .set("ssm.state_size", 16_u32)
+            .matrices("ssm_conv1d", &[inner + 2 * 2 * 16, 4])
+            .in_layers("ssm_dt.bias", &[heads], 0.0, 0.5)
+            .matrices("ssm_out", &[WIDTH, inner])
+    }
 
-fn gpt2() -> Self {
+    fn gpt2() -> Self {
         (Self::with_learned_positions("gpt2", "output_norm"))
             .matrices("attn_qkv", &[3 * WIDTH, WIDTH])
             .gains("attn_norm ffn_norm", WIDTH)
@@ -258,7 +260,15 @@ fn gpt2() -> Self {
     }
 
     fn vocabulary(mut self, model: &str, tokens: Vec<String>, special: &[(&str, u32)]) -> Self {
-        let kind = |id: usize| if id == 0 { 2 } else if id < special.len() { 3 } else { 1 };
+        let kind = |id: usize| {
+            if id == 0 {
+                2
+            } else if id < special.len() {
+                3
+            } else {
+                1
+            }
+        };
         let kinds: Vec<i32> = (0..tokens.len()).map(kind).collect();
         self.metadata.insert("tokenizer.ggml.model", model);
         self.metadata.insert("tokenizer.ggml.tokens", tokens);
@@ -281,15 +291,15 @@ fn gpt2() -> Self {
     }
 
     fn unset(mut self, keys: &str) -> Self {
-for key in keys.split(' ') {
-self.metadata.remove(&format!("{}.{key}", self.architecture));
-}
-self
-}
+        for key in keys.split(' ') {
+            self.metadata.remove(&format!("{}.{key}", self.architecture));
+        }
+        self
+    }
 
-/// Drops the tensors whose names contain any of these parts.
-pub fn without(mut self, parts: &str) -> Self {
-self.tensors.retain(|(info, ..)| !parts.split(' ').any(|part| info.name.contains(part)));
+    /// Drops the tensors whose names contain any of these parts.
+    pub fn without(mut self, parts: &str) -> Self {
+        self.tensors.retain(|(info, ..)| !parts.split(' ').any(|part| info.name.contains(part)));
         self
     }
 

@@ -15,6 +15,7 @@ mod run;
 mod source;
 mod text;
 mod tokenize;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -36,6 +37,7 @@ enum Command {
     Bench(bench::Arguments),
     Plan(plan::Arguments),
     Profile(profile::Arguments),
+    Tune(tune::Arguments),
     Devices(devices::Arguments),
 }
 
@@ -52,6 +54,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.run(),
         Command::Profile(arguments) => arguments.run(),
+        Command::Tune(arguments) => arguments.run(),
         Command::Devices(arguments) => arguments.run(),
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)

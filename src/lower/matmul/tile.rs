@@ -9,7 +9,7 @@ use crate::limits::Limits;
 use crate::lower::epilogue::Results;
 use crate::lower::kernel::{Kernel, splice, subgroup_size, threads_up_to, wgsl};
 use crate::lower::variant::{combinations, distance, ranked};
-use crate::lower::{Cost, Lowerer};
+use crate::lower::{Cost, Lowerer, Tunable};
 
 #[derive(Clone, Copy)]
 struct Variant {
@@ -164,7 +164,7 @@ impl Lowerer<'_> {
             (0..part_count).map(|_| self.scratch(DType::F32, part_shape)).collect();
 
         let mut kernel = Kernel::new(self, file, problem.threads(variant));
-        kernel.tunable(tunable);
+        kernel.tunable(tunable.clone());
         kernel.include(wgsl!("matmul/tile"));
         kernel.size("TILE_ROWS", rows).size("TILE_TOKENS", tokens).size("TILE_DEPTH", depth);
         kernel.set("TOKEN_TILES", problem.token_tiles(variant));
@@ -201,13 +201,14 @@ impl Lowerer<'_> {
         let cost = product.cost(node, product.matrix_count.min(product.tokens));
         let draft = kernel.finish(problem.groups(variant), cost);
         self.launch(node, draft)?;
-        if parts.is_empty() { Ok(()) } else { self.sum_splits(node, &parts) }
+        if parts.is_empty() { Ok(()) } else { self.sum_splits(node, &parts, tunable) }
     }
 
-    fn sum_splits(&mut self, node: &Node, parts: &[Operand]) -> Result<()> {
+    fn sum_splits(&mut self, node: &Node, parts: &[Operand], tunable: Tunable) -> Result<()> {
         let (splits, count) = (parts[0].shape()[0], parts[0].shape()[1]);
         let threads = threads_up_to(256, self.limits);
         let mut kernel = Kernel::new(self, wgsl!("matmul/sum_splits"), threads);
+        kernel.tunable(Tunable { is_follow_up: true, ..tunable });
         kernel.set("SPLITS", splits).read_rows("parts", &parts[0], count)?;
         kernel.read_or("second_parts", parts.get(1), count, ("f32", "0.0"))?;
         kernel.emit(node, Results::floats(2), count)?;

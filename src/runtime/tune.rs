@@ -1,0 +1,180 @@
+//! Times the variants of a program's kernels, and keeps the winners for the device.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use super::device::Device;
+use super::info::DeviceInfo;
+use super::program::Program;
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::files::{read_json, write_atomically};
+use crate::options::Tuning;
+
+/// Variants differ in the order of their sums. Rounded activations carry that through a model,
+/// where it stays well below this share of the outputs' size; a faulty kernel does not.
+const TOLERANCE: f64 = 0.05;
+const RUNS: usize = 3;
+
+/// The variants that were tried for one kernel on one problem.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Contest {
+    /// The kernel and the problem's size.
+    pub problem: String,
+    /// Each variant that gave the right results, with the mean time of a dispatch. The default
+    /// comes first.
+    pub times: Vec<(String, Duration)>,
+    /// Those that did not.
+    pub rejected: Vec<String>,
+}
+
+impl Contest {
+    /// The fastest variant and its time.
+    pub fn winner(&self) -> Option<&(String, Duration)> {
+        self.times.iter().min_by_key(|(_, time)| *time)
+    }
+}
+
+type Problems = BTreeMap<Arc<str>, Arc<[String]>>;
+
+impl Device {
+    /// Times up to `variants` tile and workgroup choices for each kernel of a program, and checks
+    /// their outputs against those of the defaults.
+    ///
+    /// `build` compiles the program on the handle that it is given, and sets its inputs. Each
+    /// program runs several times, and must give the same outputs every time.
+    pub fn tune(
+        &self,
+        variants: usize,
+        build: impl Fn(&Device) -> Result<Program> + Sync,
+    ) -> Result<Vec<Contest>> {
+        let build_round = |problems: &Problems, round: usize| {
+            let choices = problems
+                .iter()
+                .filter_map(|(key, all)| Some((key.to_string(), all.get(round)?.clone())));
+            let mut options = self.options().clone();
+            options.tuning = Tuning(choices.collect());
+            build(&self.with_options(options))
+        };
+        let mut default = build_round(&Problems::new(), 0)?;
+        let plan =
+            default.plan().ok_or_else(|| Error::Invalid("only a GPU can be tuned".to_owned()))?;
+        let tunables = plan.dispatches.iter().filter_map(|dispatch| dispatch.tunable.clone());
+        let problems: Problems = tunables.map(|tunable| (tunable.key, tunable.variants)).collect();
+        default.compute()?;
+        let expected = float_outputs(&mut default)?;
+
+        let contest = |key: &Arc<str>| Contest {
+            problem: key.to_string(),
+            times: Vec::new(),
+            rejected: Vec::new(),
+        };
+        let mut contests: Vec<Contest> = problems.keys().map(contest).collect();
+        let rounds: Vec<usize> =
+            (0..problems.values().map(|all| all.len()).max().unwrap_or(0).min(variants)).collect();
+        // Building pipelines takes far longer than timing them, so rounds are built side by side.
+        for rounds in rounds.chunks(rayon::current_num_threads()) {
+            let programs: Vec<_> =
+                rounds.par_iter().map(|&round| build_round(&problems, round)).collect();
+            for (&round, program) in rounds.iter().zip(programs) {
+                let mut program = program?;
+                let times = mean_times(&mut program)?;
+                let is_right = agree(&float_outputs(&mut program)?, &expected);
+                for ((key, all), contest) in problems.iter().zip(&mut contests) {
+                    match (all.get(round), times.get(key)) {
+                        (Some(variant), Some(&time)) if is_right => {
+                            contest.times.push((variant.clone(), time))
+                        }
+                        (variant, _) => contest.rejected.extend(variant.cloned()),
+                    }
+                }
+            }
+        }
+        Ok(contests)
+    }
+
+    /// Adds the winners to those that are kept for this device and driver in the cache folder.
+    /// A `Device` that is opened later starts with them in its options. Returns the file.
+    pub fn keep_winners(&self, contests: &[Contest]) -> Result<PathBuf> {
+        let no_cache =
+            || Error::Invalid("there is no cache folder to keep the tuning in".to_owned());
+        let folder = self.cache_folder().ok_or_else(no_cache)?;
+        let mut tuning = stored_tuning(folder, self.info());
+        let winners = contests
+            .iter()
+            .filter_map(|contest| Some((contest.problem.clone(), contest.winner()?.0.clone())));
+        tuning.0.extend(winners);
+        let path = tuning_path(folder, self.info());
+        let json = serde_json::json!(TuningFile { version: TUNING_VERSION, tuning });
+        std::fs::create_dir_all(folder).map_err(Error::io(folder))?;
+        write_atomically(&path, format!("{json:#}\n").as_bytes())?;
+        Ok(path)
+    }
+}
+
+/// For each problem, the mean over its dispatches of each one's best time.
+fn mean_times(program: &mut Program) -> Result<BTreeMap<Arc<str>, Duration>> {
+    let runs = (0..RUNS).map(|_| program.profile()).collect::<Result<Vec<_>>>()?;
+    let mut totals = BTreeMap::<Arc<str>, (Duration, u32)>::new();
+    for (index, dispatch) in program.plan().iter().flat_map(|plan| &plan.dispatches).enumerate() {
+        if let Some(tunable) = &dispatch.tunable {
+            let (time, count) = totals.entry(tunable.key.clone()).or_default();
+            *time +=
+                runs.iter().map(|run| run.dispatches[index].duration).min().unwrap_or_default();
+            *count += u32::from(dispatch.groups.start == 0 && !tunable.is_follow_up);
+        }
+    }
+    Ok(totals.into_iter().map(|(key, (time, count))| (key, time / count.max(1))).collect())
+}
+
+fn float_outputs(program: &mut Program) -> Result<Vec<f32>> {
+    let mut values = Vec::new();
+    for info in program.outputs().to_vec().iter().filter(|info| info.dtype == DType::F32) {
+        values.extend(program.get::<f32>(&info.name)?);
+    }
+    Ok(values)
+}
+
+fn agree(values: &[f32], expected: &[f32]) -> bool {
+    let pairs = values.iter().zip(expected).filter(|(_, expected)| expected.is_finite());
+    let squares = pairs.map(|(value, expected)| {
+        (f64::from(value - expected).powi(2), f64::from(*expected).powi(2))
+    });
+    let (error, size) = squares.fold((0.0, 0.0), |sums, each| (sums.0 + each.0, sums.1 + each.1));
+    error <= TOLERANCE * TOLERANCE * size
+}
+
+const TUNING_VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct TuningFile {
+    version: u32,
+    tuning: Tuning,
+}
+
+fn tuning_path(folder: &Path, device: &DeviceInfo) -> PathBuf {
+    let name = format!("{} {}", device.name, device.driver);
+    let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let mut name = words.collect::<Vec<_>>().join("-");
+    name.truncate(200);
+    folder.join(format!("tuning-{name}.json"))
+}
+
+/// Nothing if the file is missing or damaged: the defaults are always right.
+pub(super) fn stored_tuning(folder: &Path, device: &DeviceInfo) -> Tuning {
+    let path = tuning_path(folder, device);
+    match path.exists().then(|| read_json::<TuningFile>(&path)) {
+        Some(Ok(TuningFile { version: TUNING_VERSION, tuning })) => tuning,
+        Some(_) => {
+            tracing::warn!("{} cannot be read, so the default kernels are used", path.display());
+            Tuning::default()
+        }
+        None => Tuning::default(),
+    }
+}

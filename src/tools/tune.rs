@@ -1,0 +1,43 @@
+//! Finds the fastest kernel variants for a model's steps on one device.
+
+use std::fmt::Write;
+
+use super::bench::RandomText;
+use crate::error::Result;
+use crate::llm::{Logits, Session};
+use crate::runtime::Contest;
+
+/// Tunes a step of `tokens` tokens after `depth` others.
+pub fn measure(
+    session: &mut Session,
+    tokens: usize,
+    depth: usize,
+    variants: usize,
+) -> Result<Vec<Contest>> {
+    let mut text = RandomText::new(session, 1);
+    text.feed(session, depth, Logits::None)?;
+    text.feed(session, tokens, Logits::Last)?;
+    session.tune_last_step(variants)
+}
+
+/// For each problem the default and the winner, or with `lists_all` every variant.
+pub fn report(contests: &[Contest], lists_all: bool) -> String {
+    let mut text = String::new();
+    for contest in contests {
+        let _ = writeln!(text, "{}", contest.problem);
+        for (index, entry @ (variant, time)) in contest.times.iter().enumerate() {
+            let role = match (index == 0, Some(entry) == contest.winner()) {
+                (true, true) => " (default, fastest)",
+                (true, false) => " (default)",
+                (false, true) => " (fastest)",
+                (false, false) if lists_all => "",
+                (false, false) => continue,
+            };
+            let _ = writeln!(text, "{:10.1} µs  {variant}{role}", time.as_secs_f64() * 1e6);
+        }
+        for variant in &contest.rejected {
+            let _ = writeln!(text, "     rejected  {variant}");
+        }
+    }
+    text
+}
