@@ -192,9 +192,7 @@ fn run(group: u32) {
             workgroupBarrier();
             commit();
             workgroupBarrier();
-            if base + TILE_KEYS < span.y {
-                request(base + TILE_KEYS, span.y);
-            }
+            request(base + TILE_KEYS, span.y);
 
             @unroll for (var n = 0u; n < TILE_KEYS / SIDE; n++) {
                 var dots = Sums();

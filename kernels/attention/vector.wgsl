@@ -94,10 +94,7 @@ fn attend(start: u32, end: u32) {
             scores[i] = scores_of(i, own_cell(base, i), end);
             raised = max(raised, scores[i]);
         }
-        let has_next = base + ROUND_KEYS < end;
-        if has_next {
-            request_keys(base + ROUND_KEYS, end);
-        }
+        request_keys(base + ROUND_KEYS, end);
 
         let decay = exp(largest - raised);
         largest = raised;
@@ -119,9 +116,7 @@ fn attend(start: u32, end: u32) {
                 }
             }
         }
-        if has_next {
-            request_values(base + ROUND_KEYS, end);
-        }
+        request_values(base + ROUND_KEYS, end);
     }
 }
 

@@ -29,8 +29,7 @@ fn run(group: u32) {
     }
     let id = tile_matrix();
     @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
-        let row = loaded_row(i);
-        weight_starts[i] = weights_start(row / OUT_ROWS, id, first_row + row % OUT_ROWS);
+        weight_starts[i] = weights_start(loaded_matrix(i), id, first_row + loaded_row(i) % OUT_ROWS);
     }
     let steps = select(0u, div_ceil(DEPTH, TILE_DEPTH), id < MATRIX_COUNT);
     multiply_tile(steps * split / SPLITS, steps * (split + 1u) / SPLITS);
@@ -44,17 +43,23 @@ fn loaded_row(i: u32) -> u32 {
     return i * (THREADS / STEP_RUNS) + thread / STEP_RUNS;
 }
 
+// A constant wherever the sizes allow, which spares the load a branch.
+fn loaded_matrix(i: u32) -> u32 {
+    const ROWS_AT_ONCE = THREADS / STEP_RUNS;
+    return select(loaded_row(i), i * ROWS_AT_ONCE, OUT_ROWS % ROWS_AT_ONCE == 0u) / OUT_ROWS % MATRICES;
+}
+
 // Past the end of k, where the activations are zero, the last run stands in.
 fn loaded_run(step: u32) -> u32 {
     let run = step * STEP_RUNS + thread % STEP_RUNS;
     return select(min(run, row_runs() - 1u), run, DEPTH % TILE_DEPTH == 0u);
 }
 
+// Loads are never skipped, not even after the last step: a driver waits for a conditional load
+// where the branches meet.
 fn request_weights(step: u32) {
     @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
-        if loads_weights(i) {
-            weights_in_flight[i] = fetch_weights(loaded_row(i) / OUT_ROWS, weight_starts[i], loaded_run(step));
-        }
+        weights_in_flight[i] = fetch_weights(loaded_matrix(i), weight_starts[i], loaded_run(step));
     }
 }
 

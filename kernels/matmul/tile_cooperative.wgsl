@@ -35,9 +35,7 @@ fn loaded_place(i: u32) -> u32 {
 fn request(step: u32) {
     request_weights(step);
     @unroll for (var i = 0u; i < X_LOADS; i++) {
-        if loads_x(i) {
-            x_in_flight[i] = x_quads[x_starts[i] + step * STEP_OCTETS];
-        }
+        x_in_flight[i] = x_quads[x_starts[i] + step * STEP_OCTETS];
     }
 }
 
@@ -78,9 +76,7 @@ fn multiply_tile(first_step: u32, end_step: u32) {
         let buffer = step % BUFFERS * BUFFER_SIZE;
         commit(step, buffer);
         workgroupBarrier();
-        if step + 1u < end_step {
-            request(step + 1u);
-        }
+        request(min(step + 1u, end_step - 1u));
         @unroll for (var k = 0u; k < TILE_DEPTH / SIDE; k++) {
             let column = buffer + k * (SIDE / 8u);
             var weights: array<Right, ROW_FRAGMENTS>;
@@ -120,9 +116,9 @@ fn emit_patch(first_place: u32, row: u32) {
         let place = quad / (SIDE / 4u) % SIDE;
         let column = quad % (SIDE / 4u);
         let token = token_at(first_place + place);
+        let factor = x_factors(x_row_at(first_place + place));
         if quad < QUADS && token != NOWHERE {
             let at = subgroup * PATCH_SIZE + place * PATCH_PITCH + column;
-            let factor = x_factors(token / X_SHARE);
             let second = tiles[at + PATCH_SIZE - SIDE * PATCH_PITCH];
             emit_quad(split * ALL_TOKENS + token, first_row + row + column * 4u, tiles[at] * factor, second * factor);
         }

@@ -66,9 +66,7 @@ fn multiply_tile(first_step: u32, end_step: u32) {
     for (var step = first_step; step < end_step; step++) {
         commit(step);
         workgroupBarrier();
-        if step + 1u < end_step {
-            request(step + 1u);
-        }
+        request(min(step + 1u, end_step - 1u));
         accumulate();
         workgroupBarrier();
     }

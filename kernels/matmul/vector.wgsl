@@ -1,26 +1,31 @@
 // Matrix times a few vectors, where the time goes into reading the weights once.
 //
 // A team of LANES threads shares ROWS rows; each lane takes every LANES-th run of them. The
-// activations are staged in shared memory, PANEL_RUNS runs at a time, by `stage_quad`, which also
+// activations are staged in shared memory, PANEL_RUNS runs at a time, by `stage_octet`, which also
 // rounds them if the products are integer ones. Each lane keeps AHEAD steps of loads in flight,
 // and issues the first before staging, so the prologue hides behind their latency.
 //
 // An RMS norm of x costs no pass of its own: its gain is applied while staging, and its factor,
 // one number per token, at the very end. With SLOTS > 1 a token's experts are laid end to end,
 // each scaled by `mix`, which makes their weighted sum one long dot product.
+//
+// No load or shuffle here stands under a condition that varies. A driver waits for a conditional
+// load where the branches meet, and takes a slow path for a shuffle that might diverge.
 
 override SLOTS: u32;
+override HAS_IDS: bool;
 override NORM: bool;
 override EPS: f32;
 
 const GROUP_ROWS = THREADS / LANES * ROWS;
 const LANE_ROWS = ROWS * MATRICES;
 const PANEL_STEPS = PANEL_RUNS / LANES;
-const PANEL_QUADS = PANEL_RUNS * RUN / 4u;
+const PANEL_OCTETS = PANEL_RUNS * RUN / 8u;
 // The subgroups in a team. Each leaves a partial sum.
 const PARTS = max(LANES / SUBGROUP, 1u);
 
 var<workgroup> partial_sums: array<array<f32, GROUP_ROWS * PARTS>, TOKENS * MATRICES>;
+var<workgroup> partial_squares: array<array<f32, THREADS / SUBGROUP>, TOKENS>;
 
 var<private> batch: u32;
 var<private> first_token: u32;
@@ -38,65 +43,67 @@ fn slot_of(run: u32) -> u32 {
     return select(min(run / row_runs(), SLOTS - 1u), 0u, SLOTS == 1u);
 }
 
-fn has_run(step: u32) -> bool {
-    return step < all_runs() / LANES || step * LANES + thread % LANES < all_runs();
+// The run that this lane takes in a step. Past the end, where the staged activations are zero,
+// the last run stands in.
+fn own_run(step: u32) -> u32 {
+    let run = step * LANES + thread % LANES;
+    return select(min(run, all_runs() - 1u), run, panels() == 1u && all_runs() == PANEL_RUNS);
+}
+
+fn panels() -> u32 {
+    return div_ceil(all_runs(), PANEL_RUNS);
 }
 
 fn request(buffer: u32, step: u32) {
-    if has_run(step) {
-        let run = step * LANES + thread % LANES;
-        let id = u32(ids(batch * SLOTS + slot_of(run)));
-        @unroll for (var i = 0u; i < LANE_ROWS; i++) {
-            let start = weights_start(i / ROWS, id, first_row + thread / LANES * ROWS + i % ROWS);
-            in_flight[buffer][i] = fetch_weights(i / ROWS, start, run - slot_of(run) * row_runs());
-        }
+    let run = own_run(step);
+    let id = u32(ids(batch * SLOTS + slot_of(run)));
+    @unroll for (var i = 0u; i < LANE_ROWS; i++) {
+        let start = weights_start(i / ROWS, id, first_row + thread / LANES * ROWS + i % ROWS);
+        in_flight[buffer][i] = fetch_weights(i / ROWS, start, run - slot_of(run) * row_runs());
     }
 }
 
-fn consume(buffer: u32, step: u32) {
-    if has_run(step) {
-        let run = step * LANES + thread % LANES;
-        accumulate(buffer, run - slot_of(run) * row_runs(), step % PANEL_STEPS * LANES + thread % LANES);
-    }
-}
-
-// Quad `quad` of the slots laid end to end, with everything that multiplies it.
-fn activations(token: u32, quad: u32) -> vec4<f32> {
-    let slot = slot_of(quad / (RUN / 4u));
-    let column = quad * 4u - slot * row_runs() * RUN;
+// Eight elements of the slots laid end to end, with everything that multiplies them.
+fn activations(token: u32, octet: u32, counts: bool) -> mat2x4<f32> {
+    let slot = slot_of(octet / (RUN / 8u));
     let pair = min(first_token + token, last_token) * SLOTS + slot;
-    let values = x_quad(pair / X_SHARE, column);
-    squares[token] += dot(values, values);
-    let scaled = values * gain_quad(pair / X_SHARE, column) * mix(pair);
-    return select(vec4(0.0), scaled, u32(ids(batch * SLOTS + slot)) < MATRIX_COUNT);
+    let is_known = !HAS_IDS || u32(ids(batch * SLOTS + slot)) < MATRIX_COUNT;
+    var result: mat2x4<f32>;
+    @unroll for (var half = 0u; half < 2u; half++) {
+        let column = octet * 8u + half * 4u - slot * row_runs() * RUN;
+        let values = x_quad(pair / X_SHARE, column);
+        squares[token] += select(0.0, dot(values, values), counts);
+        let scaled = values * gain_quad(pair / X_SHARE, column) * mix(pair);
+        result[half] = select(vec4(0.0), scaled, is_known);
+    }
+    return result;
 }
 
 fn stage(panel: u32) {
-    // Several loads are issued before the first is used.
-    const ROUNDS = (PANEL_QUADS + THREADS - 1u) / THREADS;
-    const BURST = min(ROUNDS, max(STAGE_BURST / TOKENS, 1u));
-    for (var base = 0u; base < ROUNDS; base += BURST) {
-        var quads: array<vec4<f32>, BURST * TOKENS>;
-        @unroll for (var i = 0u; i < BURST * TOKENS; i++) {
-            let quad = (base + i / TOKENS) * THREADS + thread;
-            quads[i] = vec4(0.0);
-            if quad < PANEL_QUADS {
-                quads[i] = activations(i % TOKENS, panel * PANEL_QUADS + quad);
-            }
-        }
-        @unroll for (var i = 0u; i < BURST * TOKENS; i++) {
-            let quad = (base + i / TOKENS) * THREADS + thread;
-            if quad < PANEL_QUADS {
-                stage_quad(i % TOKENS, quad, quads[i]);
-            }
-        }
+    const ROUNDS = (PANEL_OCTETS + THREADS - 1u) / THREADS;
+    @unroll for (var i = 0u; i < ROUNDS * TOKENS; i++) {
+        let octet = i / TOKENS * THREADS + thread;
+        let is_inside = (i / TOKENS + 1u) * THREADS <= PANEL_OCTETS || octet < PANEL_OCTETS;
+        let values = activations(i % TOKENS, panel * PANEL_OCTETS + octet, is_inside);
+        stage_octet(i % TOKENS, octet, values, is_inside);
     }
+}
+
+fn norm_factor(token: u32) -> f32 {
+    if !NORM {
+        return 1.0;
+    }
+    var sum = 0.0;
+    @unroll for (var part = 0u; part < min(THREADS, PANEL_OCTETS + SUBGROUP - 1u) / SUBGROUP; part++) {
+        sum += partial_squares[token][part];
+    }
+    return inverseSqrt(sum / f32(DEPTH) + EPS);
 }
 
 // The finished product for one of the workgroup's rows, short of the norm's factor.
 fn product(which: u32, token: u32, row: u32) -> f32 {
     var sum = 0.0;
-    for (var part = 0u; part < PARTS; part++) {
+    @unroll for (var part = 0u; part < PARTS; part++) {
         sum += partial_sums[min(which, MATRICES - 1u) * TOKENS + token][part * GROUP_ROWS + row];
     }
     return sum;
@@ -119,36 +126,29 @@ fn run(group: u32) {
     let own_row = thread % GROUP_ROWS;
     let token = first_token + own_token;
     let is_owner = thread < GROUP_ROWS * TOKENS && token <= last_token && first_row + own_row < OUTPUTS;
-    var tail: Tail;
-    if is_owner {
-        tail = prepare_tail(token * OUTPUTS + first_row + own_row);
-    }
+    let tail = prepare_tail(min(token, last_token) * OUTPUTS + min(first_row + own_row, OUTPUTS - 1u));
 
-    let steps = div_ceil(all_runs(), LANES);
-    let panels = div_ceil(steps, PANEL_STEPS);
-    var factor = 1.0;
-    for (var panel = 0u; panel < panels; panel++) {
+    for (var panel = 0u; panel < panels(); panel++) {
         stage(panel);
-        if NORM && panel == panels - 1u {
-            @unroll for (var t = 0u; t < TOKENS; t++) {
-                let mean_square = group_sum(squares[t]) / f32(DEPTH);
-                factor = select(factor, inverseSqrt(mean_square + EPS), t == own_token);
-            }
-        }
         workgroupBarrier();
-        for (var base = panel * PANEL_STEPS; base < min((panel + 1u) * PANEL_STEPS, steps); base += AHEAD) {
-            @unroll for (var buffer = 0u; buffer < AHEAD; buffer++) {
-                consume(buffer, base + buffer);
-                if steps > AHEAD {
-                    request(buffer, base + buffer + AHEAD);
-                }
+        @unroll for (var step = 0u; step < PANEL_STEPS; step++) {
+            let run = own_run(panel * PANEL_STEPS + step);
+            accumulate(step % AHEAD, run - slot_of(run) * row_runs(), step * LANES + thread % LANES);
+            if step + AHEAD < PANEL_STEPS || panels() > 1u {
+                request(step % AHEAD, panel * PANEL_STEPS + step + AHEAD);
             }
         }
-        if panels > 1u {
+        if panels() > 1u {
             workgroupBarrier();
         }
     }
 
+    @unroll for (var t = 0u; t < TOKENS * u32(NORM); t++) {
+        let sum = subgroup_sum(squares[t]);
+        if thread % SUBGROUP == 0u {
+            partial_squares[t][subgroup] = sum;
+        }
+    }
     @unroll for (var i = 0u; i < LANE_ROWS * TOKENS; i++) {
         let row = i / TOKENS;
         let sum = lanes_sum(sums[row][i % TOKENS]);
@@ -158,5 +158,5 @@ fn run(group: u32) {
         }
     }
     workgroupBarrier();
-    finish_tail(tail, is_owner, own_token, own_row, factor);
+    finish_tail(tail, is_owner, own_token, own_row);
 }

@@ -5,8 +5,12 @@ const RUN_QUADS = RUN / 4u;
 // Lanes read neighbouring runs, so the run is the last index. The padding spreads the writes.
 var<workgroup> staged: array<array<vec4<f32>, PANEL_RUNS + 1u>, TOKENS * RUN_QUADS>;
 
-fn stage_quad(token: u32, quad: u32, values: vec4<f32>) {
-    staged[token * RUN_QUADS + quad % RUN_QUADS][quad / RUN_QUADS] = values;
+fn stage_octet(token: u32, octet: u32, values: mat2x4<f32>, stores: bool) {
+    if stores {
+        let at = token * RUN_QUADS + octet * 2u % RUN_QUADS;
+        staged[at][octet * 2u / RUN_QUADS] = values[0];
+        staged[at + 1u][octet * 2u / RUN_QUADS] = values[1];
+    }
 }
 
 fn accumulate(buffer: u32, run: u32, staged_run: u32) {

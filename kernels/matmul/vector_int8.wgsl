@@ -6,22 +6,27 @@ var<workgroup> staged_quants: array<array<vec4<u32>, PANEL_RUNS + 4u>, TOKENS * 
 // For each half of a run its scale (xy), and the sum of its rounded values (zw).
 var<workgroup> staged_scales: array<array<vec4<f32>, PANEL_RUNS>, TOKENS>;
 
-// Four neighbouring lanes bring the 16 values that share a scale.
-fn stage_quad(token: u32, quad: u32, values: vec4<f32>) {
+// Two neighbouring lanes bring the 16 values that share a scale.
+fn stage_octet(token: u32, octet: u32, values: mat2x4<f32>, stores: bool) {
     // Compared as integers, so that a NaN reaches the scale.
-    let bits = bitcast<vec4<u32>>(values) & vec4(0x7fffffffu);
-    let largest = bitcast<f32>(four_max(max(max(bits.x, bits.y), max(bits.z, bits.w))));
+    let bits = max(bitcast<vec4<u32>>(abs(values[0])), bitcast<vec4<u32>>(abs(values[1])));
+    let own_largest = max(max(bits.x, bits.y), max(bits.z, bits.w));
+    let largest = bitcast<f32>(max(own_largest, subgroupShuffleXor(own_largest, 1u)));
     let scale = largest * (1.0 / 127.0);
     // Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
-    let rounded = values * (127.0 / max(largest, 1e-35)) + 12582912.0;
-    let word = pack_bytes(bitcast<vec4<i32>>(rounded));
-    let sum = four_sum(dot4I8Packed(word, 0x01010101u));
+    let inverse = 127.0 / max(largest, 1e-35);
+    let first = pack_bytes(bitcast<vec4<i32>>(values[0] * inverse + 12582912.0));
+    let second = pack_bytes(bitcast<vec4<i32>>(values[1] * inverse + 12582912.0));
+    let own_sum = dot4I8Packed(first, 0x01010101u) + dot4I8Packed(second, 0x01010101u);
+    let sum = own_sum + subgroupShuffleXor(own_sum, 1u);
 
-    let run = quad / 8u;
-    let half = quad / 4u % 2u;
-    staged_quants[token * 2u + half][run][quad % 4u] = word;
-    if quad % 2u == 0u {
-        staged_scales[token][run][half + quad % 4u] = select(scale, scale * f32(sum), quad % 4u == 2u);
+    let run = octet / 4u;
+    let half = octet / 2u % 2u;
+    let lane = octet % 2u;
+    if stores {
+        staged_quants[token * 2u + half][run][lane * 2u] = first;
+        staged_quants[token * 2u + half][run][lane * 2u + 1u] = second;
+        staged_scales[token][run][lane * 2u + half] = select(scale, scale * f32(sum), lane == 1u);
     }
 }
 

@@ -17,7 +17,11 @@ fn prepare_tail(index: u32) -> Tail {
     return Tail(fetch_args(index), column, turn, gains);
 }
 
-fn finish_tail(tail: Tail, is_owner: bool, token: u32, row: u32, factor: f32) {
+fn finish_tail(tail: Tail, is_owner: bool, token: u32, row: u32) {
+    if !HEAD_NORM && !is_owner {
+        return;
+    }
+    let factor = norm_factor(token);
     let own = product(0u, token, row) * factor;
     var head_factor = 1.0;
     if HEAD_NORM {

@@ -139,8 +139,8 @@ impl<'a> Problem<'a> {
         let crowded = f64::from(octets * (heads + ahead) * threads.max(256)) / 2048.0;
         can_run.then(|| {
             distance(threads, 256)
-                + distance(heads, 4)
-                + distance(ahead, 4)
+                + distance(heads, 2)
+                + distance(ahead, 2)
                 + 4.0 * crowded.log2().max(0.0)
         })
     }

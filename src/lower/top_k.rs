@@ -49,13 +49,16 @@ impl Lowerer<'_> {
     ) -> Result<()> {
         let x = &node[Role::X];
         let len = x.shape().row_len();
-        let block = window.min(MAX_BLOCK);
-        let threads = threads_up_to(block.next_power_of_two().max(32) as u32, self.limits);
-        let owned = block.div_ceil(threads as usize);
+        let block = window.next_power_of_two().clamp(32, MAX_BLOCK) as u32;
+        let windows = x.shape().rows() * len.div_ceil(window);
+        // With few windows it is the time of one that counts, so more threads share it.
+        let is_alone =
+            windows < self.limits.compute_units as usize && self.limits.subgroup_size.is_some();
+        let threads = threads_up_to(if is_alone { 4 * block } else { block }, self.limits);
+        let (critics, owned) = (threads.div_ceil(block), block.div_ceil(threads));
         let (weighting, low, high) = match routing.weighting {
             Weighting::Plain => (0u32, 0.0, 0.0),
-            // Where all chosen values are -inf, the sum is 0 and the weights must be too.
-            Weighting::Softmax => (1, 1.0, f32::MAX),
+            Weighting::Softmax => (1, 0.0, 0.0),
             Weighting::Normalize(low, high) => (2, low.get(), high.get()),
         };
         let score: u32 = match routing.score {
@@ -66,6 +69,7 @@ impl Lowerer<'_> {
         };
 
         let mut kernel = Kernel::new(self, wgsl!("rows/top_k"), threads);
+        kernel.size("CRITICS", critics).team("critics_sum", critics, Combine::Sum, "u32");
         kernel.size("OWNED", owned).set("LEN", len).set("WINDOW", window).set("K", k);
         kernel.set("SCORE", score).set("WEIGHTING", weighting).set("LOW", low).set("HIGH", high);
         kernel.team("team_sum", threads, Combine::Sum, "f32").team(
@@ -78,8 +82,7 @@ impl Lowerer<'_> {
         kernel.read_or("positions", positions, len, ("i32", "i32(index % LEN)"))?;
         kernel.write("second_destination", &node[Role::SecondDestination]);
         kernel.emit(node, Results::floats(1), k)?;
-        let windows = x.shape().rows() * len.div_ceil(window);
-        let groups = windows * window.div_ceil(owned * threads as usize);
+        let groups = windows * window.div_ceil(block as usize);
         let draft =
             kernel.finish_streaming(node, groups, 3.0 * windows as f64 * (window as f64).powi(2));
         self.launch(node, draft)

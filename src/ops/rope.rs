@@ -54,7 +54,11 @@ impl Tensor<'_> {
             self.operand()
         });
         let frequencies = self.graph().constant(frequencies, [frequencies.len()]);
-        let angles = positions.unsqueeze(-1).unsqueeze(-1) * frequencies;
-        x.rotate_pairs(angles.cos() * *magnitude, angles.sin() * *magnitude, *pairing)
+        // Cosines and sines are two planes of one table, which makes them one dispatch.
+        let pairs = frequencies.extent(0);
+        let angles = positions.unsqueeze(-1).unsqueeze(-1) * frequencies.broadcast_to([2, pairs]);
+        let is_sine = self.graph().arange(2).unsqueeze(-1);
+        let table = is_sine.select(angles.sin(), angles.cos()) * *magnitude;
+        x.rotate_pairs(table.slice(-2, ..1), table.slice(-2, 1..), *pairing)
     }
 }

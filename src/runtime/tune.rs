@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -69,6 +69,7 @@ impl Device {
         let problems: Problems = tunables.map(|tunable| (tunable.key, tunable.variants)).collect();
         default.compute()?;
         let expected = float_outputs(&mut default)?;
+        let mut best_pace = Duration::MAX;
 
         let contest = |key: &Arc<str>| Contest {
             problem: key.to_string(),
@@ -84,6 +85,7 @@ impl Device {
                 rounds.par_iter().map(|&round| build_round(&problems, round)).collect();
             for (&round, program) in rounds.iter().zip(programs) {
                 let mut program = program?;
+                warm_up(&mut default, &mut best_pace)?;
                 let times = mean_times(&mut program)?;
                 let is_right = agree(&float_outputs(&mut program)?, &expected);
                 for ((key, all), contest) in problems.iter().zip(&mut contests) {
@@ -116,6 +118,22 @@ impl Device {
         write_atomically(&path, format!("{json:#}\n").as_bytes())?;
         Ok(path)
     }
+}
+
+/// An idle GPU lowers its clock. This runs `program` until it is back at the best pace seen.
+fn warm_up(program: &mut Program, best_pace: &mut Duration) -> Result<()> {
+    let is_first = *best_pace == Duration::MAX;
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_millis(500) {
+        let lap = Instant::now();
+        program.compute()?;
+        let pace = lap.elapsed();
+        *best_pace = pace.min(*best_pace);
+        if !is_first && pace < best_pace.mul_f32(1.05) {
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// For each problem, the mean over its dispatches of each one's best time.

@@ -8,7 +8,7 @@ use crate::graph::ir::{Node, Operand};
 use crate::limits::Limits;
 use crate::lower::epilogue::Results;
 use crate::lower::kernel::{Kernel, splice, subgroup_size, threads_up_to, wgsl};
-use crate::lower::variant::{combinations, distance, ranked};
+use crate::lower::variant::{combinations, ranked};
 use crate::lower::{Cost, Lowerer, Tunable};
 
 #[derive(Clone, Copy)]
@@ -89,34 +89,51 @@ impl Problem<'_> {
             && (splits == 1 || split_bytes < limits.max_binding_bytes.min(1 << 30))
     }
 
-    /// A model of the time that a variant takes, or `None` if it cannot run.
-    fn penalty(&self, variant: Variant) -> Option<f64> {
-        self.can_run(variant).then_some(())?;
-        let Variant { rows, tokens, depth, part_rows, part_tokens, buffers, splits } = variant;
-        let product = self.product;
-        let [rows, tokens, part_rows, part_tokens] =
-            [rows, tokens, part_rows, part_tokens].map(f64::from);
-        let threads = f64::from(self.threads(variant));
-        let in_flight = (tokens + rows / 3.0) * f64::from(depth) / 8.0 / threads;
-        (in_flight <= 12.0 && (self.side.is_none() || variant.parts() <= 16)).then_some(())?;
+    /// A model of the time that a variant takes, or `None` if it cannot run. Its unit is one
+    /// multiply-add on one core, and its constants are fitted to `vkgraph tune --list` on an H100.
+    fn time(&self, variant: Variant) -> Option<f64> {
+        /// In a core. Other GPUs have as many or up to three times more.
+        const REGISTERS: f64 = 65_536.0;
+        /// The wait for one step's loads and barriers.
+        const LATENCY: f64 = 8e5;
+        /// A dispatch of `sum_splits.wgsl`, and each value that it reads.
+        const MERGE: [f64; 2] = [17e6, 400.0];
 
-        let groups = self.groups(variant) as f64;
-        let cores = f64::from(self.limits.compute_units);
-        let resident = (groups / cores).ceil();
-        // For each k: the arithmetic, the traffic in shared memory, and filling the tile.
-        let per_k = rows * tokens * (1.0 + 24.0 / part_rows + 24.0 / part_tokens)
-            + 48.0 * rows
-            + 24.0 * tokens;
-        let latency_bound = (512.0 / (resident * threads)).max(1.0).powf(0.25);
-        let k = product.depth as f64 / f64::from(splits) + 128.0;
-        let merging = if splits > 1 { 6e6 + 400.0 * groups * rows * tokens / cores } else { 0.0 };
-        let time = resident * k * per_k * latency_bound + merging;
-        Some(time.log2() + 0.05 * distance(depth, 64) - 0.02 * f64::from(buffers))
+        self.can_run(variant).then_some(())?;
+        let Variant { rows, tokens, depth, part_rows, part_tokens, splits, .. } = variant;
+        let [rows, tokens, depth, part_rows, part_tokens, splits] =
+            [rows, tokens, depth, part_rows, part_tokens, splits].map(f64::from);
+        let (product, cores) = (self.product, f64::from(self.limits.compute_units));
+        let threads = f64::from(self.threads(variant));
+        let in_flight = (tokens + rows / 3.0) * depth / 8.0 / threads;
+        let registers = rows * tokens + threads * (4.0 * in_flight + 32.0);
+        (in_flight <= 12.0 && registers <= 0.85 * REGISTERS).then_some(())?;
+
+        // An expert's last tile is half full on average.
+        let busy_share = match product.has_experts {
+            true => {
+                let busy = product.tokens as f64 / tokens + 0.5 * product.matrix_count as f64;
+                busy.max(product.matrix_count as f64) / self.token_tiles(variant) as f64
+            }
+            false => 1.0,
+        };
+        let groups = self.groups(variant) as f64 * busy_share.min(1.0);
+        let each_core = (groups / cores).ceil();
+        let rounds = (each_core / (REGISTERS / registers).floor().min(8.0)).ceil();
+        // The arithmetic with its reads of shared memory, then filling the tile.
+        let reach = f64::from(self.side.unwrap_or(4));
+        let arithmetic = rows * tokens * (1.0 + reach / part_rows + reach / part_tokens);
+        let work = depth * (arithmetic + 46.0 * rows + 24.0 * tokens);
+        let step = each_core * work + rounds * (LATENCY + 48.0 * work / threads);
+        let steps = (product.depth as f64 / splits + 128.0) / depth;
+        let merged = splits * (product.tokens * product.outputs * product.matrices) as f64;
+        let merge = if splits > 1.0 { MERGE[0] + MERGE[1] * merged / cores } else { 0.0 };
+        Some(steps * step + merge)
     }
 
     fn variants(&self) -> Vec<[u32; 7]> {
-        let splits = &[1, 2, 4, 8];
-        let penalty = |variant: [u32; 7]| self.penalty(variant.into());
+        let splits = &[1, 2, 4, 8, 16];
+        let penalty = |variant: [u32; 7]| self.time(variant.into());
         let Some(side) = self.side else {
             let tiles = [
                 &[32, 64, 128][..],

@@ -14,6 +14,7 @@ use crate::options::{Options, Precision};
 
 /// The most tokens that share one pass over the weights.
 const MAX_TOKENS: usize = 4;
+const MAX_PANEL_STEPS: u32 = 16;
 
 /// A product as `vector.wgsl` sees it on one device.
 struct Problem<'a> {
@@ -80,12 +81,14 @@ impl<'a> Problem<'a> {
             * self.product.matrices as u32
             * variant.group_rows()
             * lanes.div_ceil(subgroup);
-        let reductions = 4 * (sums + 2 * threads / subgroup) + 64;
+        let reductions = 4 * (sums + (1 + self.tokens) * threads / subgroup) + 64;
         let run_bytes =
             self.tokens * if self.is_integer { 48 } else { 4 * run_len(self.product.dtype) as u32 };
         // The arrays are padded by up to four runs.
         let room =
             (self.limits.max_shared_bytes.checked_sub(reductions)? / run_bytes).checked_sub(4)?;
+        // A panel's code is unrolled.
+        let room = room.min(MAX_PANEL_STEPS * lanes);
         let whole = self.runs.next_multiple_of(lanes);
         if whole <= room {
             return Some(whole);
@@ -95,16 +98,18 @@ impl<'a> Problem<'a> {
         Some(whole.div_ceil(panels).next_multiple_of(stride))
     }
 
-    /// Whether the workgroup's rows hold what rope combines: pairs, or with a norm whole heads.
+    /// Whether rope needs a whole head in each workgroup, rather than whole pairs.
+    fn has_whole_heads(&self) -> bool {
+        self.product.rope.is_some_and(|rope| rope.norm.is_some() || rope.pairing == Pairing::Halves)
+    }
+
+    /// Whether the workgroup's rows hold what rope combines.
     fn keeps_heads_together(&self, variant: Variant) -> bool {
         let rows = variant.group_rows() as usize;
-        match self.product.rope {
-            None => true,
-            Some(HeadRope { head_len, pairing: Pairing::Adjacent, norm: None }) => {
-                rows.is_multiple_of(2) && head_len.is_multiple_of(2)
-            }
-            Some(HeadRope { head_len, .. }) => rows == head_len,
-        }
+        self.product.rope.is_none_or(|HeadRope { head_len, .. }| match self.has_whole_heads() {
+            true => rows == head_len,
+            false => rows.is_multiple_of(2) && head_len.is_multiple_of(2),
+        })
     }
 
     /// How far a variant is from the shape that serves best, or `None` if it cannot run.
@@ -116,23 +121,41 @@ impl<'a> Problem<'a> {
         let can_run = (subgroup_size(limits).max(lanes)..=limits.max_workgroup_size)
             .contains(&threads)
             && rows * self.tokens <= lanes
-            && ahead <= steps.next_power_of_two()
+            && ahead <= steps
             && loads <= if threads > 512 { 4 } else { 8 }
             && self.keeps_heads_together(variant);
         can_run.then_some(())?;
         self.panel_runs(variant)?;
 
+        let best = self.ideal();
         let idle_lanes = f64::from(steps * lanes) / f64::from(self.runs);
-        let all_threads = self.groups(variant) as f64 * f64::from(threads);
-        let starved = (f64::from(limits.compute_units) * 512.0 / all_threads).log2().max(0.0);
         Some(
             4.0 * idle_lanes.log2()
-                + 2.0 * starved
-                + distance(lanes, subgroup_size(limits).clamp(8, 32))
-                + distance(loads, 4)
-                + 0.5 * distance(rows, 2)
-                + 0.5 * distance(threads, 256),
+                + distance(lanes, best.lanes)
+                + distance(threads, best.threads)
+                + distance(rows, best.rows)
+                + 0.5 * distance(ahead, best.ahead),
         )
+    }
+
+    /// The shape that serves best where nothing constrains it.
+    fn ideal(&self) -> Variant {
+        let subgroup = subgroup_size(self.limits);
+        // One wave of threads keeps enough loads in flight. Beyond that, fewer lanes for each row
+        // put more rows in a workgroup, which then stages the activations for more of them.
+        let wave = self.limits.compute_units as usize * 1024;
+        let all_rows = self.passes() * self.product.outputs;
+        let to_fill = (wave / all_rows).clamp(1, 256) as u32;
+        let (fewest, most) = if subgroup == 1 { (8, 16) } else { (16, 2 * subgroup.max(32)) };
+        let lanes = 1 << to_fill.min(self.runs / 2).clamp(fewest, most).ilog2();
+        let is_long = self.runs as usize * run_len(self.product.dtype) > 4096;
+        let is_single = self.product.matrices == 1;
+        Variant {
+            threads: if is_long || self.has_whole_heads() { 1024 } else { 512 },
+            lanes,
+            rows: if is_single && all_rows * lanes as usize >= 3 * wave { 2 } else { 1 },
+            ahead: if is_single && self.runs >= 8 * lanes && to_fill >= fewest { 4 } else { 2 },
+        }
     }
 
     fn variants(&self) -> Vec<[u32; 4]> {
@@ -146,12 +169,10 @@ pub(super) fn can_rotate(product: &Product, limits: &Limits, options: &Options) 
     // A workgroup that needs whole heads leaves most cores idle. That beats a dispatch of its own
     // only while a head's weights are few.
     const MAX_HEAD_BYTES: usize = 160 << 10;
-    let is_cheap = |rope: HeadRope| {
-        rope.pairing == Pairing::Adjacent && rope.norm.is_none()
-            || rope.head_len * product.dtype.bytes(product.depth) <= MAX_HEAD_BYTES
-    };
-    product.rope.is_some_and(is_cheap)
-        && !Problem::new(product, limits, options).variants().is_empty()
+    let problem = Problem::new(product, limits, options);
+    let head_bytes =
+        product.rope.map_or(0, |rope| rope.head_len * product.dtype.bytes(product.depth));
+    (!problem.has_whole_heads() || head_bytes <= MAX_HEAD_BYTES) && !problem.variants().is_empty()
 }
 
 impl Lowerer<'_> {
@@ -176,11 +197,11 @@ impl Lowerer<'_> {
             .size("AHEAD", ahead)
             .size("TOKENS", problem.tokens);
         kernel.size("PANEL_RUNS", problem.panel_runs(variant).ok_or_else(no_variant)?);
-        kernel.size("STAGE_BURST", 4u32);
+        kernel.set("HAS_IDS", product.has_experts);
         kernel.set("SLOTS", product.slots).set("NORM", product.norm.is_some());
         kernel.set("EPS", product.norm.map_or(0.0, Real::get));
         kernel.team("lanes_sum", lanes.min(subgroup_size(self.limits)), Combine::Sum, "f32");
-        kernel.team("group_sum", threads, Combine::Sum, "f32");
+        kernel.team("subgroup_sum", subgroup_size(self.limits), Combine::Sum, "f32");
         if problem.is_integer {
             kernel.include(wgsl!("matmul/vector_int8"));
             kernel.team("four_max", 4, Combine::Max, "u32").team(
