@@ -79,6 +79,6 @@ pub fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 pub fn parse(name: &str) -> Result<&'static str, String> {
-    let found = all().map(|(_, op)| op).chain([RANDOM]).find(|op| *op == name);
+    let found = all().map(|(_, op)| op).chain([RANDOM]).find(|op| op.eq_ignore_ascii_case(name));
     found.ok_or_else(|| "there is no such op; `backend-ops support` lists them".to_owned())
 }

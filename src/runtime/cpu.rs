@@ -13,7 +13,8 @@ use crate::graph::Graph;
 use crate::graph::ir::Op;
 use crate::ledger::{Charge, Ledger, size};
 use crate::limits::Limits;
-use crate::options::Options;
+use crate::options::{Options, Precision};
+use crate::passes::simplify;
 use crate::plan::Plan;
 
 pub(super) fn info() -> DeviceInfo {
@@ -69,7 +70,11 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, job: &Job) -> Result<Box<dyn Executable>> {
-        let ir = job.graph.to_ir()?;
+        // The reference runs the graph as it was built, and so checks the passes too.
+        let ir = match job.options.precision {
+            Precision::Exact => job.graph.to_ir()?,
+            Precision::MatchWeights => simplify(job.graph.to_ir()?),
+        };
         let (mut weights, mut state_positions) = (Vec::new(), Vec::new());
         for node in &ir.nodes {
             match &node.op {
