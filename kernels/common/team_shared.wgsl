@@ -11,9 +11,14 @@ fn SELF(value: SELF_Value) -> SELF_Value {
     }
     workgroupBarrier();
     let first = subgroup / PARTS * PARTS;
-    var total = SELF_parts[first];
-    for (var i = 1u; i < PARTS; i++) {
-        total = SELF_combine(total, SELF_parts[first + i]);
+    // Each of the first LANES lanes adds up its share of the parts, and those sums meet last.
+    const LANES = min(PARTS, SUBGROUP);
+    var total = SELF_parts[first + thread % LANES];
+    for (var i = LANES; i < PARTS; i += LANES) {
+        total = SELF_combine(total, SELF_parts[first + i + thread % LANES]);
+    }
+    @unroll for (var bit = 0u; bit < countTrailingZeros(LANES); bit++) {
+        total = SELF_combine(total, SELF_shuffle(total, 1u << bit));
     }
     workgroupBarrier();
     return total;

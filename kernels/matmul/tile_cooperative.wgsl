@@ -9,6 +9,7 @@ override X_PITCH: u32; // octets in a staged row
 const STEP_OCTETS = TILE_DEPTH / 8u;
 // One octet of padding puts neighbouring rows in different banks.
 const PITCH = STEP_OCTETS + 1u;
+const WEAVE = clamp(8u / STEP_RUNS, 1u, RUN / 8u);
 const BUFFER_SIZE = (TILE_ROWS + TILE_TOKENS) * PITCH;
 const X_LOADS = (TILE_TOKENS * STEP_OCTETS + THREADS - 1u) / THREADS;
 const TOKEN_GROUPS = THREADS / SUBGROUP / ROW_GROUPS;
@@ -23,6 +24,16 @@ var<workgroup> tiles: array<vec4<f32>, max(BUFFERS * BUFFER_SIZE, THREADS / SUBG
 
 var<private> x_starts: array<u32, X_LOADS>;
 var<private> x_in_flight: array<vec4<u32>, X_LOADS>;
+
+// The order of k within a step is free, as long as both tiles agree. Neighbouring threads decode
+// neighbouring runs, whose octets are woven together, WEAVE at a time, so that the threads' stores
+// fall into different banks. This gives the octet of the step that a tile's column holds.
+fn octet_at(column: u32) -> u32 {
+    if WEAVE == RUN / 8u {
+        return column;
+    }
+    return column % 8u / WEAVE * (RUN / 8u) + column / 8u * WEAVE + column % WEAVE;
+}
 
 fn loads_x(i: u32) -> bool {
     return (i + 1u) * THREADS <= TILE_TOKENS * STEP_OCTETS || loaded_place(i) < TILE_TOKENS;
@@ -42,9 +53,10 @@ fn request(step: u32) {
 fn commit(step: u32, buffer: u32) {
     @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
         if loads_weights(i) {
-            let at = buffer + loaded_row(i) * PITCH + thread % STEP_RUNS * (RUN / 8u);
+            let at = buffer + loaded_row(i) * PITCH + thread % STEP_RUNS * WEAVE;
             @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
-                tiles[at + octet] = bitcast<vec4<f32>>(tile_halves(weights_in_flight[i], loaded_run(step), octet));
+                let halves = tile_halves(weights_in_flight[i], loaded_run(step), octet);
+                tiles[at + octet % WEAVE + octet / WEAVE * 8u] = bitcast<vec4<f32>>(halves);
             }
         }
     }
@@ -67,7 +79,7 @@ fn fragment_place(t: u32) -> u32 {
 
 fn multiply_tile(first_step: u32, end_step: u32) {
     @unroll for (var i = 0u; i < X_LOADS; i++) {
-        x_starts[i] = x_row_at(min(loaded_place(i), TILE_TOKENS - 1u)) * X_PITCH + thread % STEP_OCTETS;
+        x_starts[i] = x_row_at(min(loaded_place(i), TILE_TOKENS - 1u)) * X_PITCH + octet_at(thread % STEP_OCTETS);
     }
     var sums: array<Sums, TOKEN_FRAGMENTS * ROW_FRAGMENTS>;
 

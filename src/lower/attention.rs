@@ -136,9 +136,12 @@ impl<'a> Problem<'a> {
             .contains(&threads)
             && self.group_heads.is_multiple_of(heads as usize)
             && shared_bytes <= limits.max_shared_bytes;
+        // Many queries fill the device anyway, and smaller workgroups have less to merge.
+        let is_full = self.rows() >= limits.compute_units as usize;
+        let best_threads = if is_full { 128 } else { 256 };
         let crowded = f64::from(octets * (heads + ahead) * threads.max(256)) / 2048.0;
         can_run.then(|| {
-            distance(threads, 256)
+            distance(threads, best_threads)
                 + distance(heads, 2)
                 + distance(ahead, 2)
                 + 4.0 * crowded.log2().max(0.0)

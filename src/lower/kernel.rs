@@ -239,6 +239,11 @@ impl<'a> Kernel<'a> {
             splice!(self, "fn {name}_in_subgroup{signature} {{ return {whole}(value); }}");
         }
         if size > subgroup {
+            let other = if subgroup == 1 { "value" } else { "subgroupShuffleXor(value, mask)" };
+            splice!(
+                self,
+                "fn {name}_shuffle(value: {ty}, mask: u32) -> {ty} {{ return {other}; }}"
+            );
             return self.instantiate(wgsl!("common/team_shared"), name);
         }
         splice!(self, "fn {name}{signature} {{ return {name}_in_subgroup(value); }}");

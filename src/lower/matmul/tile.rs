@@ -95,9 +95,9 @@ impl Problem<'_> {
         /// In a core. Other GPUs have as many or up to three times more.
         const REGISTERS: f64 = 65_536.0;
         /// The wait for one step's loads and barriers.
-        const LATENCY: f64 = 8e5;
+        const LATENCY: f64 = 9e5;
         /// A dispatch of `sum_splits.wgsl`, and each value that it reads.
-        const MERGE: [f64; 2] = [17e6, 400.0];
+        const MERGE: [f64; 2] = [15e6, 330.0];
 
         self.can_run(variant).then_some(())?;
         let Variant { rows, tokens, depth, part_rows, part_tokens, splits, .. } = variant;
@@ -108,6 +108,11 @@ impl Problem<'_> {
         let in_flight = (tokens + rows / 3.0) * depth / 8.0 / threads;
         let registers = rows * tokens + threads * (4.0 * in_flight + 32.0);
         (in_flight <= 12.0 && registers <= 0.85 * REGISTERS).then_some(())?;
+        let by_registers = REGISTERS / (registers + threads * (5.5 * in_flight + 12.0));
+        let by_shared =
+            4.5 * f64::from(self.limits.max_shared_bytes) / f64::from(self.shared_bytes(variant));
+        let resident =
+            by_registers.max(REGISTERS / 255.0 / threads).min(by_shared).floor().clamp(1.0, 16.0);
 
         // An expert's last tile is half full on average.
         let busy_share = match product.has_experts {
@@ -119,20 +124,20 @@ impl Problem<'_> {
         };
         let groups = self.groups(variant) as f64 * busy_share.min(1.0);
         let each_core = (groups / cores).ceil();
-        let rounds = (each_core / (REGISTERS / registers).floor().min(8.0)).ceil();
+        let rounds = (each_core / resident).ceil();
         // The arithmetic with its reads of shared memory, then filling the tile.
-        let reach = f64::from(self.side.unwrap_or(4));
+        let reach = f64::from(self.side.unwrap_or(8)) / 2.2;
         let arithmetic = rows * tokens * (1.0 + reach / part_rows + reach / part_tokens);
-        let work = depth * (arithmetic + 46.0 * rows + 24.0 * tokens);
-        let step = each_core * work + rounds * (LATENCY + 48.0 * work / threads);
-        let steps = (product.depth as f64 / splits + 128.0) / depth;
+        let work = depth * (arithmetic + 56.0 * rows + 40.0 * tokens) + 1500.0 * rows;
+        let step = each_core * work + rounds * (LATENCY + 24.0 * work / threads);
+        let steps = product.depth as f64 / splits / depth + 1.9;
         let merged = splits * (product.tokens * product.outputs * product.matrices) as f64;
         let merge = if splits > 1.0 { MERGE[0] + MERGE[1] * merged / cores } else { 0.0 };
         Some(steps * step + merge)
     }
 
     fn variants(&self) -> Vec<[u32; 7]> {
-        let splits = &[1, 2, 4, 8, 16];
+        let splits = &[1, 2, 4, 8];
         let penalty = |variant: [u32; 7]| self.time(variant.into());
         let Some(side) = self.side else {
             let tiles = [

@@ -88,7 +88,7 @@ impl<'a> Problem<'a> {
         let room =
             (self.limits.max_shared_bytes.checked_sub(reductions)? / run_bytes).checked_sub(4)?;
         // A panel's code is unrolled.
-        let room = room.min(MAX_PANEL_STEPS * lanes);
+        let room = room.min((MAX_PANEL_STEPS / self.tokens).max(ahead) * lanes);
         let whole = self.runs.next_multiple_of(lanes);
         if whole <= room {
             return Some(whole);
@@ -150,11 +150,28 @@ impl<'a> Problem<'a> {
         let lanes = 1 << to_fill.min(self.runs / 2).clamp(fewest, most).ilog2();
         let is_long = self.runs as usize * run_len(self.product.dtype) > 4096;
         let is_single = self.product.matrices == 1;
+        let is_tall = is_single && all_rows * lanes as usize >= 3 * wave;
+        // Each read of the activations should serve more rows where there are more of them.
+        let has_two_rows = is_tall || is_single && self.tokens > 2 && to_fill <= 32;
         Variant {
-            threads: if is_long || self.has_whole_heads() { 1024 } else { 512 },
-            lanes,
-            rows: if is_single && all_rows * lanes as usize >= 3 * wave { 2 } else { 1 },
-            ahead: if is_single && self.runs >= 8 * lanes && to_fill >= fewest { 4 } else { 2 },
+            threads: if is_long && !has_two_rows || self.has_whole_heads() { 1024 } else { 512 },
+            lanes: if is_tall {
+                1 << (self.runs / 4).clamp(fewest, 2 * fewest).ilog2()
+            } else {
+                lanes
+            },
+            rows: if has_two_rows { 2 } else { 1 },
+            ahead: match self.tokens {
+                1 if is_single && self.runs >= 8 * lanes && to_fill >= fewest => 4,
+                1 => 2,
+                _ => {
+                    if is_single {
+                        1
+                    } else {
+                        2
+                    }
+                }
+            },
         }
     }
 
