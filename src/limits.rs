@@ -33,6 +33,9 @@ pub struct Limits {
     pub int_dot: bool,
     /// The side of the square cooperative matrices with f16 factors and f32 sums: 16 or 8.
     pub coopmat: Option<u32>,
+    /// Whether 16 × 16 cooperative matrices spread over 32 lanes as on NVIDIA's tensor cores.
+    /// Vulkan leaves that open, so a device that is opened confirms it by a trial.
+    pub known_matrix_layout: bool,
     /// How many workgroups it takes to give each core one: streaming multiprocessors, compute
     /// units or Xe cores.
     pub compute_units: u32,
@@ -57,6 +60,7 @@ impl Default for Limits {
             f16: false,
             int_dot: false,
             coopmat: None,
+            known_matrix_layout: false,
             compute_units: 8,
             flops_per_second: 1e11,
             bytes_per_second: 1e10,
@@ -69,12 +73,13 @@ impl Limits {
     ///
     /// The items are `max_binding_bytes=N`, `max_bindings=N`, `max_workgroups=N`,
     /// `max_workgroup_size=N`, `max_shared_bytes=N`, `memory_bytes=N`, `no_subgroups`, `no_f16`,
-    /// `no_int_dot` and `no_coopmat`.
+    /// `no_int_dot`, `no_coopmat` and `no_matrix_layout`.
     pub fn lowered(&self, list: &str) -> Result<Self> {
         let mut limits = self.clone();
         for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
             limits.lower(item).map_err(|why| Error::Invalid(format!("limit {item:?}: {why}")))?;
         }
+        limits.known_matrix_layout &= limits.coopmat.is_some();
         Ok(limits)
     }
 
@@ -107,11 +112,12 @@ impl Limits {
             None if item == "no_subgroups" => (self.subgroup_size, self.coopmat) = (None, None),
             None if item == "no_f16" => (self.f16, self.coopmat) = (false, None),
             None if item == "no_int_dot" => self.int_dot = false,
+            None if item == "no_matrix_layout" => self.known_matrix_layout = false,
             None if item == "no_coopmat" => self.coopmat = None,
             _ => {
                 return Err("expected max_binding_bytes=N, max_bindings=N, max_workgroups=N, \
                             max_workgroup_size=N, max_shared_bytes=N, memory_bytes=N, \
-                            no_subgroups, no_f16, no_int_dot or no_coopmat"
+                            no_subgroups, no_f16, no_int_dot, no_coopmat or no_matrix_layout"
                     .to_owned());
             }
         }
@@ -131,6 +137,8 @@ impl Limits {
             && self.subgroup_size.is_none_or(|size| power_in(size, 4, 128))
             && self.coopmat.is_none_or(|side| power_in(side, 8, 16))
             && (self.coopmat.is_none() || self.f16 && self.subgroup_size.is_some())
+            && (!self.known_matrix_layout
+                || (self.coopmat, self.subgroup_size) == (Some(16), Some(32)))
             && self.compute_units >= 1
             && self.flops_per_second > 0.0
             && self.bytes_per_second > 0.0;

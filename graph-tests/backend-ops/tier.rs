@@ -8,6 +8,8 @@ use vkgraph::{Device, Precision, Result};
 pub enum Tier {
     /// The device's own limits
     Native,
+    /// Without relying on the layout of cooperative matrices
+    NoMatrixLayout,
     /// Without cooperative matrices
     NoCoopmat,
     /// Without integer dot products
@@ -26,6 +28,7 @@ impl Tier {
     pub fn of(self, device: &Device) -> Result<Device> {
         let limits = match self {
             Self::Native | Self::Exact => "",
+            Self::NoMatrixLayout => "no_matrix_layout",
             Self::NoCoopmat => "no_coopmat",
             Self::NoIntDot => "no_int_dot",
             Self::Baseline => {

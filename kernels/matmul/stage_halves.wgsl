@@ -3,10 +3,11 @@
 
 override NORM: bool;
 override EPS: f32;
-override PITCH: u32;       // elements in a staged row, padded with zeros
-override INTERLEAVES: bool; // see `chunk_halves.wgsl`
+override PITCH: u32; // elements in a staged row, padded with zeros
+// 0: as they come. 1: for `chunk_halves.wgsl`. 2: for `fragments_in_registers.wgsl`.
+override ORDER: u32;
 
-@group(0) @binding(HALVES_BINDING) var<storage, read_write> halves: array<vec2<u32>>;
+@group(0) @binding(HALVES_BINDING) var<storage, read_write> halves: array<u32>;
 @group(0) @binding(FACTORS_BINDING) var<storage, read_write> factors: array<f32>;
 
 fn process(row: u32, first: u32) {
@@ -46,8 +47,14 @@ fn process(row: u32, first: u32) {
 }
 
 fn store_halves(row: u32, column: u32, values: vec4<f32>) {
-    if column < PITCH {
-        let ordered = select(values, values.xzyw, INTERLEAVES);
-        halves[(row * PITCH + column) / 4u] = vec2(pack2x16float(ordered.xy), pack2x16float(ordered.zw));
+    if column >= PITCH {
+        return;
     }
+    let ordered = select(values.xzyw, values, ORDER == 0u);
+    var places = vec2(column / 2u) + vec2(0u, 1u);
+    if ORDER == 2u {
+        places = vec2(column / 128u * 64u + column % 32u * 2u + column / 32u % 4u) + vec2(0u, 4u);
+    }
+    halves[row * PITCH / 2u + places.x] = pack2x16float(ordered.xy);
+    halves[row * PITCH / 2u + places.y] = pack2x16float(ordered.zw);
 }

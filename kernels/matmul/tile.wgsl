@@ -1,7 +1,7 @@
 // What the tiled kernels share. A workgroup computes TILE_TOKENS × OUT_ROWS results, in steps of
-// TILE_DEPTH along k. Each step's weights are decoded once, into shared memory, while the next
-// step's loads are in flight. With SPLITS > 1 a workgroup takes only a part of k, and the parts
-// are stored one after another for `sum_splits.wgsl`.
+// TILE_DEPTH along k. Each step's weights are decoded while the next step's loads are in flight.
+// With SPLITS > 1 a workgroup takes only a part of k, and the parts are stored one after another
+// for `sum_splits.wgsl`.
 
 override TOKEN_TILES: u32;
 override ALL_TOKENS: u32;
@@ -10,7 +10,6 @@ override SPLITS: u32;
 // The tile's weight rows are OUT_ROWS of the first matrix, then as many of the second.
 const OUT_ROWS = TILE_ROWS / MATRICES;
 const STEP_RUNS = TILE_DEPTH / RUN;
-const WEIGHT_LOADS = (TILE_ROWS * STEP_RUNS + THREADS - 1u) / THREADS;
 
 var<private> token_tile: u32;
 var<private> first_row: u32;
@@ -33,20 +32,6 @@ fn run(group: u32) {
     }
     let steps = select(0u, div_ceil(DEPTH, TILE_DEPTH), id < MATRIX_COUNT);
     multiply_tile(steps * split / SPLITS, steps * (split + 1u) / SPLITS);
-}
-
-fn loads_weights(i: u32) -> bool {
-    return (i + 1u) * THREADS <= TILE_ROWS * STEP_RUNS || i * THREADS + thread < TILE_ROWS * STEP_RUNS;
-}
-
-fn loaded_row(i: u32) -> u32 {
-    return i * (THREADS / STEP_RUNS) + thread / STEP_RUNS;
-}
-
-// A constant wherever the sizes allow, which spares the load a branch.
-fn loaded_matrix(i: u32) -> u32 {
-    const ROWS_AT_ONCE = THREADS / STEP_RUNS;
-    return select(loaded_row(i), i * ROWS_AT_ONCE, OUT_ROWS % ROWS_AT_ONCE == 0u) / OUT_ROWS % MATRICES;
 }
 
 // Past the end of k, where the activations are zero, the last run stands in.

@@ -9,8 +9,7 @@ override X_PITCH: u32; // octets in a staged row
 const STEP_OCTETS = TILE_DEPTH / 8u;
 // One octet of padding puts neighbouring rows in different banks.
 const PITCH = STEP_OCTETS + 1u;
-const WEAVE = clamp(8u / STEP_RUNS, 1u, RUN / 8u);
-const BUFFER_SIZE = (TILE_ROWS + TILE_TOKENS) * PITCH;
+const BUFFER_SIZE = (SHARED_ROWS + TILE_TOKENS) * PITCH;
 const X_LOADS = (TILE_TOKENS * STEP_OCTETS + THREADS - 1u) / THREADS;
 const TOKEN_GROUPS = THREADS / SUBGROUP / ROW_GROUPS;
 // A subgroup's fragments along each axis. Those along the rows alternate between the matrices.
@@ -24,16 +23,6 @@ var<workgroup> tiles: array<vec4<f32>, max(BUFFERS * BUFFER_SIZE, THREADS / SUBG
 
 var<private> x_starts: array<u32, X_LOADS>;
 var<private> x_in_flight: array<vec4<u32>, X_LOADS>;
-
-// The order of k within a step is free, as long as both tiles agree. Neighbouring threads decode
-// neighbouring runs, whose octets are woven together, WEAVE at a time, so that the threads' stores
-// fall into different banks. This gives the octet of the step that a tile's column holds.
-fn octet_at(column: u32) -> u32 {
-    if WEAVE == RUN / 8u {
-        return column;
-    }
-    return column % 8u / WEAVE * (RUN / 8u) + column / 8u * WEAVE + column % WEAVE;
-}
 
 fn loads_x(i: u32) -> bool {
     return (i + 1u) * THREADS <= TILE_TOKENS * STEP_OCTETS || loaded_place(i) < TILE_TOKENS;
@@ -51,18 +40,10 @@ fn request(step: u32) {
 }
 
 fn commit(step: u32, buffer: u32) {
-    @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
-        if loads_weights(i) {
-            let at = buffer + loaded_row(i) * PITCH + thread % STEP_RUNS * WEAVE;
-            @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
-                let halves = tile_halves(weights_in_flight[i], loaded_run(step), octet);
-                tiles[at + octet % WEAVE + octet / WEAVE * 8u] = bitcast<vec4<f32>>(halves);
-            }
-        }
-    }
+    commit_weights(step, buffer);
     @unroll for (var i = 0u; i < X_LOADS; i++) {
         if loads_x(i) {
-            let at = buffer + (TILE_ROWS + loaded_place(i)) * PITCH + thread % STEP_OCTETS;
+            let at = buffer + (SHARED_ROWS + loaded_place(i)) * PITCH + thread % STEP_OCTETS;
             tiles[at] = bitcast<vec4<f32>>(x_in_flight[i]);
         }
     }
@@ -93,10 +74,10 @@ fn multiply_tile(first_step: u32, end_step: u32) {
             let column = buffer + k * (SIDE / 8u);
             var weights: array<Right, ROW_FRAGMENTS>;
             @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
-                weights[r] = coopLoad<Right>(&tiles[column + fragment_row(r) * PITCH], PITCH);
+                weights[r] = weight_fragment(step, buffer, r, k);
             }
             @unroll for (var t = 0u; t < TOKEN_FRAGMENTS; t++) {
-                let tokens = coopLoadT<Left>(&tiles[column + (TILE_ROWS + fragment_place(t)) * PITCH], PITCH);
+                let tokens = coopLoadT<Left>(&tiles[column + (SHARED_ROWS + fragment_place(t)) * PITCH], PITCH);
                 @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
                     sums[t * ROW_FRAGMENTS + r] = coopMultiplyAdd(tokens, weights[r], sums[t * ROW_FRAGMENTS + r]);
                 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::backend::Backend;
 use super::info::{DeviceId, DeviceInfo, DeviceOptions};
-use super::{cpu, tune, vulkan};
+use super::{cpu, trial, tune, vulkan};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
@@ -145,12 +145,17 @@ impl Device {
     fn gpu(adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
         let info = vulkan::info(&adapter);
         let backend = Box::new(vulkan::Gpu::open(adapter, options)?);
-        Ok(Self::new(Opened {
+        let device = Self::new(Opened {
             backend,
             info,
             fallback_reason: None,
             cache_folder: options.cache.folder(),
-        }))
+        });
+        if device.limits.known_matrix_layout && !trial::matrix_layout_holds(&device)? {
+            tracing::warn!("cooperative matrices have an unknown layout, so prompts are slower");
+            return device.with_limits("no_matrix_layout");
+        }
+        Ok(device)
     }
 
     fn cpu(fallback_reason: Option<String>) -> Self {

@@ -10,6 +10,7 @@ mod info;
 mod profile;
 mod program;
 mod state;
+mod trial;
 mod tune;
 mod vulkan;
 mod weights;

@@ -17,6 +17,7 @@ pub(super) fn finish(spirv: &mut Spirv, overrides: &[&str]) -> Result<Vec<String
     unroll_marked_loops(spirv);
     make_device_fences(spirv);
     multiply_in_times(spirv);
+    insert_matrix_elements(spirv)?;
     halve_matrix_factors(spirv);
     order_shared_memory_in_subgroup_barriers(spirv);
     share_workgroup_accesses(spirv);
@@ -102,6 +103,22 @@ fn multiply_in_times(spirv: &mut Spirv) {
     for difference in spirv.code[definition].iter_mut().filter(|each| each.op == Op::FSub) {
         difference.op = Op::FMul;
     }
+}
+
+fn insert_matrix_elements(spirv: &mut Spirv) -> Result<(), String> {
+    let Some((marker, definition)) = spirv.function("with_element") else { return Ok(()) };
+    spirv.code.drain(definition);
+    for at in 0..spirv.code.len() {
+        if is_call(&spirv.code[at], marker)
+            && let [kind, id, _, matrix, index, value] = spirv.code[at].operands[..]
+        {
+            let index =
+                spirv.constant_value(index).ok_or("`with_element` needs a literal index")?;
+            spirv.code[at] =
+                Instruction::new(Op::CompositeInsert, &[kind, id, value, matrix, index]);
+        }
+    }
+    Ok(())
 }
 
 /// naga takes a matrix's type from the pointer that it is loaded through. Loading f16 factors

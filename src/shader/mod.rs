@@ -10,6 +10,7 @@
 //! | a call of `fn device_fence() {}` | a memory barrier of device scope |
 //! | `coop_mat16x16<f32, A>` and `<f32, B>` | f16 matrices, loaded from packed halves |
 //! | `a - b` in `fn times` | the component-wise product of two matrices |
+//! | a call of `fn with_element(matrix, index, value)` | sets one of the lane's own elements |
 //!
 //! Nothing is checked at run time: not indices, divisors or loop counts. Shared memory starts
 //! undefined.

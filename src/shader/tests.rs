@@ -116,3 +116,27 @@ fn a_pipeline_beyond_the_limits_is_refused() {
         assert!(refusal.as_ref().is_some_and(|text| text.contains(expected)), "{refusal:?}");
     }
 }
+
+#[test]
+fn the_kernels_for_a_known_matrix_layout_compile() {
+    use crate::dtype::{DType, TensorInfo};
+
+    // No software driver has that layout, so this is all that can be checked without a GPU.
+    let limits = Limits {
+        subgroup_size: Some(32),
+        f16: true,
+        coopmat: Some(16),
+        known_matrix_layout: true,
+        max_shared_bytes: 49_152,
+        max_workgroup_size: 1024,
+        ..Limits::default()
+    };
+    let g = crate::graph::Graph::new();
+    let weight = g.weight(&TensorInfo::new("w", DType::Q4_K, [4096, 4096]));
+    g.output("y", g.input("x", DType::F32, [8, 4096]).linear(weight));
+    let plan = crate::plan::Plan::new(&g, &limits, &Default::default()).unwrap();
+    assert!(plan.modules.iter().any(|module| module.source.contains("with_element")));
+    for pipeline in &plan.pipelines {
+        compile(&plan.modules[pipeline.module]).unwrap().specialize(pipeline, &limits).unwrap();
+    }
+}

@@ -194,6 +194,8 @@ impl Adapter {
             (0, count) => Cores::Amd(count),
             (count, _) => Cores::Nvidia(count),
         };
+        let is_nvidia = matches!(cores, Cores::Nvidia(_));
+        let coopmat = self.matrix_side(report).filter(|_| f16 && subgroup_size.is_some());
         let (compute_units, flops_per_second, bytes_per_second) = choice::speed(self.kind, cores);
         let memory = choice::memory_type(Usage::Device, self.kind, &self.memory_types);
         Limits {
@@ -212,7 +214,8 @@ impl Adapter {
             subgroup_size,
             f16,
             int_dot: all(&[report.dot_features.shader_integer_dot_product]) && is_dot_quick,
-            coopmat: self.matrix_side(report).filter(|_| f16 && subgroup_size.is_some()),
+            coopmat,
+            known_matrix_layout: is_nvidia && (coopmat, subgroup_size) == (Some(16), Some(32)),
             compute_units,
             flops_per_second,
             bytes_per_second,

@@ -2,6 +2,7 @@
 
 mod prepare;
 mod tile;
+mod tile_choice;
 mod vector;
 
 pub(super) use prepare::Preparations;
@@ -18,7 +19,7 @@ use crate::options::{Options, Precision};
 
 /// The sizes of a product, in the terms of `product.wgsl`.
 #[derive(Clone, Copy)]
-struct Product {
+pub(super) struct Product {
     dtype: DType,
     depth: usize,
     outputs: usize,

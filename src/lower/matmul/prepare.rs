@@ -34,6 +34,14 @@ pub(super) fn most_places(product: &Product) -> usize {
     expert_tiles(product, MAX_EXPERT_TILE) * MAX_EXPERT_TILE
 }
 
+/// The order of a staged row, which is the one in which the weights come out of their decoder.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Order {
+    Plain,
+    Chunks,
+    Fragments,
+}
+
 /// The activations of a product, before its norm.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Activations {
@@ -53,7 +61,7 @@ impl Activations {
 #[derive(Default)]
 pub(in crate::lower) struct Preparations {
     normalized: HashMap<Activations, Operand>,
-    halves: HashMap<(Activations, bool), (Operand, Operand)>,
+    halves: HashMap<(Activations, Order), (Operand, Operand)>,
     groupings: HashMap<(Operand, usize, usize), Operand>,
 }
 
@@ -79,12 +87,17 @@ impl Lowerer<'_> {
     }
 
     /// The same as scaled f16 rows, and each row's factor.
-    pub(super) fn halves(&mut self, node: &Node, product: &Product) -> Result<(Operand, Operand)> {
-        let key = (Activations::of(node, product), product.dtype.is_quantized());
+    pub(super) fn halves(
+        &mut self,
+        node: &Node,
+        product: &Product,
+        order: Order,
+    ) -> Result<(Operand, Operand)> {
+        let key = (Activations::of(node, product), order);
         if let Some(known) = self.preparations.halves.get(&key) {
             return Ok(known.clone());
         }
-        let (Activations { x, gain, norm, depth }, interleaves) = &key;
+        let (Activations { x, gain, norm, depth }, _) = &key;
         let (rows, pitch) = (product.x_rows(), half_pitch(*depth));
         let (halves, factors) =
             (self.scratch(DType::F16, [rows, pitch]), self.scratch(DType::F32, [rows]));
@@ -92,7 +105,7 @@ impl Lowerer<'_> {
             self.row_kernel(wgsl!("matmul/stage_halves"), x, *depth, "f32")?;
         kernel.size("HELD", depth.div_ceil(4 * team as usize).min(8));
         kernel.set("NORM", norm.is_some()).set("EPS", norm.map_or(0.0, Real::get));
-        kernel.set("PITCH", pitch).set("INTERLEAVES", *interleaves);
+        kernel.set("PITCH", pitch).set("ORDER", order as u32);
         kernel.read_or("gain", gain.as_ref(), *depth, ("f32", "1.0"))?;
         kernel.bind_scratch("HALVES_BINDING", &halves).bind_scratch("FACTORS_BINDING", &factors);
         let elements = (rows * depth) as f64;

@@ -1,0 +1,31 @@
+// The portable way for `tile_cooperative.wgsl` to get its weights: decoded into shared memory, and
+// loaded from there as matrices.
+
+const SHARED_ROWS = TILE_ROWS;
+const WEAVE = clamp(8u / STEP_RUNS, 1u, RUN / 8u);
+
+// The order of k within a step is free, as long as both tiles agree. Neighbouring threads decode
+// neighbouring runs, whose octets are woven together, WEAVE at a time, so that the threads' stores
+// fall into different banks. This gives the octet of the step that a tile's column holds.
+fn octet_at(column: u32) -> u32 {
+    if WEAVE == RUN / 8u {
+        return column;
+    }
+    return column % 8u / WEAVE * (RUN / 8u) + column / 8u * WEAVE + column % WEAVE;
+}
+
+fn commit_weights(step: u32, buffer: u32) {
+    @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
+        if loads_weights(i) {
+            let at = buffer + loaded_row(i) * PITCH + thread % STEP_RUNS * WEAVE;
+            @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
+                let halves = tile_halves(weights_in_flight[i], loaded_run(step), octet);
+                tiles[at + octet % WEAVE + octet / WEAVE * 8u] = bitcast<vec4<f32>>(halves);
+            }
+        }
+    }
+}
+
+fn weight_fragment(step: u32, buffer: u32, r: u32, k: u32) -> Right {
+    return coopLoad<Right>(&tiles[buffer + fragment_row(r) * PITCH + k * (SIDE / 8u)], PITCH);
+}
