@@ -1,4 +1,8 @@
 //! A compute-graph executor on Vulkan.
+//!
+//! Build a [`Graph`] of [`Tensor`]s, compile it on a [`Device`] with its [`Weights`], and call
+//! [`Program::compute`] any number of times. [`Plan`] shows what it became. [`llm`] runs GGUF
+//! language models on this same API.
 
 pub mod convert;
 mod cpu;
@@ -38,3 +42,7 @@ pub use runtime::{
     Cache, Canceller, Contest, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions,
     DispatchTime, Profile, Program, State, Weights,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct ReadmeExamples;
