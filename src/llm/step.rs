@@ -92,7 +92,7 @@ impl Buckets {
         let rounded = match count {
             ..=4 => count,
             _ if self.fine => count.next_multiple_of(4),
-            ..=128 => count.next_power_of_two(),
+            5..=128 => count.next_power_of_two(),
             _ => count.next_multiple_of(128),
         };
         rounded.min(self.batch)

@@ -3,6 +3,7 @@
 mod architectures;
 #[cfg(feature = "tokenizer")]
 mod generation;
+mod plans;
 mod refusals;
 mod sessions;
 pub mod tiny;
@@ -11,8 +12,9 @@ use std::fs;
 use std::path::Path;
 
 use vkgraph::llm::{Session, SessionOptions};
-use vkgraph::{Device, DeviceId};
+use vkgraph::Device;
 
+use crate::devices::{cpu, vulkan};
 use tiny::Tiny;
 
 /// llama.cpp's CPU attention sums in f16, which moves logits of deviation 1.5 by up to 0.01.
@@ -44,12 +46,10 @@ pub fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32, what: &str
     assert!(worst <= tolerance, "{what}: off by {worst}");
 }
 
-fn cpu() -> Device {
-    Device::open(DeviceId::Cpu).unwrap()
-}
+
 
 fn devices() -> Vec<Device> {
-    vec![cpu()]
+    vec![cpu(), vulkan()]
 }
 
 fn options(change: impl FnOnce(&mut SessionOptions)) -> SessionOptions {
