@@ -141,13 +141,19 @@ fn share_with_workgroup() {
 fn merge_teams(item: u32) -> Partial {
     let head = item / VALUE_QUADS;
     var merged = Partial(-FLOAT_MAX, 0.0, vec4(0.0));
-    @unroll for (var team = 0u; team < TEAMS; team++) {
-        merged.largest = max(merged.largest, team_largest[team][head]);
+    // Short heads make for over a hundred teams, which unrolled take a driver seconds to compile.
+    const BURST = min(TEAMS, 16u);
+    for (var base = 0u; base < TEAMS; base += BURST) {
+        @unroll for (var i = 0u; i < BURST; i++) {
+            merged.largest = max(merged.largest, team_largest[base + i][head]);
+        }
     }
-    @unroll for (var team = 0u; team < TEAMS; team++) {
-        let weight = exp(team_largest[team][head] - merged.largest);
-        merged.total += team_totals[team][head] * weight;
-        merged.sums += team_sums[team][item] * weight;
+    for (var base = 0u; base < TEAMS; base += BURST) {
+        @unroll for (var i = 0u; i < BURST; i++) {
+            let weight = exp(team_largest[base + i][head] - merged.largest);
+            merged.total += team_totals[base + i][head] * weight;
+            merged.sums += team_sums[base + i][item] * weight;
+        }
     }
     return merged;
 }
