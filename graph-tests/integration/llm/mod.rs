@@ -10,6 +10,7 @@ pub mod tiny;
 
 use std::fs;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use vkgraph::llm::{Session, SessionOptions};
 use vkgraph::Device;
@@ -48,8 +49,10 @@ pub fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32, what: &str
 
 
 
+/// Shared, because lavapipe takes longer to build a pipeline than to run a tiny model.
 fn devices() -> Vec<Device> {
-    vec![cpu(), vulkan()]
+static DEVICES: LazyLock<[Device; 2]> = LazyLock::new(|| [cpu(), vulkan()]);
+DEVICES.to_vec()
 }
 
 fn options(change: impl FnOnce(&mut SessionOptions)) -> SessionOptions {

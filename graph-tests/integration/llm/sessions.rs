@@ -4,7 +4,7 @@ use vkgraph::llm::{Feed, Logits, Placement, Session};
 use vkgraph::{DType, Device};
 
 use super::tiny::{Tiny, VOCABULARY};
-use super::{PEER_TOLERANCE, assert_close, cpu, devices, golden, options, session, tokens};
+use super::{PEER_TOLERANCE, assert_close, cpu, devices, golden, options, session, tokens, vulkan};
 
 fn on_each_device(names: [&str; 2]) -> impl Iterator<Item = (&str, Device)> {
     devices().into_iter().flat_map(move |device| names.map(|name| (name, device.clone())))
@@ -96,8 +96,9 @@ fn the_default_context_fits_and_the_error_names_one_that_does() {
     assert_eq!(place(&roomy, |_| ()).unwrap().context(), 8192);
     assert_eq!(place(&roomy, |options| options.expected_tokens = 9000).unwrap().context(), 9000);
 
-    for device in devices() {
-        let small = device.with_limits("memory_bytes=5000000").unwrap();
+    // Devices of its own, whose budget no other test draws on.
+for device in [cpu(), vulkan()] {
+let small = device.with_limits("memory_bytes=5000000").unwrap();
         let placement = Placement::new(&model, &small, &options(|_| ())).unwrap();
         let context = placement.context();
         assert!((256..8192).contains(&context) && placement.memory().needed() <= 5_000_000);
