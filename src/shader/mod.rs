@@ -24,7 +24,7 @@ mod words;
 
 use naga::back::spv;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
-use spirv::Capability;
+use spirv::{Capability, LoopControl, Op};
 
 use crate::error::{Error, Result};
 use crate::limits::Limits;
@@ -125,6 +125,17 @@ fn shared_bytes(ir: &naga::Module) -> Result<u32, String> {
 }
 
 impl Compiled {
+    /// Forbids unrolling where `@unroll` asked for it.
+    pub fn rolled(self) -> Result<Self> {
+        let mut spirv = Spirv::parse(&self.spirv).map_err(Error::Internal)?;
+        for merge in spirv.code.iter_mut().filter(|each| each.op == Op::LoopMerge) {
+            if merge.operands[2] == LoopControl::UNROLL.bits() {
+                merge.operands[2] = LoopControl::DONT_UNROLL.bits();
+            }
+        }
+        Ok(Self { spirv: spirv.to_words(), ..self })
+    }
+
     /// The values of `self.constants` in a pipeline, provided that a device with these limits can
     /// run it. Some drivers crash on one that they cannot.
     pub fn specialize(&self, pipeline: &Pipeline, limits: &Limits) -> Result<Vec<u32>> {

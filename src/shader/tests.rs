@@ -54,9 +54,13 @@ fn only_marked_loops_are_unrolled() {
             for (var i = 0; i < 2; i++) { out[i] += 1.0; }
         }",
     );
-    let spirv = parse(&compiled.unwrap());
+    let compiled = compiled.unwrap();
+    let spirv = parse(&compiled);
     let unrolled = spirv.all(Op::LoopMerge).map(|merge| merge[2] == LoopControl::UNROLL.bits());
     assert_eq!(unrolled.collect::<Vec<_>>(), [false, true, false, true]);
+    let rolled = parse(&compiled.rolled().unwrap());
+    let kept = rolled.all(Op::LoopMerge).map(|merge| merge[2] == LoopControl::DONT_UNROLL.bits());
+    assert_eq!(kept.collect::<Vec<_>>(), [false, true, false, true]);
     assert_eq!(spirv.all(Op::FunctionCall).count(), 0);
 }
 

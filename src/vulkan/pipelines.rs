@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use ash::vk;
 use rayon::prelude::*;
 
+use super::choice::Kind;
 use super::context::{Context, Owned};
 use super::disk_cache::DiskCache;
 use super::instance::lock;
@@ -67,8 +68,7 @@ impl Pipelines {
         self.context.check()?;
         let build = |wanted: &shader::Pipeline| {
             let module = &plan.modules[wanted.module];
-            let compile =
-                || Ok(Kernel { compiled: shader::compile(module)?, variants: Memo::new() });
+            let compile = || Ok(Kernel { compiled: self.compile(module)?, variants: Memo::new() });
             let kernel = self.kernels.get(module, compile)?;
             let variant = Variant {
                 constants: kernel.compiled.specialize(wanted, limits)?,
@@ -79,6 +79,12 @@ impl Pipelines {
         };
         let pipelines = plan.pipelines.par_iter().with_max_len(1).map(build).collect();
         self.context.check().and(pipelines)
+    }
+
+    fn compile(&self, module: &Module) -> Result<Compiled> {
+        let compiled = shader::compile(module)?;
+        // A software driver takes ten times as long to build an unrolled kernel: up to 20 seconds.
+        if self.context.adapter.kind == Kind::Software { compiled.rolled() } else { Ok(compiled) }
     }
 
     fn create(&self, name: &str, compiled: &Compiled, variant: &Variant) -> Result<Pipeline> {
