@@ -7,6 +7,7 @@ mod cli;
 mod conformance;
 mod convert;
 mod devices;
+mod groups;
 #[cfg(feature = "hub")]
 mod hub;
 mod llm;

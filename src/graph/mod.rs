@@ -146,6 +146,11 @@ impl Graph {
         }
     }
 
+    /// A graph that is only to be compiled.
+    pub(crate) fn from_ir(ir: Ir) -> Self {
+        Self { builder: RefCell::new(Builder { ir, ..Builder::default() }) }
+    }
+
     pub(crate) fn to_ir(&self) -> Result<Ir> {
         self.check()?;
         Ok(self.builder.borrow().ir.clone())

@@ -32,10 +32,6 @@ impl Memory {
     pub fn needed(&self) -> u64 {
         self.weights.saturating_add(self.cache).saturating_add(self.scratch)
     }
-
-    fn fits(&self) -> bool {
-        self.needed() <= self.free
-    }
 }
 
 impl fmt::Display for Memory {
@@ -67,6 +63,7 @@ pub struct Placement {
     pub(super) buckets: Buckets,
     pub(super) state: Vec<TensorInfo>,
     memory: Memory,
+    fits: bool,
 }
 
 impl Placement {
@@ -87,7 +84,7 @@ impl Placement {
             Self::measure(model, device, CacheShape { context, ..wanted }, options.batch, free)
         };
         let placement = sized(wanted.context)?;
-        if placement.memory.fits() {
+        if placement.fits {
             if wanted.context > model.trained_context() {
                 let (context, trained) = (wanted.context, model.trained_context());
                 tracing::warn!("a context of {context} is more than the model's own {trained}");
@@ -98,7 +95,7 @@ impl Placement {
         let (mut fitting, mut too_long) = (0, wanted.context);
         while too_long - fitting > 1 {
             let middle = fitting.midpoint(too_long);
-            *if sized(middle)?.memory.fits() { &mut fitting } else { &mut too_long } = middle;
+            *if sized(middle)?.fits { &mut fitting } else { &mut too_long } = middle;
         }
         // Rounded down, because what is free changes a little from one run to the next.
         if fitting >= LEAST_DEFAULT_CONTEXT {
@@ -127,7 +124,7 @@ impl Placement {
         free: u64,
     ) -> Result<Self> {
         let buckets = model.buckets(batch, cache, device.info().kind == DeviceKind::Cpu);
-        let (_, findings) = model.build(cache, StepShape::DECODE)?;
+        let (graph, findings) = model.build(cache, StepShape::DECODE)?;
         let weights = model.file().tensors().iter().filter(|t| findings.weights.contains(&t.name));
         // Planning the largest step would give the exact figure, but delay every start.
         let per_token = 4 * (findings.widest + model.sizes.width);
@@ -140,13 +137,22 @@ impl Placement {
             scratch: (values * size_of::<f32>()) as u64,
             free,
         };
-        let (model, device) = (model.clone(), device.clone());
-        Ok(Self { model, device, cache, buckets, state: findings.state, memory })
+        let (device, fits) = match device.placed_for(&graph, memory.scratch) {
+            Err(Error::OutOfMemory(_)) => (device.clone(), false),
+            placed => (placed?, memory.needed() <= free),
+        };
+        let model = model.clone();
+        Ok(Self { model, device, cache, buckets, state: findings.state, memory, fits })
     }
 
     /// The most tokens in each sequence.
     pub fn context(&self) -> usize {
         self.cache.context
+    }
+
+    /// The device. Of a group, it tells each member's [share](Device::shares).
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     /// What is needed, and what was free.

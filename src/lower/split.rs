@@ -171,7 +171,7 @@ impl Lowerer<'_> {
             Join::Apart => halves.iter().try_for_each(|half| self.node(half)),
             Join::Sum => {
                 let [a, b] =
-                    self.to_scratch(&mut halves, Role::Destination, &node[Role::Destination]);
+                    self.redirect(&mut halves, Role::Destination, &node[Role::Destination]);
                 halves.iter().try_for_each(|half| self.node(half))?;
                 let sum = expression(|expr, args| expr.apply::<2>(Func::Add, args));
                 self.compute(sum, &[&a, &b], &node[Role::Destination], node)
@@ -181,7 +181,7 @@ impl Lowerer<'_> {
     }
 
     /// Gives each half a scratch value like `like` in this role.
-    fn to_scratch(&mut self, halves: &mut [Node; 2], role: Role, like: &Operand) -> [Operand; 2] {
+    fn redirect(&mut self, halves: &mut [Node; 2], role: Role, like: &Operand) -> [Operand; 2] {
         halves.each_mut().map(|half| {
             let scratch = self.scratch(like.dtype, like.shape());
             half.set_input(role, scratch.clone());
@@ -193,9 +193,9 @@ impl Lowerer<'_> {
     fn join_attention(&mut self, node: &Node, mut halves: [Node; 2]) -> Result<()> {
         let destination = &node[Role::Destination];
         halves[1].inputs.retain(|(role, _)| *role != Role::Sinks);
-        let [a, b] = self.to_scratch(&mut halves, Role::Destination, destination);
+        let [a, b] = self.redirect(&mut halves, Role::Destination, destination);
         let per_row = destination.with_layout(destination.layout.row_starts());
-        let [log_a, log_b] = self.to_scratch(&mut halves, Role::SecondDestination, &per_row);
+        let [log_a, log_b] = self.redirect(&mut halves, Role::SecondDestination, &per_row);
         halves.iter().try_for_each(|half| self.node(half))?;
 
         let spread = |logs: &Operand| {

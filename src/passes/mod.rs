@@ -4,6 +4,7 @@ mod elementwise;
 mod engine;
 mod matmul;
 mod norm;
+pub(crate) mod partition;
 mod routing;
 mod simplify;
 #[cfg(test)]

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use super::group::Group;
 use super::profile::Profile;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
@@ -21,6 +22,9 @@ use crate::plan::Plan;
 pub(super) type WeightMemory = Arc<dyn Any + Send + Sync>;
 
 pub(super) trait Backend: Send + Sync {
+    fn as_group(&self) -> Option<&Group> {
+        None
+    }
     fn footprint(&self, info: &TensorInfo) -> u64;
     fn free_memory(&self, limits: &Limits) -> u64;
     fn load(&self, tensors: &[TensorInfo], from: Source, limits: &Limits) -> Result<WeightMemory>;

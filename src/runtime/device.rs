@@ -65,6 +65,9 @@ impl Device {
         let (candidates, mut reasons) = match id {
             Some(DeviceId::Cpu) => return Ok(Self::cpu(None)),
             Some(DeviceId::Vulkan(index)) => return Self::gpu(vulkan::adapter(index)?, options),
+            Some(DeviceId::Group) => {
+                return Err(Error::Invalid("a group is made from open devices".to_owned()));
+            }
             None => vulkan::candidates(),
         };
         for adapter in candidates {
@@ -102,6 +105,9 @@ impl Device {
     /// The same device, with its limits [lowered](Limits::lowered). Both can use the same weights
     /// and state.
     pub fn with_limits(&self, list: &str) -> Result<Self> {
+        if self.info().id == DeviceId::Group {
+            return Err(Error::Invalid("lower the limits of a group's members instead".to_owned()));
+        }
         Ok(Self { limits: Arc::new(self.limits.lowered(list)?), ..self.clone() })
     }
 
@@ -161,6 +167,10 @@ impl Device {
     fn cpu(fallback_reason: Option<String>) -> Self {
         let backend = Box::new(cpu::Cpu::default());
         Self::new(Opened { backend, info: cpu::info(), fallback_reason, cache_folder: None })
+    }
+
+    pub(super) fn on(backend: Box<dyn Backend>, info: DeviceInfo) -> Self {
+        Self::new(Opened { backend, info, fallback_reason: None, cache_folder: None })
     }
 
     fn new(opened: Opened) -> Self {

@@ -16,12 +16,15 @@ pub enum DeviceId {
     Cpu,
     /// A Vulkan device, by its position in the loader's list.
     Vulkan(usize),
+    /// Several devices that [`Device::group`](super::Device::group) joined.
+    Group,
 }
 
 impl fmt::Display for DeviceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpu => f.pad("cpu"),
+            Self::Group => f.pad("group"),
             Self::Vulkan(index) => f.pad(&format!("vulkan:{index}")),
         }
     }

@@ -6,6 +6,7 @@ mod backend;
 mod catalog;
 mod cpu;
 mod device;
+mod group;
 mod info;
 mod profile;
 mod program;

@@ -196,13 +196,18 @@ impl Program {
 
     /// Like [`get`](Self::get), but allocates nothing.
     pub fn get_into<T: Element>(&mut self, name: &str, out: &mut [T]) -> Result<()> {
-        let position = self.outputs.find_elements(name, T::DTYPE, out.len())?;
+        self.outputs.find_elements(name, T::DTYPE, out.len())?;
+        self.get_bytes_into(name, bytemuck::cast_slice_mut(out))
+    }
+
+    pub(super) fn get_bytes_into(&mut self, name: &str, bytes: &mut [u8]) -> Result<()> {
+        let position = self.outputs.find_bytes(name, bytes.len())?;
         self.wait()?;
         if self.progress != Progress::Done {
             let message = format!("output {name:?} has no value until a run succeeds");
             return Err(Error::Invalid(message));
         }
-        self.executable.get(position, bytemuck::cast_slice_mut(out))
+        self.executable.get(position, bytes)
     }
 
     /// The inputs, in the order declared.

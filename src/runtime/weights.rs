@@ -102,7 +102,7 @@ impl Device {
         self.load(catalog, Source::Slices(slices.into_iter().map(Into::into).collect()))
     }
 
-    fn load(&self, catalog: Catalog, source: Source) -> Result<Weights> {
+    pub(super) fn load(&self, catalog: Catalog, source: Source) -> Result<Weights> {
         let memory = self.backend().load(catalog.tensors(), source, self.limits())?;
         Ok(Weights(Some(Arc::new(Set { device: self.clone(), catalog, memory }))))
     }

@@ -173,20 +173,23 @@ fn bench_runs_each_test_at_each_depth() {
 
 #[test]
 fn plan_and_profile_describe_a_step() {
-let folder = Folder::with(&Tiny::named("qwen3moe"));
-let plan = |flags: &str| folder.json(&format!("plan model --json --device cpu {flags}"));
-let fused = plan("--tokens 1");
-assert!(fused["dispatches"].as_u64() < plan("--no-fusion")["dispatches"].as_u64());
-assert!(fused["fusions"].as_object().unwrap().keys().any(|rule| rule.starts_with("topk_moe")));
-let cut = plan("--tokens 16 --max-segment-dispatches 3");
-assert!(cut["segments"].as_array().unwrap().len() as u64 * 3 >= cut["dispatches"].as_u64().unwrap());
-assert!(folder.stdout("plan model --dot --device cpu").starts_with("digraph"));
+    let folder = Folder::with(&Tiny::named("qwen3moe"));
+    let plan = |flags: &str| folder.json(&format!("plan model --json --device cpu {flags}"));
+    let fused = plan("--tokens 1");
+    assert!(fused["dispatches"].as_u64() < plan("--no-fusion")["dispatches"].as_u64());
+    assert!(fused["fusions"].as_object().unwrap().keys().any(|rule| rule.starts_with("topk_moe")));
+    let cut = plan("--tokens 16 --max-segment-dispatches 3");
+    assert!(
+        cut["segments"].as_array().unwrap().len() as u64 * 3 >= cut["dispatches"].as_u64().unwrap()
+    );
+    assert!(folder.stdout("plan model --dot --device cpu").starts_with("digraph"));
 
-let device = folder.stdout("devices").split(' ').next().unwrap().to_owned();
-let report = folder.stdout(&format!("profile model -d 3 --trace trace --device {device}"));
-let trace: Json = serde_json::from_slice(&fs::read(folder.0.path().join("trace")).unwrap()).unwrap();
-let events = trace["traceEvents"].as_array().unwrap().len();
-assert!(events > 0 && report.contains(&format!("{events} dispatches")), "{report}");
+    let device = folder.stdout("devices").split(' ').next().unwrap().to_owned();
+    let report = folder.stdout(&format!("profile model -d 3 --trace trace --device {device}"));
+    let trace: Json =
+        serde_json::from_slice(&fs::read(folder.0.path().join("trace")).unwrap()).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap().len();
+    assert!(events > 0 && report.contains(&format!("{events} dispatches")), "{report}");
 }
 
 #[test]

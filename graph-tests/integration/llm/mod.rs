@@ -12,8 +12,8 @@ use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use vkgraph::llm::{Session, SessionOptions};
 use vkgraph::Device;
+use vkgraph::llm::{Session, SessionOptions};
 
 use crate::devices::{cpu, vulkan};
 use tiny::Tiny;
@@ -47,12 +47,10 @@ pub fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32, what: &str
     assert!(worst <= tolerance, "{what}: off by {worst}");
 }
 
-
-
 /// Shared, because lavapipe takes longer to build a pipeline than to run a tiny model.
 fn devices() -> Vec<Device> {
-static DEVICES: LazyLock<[Device; 2]> = LazyLock::new(|| [cpu(), vulkan()]);
-DEVICES.to_vec()
+    static DEVICES: LazyLock<[Device; 2]> = LazyLock::new(|| [cpu(), vulkan()]);
+    DEVICES.to_vec()
 }
 
 fn options(change: impl FnOnce(&mut SessionOptions)) -> SessionOptions {

@@ -13,7 +13,8 @@ const MODELS: [&str; 7] = ["llama", "qwen3", "qwen3moe", "granitemoe", "gemma2",
 /// A GPU with every tier.
 fn large_gpu() -> Limits {
     let mut limits = Limits::default();
-    (limits.max_bindings, limits.max_workgroup_size, limits.max_shared_bytes) = (32, 1024, 48 << 10);
+    (limits.max_bindings, limits.max_workgroup_size, limits.max_shared_bytes) =
+        (32, 1024, 48 << 10);
     (limits.subgroup_size, limits.coopmat) = (Some(32), Some(16));
     (limits.f16, limits.int_dot, limits.compute_units) = (true, true, 64);
     limits

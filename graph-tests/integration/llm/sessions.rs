@@ -97,8 +97,8 @@ fn the_default_context_fits_and_the_error_names_one_that_does() {
     assert_eq!(place(&roomy, |options| options.expected_tokens = 9000).unwrap().context(), 9000);
 
     // Devices of its own, whose budget no other test draws on.
-for device in [cpu(), vulkan()] {
-let small = device.with_limits("memory_bytes=5000000").unwrap();
+    for device in [cpu(), vulkan()] {
+        let small = device.with_limits("memory_bytes=5000000").unwrap();
         let placement = Placement::new(&model, &small, &options(|_| ())).unwrap();
         let context = placement.context();
         assert!((256..8192).contains(&context) && placement.memory().needed() <= 5_000_000);

@@ -12,9 +12,10 @@ use crate::console::{Outcome, note};
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceFlags {
-    /// Where to run [default: the best GPU, or else the CPU]
-    #[arg(long, value_name = "cpu|vulkan:N")]
-    device: Option<DeviceId>,
+    /// Where to run. With several, the model fills them in order [default: the best GPU, or else
+    /// the CPU]
+    #[arg(long, value_name = "cpu|vulkan:N,..", value_delimiter = ',')]
+    device: Vec<DeviceId>,
     /// Lowers the device's limits: max_binding_bytes=N, max_bindings=N, max_workgroups=N,
     /// max_shared_bytes=N, memory_bytes=N, no_subgroups, no_f16, no_int_dot, no_coopmat,
     /// no_matrix_layout
@@ -34,9 +35,19 @@ pub struct DeviceFlags {
 }
 
 impl DeviceFlags {
-    /// Opens the device, and says which it is.
+    /// Opens the devices as one, and says which they are.
     pub fn open(&self) -> Outcome<Device> {
-        let device = Device::open_with(self.device, &DeviceOptions::default())?;
+        if self.device.len() < 2 {
+            return self.open_one(self.device.first().copied(), &self.limits.join(","));
+        }
+        // In a list the CPU takes what the GPUs cannot hold, so the limits spare it.
+        let limits = |id| if id == DeviceId::Cpu { String::new() } else { self.limits.join(",") };
+        let members = self.device.iter().map(|&id| self.open_one(Some(id), &limits(id)));
+        Ok(Device::group(&members.collect::<Outcome<Vec<_>>>()?)?)
+    }
+
+    fn open_one(&self, id: Option<DeviceId>, limits: &str) -> Outcome<Device> {
+        let device = Device::open_with(id, &DeviceOptions::default())?;
         if let Some(reason) = device.fallback_reason() {
             note(format_args!("notice: no GPU can be used, so this runs on the CPU: {reason}"));
         }
@@ -45,7 +56,7 @@ impl DeviceFlags {
         options.fusion = !self.no_fusion;
         options.max_segment_dispatches = self.max_segment_dispatches;
         options.max_segment_ms = self.max_segment_ms;
-        Ok(device.with_limits(&self.limits.join(","))?.with_options(options))
+        Ok(device.with_limits(limits)?.with_options(options))
     }
 }
 
@@ -94,6 +105,9 @@ pub fn load(
 pub fn place(model: &Model, device: &Device, options: &SessionOptions) -> Outcome<Placement> {
     let placement = Placement::new(model, device, options)?;
     note(format_args!("context: {} tokens; memory: {}", placement.context(), placement.memory()));
+    for (member, bytes) in placement.device().shares() {
+        note(format_args!("{} holds {}", member.info().id, indicatif::HumanBytes(bytes)));
+    }
     Ok(placement)
 }
 

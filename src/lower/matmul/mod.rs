@@ -76,7 +76,11 @@ impl Product {
 
     /// Whether each matrix meets enough tokens for tiles to pay.
     fn is_tiled(&self, limits: &Limits, options: &Options) -> bool {
-        let few = if self.cooperative_side(limits, options).is_some() { 4 } else { 8 };
+        let few = match self.cooperative_side(limits, options) {
+            Some(_) if limits.known_matrix_layout && self.dtype.is_quantized() => 3,
+            Some(_) => 4,
+            None => 8,
+        };
         let has_many_tokens = match self.has_experts {
             true => {
                 self.tokens * self.slots > self.matrix_count.max(16)

@@ -63,7 +63,7 @@ impl Method {
                 activation: 4.0,
                 latency: 14e5,
                 alone: 115.0,
-                partial_sum: 120.0,
+                partial_sum: 250.0,
             },
             _ => Costs {
                 fragment: f64::from(self.side().unwrap_or(8)) / 2.2,

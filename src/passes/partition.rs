@@ -1,0 +1,139 @@
+//! Spreads a graph over several devices: first its weights and state, then the work that follows
+//! them.
+
+use std::collections::HashMap;
+
+use crate::dtype::TensorInfo;
+use crate::error::{Error, Result};
+use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Value};
+
+/// The device of each `Op::Weight` and `Op::State`.
+pub(crate) type Homes = HashMap<Op, usize>;
+
+/// The weights and state that a node touches.
+fn residents<'a>(
+    ir: &'a Ir,
+    storage: &'a [NodeId],
+    node: &'a Node,
+) -> impl Iterator<Item = NodeId> + 'a {
+    let stored = node.inputs.iter().map(|(_, operand)| storage[operand.value.node]);
+    stored.filter(|&id| matches!(ir.nodes[id].op, Op::Weight(_) | Op::State(_)))
+}
+
+/// The weights and state in the order of their first use, in sets that must share a device
+/// because some node touches several of them.
+pub(crate) fn bundles(ir: &Ir) -> Vec<Vec<(Op, TensorInfo)>> {
+    let storage = ir.storage();
+    let mut bundles: Vec<Vec<NodeId>> = Vec::new();
+    let mut bundle_of: HashMap<NodeId, usize> = HashMap::new();
+    for node in &ir.nodes {
+        let touched: Vec<NodeId> = residents(ir, &storage, node).collect();
+        for &id in &touched {
+            bundle_of.entry(id).or_insert_with(|| {
+                bundles.push(vec![id]);
+                bundles.len() - 1
+            });
+        }
+        let Some(first) = touched.iter().map(|id| bundle_of[id]).min() else { continue };
+        for id in touched {
+            if bundle_of[&id] != first {
+                let joining = std::mem::take(&mut bundles[bundle_of[&id]]);
+                bundle_of.extend(joining.iter().map(|&id| (id, first)));
+                bundles[first].extend(joining);
+            }
+        }
+    }
+    let describe = |id: NodeId| match &ir.nodes[id].op {
+        op @ (Op::Weight(name) | Op::State(name)) => (op.clone(), ir.nodes[id].info(name)),
+        _ => unreachable!("only weights and state are bundled"),
+    };
+    bundles.into_iter().map(|bundle| bundle.into_iter().map(describe).collect()).collect()
+}
+
+/// Consecutive nodes that run on one device. A value that leaves it is an output under its
+/// [`port_name`], and an input of that name wherever it is read.
+#[derive(Default)]
+pub(crate) struct Stage {
+    pub device: usize,
+    pub ir: Ir,
+    /// Each value that it takes from an earlier stage, with that stage's number.
+    pub receives: Vec<(usize, Value)>,
+    /// What it has for the original's values.
+    local: HashMap<Value, Value>,
+}
+
+/// No name of a user's is likely to start like this.
+pub(crate) fn port_name(value: Value) -> String {
+    format!("\0{}.{}", value.node, value.output)
+}
+
+impl Stage {
+    fn push(&mut self, node: Node) -> Value {
+        self.ir.nodes.push(node);
+        Value::first(self.ir.nodes.len() - 1)
+    }
+
+    fn export(&mut self, value: Value) {
+        let name = port_name(value);
+        if self.ir.outputs.iter().all(|(known, _)| *known != name) {
+            self.ir.outputs.push((name, self.local[&value]));
+        }
+    }
+}
+
+/// The stages, and for each output of the graph the stage that has it. A node runs where its
+/// weights and state are, and one that has none where the node before it ran.
+pub(crate) fn partition(ir: &Ir, homes: &Homes) -> Result<(Vec<Stage>, Vec<usize>)> {
+    let storage = ir.storage();
+    let mut stages = vec![Stage::default()];
+    let mut stage_of = vec![0; ir.nodes.len()];
+    for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
+        let mut devices = residents(ir, &storage, node)
+            .map(|id| homes.get(&ir.nodes[id].op).copied().unwrap_or(0));
+        if let Some(device) = devices.next() {
+            if devices.any(|other| other != device) {
+                let (op, at) = (node.op.name(), node.location);
+                return Err(Error::Unsupported(format!(
+                    "{op} at {at} needs weights or state that were placed on different devices"
+                )));
+            }
+            if stages.last().is_some_and(|stage| stage.device != device) {
+                stages.push(Stage { device, ..Stage::default() });
+            }
+        }
+
+        let (stage, earlier) = stages.split_last_mut().expect("there is a first stage");
+        stage_of[id] = earlier.len();
+        let mut copy = node.clone();
+        for (_, Operand { value, .. }) in &mut copy.inputs {
+            // Sources are repeated where they are needed. So is state, whose earlier writes are done.
+            let stored = Value::first(storage[value.node]);
+            let is_repeated =
+                !stage.local.contains_key(value) && ir.nodes[stored.node].op.is_source();
+            let original = if is_repeated { stored } else { *value };
+            if !stage.local.contains_key(&original) {
+                let source = if is_repeated {
+                    ir.nodes[original.node].clone()
+                } else {
+                    earlier[stage_of[original.node]].export(original);
+                    stage.receives.push((stage_of[original.node], original));
+                    let input = Op::Input(port_name(original).into());
+                    Node::new(input, Vec::new(), ir.value_type(original).clone(), node.location)
+                };
+                let local = stage.push(source);
+                stage.local.insert(original, local);
+            }
+            *value = stage.local[&original];
+        }
+        let local = stage.push(copy);
+        let outputs = 0..node.outputs.len() as u8;
+        stage
+            .local
+            .extend(outputs.map(|output| (Value { node: id, output }, Value { output, ..local })));
+    }
+
+    for (_, value) in &ir.outputs {
+        stages[stage_of[value.node]].export(*value);
+    }
+    Ok((stages, ir.outputs.iter().map(|(_, value)| stage_of[value.node]).collect()))
+}
