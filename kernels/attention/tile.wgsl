@@ -98,7 +98,8 @@ fn commit() {
         let cell = (i * THREADS + thread) / (VALUE_LEN / 8u);
         let column = (i * THREADS + thread) * 8u % VALUE_LEN;
         if cell < TILE_KEYS {
-            let halves = values_halves(values_in_flight[i], column / values_RUN, column % values_RUN / 8u);
+            let packed = values_in_flight[i];
+            let halves = values_halves(packed, column / values_RUN, column % values_RUN / 8u);
             value_tile[cell * VALUE_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
         }
     }
@@ -139,7 +140,8 @@ fn write_weights() {
     @unroll for (var octet = 0u; octet < LANE_OCTETS; octet++) {
         let weights = mat2x4(exp(scores[octet * 2u] - shift), exp(scores[octet * 2u + 1u] - shift));
         total += sum4(weights[0] + weights[1]);
-        patches[patch_row() + row_lane() * LANE_OCTETS + octet] = bitcast<vec4<f32>>(pack_octet(weights));
+        let at = patch_row() + row_lane() * LANE_OCTETS + octet;
+        patches[at] = bitcast<vec4<f32>>(pack_octet(weights));
     }
 }
 
@@ -197,7 +199,8 @@ fn run(group: u32) {
             @unroll for (var n = 0u; n < TILE_KEYS / SIDE; n++) {
                 var dots = Sums();
                 @unroll for (var k = 0u; k < KEY_LEN / SIDE; k++) {
-                    let fragment = coopLoad<Right>(&key_tile[n * SIDE * KEY_PITCH + k * (SIDE / 8u)], KEY_PITCH);
+                    let at = n * SIDE * KEY_PITCH + k * (SIDE / 8u);
+                    let fragment = coopLoad<Right>(&key_tile[at], KEY_PITCH);
                     dots = coopMultiplyAdd(queries[k], fragment, dots);
                 }
                 let corner = &patches[patch_start() + n * (SIDE / 4u)];
@@ -223,7 +226,8 @@ fn run(group: u32) {
             @unroll for (var k = 0u; k < TILE_KEYS / SIDE; k++) {
                 let weights = coopLoadT<Left>(&patches[patch_start() + k * (SIDE / 8u)], SCORE_PITCH);
                 @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
-                    let fragment = coopLoadT<Right>(&value_tile[k * SIDE * VALUE_PITCH + n * (SIDE / 8u)], VALUE_PITCH);
+                    let at = k * SIDE * VALUE_PITCH + n * (SIDE / 8u);
+                    let fragment = coopLoadT<Right>(&value_tile[at], VALUE_PITCH);
                     sums[n] = coopMultiplyAdd(weights, fragment, sums[n]);
                 }
             }

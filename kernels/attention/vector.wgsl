@@ -107,7 +107,8 @@ fn attend(start: u32, end: u32) {
             totals += weights;
             @unroll for (var octet = 0u; octet < VALUE_OCTETS; octet++) {
                 let column = own_column(octet, VALUE_LEN);
-                let value = values_octet(values_in_flight[i][octet], column / values_RUN, column % values_RUN / 8u);
+                let packed = values_in_flight[i][octet];
+                let value = values_octet(packed, column / values_RUN, column % values_RUN / 8u);
                 @unroll for (var head = 0u; head < HEADS; head++) {
                     // What a masked cell holds may be NaN, which a weight of 0 would not silence.
                     if !MASKED || bitcast<u32>(scores[i][head]) != MINUS_INFINITY_BITS {

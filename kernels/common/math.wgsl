@@ -34,7 +34,8 @@ fn order_key(x: f32) -> u32 {
 }
 
 fn from_order_key(key: u32) -> f32 {
-    return bitcast<f32>(select(key - 0x80000000u, (0x80000000u - key) | 0x80000000u, key < 0x80000000u));
+    const SIGN = 0x80000000u;
+    return bitcast<f32>(select(key - SIGN, (SIGN - key) | SIGN, key < SIGN));
 }
 
 // The power of two that brings `largest` just below 2^15, where f16 is finite and most precise.

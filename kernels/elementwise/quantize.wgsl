@@ -6,6 +6,10 @@ override ROW_BLOCKS: u32; // in a row
 // Planes of 16 bytes per block before the scales: 2 for Q8_0, 1 for Q4_0.
 const QUANT_PLANES = BITS / 4u;
 
+fn nibbles(scaled: vec4<f32>) -> vec4<i32> {
+    return min(vec4<i32>(scaled + 8.5), vec4(15));
+}
+
 fn run(group: u32) {
     let block = group * THREADS + thread;
     if block >= BLOCKS {
@@ -38,9 +42,9 @@ fn run(group: u32) {
             let rounded = vec4<i32>(high + 0.5 * sign(high));
             atomicStore(&destination_words[at + ROW_BLOCKS * 4u], pack_bytes(rounded));
         } else {
-            let nibbles = min(vec4<i32>(low + 8.5), vec4(15)) + 16 * min(vec4<i32>(high + 8.5), vec4(15));
-            atomicStore(&destination_words[at], pack_bytes(nibbles));
+            atomicStore(&destination_words[at], pack_bytes(nibbles(low) + 16 * nibbles(high)));
         }
     }
-    destination_store_half((start + ROW_BLOCKS * QUANT_PLANES * 4u) * 2u + column, pack_f16(vec2(scale, 0.0)));
+    let scales = start + ROW_BLOCKS * QUANT_PLANES * 4u;
+    destination_store_half(scales * 2u + column, pack_f16(vec2(scale, 0.0)));
 }

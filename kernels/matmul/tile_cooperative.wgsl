@@ -51,7 +51,8 @@ fn commit(step: u32, buffer: u32) {
 
 // Where this subgroup's fragment `r` starts among the tile's weight rows.
 fn fragment_row(r: u32) -> u32 {
-    return r % MATRICES * OUT_ROWS + subgroup % ROW_GROUPS * (OUT_ROWS / ROW_GROUPS) + r / MATRICES * SIDE;
+    let row = subgroup % ROW_GROUPS * (OUT_ROWS / ROW_GROUPS) + r / MATRICES * SIDE;
+    return r % MATRICES * OUT_ROWS + row;
 }
 
 fn fragment_place(t: u32) -> u32 {
@@ -60,7 +61,8 @@ fn fragment_place(t: u32) -> u32 {
 
 fn multiply_tile(first_step: u32, end_step: u32) {
     @unroll for (var i = 0u; i < X_LOADS; i++) {
-        x_starts[i] = x_row_at(min(loaded_place(i), TILE_TOKENS - 1u)) * X_PITCH + octet_at(thread % STEP_OCTETS);
+        let row = x_row_at(min(loaded_place(i), TILE_TOKENS - 1u));
+        x_starts[i] = row * X_PITCH + octet_at(thread % STEP_OCTETS);
     }
     var sums: array<Sums, TOKEN_FRAGMENTS * ROW_FRAGMENTS>;
 
@@ -77,9 +79,11 @@ fn multiply_tile(first_step: u32, end_step: u32) {
                 weights[r] = weight_fragment(step, buffer, r, k);
             }
             @unroll for (var t = 0u; t < TOKEN_FRAGMENTS; t++) {
-                let tokens = coopLoadT<Left>(&tiles[column + (SHARED_ROWS + fragment_place(t)) * PITCH], PITCH);
+                let corner = column + (SHARED_ROWS + fragment_place(t)) * PITCH;
+                let tokens = coopLoadT<Left>(&tiles[corner], PITCH);
                 @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
-                    sums[t * ROW_FRAGMENTS + r] = coopMultiplyAdd(tokens, weights[r], sums[t * ROW_FRAGMENTS + r]);
+                    let i = t * ROW_FRAGMENTS + r;
+                    sums[i] = coopMultiplyAdd(tokens, weights[r], sums[i]);
                 }
             }
         }
@@ -97,7 +101,8 @@ fn multiply_tile(first_step: u32, end_step: u32) {
             coopStoreT(fragment, corner, pitch);
         }
         subgroupBarrier();
-        emit_patch(fragment_place(i * MATRICES / ROW_FRAGMENTS), fragment_row(i * MATRICES % ROW_FRAGMENTS));
+        let first = i * MATRICES;
+        emit_patch(fragment_place(first / ROW_FRAGMENTS), fragment_row(first % ROW_FRAGMENTS));
         subgroupBarrier();
     }
 }
@@ -112,8 +117,9 @@ fn emit_patch(first_place: u32, row: u32) {
         let factor = x_factors(x_row_at(first_place + place));
         if quad < QUADS && token != NOWHERE {
             let at = subgroup * PATCH_SIZE + place * PATCH_PITCH + column;
-            let second = tiles[at + PATCH_SIZE - SIDE * PATCH_PITCH];
-            emit_quad(split * ALL_TOKENS + token, first_row + row + column * 4u, tiles[at] * factor, second * factor);
+            let first = tiles[at] * factor;
+            let second = tiles[at + PATCH_SIZE - SIDE * PATCH_PITCH] * factor;
+            emit_quad(split * ALL_TOKENS + token, first_row + row + column * 4u, first, second);
         }
     }
 }

@@ -77,7 +77,8 @@ fn multiply_tile(first_step: u32, end_step: u32) {
         @unroll for (var r = 0u; r < OWN_ROWS; r++) {
             let row = first_row + r * ROW_LANES + thread % ROW_LANES;
             if token != NOWHERE && row < OUTPUTS {
-                emit((split * ALL_TOKENS + token) * OUTPUTS + row, sums[t][r], sums[t][r + THREAD_ROWS - OWN_ROWS]);
+                let index = (split * ALL_TOKENS + token) * OUTPUTS + row;
+                emit(index, sums[t][r], sums[t][r + THREAD_ROWS - OWN_ROWS]);
             }
         }
     }

@@ -19,7 +19,8 @@ fn accumulate(buffer: u32, run: u32, staged_run: u32) {
             let weights = weight_octet(in_flight[buffer][row], run, octet);
             @unroll for (var token = 0u; token < TOKENS; token++) {
                 let at = token * RUN_QUADS + octet * 2u;
-                sums[row][token] += dot(weights[0], staged[at][staged_run]) + dot(weights[1], staged[at + 1u][staged_run]);
+                sums[row][token] += dot(weights[0], staged[at][staged_run])
+                    + dot(weights[1], staged[at + 1u][staged_run]);
             }
         }
     }

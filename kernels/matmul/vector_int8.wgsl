@@ -31,7 +31,8 @@ fn stage_octet(token: u32, octet: u32, values: mat2x4<f32>, stores: bool) {
 }
 
 fn dot16(a: vec4<u32>, b: vec4<u32>) -> f32 {
-    return f32(dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w));
+    let first_eight = dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y);
+    return f32(first_eight + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w));
 }
 
 fn accumulate(buffer: u32, run: u32, staged_run: u32) {

@@ -142,7 +142,8 @@ impl Lowerer<'_> {
         let best = cuts(node).into_iter().filter_map(|cut| Some((gain(&cut)?, cut)));
         let Some((_, cut)) = best.max_by_key(|(gain, _)| *gain) else {
             return Err(Error::Unsupported(format!(
-                "{} at {}: a piece of {} cannot be split further, and does not fit in a binding of {} bytes",
+                "{} at {}: a piece of {} cannot be split further, and does not fit in \
+                 a binding of {} bytes",
                 node.op.name(),
                 node.location,
                 operand.describe(),

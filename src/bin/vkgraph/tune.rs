@@ -12,7 +12,8 @@ pub struct Arguments {
     #[command(flatten)]
     source: Source,
     /// The sizes of the steps to tune
-    #[arg(long, value_name = "N,..", default_value = "1,512", value_delimiter = ',', value_parser = at_least_one())]
+    #[arg(long, value_name = "N,..", default_value = "1,512", value_delimiter = ',',
+        value_parser = at_least_one())]
     tokens: Vec<usize>,
     /// Tokens in the cache before each step
     #[arg(short, long, value_name = "N", default_value_t = 512)]
