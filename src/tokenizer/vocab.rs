@@ -95,15 +95,16 @@ impl Vocab {
         };
         let unknown = role(&["unknown"], &["<unk>", "[UNK]"])?;
         let padding = role(&["padding"], &[])?;
-        let named_ends = [eos, role(&["eot"], &[])?, role(&["eom"], &[])?];
+        let mut named_ends = listed_ends(metadata, texts.len())?;
+        named_ends.extend([eos, role(&["eot"], &[])?, role(&["eom"], &[])?].into_iter().flatten());
 
-        for id in [bos, unknown].into_iter().chain(named_ends).flatten() {
+        for id in [bos, unknown].into_iter().flatten().chain(named_ends.iter().copied()) {
             if texts.get(id as usize).is_some_and(|text| text.starts_with(['<', '['])) {
                 kinds[id as usize] = Kind::Control;
             }
         }
         let mut end_tokens = end_of_turn_tokens(texts, &kinds);
-        end_tokens.extend(named_ends.into_iter().flatten());
+        end_tokens.extend(named_ends);
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
@@ -140,6 +141,16 @@ pub(super) fn check_length(metadata: &Metadata, key: &str, len: usize, count: us
         return Ok(());
     }
     Err(metadata.error(key, format!("has {len} elements, but there are {count} tokens")))
+}
+
+/// Some files list all of a model's end tokens under one key.
+fn listed_ends(metadata: &Metadata, count: usize) -> Result<Vec<u32>> {
+    const KEY: &str = "tokenizer.ggml.eos_token_ids";
+    let ids: Vec<u32> = metadata.optional(KEY)?.unwrap_or_default();
+    match ids.iter().find(|&&id| id as usize >= count) {
+        Some(id) => Err(metadata.error(KEY, format!("holds {id}, but there are {count} tokens"))),
+        None => Ok(ids),
+    }
 }
 
 fn read_kinds(metadata: &Metadata, texts: &Strings) -> Result<Vec<Kind>> {

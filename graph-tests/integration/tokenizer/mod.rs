@@ -239,11 +239,19 @@ fn every_end_of_turn_token_ends_an_answer() {
     let tokens = vec!["<stop>", "<|eot_id|>", "<end_of_turn>", "</s>", "<|end|>", "<|user|>"];
     assert_eq!(ends(tokens, vec![3, 3, 1, 4, 4, 3]), [0, 1, 2, 4]);
     assert_eq!(ends(vec!["<|return|>", "<|end|>", "<|call|>"], vec![3; 3]), [0, 2]);
+
+    let mut metadata = byte_level("gpt-2");
+    metadata.insert("tokenizer.ggml.tokens", vec!["a", "<one>", "b", "<two>"]);
+    metadata.insert("tokenizer.ggml.token_type", vec![1; 4]);
+    metadata.insert("tokenizer.ggml.eos_token_id", 1_u32);
+    metadata.insert("tokenizer.ggml.eos_token_ids", vec![3, 1]);
+    assert_eq!(load(&metadata).end_tokens(), [1, 3]);
 }
 
 #[test]
 fn a_damaged_or_unknown_tokenizer_is_an_error_that_names_the_key() {
-    let cases: [(Metadata, &str, Value, &str); 8] = [
+    let cases: [(Metadata, &str, Value, &str); 9] = [
+        (byte_level("gpt-2"), "eos_token_ids", vec![0, 9_000_000].into(), "9000000"),
         (byte_level("gpt-2"), "pre", "novel".into(), "novel"),
         (byte_level("gpt-2"), "model", "rwkv".into(), "rwkv"),
         (byte_level("gpt-2"), "tokens", Vec::<String>::new().into(), "0 tokens"),
