@@ -22,6 +22,8 @@ pub struct Case {
     pub name: String,
     pub set: Set,
     pub tolerance: Tolerance,
+    /// If the case is a chain of equal steps, how many. Its time is then that of one.
+    pub links: Option<usize>,
     build: Box<dyn Fn(&Scene) + Send + Sync>,
     limits: String,
     /// The most dispatches and milliseconds.
@@ -47,6 +49,7 @@ impl Suite {
             name: format!("{op} {name}").to_lowercase(),
             set: Set::Quick,
             tolerance: Tolerance::default(),
+            links: None,
             build: Box::new(build),
             limits: String::new(),
             segments: (usize::MAX, f64::INFINITY),

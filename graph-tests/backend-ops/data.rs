@@ -63,6 +63,8 @@ pub enum Fill {
     Typical,
     /// Each element from its index, then converted or quantized.
     Each(Arc<Element>),
+    /// Typical blocks of a quantized type, each edited by its index.
+    Blocks(fn(usize, &mut [u8])),
 }
 
 impl Fill {
@@ -112,7 +114,7 @@ impl Fill {
 
     fn element(&self, index: usize, rng: &mut Rng) -> f64 {
         match self {
-            Self::Typical => rng.bell(),
+            Self::Typical | Self::Blocks(_) => rng.bell(),
             Self::Each(element) => element(index, rng),
         }
     }
@@ -126,6 +128,12 @@ impl Fill {
                 while bytes.len() < info.bytes() {
                     bytes.extend_from_slice(&blocks[rng.below(blocks.len())]);
                 }
+                Ok(bytes)
+            }
+            Self::Blocks(edit) => {
+                let mut bytes = Self::Typical.bytes(info, rng)?;
+                let blocks = bytes.chunks_mut(dtype.block_bytes());
+                blocks.enumerate().for_each(|(index, block)| edit(index, block));
                 Ok(bytes)
             }
             Self::Typical if dtype == DType::I32 => Self::bell(20.0).bytes(info, rng),

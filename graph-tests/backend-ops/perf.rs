@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use vkgraph::{Device, Program, Result};
+use vkgraph::{Device, Error, Program, Result};
 
 use crate::case::{Case, Set};
 use crate::{Common, Outcome, print};
@@ -62,7 +62,7 @@ pub fn run(common: &Common) -> Outcome {
     if failed == 0 { Ok(()) } else { Err(format!("{failed} cases could not run").into()) }
 }
 
-/// The median run.
+/// The median run, or for a chain the best.
 fn time(case: &Case, device: &Device) -> Result<Timing> {
     let scene = case.scene();
     let data = scene.data()?;
@@ -70,13 +70,43 @@ fn time(case: &Case, device: &Device) -> Result<Timing> {
     for _ in 0..ROTATED_BYTES.div_ceil(data.bytes().max(1)).min(MAX_COPIES) {
         data.compute(copies.push_mut(data.compile(&scene.graph, device)?))?;
     }
-    let (started, mut runs) = (Instant::now(), Vec::new());
-    while runs.len() < 3 || runs.len() < MAX_RUNS && started.elapsed() < PATIENCE {
-        let turn = runs.len() % copies.len();
-        runs.push(time_once(case, &mut copies[turn], data.bytes())?);
+    if let Some(links) = case.links {
+        return time_chain(case, &mut copies[0], data.bytes(), links);
     }
+    let mut runs = repeat(|run| {
+        let turn = run % copies.len();
+        time_once(case, &mut copies[turn], data.bytes())
+    })?;
     runs.sort_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
     Ok(runs.swap_remove(runs.len() / 2))
+}
+
+fn repeat<T>(mut run: impl FnMut(usize) -> Result<T>) -> Result<Vec<T>> {
+    let (started, mut runs) = (Instant::now(), Vec::new());
+    while runs.len() < 3 || runs.len() < MAX_RUNS && started.elapsed() < PATIENCE {
+        runs.push(run(runs.len())?);
+    }
+    Ok(runs)
+}
+
+/// The wall time of `compute()` for each link, which no timestamp lengthens.
+fn time_chain(case: &Case, program: &mut Program, bytes: usize, links: usize) -> Result<Timing> {
+    if program.plan().is_some_and(|plan| plan.barriers() + 1 < links) {
+        return Err(Error::Internal("the links of the chain do not wait for each other".into()));
+    }
+    let runs = repeat(|_| {
+        let started = Instant::now();
+        program.compute().map(|()| started.elapsed())
+    })?;
+    let best = runs.into_iter().min().unwrap_or_default().as_secs_f64() * 1e6;
+    // One profiled run counts the work, and names the kernels.
+    let mut timing = time_once(case, program, bytes)?;
+    let speedup = timing.microseconds / best;
+    timing.microseconds = best / links as f64;
+    timing.bytes_per_second *= speedup;
+    timing.flops_per_second = timing.flops_per_second.map(|rate| rate * speedup);
+    timing.kernels.truncate(timing.kernels.len().div_ceil(links));
+    Ok(timing)
 }
 
 fn time_once(case: &Case, program: &mut Program, data_bytes: usize) -> Result<Timing> {

@@ -306,3 +306,25 @@ fn only_vulkan_has_a_plan_and_a_profile() {
     assert!(profile.dispatches.iter().all(|each| !each.kernel.is_empty() && each.bytes > 0.0));
     assert_eq!(vulkan.get::<f32>("total").unwrap(), [1.0; 2]);
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn uploaded_weights_leave_the_memory_of_the_process() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("resident.gguf");
+    let tensors = [floats("a", 5 << 20), floats("b", 1001), floats("c", 3 << 20)];
+    let mut writer = Writer::create(&path, &Metadata::new(), &tensors).unwrap();
+    tensors.iter().for_each(|info| writer.write(&vec![7; info.bytes()]).unwrap());
+    writer.finish().unwrap();
+    let resident_kib = || -> usize {
+        let mappings = fs::read_to_string("/proc/self/smaps").unwrap();
+        let (_, rest) = mappings.split_once("resident.gguf").unwrap();
+        rest.split_once("Rss:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    };
+
+    let file = Gguf::open(&path).unwrap();
+    devices::vulkan().load_from_gguf(&file, |_| true).unwrap();
+    assert!(resident_kib() < 256, "{} KiB", resident_kib());
+    assert!(file.data("a").unwrap().iter().step_by(1024).all(|&byte| byte == 7));
+    assert!(resident_kib() >= 20 << 10, "{} KiB", resident_kib());
+}

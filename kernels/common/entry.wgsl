@@ -21,6 +21,7 @@ fn main(
     let group = groups.start + id.x + grid.x * (id.y + grid.y * id.z);
     if group < groups.end {
         identify(invocation);
+        prepare(); // fills the codebooks, if the kernel reads any
         run(group);
     }
 }

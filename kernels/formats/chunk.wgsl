@@ -6,7 +6,7 @@
 //   decode_q4_0(packed, chunk)    gives the Chunk
 //   SELF_fetch(start, chunk)      loads the bits from operand SELF's row at 16-byte unit `start`
 // Loading is apart from decoding so that kernels can have many loads in flight.
-// `src/dtype/planar.rs` describes the planes that a row consists of.
+// `src/dtype/planar/planes.rs` describes the planes that a row consists of.
 
 struct Chunk {
     low: vec4<u32>,
@@ -22,6 +22,20 @@ fn low_nibbles(bytes: vec4<u32>) -> vec4<u32> {
 
 fn high_nibbles(bytes: vec4<u32>) -> vec4<u32> {
     return (bytes >> vec4(4u)) & vec4(0x0f0f0f0fu);
+}
+
+// Bits 2w and 2w + 1 of byte b hold element 4w + b.
+fn bit_pairs(word: u32) -> vec4<u32> {
+    return (vec4(word) >> vec4(0u, 2u, 4u, 6u)) & vec4(0x03030303u);
+}
+
+// Bit w of byte b, for w below 4, becomes bit `place` of element 4w + b.
+fn single_bits(word: u32, place: u32) -> vec4<u32> {
+    return (vec4(word << place) >> vec4(0u, 1u, 2u, 3u)) & vec4(0x01010101u << place);
+}
+
+fn two_nibbles(byte: u32) -> vec2<u32> {
+    return vec2(byte, byte >> 4u) & vec2(15u);
 }
 
 // Half `index % 2` of a word, as an f16.

@@ -67,6 +67,7 @@ fn multiply_tile(first_step: u32, end_step: u32) {
     var sums: array<Sums, TOKEN_FRAGMENTS * ROW_FRAGMENTS>;
 
     request(first_step);
+    find_row_factors();
     for (var step = first_step; step < end_step; step++) {
         let buffer = step % BUFFERS * BUFFER_SIZE;
         commit(step, buffer);
@@ -117,8 +118,9 @@ fn emit_patch(first_place: u32, row: u32) {
         let factor = x_factors(x_row_at(first_place + place));
         if quad < QUADS && token != NOWHERE {
             let at = subgroup * PATCH_SIZE + place * PATCH_PITCH + column;
-            let first = tiles[at] * factor;
-            let second = tiles[at + PATCH_SIZE - SIDE * PATCH_PITCH] * factor;
+            let first = tiles[at] * (factor / row_factors_4(row + column * 4u));
+            let second_factors = factor / row_factors_4(TILE_ROWS - OUT_ROWS + row + column * 4u);
+            let second = tiles[at + PATCH_SIZE - SIDE * PATCH_PITCH] * second_factors;
             emit_quad(split * ALL_TOKENS + token, first_row + row + column * 4u, first, second);
         }
     }

@@ -81,6 +81,10 @@ impl Safetensors {
         self.tensors.data(&self.info(name)?.name)
     }
 
+    pub(crate) fn release(&self, bytes: &[u8]) {
+        self.tensors.release(bytes);
+    }
+
     fn add_shards(&mut self, index_path: &Path) -> Result<()> {
         let Index { weight_map } = read_json(index_path)?;
         for shard in weight_map.values().collect::<BTreeSet<_>>() {

@@ -83,8 +83,29 @@ impl TensorMap {
         Ok(&self.files[*file][bytes.clone()])
     }
 
+    /// Unmaps the pages under a part of what `data` gave, so that they no longer count as the
+    /// process's memory. They come back when they are next read.
+    pub(crate) fn release(&self, bytes: &[u8]) {
+        for file in self.files.iter().filter(|file| file.as_ptr_range().contains(&bytes.as_ptr())) {
+            drop_pages(file, bytes.as_ptr().addr() - file.as_ptr().addr(), bytes.len());
+        }
+    }
+
     fn find(&self, name: &str) -> Result<usize> {
         let missing = || Error::format(&self.path, format!("there is no tensor named {name:?}"));
         self.by_name.get(name).copied().ok_or_else(missing)
     }
 }
+
+#[cfg(unix)]
+fn drop_pages(file: &Mmap, start: usize, len: usize) {
+    // SAFETY: the range is within a shared, read-only mapping of a file. Its pages are read from
+    // that again on the next access, so whoever borrows them sees no change.
+    let advice =
+        unsafe { file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
+    // Pages that stay, as locked ones do, cost nothing but memory.
+    drop(advice);
+}
+
+#[cfg(not(unix))]
+fn drop_pages(_file: &Mmap, _start: usize, _len: usize) {}

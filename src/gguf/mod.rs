@@ -102,6 +102,10 @@ impl Gguf {
     pub fn data(&self, name: &str) -> Result<&[u8]> {
         self.tensors.data(name)
     }
+
+    pub(crate) fn release(&self, bytes: &[u8]) {
+        self.tensors.release(bytes);
+    }
 }
 
 impl fmt::Debug for Gguf {

@@ -4,7 +4,7 @@ use super::epilogue::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size, wgsl};
 use super::operand::{self, device_bytes};
 use super::variant::{combinations, distance, ranked};
-use super::{Cost, Lowerer};
+use super::{Cost, Lowerer, formats};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::Real;
@@ -152,7 +152,10 @@ impl<'a> Problem<'a> {
 impl Lowerer<'_> {
     pub(super) fn attention(&mut self, node: &Node) -> Result<()> {
         let problem = Problem::new(node, self.limits);
-        let allows_f16 = |role| node[role].dtype == DType::F16 || node[role].dtype.is_quantized();
+        let allows_f16 = |role| match node[role].dtype {
+            DType::F16 => true,
+            dtype => dtype.is_quantized() && !formats::has_wide_range(dtype),
+        };
         // A matrix product cannot skip a masked cell, whose contents must have no effect.
         let suits_tiles = problem.queries > FEW_QUERIES
             && self.options.precision != Precision::Exact

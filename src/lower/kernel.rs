@@ -3,6 +3,7 @@
 //! Sizes of arrays and workgroups are `const`s in the text, so each choice of them is a module.
 //! Everything else about a problem is a specialization constant.
 
+use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
 
 use super::{Access, Cost, Launch, Lowerer, Tunable};
@@ -59,6 +60,8 @@ pub(super) struct Source {
     generated: String,
     /// Each with the name that replaces `SELF` in it, or an empty one.
     files: Vec<(File, String)>,
+    /// The functions that `prepare` calls.
+    preparations: BTreeSet<String>,
     uses_f16: bool,
     uses_coopmat: bool,
 }
@@ -77,7 +80,9 @@ impl Source {
             let own_part = file.text.split_once(SHARED_PART_END).filter(|_| is_repeat);
             text += &own_part.map_or(file.text, |(_, own)| own).replace("SELF", name);
         }
-        text + &self.generated
+        text += "fn prepare() {";
+        text.extend(self.preparations.iter().flat_map(|function| [function, "();"]));
+        text + "}\n" + &self.generated
     }
 }
 
@@ -183,6 +188,11 @@ impl<'a> Kernel<'a> {
             files.push((file, name.to_owned()));
         }
         self
+    }
+
+    /// Has every workgroup call a function before `run`. Returns whether that is new.
+    pub fn prepare_with(&mut self, function: String) -> bool {
+        self.draft.source.preparations.insert(function)
     }
 
     /// Declares a `const`.

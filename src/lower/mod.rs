@@ -5,6 +5,7 @@
 mod attention;
 mod elementwise;
 mod epilogue;
+mod formats;
 mod index;
 mod kernel;
 mod matmul;
@@ -74,6 +75,7 @@ pub(crate) struct Cost {
 
 struct Lowerer<'a> {
     ir: &'a Ir,
+    /// What the current node's decoders leave of the device's.
     limits: &'a Limits,
     options: &'a Options,
     lowered: Lowered,
@@ -84,6 +86,8 @@ struct Lowerer<'a> {
 }
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
+    let limits_left: Vec<_> =
+        ir.nodes.iter().map(|node| formats::limits_left(node, limits)).collect();
     let mut lowerer = Lowerer {
         ir,
         limits,
@@ -95,6 +99,7 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
         preparations: matmul::Preparations::default(),
     };
     for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
+        lowerer.limits = &limits_left[id];
         lowerer.node(&with_destinations(node.clone(), id))?;
     }
     Ok(lowerer.lowered)
@@ -113,13 +118,18 @@ fn with_destinations(mut node: Node, id: usize) -> Node {
 
 /// Whether a kernel runs this fused node in one piece.
 pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
+    let limits = &formats::limits_left(node, limits);
+    // Variants are chosen by the main operands alone, so an epilogue may bring no codebook.
+    let crowds = |(role, input): &(Role, Operand)| {
+        matches!(role, Role::Arg(_)) && formats::shared_bytes(input.dtype) > 0
+    };
     let bindings = node.inputs.len() + node.outputs.len() - usize::from(node.writes_state());
     let whole = |of| Operand::whole(Value::first(0), of);
     let outputs = node.outputs.iter().skip(usize::from(node.writes_state())).map(whole);
     let spare_bindings = (limits.max_bindings as usize).checked_sub(bindings);
     let has_kernel = |spare_bindings: usize| match node.op {
         Op::Map => true,
-        _ if node.output().dtype.is_quantized() => false,
+        _ if node.output().dtype.is_quantized() || node.inputs.iter().any(crowds) => false,
         Op::Matmul { .. } => matmul::can_run(node, spare_bindings, limits, options),
         Op::TopK { routing, .. } => {
             routing == Routing::default() && !node.has(Role::Bias) || top_k::can_route(node)

@@ -13,27 +13,15 @@
 use std::ops::Range;
 
 use super::Access;
-use super::kernel::{File, Kernel, splice, wgsl};
+use super::kernel::{Kernel, splice, wgsl};
 use crate::dtype::{DType, planar};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::graph::ir::Operand;
 use crate::graph::layout::{Layout, Run};
 use crate::limits::Limits;
 
 /// Kernels index with 32 bits, and need headroom for rounding up.
 const MAX_ELEMENTS: usize = 1 << 31;
-
-fn decoder(dtype: DType) -> Result<File> {
-    Ok(match dtype {
-        DType::Q4_0 => wgsl!("formats/q4_0"),
-        DType::Q5_0 => wgsl!("formats/q5_0"),
-        DType::Q8_0 => wgsl!("formats/q8_0"),
-        DType::Q4_K => wgsl!("formats/q4_k"),
-        DType::Q5_K => wgsl!("formats/q5_k"),
-        DType::Q6_K => wgsl!("formats/q6_k"),
-        _ => return Err(Error::Unsupported(format!("{dtype} tensors do not run on Vulkan"))),
-    })
-}
 
 /// The elements, and the bytes, of the smallest piece of an operand that has an address.
 fn unit(operand: &Operand) -> (usize, usize) {
@@ -150,17 +138,7 @@ impl Kernel<'_> {
         let (dtype, ty) = (operand.dtype, number(operand.dtype));
         if dtype.is_quantized() {
             self.declare_buffer(name, operand, false);
-            self.include(wgsl!("formats/chunk")).instantiate(decoder(dtype)?, name);
-            self.instantiate(wgsl!("formats/blocks"), name);
-            self.set(format!("{name}_LEN"), operand.shape().row_len());
-            self.size(&format!("{name}_BLOCK"), dtype.block_len());
-            let decode = format!("decode_{dtype}").to_lowercase();
-            splice!(self, "alias {name}_Packed = {dtype};");
-            splice!(
-                self,
-                "fn {name}_decode(packed: {dtype}, chunk: u32) -> Chunk {{ return {decode}(packed, chunk); }}"
-            );
-            return Ok(self);
+            return Ok(self.decode(name, operand));
         }
 
         let (one, four) = if self.lowerer.is_iota(operand) {

@@ -115,6 +115,15 @@ impl Source<'_> {
         }
     }
 
+    /// Lets a part of what `data` gave leave the process's memory, if it lies in a file.
+    pub fn release(&self, bytes: &[u8]) {
+        match self {
+            Self::Gguf(file) => file.release(bytes),
+            Self::Safetensors(files) => files.release(bytes),
+            Self::Slices(_) => {}
+        }
+    }
+
     /// Copies slices. Files stay mapped.
     pub fn into_owned(self) -> Source<'static> {
         match self {

@@ -94,7 +94,7 @@ impl Backend for Gpu {
         let weights = Tensors::allocate(&self.context, "the weights", tensors, limits)?;
         let data =
             tensors.iter().enumerate().map(|(at, info)| Ok((at, from.data(at, &info.name)?)));
-        weights.write(data.collect::<Result<Vec<_>>>()?)?;
+        weights.write_releasing(data.collect::<Result<Vec<_>>>()?, &|bytes| from.release(bytes))?;
         Ok(Arc::new(weights))
     }
 

@@ -22,6 +22,7 @@ pub(super) fn finish(spirv: &mut Spirv, overrides: &[&str]) -> Result<Vec<String
     order_shared_memory_in_subgroup_barriers(spirv);
     share_workgroup_accesses(spirv);
     mark_aliases(spirv);
+    mark_constant_tables(spirv);
     layouts::remove_forbidden(spirv)?;
     spirv.code.retain(|each| !matches!(each.op, Op::Name | Op::MemberName));
     Ok(constants)
@@ -195,5 +196,13 @@ fn mark_aliases(spirv: &mut Spirv) {
         if others.any(|(other, _)| !read_only.contains(other) || !read_only.contains(&view)) {
             spirv.decorate(&[view, Decoration::Aliased as u32]);
         }
+    }
+}
+
+/// A variable with an initializer and no writes is the form in which drivers recognize a lookup
+/// table. In any other, each invocation may get a copy of its own.
+fn mark_constant_tables(spirv: &mut Spirv) {
+    for table in spirv.named("constant_table") {
+        spirv.decorate(&[table, Decoration::NonWritable as u32]);
     }
 }

@@ -8,6 +8,7 @@
 //! | `@unroll` before a loop | the `Unroll` loop control |
 //! | several `var<storage>` with one binding | views of one buffer |
 //! | a call of `fn device_fence() {}` | a memory barrier of device scope |
+//! | `var constant_table = CONSTANT;` in a function | a read-only table, for any index |
 //! | `coop_mat16x16<f32, A>` and `<f32, B>` | f16 matrices, loaded from packed halves |
 //! | `a - b` in `fn times` | the component-wise product of two matrices |
 //! | a call of `fn with_element(matrix, index, value)` | sets one of the lane's own elements |

@@ -44,6 +44,22 @@ fn overrides_become_specialization_constants() {
 }
 
 #[test]
+fn a_constant_table_is_initialized_and_never_written() {
+    let compiled = build(
+        "const TABLE = array(vec2(1f, 2f), vec2(3f, 4f));
+        @compute @workgroup_size(2) fn main(@builtin(local_invocation_index) i: u32) {
+            var constant_table = TABLE;
+            out[i] = constant_table[i].y;
+        }",
+    );
+    let spirv = parse(&compiled.unwrap());
+    let read_only = spirv.all(Op::Decorate).find(|it| it[1] == Decoration::NonWritable as u32);
+    let table = spirv.all(Op::Variable).find(|it| it[1] == read_only.unwrap()[0]).unwrap();
+    assert_eq!(table.len(), 4, "the fourth operand is the initializer");
+    assert!(spirv.all(Op::Store).all(|store| store[0] != table[1]));
+}
+
+#[test]
 fn only_marked_loops_are_unrolled() {
     let compiled = build(
         "@compute @workgroup_size(1) fn main() {

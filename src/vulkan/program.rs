@@ -104,7 +104,10 @@ impl Program {
         self.settle()?;
         let port @ Port { info, buffer, .. } = &self.linked.plan.inputs[input];
         let mapped = self.linked.memory.mapped[*buffer].as_mut().ok_or_else(|| misplaced(port))?;
-        mapped.write(range(port), |to| planar::pack(info.dtype, info.shape.row_len(), bytes, to))
+        mapped.write(range(port), |to| {
+            planar::pack(info.dtype, info.shape.row_len(), bytes, to);
+            Ok(())
+        })
     }
 
     /// Reads one of the plan's outputs into GGUF's layout.
@@ -112,7 +115,8 @@ impl Program {
         self.settle()?;
         let port @ Port { info, buffer, .. } = &self.linked.plan.outputs[output];
         let mapped = self.linked.memory.mapped[*buffer].as_ref().ok_or_else(|| misplaced(port))?;
-        planar::unpack(info.dtype, info.shape.row_len(), mapped.read(range(port))?, bytes)
+        planar::unpack(info.dtype, info.shape.row_len(), mapped.read(range(port))?, bytes);
+        Ok(())
     }
 
     /// Queues a run. Given `cancel`, it stays just ahead of the device, and stops and clears the
@@ -274,7 +278,7 @@ fn allocate(
             }
             _ => None,
         });
-    transfer::upload(context, &constants.collect::<Vec<_>>())?;
+    transfer::upload(context, &constants.collect::<Vec<_>>(), &|_| ())?;
     let guard_bytes: u64 =
         plan.guards.iter().map(|guard| guard.bytes.end - guard.bytes.start).sum();
     let guards =

@@ -50,11 +50,6 @@ impl Tensors {
         let charge = Arc::new(context.reserve(purpose, total, limits)?);
         let (mut sizes, mut places) = (Vec::new(), Vec::new());
         for info in infos {
-            if info.dtype.is_quantized() && planar::plane_starts(info.dtype).is_err() {
-                let message =
-                    format!("tensor {info}: this type does not run on Vulkan; use the CPU");
-                return Err(Error::Unsupported(message));
-            }
             let (bytes, most) = (footprint(info), limits.max_buffer_bytes);
             if bytes > most {
                 let [bytes, most] = [bytes, most].map(size);
@@ -98,11 +93,20 @@ impl Tensors {
 
     /// Replaces tensors, given by position, with bytes in GGUF's layout.
     pub fn write<'a>(&self, tensors: impl IntoIterator<Item = (usize, &'a [u8])>) -> Result<()> {
+        self.write_releasing(tensors, &|_| ())
+    }
+
+    /// The same, calling `release` with each run of the bytes as soon as it has been read.
+    pub fn write_releasing<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = (usize, &'a [u8])>,
+        release: &dyn Fn(&[u8]),
+    ) -> Result<()> {
         let uploads = tensors.into_iter().map(|(tensor, bytes)| {
             let (info, to) = &self.tensors[tensor];
             Upload { dtype: info.dtype, row_len: info.shape.row_len(), bytes, to }
         });
-        transfer::upload(&self.context, &uploads.collect::<Vec<_>>())
+        transfer::upload(&self.context, &uploads.collect::<Vec<_>>(), release)
     }
 
     /// Reads a tensor into GGUF's layout.

@@ -67,7 +67,11 @@ fn batches<'a>(uploads: &'a [Upload<'a>]) -> Vec<Vec<Piece<'a>>> {
 }
 
 /// While the device copies one slot, the host packs the next.
-pub(super) fn upload(context: &Arc<Context>, uploads: &[Upload]) -> Result<()> {
+pub(super) fn upload(
+    context: &Arc<Context>,
+    uploads: &[Upload],
+    release: &dyn Fn(&[u8]),
+) -> Result<()> {
     let batches = batches(uploads);
     let len = |batch: &Vec<Piece>| batch.iter().map(|piece| piece.device_bytes as u64).sum::<u64>();
     let Some(slot_bytes) = batches.iter().map(len).max() else { return Ok(()) };
@@ -87,7 +91,10 @@ pub(super) fn upload(context: &Arc<Context>, uploads: &[Upload]) -> Result<()> {
             }
         })?;
         commands.submit(slot)?;
+        batch.iter().for_each(|piece| release(piece.bytes));
     }
+    // Reading a mapped page maps its neighbours too, and some of those were released before.
+    uploads.iter().for_each(|upload| release(upload.bytes));
     commands.wait_for_all()
 }
 
@@ -98,11 +105,12 @@ fn pack(batch: &[Piece], mut staging: &mut [u8]) -> Result<()> {
         (part, staging) = staging.split_at_mut(piece.device_bytes);
         tasks.push((piece, part));
     }
-    tasks.into_par_iter().try_for_each(|(piece, part)| {
+    tasks.into_par_iter().for_each(|(piece, part)| {
         // The padding after a tensor is read by kernels that load 16 bytes at a time.
         part[piece.device_bytes - 16..].fill(0);
-        planar::pack(piece.upload.dtype, piece.upload.row_len, piece.bytes, part)
-    })
+        planar::pack(piece.upload.dtype, piece.upload.row_len, piece.bytes, part);
+    });
+    Ok(())
 }
 
 pub(super) fn download(
@@ -126,7 +134,7 @@ pub(super) fn download(
         })?;
         commands.submit(0)?;
         commands.wait_for_all()?;
-        planar::unpack(dtype, row_len, staging.read(0..len)?, part)?;
+        planar::unpack(dtype, row_len, staging.read(0..len)?, part);
     }
     Ok(())
 }

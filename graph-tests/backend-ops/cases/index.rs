@@ -1,8 +1,8 @@
 //! Reading by index, and writing state.
 
-use vkgraph::DType::{F16, F32, I32, Q4_0, Q8_0};
+use vkgraph::DType::{F16, F32, I32, IQ2_S, Q4_0, Q8_0};
 
-use super::{CACHE_TYPES, WEIGHT_TYPES, dims, whole_blocks};
+use super::{CACHE_TYPES, COMMON_TYPES, dims, weight_types, whole_blocks};
 use crate::case::Suite;
 use crate::data::Fill;
 
@@ -17,11 +17,15 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn get_rows(suite: &mut Suite) {
-    for &dtype in WEIGHT_TYPES.iter().chain(&[I32]) {
+    for dtype in weight_types().chain([I32]) {
         let len = whole_blocks(dtype, 67);
-        suite.case("get_rows", format!("{dtype} ids out of range"), move |s| {
-            s.output(s.weight(dtype, [11, len]).get_rows(s.ints([2, 4], Fill::cycle(STRAY_IDS))));
-        });
+        suite
+            .case("get_rows", format!("{dtype} ids out of range"), move |s| {
+                s.output(
+                    s.weight(dtype, [11, len]).get_rows(s.ints([2, 4], Fill::cycle(STRAY_IDS))),
+                );
+            })
+            .quick_if(COMMON_TYPES.contains(&dtype) || matches!(dtype, I32 | IQ2_S));
         suite
             .case("get_rows", format!("{dtype} from row 3"), move |s| {
                 let table = s.weight(dtype, [8, dtype.block_len()]).slice(0, 3..);

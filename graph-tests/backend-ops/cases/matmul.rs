@@ -2,7 +2,7 @@
 
 use vkgraph::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q6_K, Q8_0};
 
-use super::{FLOAT_TYPES, NAN, WEIGHT_TYPES, dims, whole_blocks};
+use super::{COMMON_TYPES, FLOAT_TYPES, NAN, dims, weight_types, whole_blocks};
 use crate::case::{Case, Suite};
 use crate::data::Fill;
 
@@ -13,11 +13,14 @@ const TOKENS: &[usize] = &[1, 2, 3, 4, 5, 8, 17, 64, 130];
 const SIZES: &[[usize; 2]] = &[[67, 1283], [33, 1], [130, 512], [7, 16_640], [1, 96], [256, 2048]];
 
 pub fn add(suite: &mut Suite) {
-    for (i, &dtype) in WEIGHT_TYPES.iter().enumerate() {
+    for (i, dtype) in weight_types().enumerate() {
         for (j, &tokens) in TOKENS.iter().enumerate() {
             for (size, &[rows, len]) in SIZES.iter().enumerate() {
                 // One token, a few and many for each type, and the other sizes in turn.
                 let quick = match tokens {
+                    _ if !COMMON_TYPES.contains(&dtype) => {
+                        size == 0 && (tokens == 1 || tokens == 17 && dtype == DType::IQ1_S)
+                    }
                     1 => size == 0 || size == 1 + i % 3,
                     2..=8 => j == 1 + i % 5 && size == i % 3,
                     _ => j == 6 + i % 3 && size == (i / 3 + i) % 3,
@@ -109,7 +112,7 @@ fn views(suite: &mut Suite) {
                 .factors(dtype)
                 .quick_if(dtype == F32 && i == 1);
         }
-        for &dtype in WEIGHT_TYPES {
+        for dtype in weight_types() {
             let len = whole_blocks(dtype, 96);
             suite
                 .case("mul_mat", format!("{dtype} every other row tokens={tokens}"), move |s| {

@@ -5,6 +5,7 @@
 
 mod attention;
 mod elementwise;
+mod formats;
 mod fusion;
 mod index;
 mod limits;
@@ -19,8 +20,9 @@ use vkgraph::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
 
 use crate::case::{Case, Suite};
 
-/// The types that matrices and tables are tested in.
-const WEIGHT_TYPES: &[DType] = &[F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K];
+/// The types that the quick set takes through the kernels' many paths. `formats` tests the decoders
+/// of the others.
+const COMMON_TYPES: &[DType] = &[F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K];
 /// The types that state is written in, and that attention reads.
 const CACHE_TYPES: &[DType] = &[F16, F32, BF16, Q8_0, Q4_0];
 const FLOAT_TYPES: &[DType] = &[F32, F16, BF16];
@@ -36,6 +38,7 @@ pub fn all() -> Vec<Case> {
         rows::add,
         matmul::add,
         moe::add,
+        formats::add,
         attention::add,
         fusion::add,
         limits::add,
@@ -45,6 +48,15 @@ pub fn all() -> Vec<Case> {
     let mut suite = Suite::default();
     families.iter().for_each(|add| add(&mut suite));
     suite.cases
+}
+
+/// The types that matrices and tables can have, the common ones first.
+fn weight_types() -> impl Iterator<Item = DType> {
+    COMMON_TYPES.iter().copied().chain(rare_types())
+}
+
+fn rare_types() -> impl Iterator<Item = DType> {
+    DType::ALL.iter().copied().filter(|dtype| dtype.is_quantized() && !COMMON_TYPES.contains(dtype))
 }
 
 /// A shape, for a name.

@@ -3,7 +3,7 @@
 use vkgraph::DType::{self, F16, F32, Q4_0, Q4_K, Q8_0};
 use vkgraph::Tensor;
 
-use super::{WEIGHT_TYPES, whole_blocks};
+use super::{COMMON_TYPES, weight_types, whole_blocks};
 use crate::case::{Case, Suite};
 use crate::data::Fill;
 use crate::scene::Scene;
@@ -45,13 +45,14 @@ impl Experts {
 }
 
 pub fn add(suite: &mut Suite) {
-    for (i, &dtype) in WEIGHT_TYPES.iter().enumerate() {
+    for (i, dtype) in weight_types().enumerate() {
+        let is_usual = COMMON_TYPES.contains(&dtype) || dtype == DType::MXFP4;
         for (j, tokens) in [1, 40, 3, 130, 9].into_iter().enumerate() {
             for shared in [true, false] {
                 let (len, slots) = (whole_blocks(dtype, 131), 2 + j % 3);
                 Experts { len, slots, shared, ..Experts::small(dtype, tokens) }
                     .case(suite, "", None)
-                    .quick_if(j == i % 4 && shared == (i % 3 != 1));
+                    .quick_if(is_usual && j == i % 4 && shared == (i % 3 != 1));
             }
         }
     }

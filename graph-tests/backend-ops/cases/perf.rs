@@ -3,15 +3,16 @@
 use vkgraph::DType::{F16, F32, Q4_0, Q4_K, Q6_K, Q8_0};
 use vkgraph::{DType, Pairing, Rope};
 
-use super::WEIGHT_TYPES;
 use super::attention::{BASE, Problem, Sight};
 use super::moe::Experts;
+use super::weight_types;
 use crate::case::{Set, Suite};
 use crate::data::Fill;
 
 pub fn add(suite: &mut Suite) {
     let first = suite.cases.len();
     products(suite);
+    weight_types().for_each(|dtype| chained_product(suite, dtype));
     attention(suite);
     memory_bound(suite);
     suite.cases[first..].iter_mut().for_each(|case| case.set = Set::Perf);
@@ -23,9 +24,29 @@ fn product(suite: &mut Suite, dtype: DType, tokens: usize, [rows, len]: [usize; 
     });
 }
 
+/// A product as decoding meets it: each waits for the one before, has activations of its own, and
+/// finds no weights in a cache. `benches/ggml_matvec.c` measures the same in ggml.
+fn chained_product(suite: &mut Suite, dtype: DType) {
+    const LINKS: usize = 128;
+    const DISTINCT_BYTES: usize = 256 << 20;
+    let [rows, len] = [4096, 14_336];
+    let count = DISTINCT_BYTES.div_ceil(rows * len / dtype.block_len() * dtype.block_bytes());
+    suite
+        .case("mul_mat", format!("chained {dtype} {rows}x{len}"), move |s| {
+            let matrices: Vec<_> = (0..count).map(|_| s.weight(dtype, [rows, len])).collect();
+            // Each product overwrites the start of the next one's activations.
+            let vectors = [(); 2].map(|()| s.state(F32, [1, len]));
+            for i in 0..LINKS {
+                let product = vectors[i % 2].linear(matrices[i % count]) / (len as f32).sqrt();
+                vectors[1 - i % 2].slice(1, ..rows).assign(product);
+            }
+        })
+        .links = Some(LINKS);
+}
+
 fn products(suite: &mut Suite) {
     for tokens in [1, 512] {
-        WEIGHT_TYPES.iter().for_each(|&dtype| product(suite, dtype, tokens, [4096, 14_336]));
+        weight_types().for_each(|dtype| product(suite, dtype, tokens, [4096, 14_336]));
         for size in [[4096, 4096], [1024, 4096], [14_336, 4096]] {
             product(suite, Q4_0, tokens, size);
             product(suite, Q4_K, tokens, size);

@@ -3,7 +3,7 @@
 use vkgraph::DType::{BF16, F16, F32, I32};
 use vkgraph::Tensor;
 
-use super::{INF, NAN, WEIGHT_TYPES, dims, whole_blocks};
+use super::{INF, NAN, dims, weight_types, whole_blocks};
 use crate::case::Suite;
 use crate::data::Fill;
 
@@ -81,7 +81,7 @@ pub fn add(suite: &mut Suite) {
             .exact()
             .quick_if((from == F32) != (to == F32) || (from, to) == (BF16, F16));
     }
-    for (i, &dtype) in WEIGHT_TYPES.iter().filter(|dtype| dtype.is_quantized()).enumerate() {
+    for (i, dtype) in weight_types().filter(|dtype| dtype.is_quantized()).enumerate() {
         let len = 3 * dtype.block_len();
         suite.case("dequantize", dtype, move |s| s.output(s.weight(dtype, [5, len]).cast(F32)));
         suite

@@ -1,7 +1,7 @@
 //! The codebooks of the IQ formats.
 //!
-//! An entry is 4 or 8 elements, each one of a few levels. It is written here as the numbers of
-//! its levels, packed from the lowest bit up.
+//! IQ4 has 16 levels. In the other formats an entry is 4 or 8 elements, each one of a few levels.
+//! It is written here as the numbers of its levels, packed from the lowest bit up.
 
 const fn expand<const ENTRIES: usize, const WIDTH: usize>(
     levels: &[i8],
@@ -18,6 +18,9 @@ const fn expand<const ENTRIES: usize, const WIDTH: usize>(
     }
     entries
 }
+
+pub(crate) static IQ4: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 #[rustfmt::skip]
 pub(crate) static IQ1: [[i8; 8]; 2048] = expand(&[-1, 0, 1], [

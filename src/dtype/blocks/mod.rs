@@ -4,7 +4,7 @@
 //! 16 of them. [`unpack`] brings every format to that form, the [`Chunk`], so that code which
 //! reads quantized data is written once.
 
-mod codebooks;
+pub(crate) mod codebooks;
 mod fit;
 mod pack;
 #[cfg(test)]
@@ -15,7 +15,7 @@ use half::{bf16, f16};
 
 use super::DType;
 use crate::error::{Error, Result};
-pub(crate) use unpack::unpack;
+pub(crate) use unpack::{Packing, packing, unpack};
 
 /// 32 consecutive elements of any quantized type: element `i` is
 /// `scale[i / 16] * quants[i] + bias[i / 16]`.

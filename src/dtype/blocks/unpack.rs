@@ -60,19 +60,19 @@ pub(crate) fn unpack(dtype: DType, blocks: &[u8], out: &mut [Chunk]) {
 /// Bytes come in runs of `stride`. Consecutive fields fill the lowest bits of each byte of a
 /// run, then the next bits of each, and so on. A stride of 1 is plain little-endian packing.
 #[derive(Clone, Copy)]
-pub(super) struct Packing {
-    bits: usize,
+pub(crate) struct Packing {
+    pub(crate) bits: usize,
     stride: usize,
 }
 
-pub(super) const fn packing(bits: usize, stride: usize) -> Packing {
+pub(crate) const fn packing(bits: usize, stride: usize) -> Packing {
     Packing { bits, stride }
 }
 
 impl Packing {
     /// The byte that holds a field, and the field's shift in it.
     #[inline(always)]
-    pub(super) fn locate(self, index: usize) -> (usize, usize) {
+    pub(crate) fn locate(self, index: usize) -> (usize, usize) {
         let (layer, layers) = (index / self.stride, 8 / self.bits);
         (layer / layers * self.stride + index % self.stride, layer % layers * self.bits)
     }
@@ -274,15 +274,12 @@ fn q6_k(block: &[u8; 210]) -> [Chunk; 8] {
 
 // Four bits that choose among unevenly spaced levels.
 
-const IQ4_LEVELS: [i8; 16] =
-    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-
 /// The 4-bit floats (E2M1), doubled to make them integers. Their scales are halved to match.
 const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// `d` 2, quants 16.
 fn iq4_nl(block: &[u8; 18]) -> [Chunk; 1] {
-    [scaled(look_up(packing(4, 16).chunk(&block[2..], 0), &IQ4_LEVELS), [f16_at(block, 0); 2])]
+    [scaled(look_up(packing(4, 16).chunk(&block[2..], 0), &codebooks::IQ4), [f16_at(block, 0); 2])]
 }
 
 /// `d` 2, the scales' high bits 2 and low bits 4, quants 128.
@@ -290,7 +287,7 @@ fn iq4_xs(block: &[u8; 136]) -> [Chunk; 8] {
     from_fn(|c| {
         let scale = packing(4, 1).field(&block[4..], c) | packing(2, 1).field(&block[2..], c) << 4;
         let scale = f16_at(block, 0) * f32::from(scale as i8 - 32);
-        scaled(look_up(packing(4, 16).chunk(&block[8..], c), &IQ4_LEVELS), [scale; 2])
+        scaled(look_up(packing(4, 16).chunk(&block[8..], c), &codebooks::IQ4), [scale; 2])
     })
 }
 

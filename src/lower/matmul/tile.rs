@@ -32,7 +32,7 @@ impl Kernel<'_> {
             true => wgsl!("matmul/chunk_halves"),
             false => wgsl!("matmul/plain_halves"),
         };
-        self.include(halves).use_f16();
+        self.include(halves).scale_rows(product.dtype, product.matrices).use_f16();
     }
 }
 

@@ -1,0 +1,17 @@
+// Q2_0: d × (q - 1), in blocks of 2 chunks. Planes: 16 bytes of bit pairs, f16 d.
+
+struct Q2_0 {
+    pairs: vec2<u32>,
+    scales: u32,
+}
+
+fn decode_q2_0(packed: Q2_0, chunk: u32) -> Chunk {
+    let scale = vec2(f16_in(packed.scales, chunk / 2u));
+    return Chunk(bit_pairs(packed.pairs.x), bit_pairs(packed.pairs.y), scale, -scale);
+}
+
+// For each operand:
+
+fn SELF_fetch(start: u32, chunk: u32) -> Q2_0 {
+    return Q2_0(SELF_load8(start, 0u, chunk), SELF_load4(start, 16u, chunk / 4u));
+}
