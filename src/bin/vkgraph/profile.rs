@@ -32,11 +32,13 @@ impl Arguments {
     pub fn run(self) -> Outcome {
         let mut options = self.session.options(Some(self.depth.saturating_add(self.tokens)));
         options.batch = options.batch.max(self.tokens);
-        let mut session = load(&self.source.open()?, &self.device.open()?, &options, self.tokens)?;
+        let (model, device) = (self.source.open()?, self.device.open()?);
+        let peaks = profile::Peaks::measure(&device)?;
+        let mut session = load(&model, &device, &options, self.tokens)?;
         let measured = profile::measure(&mut session, self.tokens, self.depth)?;
         if let Some(path) = &self.trace {
             profile::write_trace(&measured, path)?;
         }
-        print_line(profile::report(&measured))
+        print_line(profile::report(&measured, &peaks))
     }
 }
