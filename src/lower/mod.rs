@@ -10,6 +10,7 @@ mod index;
 mod kernel;
 mod matmul;
 mod operand;
+mod repeat;
 mod rows;
 mod split;
 mod top_k;
@@ -38,7 +39,7 @@ pub(crate) struct Lowered {
     pub scratch: Vec<Scratch>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Launch {
     /// The op, its shapes and the user's line.
     pub label: String,
@@ -59,7 +60,7 @@ pub(crate) struct Access {
     pub writes: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Scratch {
     pub of: ValueType,
     /// Whether it must be zero when the run starts.
@@ -83,6 +84,7 @@ struct Lowerer<'a> {
     pipelines: HashMap<(usize, Vec<u32>), usize>,
     choices: variant::Choices,
     preparations: matmul::Preparations,
+    originals: repeat::Originals,
 }
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
@@ -97,6 +99,7 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
         pipelines: HashMap::new(),
         choices: variant::Choices::default(),
         preparations: matmul::Preparations::default(),
+        originals: repeat::Originals::default(),
     };
     for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
         lowerer.limits = &limits_left[id];
@@ -131,8 +134,10 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
         Op::Map => true,
         _ if node.output().dtype.is_quantized() || node.inputs.iter().any(crowds) => false,
         Op::Matmul { .. } => matmul::can_run(node, spare_bindings, limits, options),
+        Op::TopK { .. } if top_k::can_route(node) => true,
+        // A tournament's last round also reads the winners' positions.
         Op::TopK { routing, .. } => {
-            routing == Routing::default() && !node.has(Role::Bias) || top_k::can_route(node)
+            routing == Routing::default() && !node.has(Role::Bias) && spare_bindings >= 1
         }
         // Splitting the keys takes two more.
         Op::Attention { .. } => spare_bindings >= 2,
@@ -152,6 +157,7 @@ impl Lowerer<'_> {
         if let Some((role, _)) = node.inputs.iter().find(|(_, x)| !operand::fits(x, self.limits)) {
             return self.split(node, *role);
         }
+        let Some(recording) = self.repeat_or_record("whole", node, []) else { return Ok(()) };
         match node.op {
             Op::Map => self.map(node),
             Op::Gather => self.gather(node),
@@ -160,7 +166,9 @@ impl Lowerer<'_> {
             Op::Matmul { .. } => self.matmul(node),
             Op::Attention { .. } => self.attention(node),
             _ => unreachable!("{} needs no kernel", node.op.name()),
-        }
+        }?;
+        self.keep(recording);
+        Ok(())
     }
 
     fn scratch(&mut self, dtype: DType, shape: impl Into<Shape>) -> Operand {

@@ -24,7 +24,7 @@ use crate::limits::Limits;
 const MAX_ELEMENTS: usize = 1 << 31;
 
 /// The elements, and the bytes, of the smallest piece of an operand that has an address.
-fn unit(operand: &Operand) -> (usize, usize) {
+pub(super) fn unit(operand: &Operand) -> (usize, usize) {
     let len = if operand.dtype.is_quantized() { operand.shape().row_len() } else { 1 };
     (len, planar::row_bytes(operand.dtype, len))
 }

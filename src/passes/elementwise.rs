@@ -95,7 +95,8 @@ pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<
             None => args.read(expr, operand),
         }
     });
-    expr.steps.truncate(usize::from(last) + 1);
+    // A consumer that ends in a leaf is a copy, of the one producer's last step.
+    debug_assert_eq!(last, expr.last());
 
     let (_, first) = producers[0];
     let others = first.inputs.iter().chain(&consumer.inputs).filter(|(role, _)| !is_arg(*role));

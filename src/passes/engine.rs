@@ -25,6 +25,8 @@ pub(super) struct Rewriter<'a> {
     can_run: &'a dyn Fn(&Node) -> bool,
     /// How many operands and graph outputs name each node's output 0.
     reads: Vec<u32>,
+    /// Whether each node makes a value of its own: it is neither a source nor a state write.
+    is_computed: Vec<bool>,
     /// For each version of a state tensor, the node that replaces it.
     overwritten_by: HashMap<NodeId, NodeId>,
     /// Roots whose value now comes from an earlier node.
@@ -46,7 +48,10 @@ impl<'a> Rewriter<'a> {
         let replaced =
             |(id, node): (NodeId, &Node)| Some((node.input(Role::Destination)?.value.node, id));
         let overwritten_by = ir.nodes.iter().enumerate().filter_map(replaced).collect();
-        Self { ir, can_run, reads, overwritten_by, moved: HashMap::new(), sites: BTreeMap::new() }
+        let is_computed =
+            ir.nodes.iter().map(|node| !node.op.is_source() && !node.writes_state()).collect();
+        let (moved, sites) = Default::default();
+        Self { ir, can_run, reads, is_computed, overwritten_by, moved, sites }
     }
 
     pub fn node(&self, id: NodeId) -> &Node {
@@ -71,8 +76,7 @@ impl<'a> Rewriter<'a> {
     /// The node that computes the output 0 of which `operand` is any view.
     pub fn viewed(&self, operand: &Operand) -> Option<(NodeId, &Node)> {
         let Value { node: id, output } = operand.value;
-        let node = self.node(id);
-        (output == 0 && !node.op.is_source() && !node.writes_state()).then_some((id, node))
+        (output == 0 && self.is_computed[id]).then(|| (id, self.node(id)))
     }
 
     /// Applies the rules at each node in turn, until none matches there.
@@ -164,9 +168,7 @@ impl<'a> Rewriter<'a> {
             node.inputs.clear();
             for input in inputs {
                 self.reads[input] -= 1;
-                let node = self.node(input);
-                let may_matter =
-                    node.op.is_source() || node.writes_state() || node.outputs.len() > 1;
+                let may_matter = !self.is_computed[input] || self.node(input).outputs.len() > 1;
                 if self.reads[input] == 0 && !may_matter {
                     dead.push(input);
                 }

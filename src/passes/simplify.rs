@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use foldhash::fast::RandomState;
+
 use crate::graph::ir::{Ir, Node, NodeId, Op};
 
 /// Merges equal nodes and drops those that reach no output and no state write. Inputs and state
@@ -26,7 +28,7 @@ fn renumber_outputs(ir: &mut Ir, new_ids: &[NodeId]) {
 /// equal values here too.
 fn merge_equal(mut ir: Ir) -> Ir {
     let mut first_equal: Vec<NodeId> = Vec::with_capacity(ir.nodes.len());
-    let mut seen = HashMap::with_capacity(ir.nodes.len());
+    let mut seen = HashMap::with_capacity_and_hasher(ir.nodes.len(), RandomState::default());
     for (id, node) in ir.nodes.iter_mut().enumerate() {
         renumber_inputs(node, &first_equal);
         let Node { op, inputs, expr, outputs, .. } = &*node;
@@ -49,14 +51,14 @@ pub(super) fn remove_dead(mut ir: Ir) -> Ir {
         }
     }
 
-    let mut new_ids = Vec::with_capacity(is_live.len());
-    for (mut node, is_live) in std::mem::take(&mut ir.nodes).into_iter().zip(is_live) {
-        new_ids.push(ir.nodes.len());
-        if is_live {
-            renumber_inputs(&mut node, &new_ids);
-            ir.nodes.push(node);
-        }
-    }
+    let (mut new_ids, mut kept) = (Vec::with_capacity(is_live.len()), 0);
+    ir.nodes.retain_mut(|node| {
+        let is_live = is_live[new_ids.len()];
+        new_ids.push(kept);
+        kept += usize::from(is_live);
+        renumber_inputs(node, &new_ids);
+        is_live
+    });
     renumber_outputs(&mut ir, &new_ids);
     ir
 }

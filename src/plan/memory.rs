@@ -76,6 +76,10 @@ impl Tensors {
         self.first_of_node[value.node] + usize::from(value.output)
     }
 
+    pub fn count(&self) -> usize {
+        self.tensors.len()
+    }
+
     pub fn is_transient(&self, id: TensorId) -> bool {
         self.tensors[id].1 == Home::Arena
     }
@@ -90,6 +94,16 @@ impl Tensors {
             .iter()
             .map(|access| (self.of(access.value), access.bytes.clone(), access.writes))
     }
+
+    /// Those accesses that can conflict with others: to tensors that a run may write.
+    pub fn contested<'a>(
+        &'a self,
+        launch: &'a Launch,
+    ) -> impl Iterator<Item = (TensorId, Range<u64>, bool)> + 'a {
+        self.accesses(launch).filter(|(id, ..)| {
+            !matches!(self.tensors[*id].1, Home::Weight | Home::Inputs | Home::Constants)
+        })
+    }
 }
 
 /// The first and the last wave that use a tensor, and the first launch that does.
@@ -101,7 +115,7 @@ struct Lifetime {
 }
 
 /// Where each tensor starts.
-pub(super) struct Places(Vec<Option<(Place, u64)>>);
+pub(super) struct Places(pub Vec<Option<(Place, u64)>>);
 
 impl Places {
     /// Of a tensor that a launch uses, or the host.
@@ -216,7 +230,7 @@ impl Placer<'_> {
                 .map_or((0, usize::MAX), |life| (life.first, life.last))
         };
         let mut by_birth = members.to_vec();
-        by_birth.sort_by_key(|&id| (waves(id).0, Reverse(size(id))));
+        by_birth.sort_by_cached_key(|&id| (waves(id).0, Reverse(size(id))));
 
         let mut placed = Vec::with_capacity(members.len());
         let mut alive = BinaryHeap::<Reverse<(usize, Address, u64)>>::new();

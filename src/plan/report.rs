@@ -67,9 +67,12 @@ impl Plan {
         }
         let mut writers: HashMap<_, RangeMap<Option<usize>>> = HashMap::new();
         for (index, Dispatch { bindings, .. }) in self.dispatches.iter().enumerate() {
-            let reads = bindings.iter().filter(|binding| !binding.writes);
-            let runs = reads.filter_map(|read| Some(writers.get(&read.place)?.runs(&read.bytes)));
-            for source in runs.flatten().filter_map(|(_, writer)| writer).collect::<BTreeSet<_>>() {
+            let mut sources = BTreeSet::<usize>::new();
+            for read in bindings.iter().filter(|binding| !binding.writes) {
+                let writers = writers.entry(read.place).or_default();
+                writers.for_each_run(&read.bytes, |_, writer| sources.extend(writer));
+            }
+            for source in sources {
                 let _ = writeln!(dot, "  d{source} -> d{index};");
             }
             for write in bindings.iter().filter(|binding| binding.writes) {

@@ -1,7 +1,7 @@
 //! Turns ordered launches into dispatches, and those into submissions with barriers.
 
 use super::ranges::Hazards;
-use super::{Binding, Cost, Dispatch, Segment};
+use super::{Binding, Cost, Dispatch, Place, Segment};
 use crate::limits::Limits;
 use crate::lower::Launch;
 use crate::options::Options;
@@ -72,6 +72,7 @@ pub(super) fn place_barriers(dispatches: &mut [Dispatch], segments: &[Segment]) 
             let accesses = || {
                 bindings
                     .iter()
+                    .filter(|binding| !matches!(binding.place, Place::Weight(_)))
                     .map(|binding| (binding.place, binding.bytes.clone(), binding.writes))
             };
             *barrier = hazards.first_free_wave(accesses()) > 0;

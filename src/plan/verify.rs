@@ -1,10 +1,12 @@
 //! Checks every finished plan, so that a scheduling bug is an error and not a wrong number.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::ops::Range;
 
-use super::memory::{Places, Tensors};
-use super::ranges::RangeMap;
+use foldhash::fast::RandomState;
+
+use super::memory::{Places, TensorId, Tensors};
+use super::ranges::{Map, RangeMap};
 use super::{Binding, Dispatch, Place, Plan};
 use crate::dtype::planar;
 use crate::error::{Error, Result};
@@ -29,14 +31,16 @@ impl Plan {
                 "does not follow the one before",
             )?;
             next = segment.dispatches.end;
-            let dispatches = &self.dispatches[segment.dispatches.clone()];
+            let Some(dispatches) = self.dispatches.get(segment.dispatches.clone()) else {
+                return ensure(false, "a segment", "has dispatches that do not exist");
+            };
             dispatches.chunk_by(|_, next| !next.barrier).try_for_each(verify_no_race)?;
         }
         ensure(next == self.dispatches.len(), "a dispatch", "is in no segment")
     }
 
     fn verify_limits(&self, dispatch: &Dispatch, limits: &Limits) -> Result<()> {
-        let Dispatch { label, bindings, groups, grid, .. } = dispatch;
+        let Dispatch { label, pipeline, bindings, groups, grid, .. } = dispatch;
         let covered: u64 = grid.iter().map(|&extent| u64::from(extent)).product();
         ensure(
             grid.iter().all(|&extent| extent <= limits.max_workgroups),
@@ -45,14 +49,16 @@ impl Plan {
         )?;
         ensure(covered >= groups.len() as u64, label, "has too small a grid")?;
         ensure(bindings.len() <= limits.max_bindings as usize, label, "has too many bindings")?;
+        let declared = self.pipelines.get(*pipeline).map(|pipeline| pipeline.bindings as usize);
+        ensure(declared == Some(bindings.len()), label, "does not match its pipeline")?;
         bindings.iter().try_for_each(|Binding { place, bytes, writes }| {
             let size = match *place {
-                Place::Buffer(index) => self.buffers[index].bytes,
-                Place::Weight(index) => planar::tensor_bytes(&self.weights[index]),
-                Place::State(index) => planar::tensor_bytes(&self.state[index]),
+                Place::Buffer(index) => self.buffers.get(index).map(|buffer| buffer.bytes),
+                Place::Weight(index) => self.weights.get(index).map(planar::tensor_bytes),
+                Place::State(index) => self.state.get(index).map(planar::tensor_bytes),
             };
             ensure(
-                bytes.start < bytes.end && bytes.end <= size,
+                bytes.start < bytes.end && size.is_some_and(|size| bytes.end <= size),
                 label,
                 "reaches outside its memory",
             )?;
@@ -78,7 +84,7 @@ fn verify_no_race(concurrent: &[Dispatch]) -> Result<()> {
     let mut bindings: Vec<(usize, &Binding)> = numbered
         .flat_map(|(index, dispatch)| dispatch.bindings.iter().map(move |binding| (index, binding)))
         .collect();
-    let written: std::collections::HashSet<Place> = bindings
+    let written: HashSet<Place, RandomState> = bindings
         .iter()
         .filter(|(_, binding)| binding.writes)
         .map(|(_, binding)| binding.place)
@@ -105,6 +111,13 @@ fn verify_no_race(concurrent: &[Dispatch]) -> Result<()> {
     Ok(())
 }
 
+/// The launch that wrote each byte last.
+type Writers = RangeMap<Option<usize>>;
+
+/// Bytes of a tensor, and the launch whose result they must hold, or `None` for what they held
+/// before the run.
+type Expectation = (TensorId, Range<u64>, Option<usize>);
+
 /// Checks that reordering and the reuse of memory changed no data flow: wherever an access would
 /// find some launch's bytes if the launches ran one by one on memory of their own, it finds that
 /// launch's bytes in the given order and places too.
@@ -114,48 +127,54 @@ pub(super) fn verify_data_flow(
     tensors: &Tensors,
     places: &Places,
 ) -> Result<()> {
-    /// The launch that wrote last.
-    type Writers = RangeMap<Option<usize>>;
-
-    let mut own_memory: HashMap<usize, Writers> = HashMap::new();
-    let mut expected: Vec<Vec<(usize, Range<u64>, Option<usize>)>> =
-        Vec::with_capacity(launches.len());
-    for (index, launch) in launches.iter().enumerate() {
-        let mut found = Vec::new();
-        for (id, bytes, _) in tensors.accesses(launch) {
-            let runs: Vec<_> = own_memory.entry(id).or_default().runs(&bytes).collect();
-            let ends = runs.iter().skip(1).map(|(start, _)| *start).chain([bytes.end]);
-            let runs =
-                runs.iter().zip(ends).map(|(&(start, writer), end)| (id, start..end, writer));
-            // Arena bytes that nothing wrote are padding or about to be written, and may hold anything.
-            found.extend(runs.filter(|(.., writer)| writer.is_some() || !tensors.is_transient(id)));
-        }
-        expected.push(found);
-        for (id, bytes, _) in tensors.accesses(launch).filter(|access| access.2) {
-            own_memory.entry(id).or_default().update(&bytes, |_| Some(index));
-        }
-    }
-
-    let mut real_memory: HashMap<Place, Writers> = HashMap::new();
+    let expected = expectations(launches, tensors);
     let placed = |id, bytes: &Range<u64>| {
         let (place, offset) = places.of(id);
         (place, offset + bytes.start..offset + bytes.end)
     };
+    let mut memory: Map<Place, Writers> = Map::default();
     for &index in order {
+        let launch = &launches[index];
+        let mut is_intact = true;
         for (id, bytes, writer) in &expected[index] {
             let (place, bytes) = placed(*id, bytes);
-            let is_intact =
-                real_memory.entry(place).or_default().runs(&bytes).all(|run| run.1 == *writer);
-            ensure(
-                is_intact,
-                &launches[index].label,
-                "finds other data than it was built to read",
-            )?;
+            match memory.get(&place) {
+                Some(writers) => writers.for_each_run(&bytes, |_, had| is_intact &= had == *writer),
+                None => is_intact &= writer.is_none(),
+            }
         }
-        for (id, bytes, _) in tensors.accesses(&launches[index]).filter(|access| access.2) {
+        ensure(is_intact, &launch.label, "finds other data than it was built to read")?;
+
+        for (id, bytes, _) in tensors.accesses(launch).filter(|access| access.2) {
             let (place, bytes) = placed(id, &bytes);
-            real_memory.entry(place).or_default().update(&bytes, |_| Some(index));
+            let others = tensors.accesses(launch).filter(|(other, ..)| *other != id);
+            let overlaps = others
+                .map(|(other, its, _)| placed(other, &its))
+                .any(|(at, its)| at == place && its.start < bytes.end && bytes.start < its.end);
+            ensure(!overlaps, &launch.label, "writes over another of its tensors")?;
+            memory.entry(place).or_default().update(&bytes, |_| Some(index));
         }
     }
     Ok(())
+}
+
+/// What each launch finds in program order, where each tensor has memory of its own.
+fn expectations(launches: &[Launch], tensors: &Tensors) -> Vec<Vec<Expectation>> {
+    let mut memory: Vec<Writers> = (0..tensors.count()).map(|_| Writers::default()).collect();
+    let run = |(index, launch): (usize, &Launch)| {
+        let mut found = Vec::new();
+        for (id, bytes, _) in tensors.accesses(launch) {
+            memory[id].for_each_run(&bytes, |bytes, writer| {
+                // Arena bytes that nothing wrote are padding or about to be written.
+                if writer.is_some() || !tensors.is_transient(id) {
+                    found.push((id, bytes, writer));
+                }
+            });
+        }
+        for (id, bytes, _) in tensors.accesses(launch).filter(|access| access.2) {
+            memory[id].update(&bytes, |_| Some(index));
+        }
+        found
+    };
+    launches.iter().enumerate().map(run).collect()
 }

@@ -65,6 +65,13 @@ pub(in crate::lower) struct Preparations {
     groupings: HashMap<(Operand, usize, usize), Operand>,
 }
 
+impl Preparations {
+    pub fn count(&self) -> usize {
+        let Self { normalized, halves, groupings } = self;
+        normalized.len() + halves.len() + groupings.len()
+    }
+}
+
 impl Lowerer<'_> {
     /// The product's activations after its norm, if it has one.
     pub(super) fn normalized(&mut self, node: &Node, product: &Product) -> Result<Operand> {
@@ -101,16 +108,22 @@ impl Lowerer<'_> {
         let (rows, pitch) = (product.x_rows(), half_pitch(*depth));
         let (halves, factors) =
             (self.scratch(DType::F16, [rows, pitch]), self.scratch(DType::F32, [rows]));
-        let RowKernel { mut kernel, team, groups } =
-            self.row_kernel(wgsl!("matmul/stage_halves"), x, *depth, "f32")?;
-        kernel.size("HELD", depth.div_ceil(4 * team as usize).min(8));
-        kernel.set("NORM", norm.is_some()).set("EPS", norm.map_or(0.0, Real::get));
-        kernel.set("PITCH", pitch).set("ORDER", order as u32);
-        kernel.read_or("gain", gain.as_ref(), *depth, ("f32", "1.0"))?;
-        kernel.bind_scratch("HALVES_BINDING", &halves).bind_scratch("FACTORS_BINDING", &factors);
-        let elements = (rows * depth) as f64;
-        let draft = kernel.finish(groups, Cost { flops: 4.0 * elements, bytes: 6.0 * elements });
-        self.launch(&helper(Op::Map, Vec::new(), &halves, node), draft)?;
+        if let Some(recording) = self.repeat_or_record("halves", node, [&halves, &factors]) {
+            let RowKernel { mut kernel, team, groups } =
+                self.row_kernel(wgsl!("matmul/stage_halves"), x, *depth, "f32")?;
+            kernel.size("HELD", depth.div_ceil(4 * team as usize).min(8));
+            kernel.set("NORM", norm.is_some()).set("EPS", norm.map_or(0.0, Real::get));
+            kernel.set("PITCH", pitch).set("ORDER", order as u32);
+            kernel.read_or("gain", gain.as_ref(), *depth, ("f32", "1.0"))?;
+            kernel
+                .bind_scratch("HALVES_BINDING", &halves)
+                .bind_scratch("FACTORS_BINDING", &factors);
+            let elements = (rows * depth) as f64;
+            let draft =
+                kernel.finish(groups, Cost { flops: 4.0 * elements, bytes: 6.0 * elements });
+            self.launch(&helper(Op::Map, Vec::new(), &halves, node), draft)?;
+            self.keep(recording);
+        }
         self.preparations.halves.insert(key, (halves.clone(), factors.clone()));
         Ok((halves, factors))
     }

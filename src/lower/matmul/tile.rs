@@ -66,6 +66,8 @@ impl Lowerer<'_> {
             .has_experts
             .then(|| self.grouping(node, product, tokens as usize))
             .transpose()?;
+        let prepared = [&x].into_iter().chain(&factors).chain(&grouping);
+        let Some(recording) = self.repeat_or_record("tiles", node, prepared) else { return Ok(()) };
         let part_shape = [splits as usize, product.tokens * product.outputs];
         let part_count = if splits > 1 { product.matrices } else { 0 };
         let parts: Vec<Operand> =
@@ -97,7 +99,11 @@ impl Lowerer<'_> {
         let cost = product.cost(node, product.matrix_count.min(product.tokens));
         let draft = kernel.finish(problem.groups(variant), cost);
         self.launch(node, draft)?;
-        if parts.is_empty() { Ok(()) } else { self.sum_splits(node, &parts, tunable) }
+        if !parts.is_empty() {
+            self.sum_splits(node, &parts, tunable)?;
+        }
+        self.keep(recording);
+        Ok(())
     }
 
     fn sum_splits(&mut self, node: &Node, parts: &[Operand], tunable: Tunable) -> Result<()> {

@@ -44,6 +44,8 @@ impl From<[u32; 4]> for Variant {
 
 impl Variant {
     const FIELDS: [&str; 4] = ["threads", "lanes", "rows", "ahead"];
+    const CHOICES: [&[u32]; 4] =
+        [&[128, 256, 512, 1024], &[4, 8, 16, 32, 64, 128, 256], &[1, 2, 4], &[1, 2, 4]];
 
     fn group_rows(self) -> u32 {
         self.threads / self.lanes * self.rows
@@ -176,9 +178,7 @@ impl<'a> Problem<'a> {
     }
 
     fn variants(&self) -> Vec<[u32; 4]> {
-        let choices =
-            [&[128, 256, 512, 1024][..], &[4, 8, 16, 32, 64, 128, 256], &[1, 2, 4], &[1, 2, 4]];
-        ranked(combinations(choices), |variant| self.penalty(variant.into()))
+        ranked(combinations(Variant::CHOICES), |variant| self.penalty(variant.into()))
     }
 }
 
@@ -189,7 +189,8 @@ pub(super) fn can_rotate(product: &Product, limits: &Limits, options: &Options) 
     let problem = Problem::new(product, limits, options);
     let head_bytes =
         product.rope.map_or(0, |rope| rope.head_len * product.dtype.bytes(product.depth));
-    (!problem.has_whole_heads() || head_bytes <= MAX_HEAD_BYTES) && !problem.variants().is_empty()
+    (!problem.has_whole_heads() || head_bytes <= MAX_HEAD_BYTES)
+        && combinations(Variant::CHOICES).any(|variant| problem.penalty(variant.into()).is_some())
 }
 
 impl Lowerer<'_> {
