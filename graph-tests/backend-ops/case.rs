@@ -1,10 +1,12 @@
 //! A case: a named graph with its data, and what is expected of it.
 
 use std::fmt::Display;
+use std::sync::Arc;
 
 use vkgraph::{DType, Device, Plan};
 
 use crate::compare::Tolerance;
+use crate::golden::Golden;
 use crate::scene::Scene;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,6 +26,8 @@ pub struct Case {
     pub tolerance: Tolerance,
     /// If the case is a chain of equal steps, how many. Its time is then that of one.
     pub links: Option<usize>,
+    /// What PyTorch makes of the same inputs.
+    pub golden: Option<Arc<Golden>>,
     build: Box<dyn Fn(&Scene) + Send + Sync>,
     limits: String,
     /// The most dispatches and milliseconds.
@@ -50,6 +54,7 @@ impl Suite {
             set: Set::Quick,
             tolerance: Tolerance::default(),
             links: None,
+            golden: None,
             build: Box::new(build),
             limits: String::new(),
             segments: (usize::MAX, f64::INFINITY),

@@ -37,7 +37,7 @@ impl Tolerance {
     fn of_factors(&self, precision: Precision) -> f64 {
         let rounding = |dtype: &DType| match dtype {
             _ if precision == Precision::Exact => F32,
-            DType::F16 => F16,
+            DType::F16 | DType::I8 => F16,
             dtype if dtype.is_quantized() => INT8,
             _ => F32,
         };

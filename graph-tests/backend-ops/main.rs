@@ -5,6 +5,7 @@ mod case;
 mod cases;
 mod compare;
 mod data;
+mod golden;
 mod ops;
 mod perf;
 mod scene;

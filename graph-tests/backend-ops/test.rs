@@ -117,6 +117,9 @@ impl Tester<'_> {
             let scene = case.scene();
             let data = scene.data()?;
             let expected = data.run(&mut data.compile(&scene.graph, &self.reference)?)?;
+            if let Some(golden) = &case.golden {
+                golden.check(&expected, &case.tolerance)?;
+            }
             let test_variant = |variant: &Variant| {
                 let started = Instant::now();
                 let outcome = survive(|| variant.check(case, &scene, &data, &expected));

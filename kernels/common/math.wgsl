@@ -76,6 +76,10 @@ fn unpack_bf16(word: u32) -> vec2<f32> {
     return bitcast<vec2<f32>>(vec2(word << 16u, word & 0xffff0000u));
 }
 
+fn unpack_i8(word: u32) -> vec4<f32> {
+    return vec4<f32>(bitcast<vec4<i32>>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
+}
+
 fn saturate_to_i32(x: f32) -> i32 {
     let inside = i32(clamp(x, -2147483648.0, 2147483520.0));
     return select(select(inside, 2147483647, x >= 2147483648.0), 0, is_nan(x));
@@ -116,12 +120,51 @@ fn gelu_tanh(x: f32) -> f32 {
     return x * sigmoid(1.5957691 * (x + 0.044715 * x * x * x));
 }
 
-// With erfc from Abramowitz and Stegun, formula 7.1.26: within 1.5e-7.
-fn gelu_erf(x: f32) -> f32 {
-    let t = 1.0 / (1.0 + 0.3275911 * 0.70710678 * abs(x));
+// 1 - erf(|x|), from Abramowitz and Stegun, formula 7.1.26: within 1.5e-7.
+fn erf_tail(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.3275911 * abs(x));
     let high_terms = 1.421413741 + t * (-1.453152027 + t * 1.061405429);
-    let tail = 0.5 * t * (0.254829592 + t * (-0.284496736 + t * high_terms)) * exp(-0.5 * x * x);
+    return t * (0.254829592 + t * (-0.284496736 + t * high_terms)) * exp(-x * x);
+}
+
+fn erf(x: f32) -> f32 {
+    let u = x * x;
+    let series = 1.1283792 * x * (1.0 - u * (1.0 / 3.0 - u * (0.1 - u * (1.0 / 42.0 - u / 216.0))));
+    let magnitude = 1.0 - erf_tail(x);
+    return select(select(magnitude, -magnitude, x < 0.0), series, abs(x) < 0.4);
+}
+
+fn gelu_erf(x: f32) -> f32 {
+    let tail = 0.5 * erf_tail(0.70710678 * x);
     return x * select(tail, 1.0 - tail, x >= 0.0);
+}
+
+fn expm1(x: f32) -> f32 {
+    let high_terms = 1.0 / 24.0 + x * (1.0 / 120.0 + x * (1.0 / 720.0 + x / 5040.0));
+    let series = x + x * x * (0.5 + x * (1.0 / 6.0 + x * high_terms));
+    return select(exp(x) - 1.0, series, abs(x) < 0.35);
+}
+
+// Vulkan allows its atan2 an error of 4096 ulp, and leaves it undefined at the origin.
+fn safe_atan2(y: f32, x: f32) -> f32 {
+    const PI = 3.14159265;
+    let ratio = select(min(abs(x), abs(y)) / max(abs(x), abs(y)), 0.0, y == 0.0);
+    // Two halvings of the angle bring its tangent below 0.2, where the series is short.
+    let half = ratio / (1.0 + sqrt(1.0 + ratio * ratio));
+    let t = half / (1.0 + sqrt(1.0 + half * half));
+    let u = t * t;
+    let octant = 4.0 * t * (1.0 - u * (1.0 / 3.0 - u * (0.2 - u * (1.0 / 7.0 - u / 9.0))));
+    let quadrant = select(octant, PI / 2.0 - octant, abs(y) > abs(x));
+    let angle = select(quadrant, PI - quadrant, bitcast<i32>(x) < 0);
+    return select(select(angle, -angle, bitcast<i32>(y) < 0), x + y, is_nan(x) || is_nan(y));
+}
+
+// On magnitudes, because Vulkan leaves some signed divisions undefined. Division by 0 gives 0.
+fn floor_div(x: i32, y: i32) -> i32 {
+    let dividend = bitcast<u32>(abs(x));
+    let divisor = max(bitcast<u32>(abs(y)), 1u);
+    let rounded_up = bitcast<i32>((dividend + divisor - 1u) / divisor);
+    return select(select(bitcast<i32>(dividend / divisor), -rounded_up, (x < 0) != (y < 0)), 0, y == 0);
 }
 
 fn pack_octet(octet: mat2x4<f32>) -> vec4<u32> {

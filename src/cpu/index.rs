@@ -2,10 +2,10 @@
 
 use rayon::slice::ParallelSliceMut;
 
-use super::parallel;
 use super::view::{Strides, View};
+use super::{Call, parallel};
 use crate::error::Result;
-use crate::graph::ir::Operand;
+use crate::graph::ir::{Operand, Role};
 
 pub(super) fn gather(table: &View<'_>, ids: &View<'_>, out: &mut [u32]) -> Result<()> {
     let (entries, per_batch) = (table.shape[1], ids.shape[1]);
@@ -14,6 +14,23 @@ pub(super) fn gather(table: &View<'_>, ids: &View<'_>, out: &mut [u32]) -> Resul
         match ids.id(i, entries) {
             Some(id) => table.read_words((i / per_batch * entries + id) * entry_len, out),
             None => out.fill(0),
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn segment_sum(call: &Call<'_>, out: &mut [f32]) -> Result<()> {
+    let [x, ids, order] = [Role::X, Role::Ids, Role::Order].map(|role| call.view(role));
+    let (count, rows) = (ids.shape[1], call.node.output().shape[1]);
+    let len: usize = x.shape[2..].iter().product();
+    let batches = out.par_chunks_mut(rows * len);
+    parallel::for_each(batches, count * len, len, |batch, out, entry: &mut [f32]| {
+        out.fill(0.0);
+        for i in batch * count..(batch + 1) * count {
+            if let (Some(row), Some(source)) = (ids.id(i, rows), order.id(i, count)) {
+                x.read_row(batch * count + source, entry);
+                out[row * len..].iter_mut().zip(&*entry).for_each(|(sum, x)| *sum += x);
+            }
         }
         Ok(())
     })

@@ -5,12 +5,14 @@
 //! Otherwise matmul and attention use the kernels in `fast`; all else is the same code.
 
 mod attention;
+mod conv;
 mod elementwise;
 mod fast;
 mod index;
 mod matmul;
 mod memory;
 mod parallel;
+mod random;
 mod rows;
 mod view;
 
@@ -130,6 +132,11 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
         (Op::Map, [out]) => elementwise::map(call, out),
         (Op::Concat { axis }, [out]) => view::concat(call, *axis, out),
         (Op::Gather, [out]) => index::gather(&x(), &call.view(Role::Ids), typed(out)),
+        (Op::SegmentSum, [out]) => index::segment_sum(call, typed(out)),
+        (Op::Cumsum, [out]) => rows::cumsum(&x(), typed(out)),
+        (Op::Argsort { descending }, [out]) => rows::argsort(&x(), *descending, typed(out)),
+        (Op::Philox { word }, [out]) => random::philox(&x(), *word, typed(out)),
+        (Op::Conv(sweeps), [out]) => conv::conv(call, sweeps, precision, typed(out)),
         (Op::Reduce(reduction), [out]) => rows::reduce(&x(), *reduction, typed(out)),
         (Op::Norm { kind, eps }, [out]) => rows::norm(&x(), *kind, eps.get(), typed(out)),
         (Op::Softmax, [out]) => rows::softmax(&x(), typed(out)),

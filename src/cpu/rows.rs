@@ -7,6 +7,7 @@ use rayon::slice::ParallelSliceMut;
 
 use super::view::View;
 use super::{Call, parallel};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::func::Func;
 use crate::graph::ir::{NormKind, Pairing, Reduction, Role};
@@ -33,9 +34,12 @@ pub(super) fn maximum(row: &[f32]) -> f32 {
 
 pub(super) fn reduce(x: &View<'_>, reduction: Reduction, out: &mut [f32]) -> Result<()> {
     let len = x.shape.row_len();
-    parallel::for_each(out.par_chunks_mut(1), len, len, |row, out, values| {
-        x.read_row(row, values);
+    parallel::for_each(out.par_chunks_mut(1), len, len, |row, out, values: &mut [f32]| {
+        x.read_words(row * len, bytemuck::cast_slice_mut(values));
         out[0] = match reduction {
+            Reduction::Sum if x.dtype == DType::I32 => {
+                f32::from_bits(values.iter().map(|x| x.to_bits()).fold(0, u32::wrapping_add))
+            }
             Reduction::Sum => sum_of(values, |x| x) as f32,
             Reduction::Max => maximum(values),
         };
@@ -68,6 +72,41 @@ pub(super) fn softmax(x: &View<'_>, out: &mut [f32]) -> Result<()> {
     })
 }
 
+pub(super) fn cumsum(x: &View<'_>, out: &mut [u32]) -> Result<()> {
+    let len = x.shape.row_len();
+    parallel::for_each(out.par_chunks_mut(len), len, 0, |row, out, _: &mut [u8]| {
+        x.read_words(row * len, out);
+        let (mut integer, mut float) = (0_u32, 0.0);
+        for word in out {
+            integer = integer.wrapping_add(*word);
+            float += f64::from(f32::from_bits(*word));
+            *word = if x.dtype == DType::I32 { integer } else { (float as f32).to_bits() };
+        }
+        Ok(())
+    })
+}
+
+/// NaN is above all.
+fn compare(x: f32, y: f32) -> Ordering {
+    x.partial_cmp(&y).unwrap_or(x.is_nan().cmp(&y.is_nan()))
+}
+
+pub(super) fn argsort(x: &View<'_>, descending: bool, out: &mut [u32]) -> Result<()> {
+    let len = x.shape.row_len();
+    parallel::for_each(out.par_chunks_mut(len), 8 * len, len, |row, order, words: &mut [u32]| {
+        x.read_words(row * len, words);
+        order.iter_mut().zip(0..u32::MAX).for_each(|(id, position)| *id = position);
+        order.sort_by(|&a, &b| {
+            let [a, b] = if descending { [b, a] } else { [a, b] }.map(|id| words[id as usize]);
+            match x.dtype {
+                DType::I32 => a.cast_signed().cmp(&b.cast_signed()),
+                _ => compare(f32::from_bits(a), f32::from_bits(b)),
+            }
+        });
+        Ok(())
+    })
+}
+
 pub(super) fn top_k(x: &View<'_>, k: usize, values: &mut [f32], ids: &mut [u32]) -> Result<()> {
     let len = x.shape.row_len();
     let rows = values.par_chunks_mut(k).zip(ids.par_chunks_mut(k));
@@ -76,8 +115,7 @@ pub(super) fn top_k(x: &View<'_>, k: usize, values: &mut [f32], ids: &mut [u32])
         let scores = bytemuck::cast_slice_mut(scores);
         x.read_row(row, scores);
         let best_first = |a: &u32, b: &u32| -> Ordering {
-            let (x, y) = (scores[*a as usize], scores[*b as usize]);
-            y.partial_cmp(&x).unwrap_or(y.is_nan().cmp(&x.is_nan())).then(a.cmp(b))
+            compare(scores[*b as usize], scores[*a as usize]).then(a.cmp(b))
         };
         order.iter_mut().zip(0..u32::MAX).for_each(|(id, position)| *id = position);
         order.select_nth_unstable_by(k - 1, best_first);

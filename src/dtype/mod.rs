@@ -95,6 +95,11 @@ impl DType {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)
     }
 
+    /// Whether ops read it as `f32`, but give no result of this type.
+    pub(crate) const fn is_encoded(self) -> bool {
+        self.is_quantized() || matches!(self, Self::I8)
+    }
+
     /// The size of `len` elements, which must be whole blocks.
     pub(crate) const fn bytes(self, len: usize) -> usize {
         len / self.block_len() * self.block_bytes()
@@ -136,4 +141,4 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f32 => F32, f16 => F16, bf16 => BF16, i32 => I32);
+elements!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32);

@@ -151,12 +151,20 @@ impl<'g> Tensor<'g> {
         abs => Abs;
         /// Rounds towards negative infinity.
         floor => Floor;
+        /// Rounds to the nearest integer, and halves to the even one, as PyTorch does.
+        round_even => RoundEven;
+        /// The same values, through which no gradient flows.
+        detach => Detach;
         /// The square root.
         sqrt => Sqrt;
         /// `1 / sqrt(x)`.
         rsqrt => Rsqrt;
         /// `e` to the power of `x`.
         exp => Exp;
+        /// `exp(x) - 1`, precise near 0.
+        expm1 => Expm1;
+        /// The error function.
+        erf => Erf;
         /// The natural logarithm.
         log => Log;
         /// The sine of an angle in radians.
@@ -178,6 +186,10 @@ impl<'g> Tensor<'g> {
     }
 
     binary_methods! {
+        /// The quotient, rounded down. For integers it is exact, and 0 where `other` is 0.
+        floor_div(x, other) => FloorDiv(x, other);
+        /// The angle of the point `(other, self)`, from `-π` to `π`.
+        atan2(x, other) => Atan2(x, other);
         /// The smaller of the two, or NaN if either is.
         minimum(x, other) => Min(x, other);
         /// The larger of the two, or NaN if either is.

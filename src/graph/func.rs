@@ -53,6 +53,8 @@ functions! {
     Sub(x, y): x - y, "x - y", int x.wrapping_sub(y), "x - y";
     Mul(x, y): x * y, "x * y", int x.wrapping_mul(y), "x * y";
     Div(x, y): x / y, "x / y";
+    FloorDiv(x, y): (x / y).floor(), "floor(x / y)", int floor_div(x, y), "floor_div(x, y)";
+    Atan2(x, y): x.atan2(y), "safe_atan2(x, y)";
     Min(x, y): if x < y || x.is_nan() { x } else { y }, "select(y, x, x < y || is_nan(x))",
         int x.min(y), "min(x, y)";
     Max(x, y): if x > y || x.is_nan() { x } else { y }, "select(y, x, x > y || is_nan(x))",
@@ -65,18 +67,30 @@ functions! {
     Neg(x): -x, "-x", int x.wrapping_neg(), "-x";
     Abs(x): x.abs(), "abs(x)", int x.wrapping_abs(), "abs(x)";
     Floor(x): x.floor(), "floor(x)", int x, "x";
+    RoundEven(x): x.round_ties_even(), "round(x)", int x, "x";
+    Detach(x): x, "x", int x, "x";
     Sqrt(x): x.sqrt(), "sqrt(x)";
     Rsqrt(x): x.sqrt().recip(), "inverseSqrt(x)";
     Exp(x): x.exp(), "exp(x)";
+    Expm1(x): x.exp_m1(), "expm1(x)";
     Log(x): x.ln(), "log(x)";
     Sin(x): x.sin(), "sin(reduce_angle(x))";
     Cos(x): x.cos(), "cos(reduce_angle(x))";
     Tanh(x): x.tanh(), "stable_tanh(x)";
+    Erf(x): libm::erff(x), "erf(x)";
     Sigmoid(x): sigmoid(x), "sigmoid(x)";
     Silu(x): x * sigmoid(x), "x * sigmoid(x)";
     Gelu(x): gelu_tanh(x), "gelu_tanh(x)";
     GeluErf(x): gelu_erf(x), "gelu_erf(x)";
     Softplus(x): if x > 20.0 { x } else { x.exp().ln_1p() }, "softplus(x)";
+}
+
+/// Division by 0 gives 0.
+fn floor_div(x: i32, y: i32) -> i32 {
+    if y == 0 {
+        return 0;
+    }
+    x.wrapping_div(y) - i32::from(x.wrapping_rem(y) != 0 && (x < 0) != (y < 0))
 }
 
 fn sigmoid(x: f32) -> f32 {

@@ -4,6 +4,7 @@ use std::panic::Location;
 
 use super::elementwise::conversion;
 use super::ir::{Node, Op, Operand, Role, ValueType};
+use super::tensor::axis_of;
 use super::{Checked, Graph, Tensor, require};
 use crate::dtype::{DType, Shape};
 
@@ -42,9 +43,12 @@ impl Graph {
         let dtype = destination.dtype;
         let is_state = self.producer(&destination, |node| matches!(node.op, Op::State(_)));
         require!(is_state, "only state and views of it can be written");
-        require!(!destination.layout.is_broadcast(), "a broadcast view cannot be written");
         require!(
-            !dtype.is_quantized() || matches!(dtype, DType::Q8_0 | DType::Q4_0),
+            !destination.layout.may_overlap(),
+            "a broadcast or overlapping view cannot be written"
+        );
+        require!(
+            !dtype.is_encoded() || matches!(dtype, DType::Q8_0 | DType::Q4_0),
             "of the quantized types only Q8_0 and Q4_0 can be written, not {dtype}"
         );
         // Nothing may read what the same dispatch overwrites.
@@ -74,6 +78,63 @@ impl Tensor<'_> {
             require!(table.shape().len() >= least_rank, "{} has no rows", table.describe());
             self.graph.look_up(table, ids, 0, at)
         })
+    }
+
+    /// Looks up positions along one axis: `(outer..., R, inner...)` and `I32` ids of any shape give
+    /// `(outer..., ids..., inner...)`, as [`get_rows`](Self::get_rows) does for the first.
+    #[track_caller]
+    pub fn take(self, axis: isize, ids: Self) -> Self {
+        self.graph.build("take", |at| {
+            let (x, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
+            let axis = axis_of(x.shape(), axis)?;
+            let breaks_blocks = x.dtype.is_quantized() && axis + 1 == x.shape().len();
+            require!(!breaks_blocks, "cast {} to F32 first", x.describe());
+            let flat = self.graph.reshaped(ids.clone(), &[ids.shape().elements()].into(), at)?;
+            let ids = self.graph.reshaped(flat, ids.shape(), at)?;
+            let batched = x.shape()[..axis].iter().chain(ids.shape().iter()).copied().collect();
+            self.graph.look_up(x, ids.broadcast(&batched)?, axis, at)
+        })
+    }
+
+    /// The adjoint of [`get_rows`](Self::get_rows): this tensor `(ids..., inner...)` gives
+    /// `(rows, inner...)`, where each row is the sum of the entries that have its id.
+    ///
+    /// An id out of range adds nothing. The sums are taken in the order of the entries, on every
+    /// run. The ids are sorted for that, so the cost is not `rows` times their number.
+    #[track_caller]
+    pub fn index_add(self, ids: Self, rows: usize) -> Self {
+        self.graph.composite("index_add", || {
+            let (shape, id_shape) = (self.checked_shape()?, ids.checked_shape()?);
+            require!(
+                shape.starts_with(&id_shape),
+                "{shape} does not start like the ids {id_shape}"
+            );
+            let (count, inner) = (id_shape.elements(), &shape[id_shape.len()..]);
+            let entries = self.reshape([1, count, inner.iter().product()]);
+            let sums = entries.batched_index_add(ids.reshape([1, count]), rows)?;
+            Ok(sums.reshape([&[rows], inner].concat()))
+        })
+    }
+
+    /// The adjoint of [`Op::Gather`]: `(B, n, inner...)` and `ids (B, n)` give `(B, rows, inner...)`.
+    pub(crate) fn batched_index_add(self, ids: Self, rows: usize) -> Checked<Self> {
+        let layout = self.graph.operand(ids)?.integers("the ids")?.layout;
+        // Batches that share their ids sort them once.
+        let distinct = if layout.strides.first() == Some(&0) { ids.slice(0, ..1) } else { ids };
+        let order = distinct.argsort();
+        let [sorted, order] =
+            [distinct.take_along_rows(order), order].map(|it| it.broadcast_to(&layout.shape));
+        Ok(self.graph.build("index_add", |at| {
+            let x = self.operand()?.floats("the entries")?;
+            let (sorted, order) = (sorted.operand()?, order.operand()?);
+            sorted.extents::<2>("the ids")?;
+            require!(x.shape().starts_with(sorted.shape()), "{} does not fit the ids", x.shape());
+            let mut shape = x.shape().clone();
+            shape.0[1] = rows;
+            let inputs = vec![(Role::X, x), (Role::Ids, sorted), (Role::Order, order)];
+            let output = ValueType { dtype: DType::F32, shape };
+            self.graph.push(Node::new(Op::SegmentSum, inputs, output, at))
+        }))
     }
 
     /// Picks from each row its own elements: `(..., n)` and `I32` ids `(..., k)` give `(..., k)`.

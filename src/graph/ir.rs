@@ -70,6 +70,8 @@ pub(crate) enum Role {
     Sinks,
     Cosines,
     Sines,
+    /// Positions in `X`, in the order of `Ids`.
+    Order,
     /// An input of `Concat`.
     Part(u32),
     /// An input of the node's expression, with as many elements as output 0.
@@ -152,6 +154,15 @@ pub(crate) struct HeadRope {
     pub norm: Option<Real>,
 }
 
+/// How a filter moves along one axis: output `o` meets, at tap `k`, the input's element
+/// `o × stride + k × dilation - padding`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Sweep {
+    pub stride: usize,
+    pub dilation: usize,
+    pub padding: usize,
+}
+
 /// A primitive. Rows are along the last axis; `...` is any number of axes.
 ///
 /// Fields and roles marked "fused" are set by fusion rules only, as is an expression on any op
@@ -174,8 +185,25 @@ pub(crate) enum Op {
     },
     /// `X (B, R, inner...)` and `Ids (B, n)` give `(B, n, inner...)`. An id out of range gives 0.
     Gather,
-    /// `X (..., n)` gives `(..., 1)`.
+    /// The adjoint of `Gather`. `X (B, n, inner...)`, ascending `Ids (B, n)` and `Order (B, n)` give
+    /// `(B, R, inner...)`: entry `r` is the sum of the entries `Order[i]` for which `Ids[i]` is `r`.
+    SegmentSum,
+    /// `X (..., n)` gives `(..., 1)`. A sum of `I32` is `I32`, and wraps.
     Reduce(Reduction),
+    /// The inclusive running sum of each row of `X`, in `F32` or wrapping `I32`.
+    Cumsum,
+    /// `X (..., n)`, floats or `I32`, gives the `I32` positions that sort each row. NaN is above
+    /// all, and the lower position is first on ties.
+    Argsort {
+        descending: bool,
+    },
+    /// The `I32` seed `X (4)` gives uniform numbers from this word of each element's block.
+    Philox {
+        word: u8,
+    },
+    /// `X (N, G, C, D, H, W)` and `Weight (G, M, C, KD, KH, KW)` give `(N, G, M, OD, OH, OW)`, of
+    /// any extents. Outside itself, `X` is zero.
+    Conv(Box<[Sweep; 3]>),
     Norm {
         kind: NormKind,
         eps: Real,
@@ -232,6 +260,11 @@ impl Op {
             Self::Map => "map",
             Self::Concat { .. } => "concat",
             Self::Gather => "gather",
+            Self::SegmentSum => "index_add",
+            Self::Cumsum => "cumsum",
+            Self::Argsort { .. } => "argsort",
+            Self::Philox { .. } => "rand_uniform",
+            Self::Conv(_) => "conv",
             Self::Reduce(Reduction::Sum) => "sum",
             Self::Reduce(Reduction::Max) => "max",
             Self::Norm { kind: NormKind::Rms, .. } => "rms_norm",

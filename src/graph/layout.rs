@@ -24,13 +24,14 @@ pub(crate) struct Run {
 }
 
 impl Layout {
-    fn from_axes(axes: impl IntoIterator<Item = (usize, usize)>, offset: usize) -> Self {
+    pub fn from_axes(axes: impl IntoIterator<Item = (usize, usize)>, offset: usize) -> Self {
         let normal = |(extent, stride)| (extent, if extent == 1 { 0 } else { stride });
         let (extents, strides): (Axes, Axes) = axes.into_iter().map(normal).unzip();
         Self { shape: Shape(extents), strides, offset }
     }
 
-    fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + '_ {
+    /// Each axis's extent and stride.
+    pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + '_ {
         self.shape.iter().copied().zip(self.strides.iter().copied())
     }
 
@@ -69,6 +70,16 @@ impl Layout {
 
     pub fn is_broadcast(&self) -> bool {
         self.axes().any(|(extent, stride)| extent > 1 && stride == 0)
+    }
+
+    /// Whether an element may be visited twice: some axis steps into what the finer ones cover.
+    pub fn may_overlap(&self) -> bool {
+        let mut runs = self.runs();
+        runs.sort_by_key(|run| run.stride);
+        let cover = |covered: usize, run: &Run| {
+            (run.stride >= covered).then(|| covered + (run.extent - 1) * run.stride)
+        };
+        runs.iter().try_fold(1, cover).is_none()
     }
 
     /// From the first element to just past the last.

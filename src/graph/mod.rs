@@ -1,6 +1,8 @@
 //! Building a graph: [`Graph`], [`Tensor`] and the primitive ops with their shape rules.
 
 mod attention;
+mod composite;
+mod conv;
 mod elementwise;
 pub(crate) mod expr;
 pub(crate) mod func;
@@ -8,6 +10,7 @@ mod index;
 pub(crate) mod ir;
 pub(crate) mod layout;
 mod matmul;
+mod random;
 mod rows;
 mod tensor;
 mod view;
@@ -44,6 +47,8 @@ struct Builder {
     output_names: HashSet<String>,
     /// The last write to each `State` node that has one.
     latest_write: HashMap<NodeId, NodeId>,
+    /// The composite op that is being built, and its caller.
+    composite: Option<(&'static str, &'static Location<'static>)>,
     failure: Option<Failure>,
 }
 
@@ -55,7 +60,7 @@ struct Failure {
 }
 
 /// The outcome of a shape rule: the error says what is wrong with the operands.
-type Checked<T> = Result<T, String>;
+pub(crate) type Checked<T> = Result<T, String>;
 
 /// Leaves a shape rule with a message unless the condition holds.
 macro_rules! require {
@@ -125,7 +130,7 @@ impl Graph {
             let mut operand = self.operand(tensor)?;
             let is_new = self.builder.borrow_mut().output_names.insert(name.to_owned());
             require!(is_new, "there is already an output named {name:?}");
-            require!(!operand.dtype.is_quantized(), "cast {} to a float type first", operand.dtype);
+            require!(!operand.dtype.is_encoded(), "cast {} to a float type first", operand.dtype);
             if !self.is_computed_whole(&operand) {
                 operand = self.copy(operand, at)?;
             }
@@ -161,8 +166,8 @@ impl Graph {
         self.build(op.name(), |at| {
             let TensorInfo { dtype, shape, .. } = info;
             require!(
-                dtype.is_float() || dtype.is_quantized() || *dtype == DType::I32,
-                "{info}: graphs compute on F32, F16, BF16, I32 and quantized types only"
+                dtype.is_float() || dtype.is_encoded() || *dtype == DType::I32,
+                "{info}: graphs compute on F32, F16, BF16, I8, I32 and quantized types only"
             );
             let output = ValueType { dtype: *dtype, shape: shape.clone() };
             let known = self.builder.borrow().named_sources.get(&op).copied();
@@ -184,14 +189,17 @@ impl Graph {
         op: &'static str,
         rule: impl FnOnce(&'static Location<'static>) -> Checked<Operand>,
     ) -> Tensor<'_> {
-        let location = Location::caller();
+        let composite = self.builder.borrow().composite;
+        let (outer, location) = composite.unwrap_or((op, Location::caller()));
         if self.builder.borrow().failure.is_some() {
             return Tensor::failed(self);
         }
         match rule(location) {
             Ok(operand) => self.handle(operand),
             Err(message) => {
-                self.builder.borrow_mut().failure.get_or_insert(Failure { op, message, location });
+                let message = if outer == op { message } else { format!("in {op}, {message}") };
+                let failure = Failure { op: outer, message, location };
+                self.builder.borrow_mut().failure.get_or_insert(failure);
                 Tensor::failed(self)
             }
         }
@@ -228,9 +236,9 @@ impl Graph {
         Ok(output)
     }
 
-    /// A contiguous copy, as `F32` if the operand is quantized.
+    /// A contiguous copy, as `F32` if the operand is quantized or `I8`.
     fn copy(&self, operand: Operand, at: &'static Location<'static>) -> Checked<Operand> {
-        let dtype = if operand.dtype.is_quantized() { DType::F32 } else { operand.dtype };
+        let dtype = if operand.dtype.is_encoded() { DType::F32 } else { operand.dtype };
         let output = ValueType { dtype, shape: operand.shape().clone() };
         self.push(Node::new(Op::Map, vec![(Role::Arg(0), operand)], output, at))
     }

@@ -11,6 +11,11 @@ impl Operand {
         self.floats("the input")
     }
 
+    fn number_rows(self) -> Checked<Self> {
+        require!(!self.shape().is_empty(), "a scalar has no rows");
+        if self.dtype == DType::I32 { Ok(self) } else { self.floats("the input") }
+    }
+
     fn f32_with_row_len(&self, len: usize) -> ValueType {
         ValueType { dtype: DType::F32, shape: self.shape().with_row_len(len) }
     }
@@ -20,12 +25,18 @@ impl Tensor<'_> {
     #[track_caller]
     fn row_op(self, op: Op) -> Self {
         self.graph.build(op.name(), |at| {
-            let x = self.operand()?.float_rows()?;
+            let takes_ints =
+                matches!(op, Op::Reduce(Reduction::Sum) | Op::Cumsum | Op::Argsort { .. });
+            let x = self.operand()?;
+            let x = if takes_ints { x.number_rows()? } else { x.float_rows()? };
             if let Op::Norm { eps, .. } = op {
                 require!(eps.get().is_finite() && eps.get() >= 0.0, "eps is {eps:?}");
             }
             let len = if matches!(op, Op::Reduce(_)) { 1 } else { x.shape().row_len() };
-            let output = x.f32_with_row_len(len);
+            let mut output = x.f32_with_row_len(len);
+            if x.dtype == DType::I32 || matches!(op, Op::Argsort { .. }) {
+                output.dtype = DType::I32;
+            }
             self.graph.push(Node::new(op, vec![(Role::X, x)], output, at))
         })
     }
@@ -42,7 +53,7 @@ impl Tensor<'_> {
         self.permute(order).row_op(op).reshape(shape)
     }
 
-    /// The sum along `axis`, which stays with extent 1.
+    /// The sum along `axis`, which stays with extent 1. A sum of `I32` is `I32`, and wraps.
     #[track_caller]
     pub fn sum(self, axis: isize) -> Self {
         self.reduce(Reduction::Sum, axis)
@@ -52,6 +63,28 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn max(self, axis: isize) -> Self {
         self.reduce(Reduction::Max, axis)
+    }
+
+    /// The running sum along `axis`, each element included. For `I32` it is `I32`, and wraps.
+    #[track_caller]
+    pub fn cumsum(self, axis: isize) -> Self {
+        self.graph.composite("cumsum", || {
+            Ok(self.transpose(axis, -1).row_op(Op::Cumsum).transpose(axis, -1))
+        })
+    }
+
+    /// The `I32` positions that put each row of floats or integers in ascending order.
+    ///
+    /// The lower position is first on a tie, and NaN counts as the largest value.
+    #[track_caller]
+    pub fn argsort(self) -> Self {
+        self.row_op(Op::Argsort { descending: false })
+    }
+
+    /// Like [`argsort`](Self::argsort), with the largest value first.
+    #[track_caller]
+    pub fn argsort_descending(self) -> Self {
+        self.row_op(Op::Argsort { descending: true })
     }
 
     /// `x / sqrt(mean(x²) + eps)` along the last axis. A learned gain is a following `*`.
@@ -77,6 +110,11 @@ impl Tensor<'_> {
     /// The lower position wins a tie, and NaN counts as the largest value.
     #[track_caller]
     pub fn top_k(self, k: usize) -> (Self, Self) {
+        // Selection costs the square of `k`, so many are better sorted.
+        if self.dtype().is_float() && (257..=self.shape().row_len()).contains(&k) {
+            let positions = self.argsort_descending().slice(-1, ..k);
+            return (self.take_along_rows(positions), positions);
+        }
         let values = self.graph.build("top_k", |at| {
             let x = self.operand()?.float_rows()?;
             require!((1..=x.shape().row_len()).contains(&k), "cannot take {k} of {}", x.shape());

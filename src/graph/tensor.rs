@@ -87,7 +87,7 @@ impl Operand {
     }
 
     pub(super) fn floats_or_blocks(self, what: &str) -> Checked<Self> {
-        if self.dtype.is_quantized() { Ok(self) } else { self.floats(what) }
+        if self.dtype.is_encoded() { Ok(self) } else { self.floats(what) }
     }
 
     pub(super) fn integers(self, what: &str) -> Checked<Self> {

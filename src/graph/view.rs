@@ -46,7 +46,7 @@ impl Graph {
             let parts: Vec<_> = parts.iter().map(|&x| self.operand(x)).collect::<Checked<_>>()?;
             let first = parts.first().ok_or("there is nothing to join")?;
             let axis = axis_of(first.shape(), axis)?;
-            require!(!first.dtype.is_quantized(), "cast {} to F32 first", first.describe());
+            require!(!first.dtype.is_encoded(), "cast {} to F32 first", first.describe());
             let mut output = ValueType { dtype: first.dtype, shape: first.shape().clone() };
             for part in &parts[1..] {
                 let (a, b) = (first.shape(), part.shape());
@@ -135,6 +135,51 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn broadcast_to(self, shape: impl Into<Shape>) -> Self {
         self.graph.build("broadcast_to", |_| self.operand()?.broadcast(&shape.into()))
+    }
+
+    /// A view of sliding windows of `len` elements, as PyTorch's `unfold` gives.
+    ///
+    /// `axis` then counts the windows, which start `step` apart. A new last axis goes through each,
+    /// in steps of `dilation`.
+    #[track_caller]
+    pub fn windows(self, axis: isize, len: usize, step: usize, dilation: usize) -> Self {
+        self.graph.build("windows", |_| {
+            let x = self.operand()?;
+            let axis = axis_of(x.shape(), axis)?;
+            require!(len.min(step).min(dilation) > 0, "a length, step or dilation is 0");
+            let reach = (len - 1).saturating_mul(dilation);
+            require!(
+                reach < x.shape()[axis],
+                "a window of {len} in steps of {dilation} does not fit axis {axis} of {}",
+                x.shape()
+            );
+            let starts = x.layout.slice(axis, 0..x.shape()[axis] - reach, step);
+            let within = x.layout.slice(axis, 0..reach + 1, dilation);
+            x.viewed(Layout::from_axes(starts.axes().chain(within.axes().nth(axis)), starts.offset))
+        })
+    }
+
+    /// A view with any strides, as PyTorch's `as_strided` gives. They and the offset count this
+    /// tensor's elements in row-major order, and the view must stay within those.
+    #[track_caller]
+    pub fn as_strided(
+        self,
+        shape: impl Into<Shape>,
+        strides: impl AsRef<[usize]>,
+        offset: usize,
+    ) -> Self {
+        self.graph.build("as_strided", |at| {
+            let (x, shape, strides) = (self.operand()?, shape.into(), strides.as_ref());
+            require!(strides.len() == shape.len(), "the strides {strides:?} do not fit {shape}");
+            require!(!x.dtype.is_quantized(), "cast {} to F32 first", x.describe());
+            check_storable(x.dtype, &shape)?;
+            let axes = || shape.iter().copied().zip(strides.iter().copied());
+            let reaches = axes().map(|(extent, stride)| (extent - 1).saturating_mul(stride));
+            let last = reaches.fold(offset, usize::saturating_add);
+            require!(last < x.shape().elements(), "element {last} is outside {}", x.shape());
+            let x = if x.layout.is_contiguous() { x } else { self.graph.copy(x, at)? };
+            x.viewed(Layout::from_axes(axes(), x.layout.offset + offset))
+        })
     }
 
     /// A packed copy; of a view of state, a snapshot. Ops read any view, so none needs this.

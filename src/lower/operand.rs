@@ -156,6 +156,12 @@ impl Kernel<'_> {
             );
             let one = format!("unpack_{half}({name}_words[at / 2u] >> (at % 2u * 16u)).x");
             (one, format!("{name}_unpack_4({name}_pairs[at / 4u])"))
+        } else if dtype == DType::I8 {
+            self.declare_buffer(name, operand, false);
+            (
+                format!("unpack_i8({name}_words[at / 4u] >> (at % 4u * 8u)).x"),
+                format!("unpack_i8({name}_words[at / 4u])"),
+            )
         } else {
             self.declare_buffer(name, operand, false);
             (

@@ -1,7 +1,9 @@
 //! Composite ops: each is a few lines of primitives, which fusion turns back into one dispatch.
 
+mod conv;
 mod rope;
 
+pub use conv::Conv;
 pub use rope::Rope;
 
 use crate::graph::{IntoTensor, Tensor};

@@ -4,6 +4,7 @@
 //! family's choices, and `--full` takes their product.
 
 mod attention;
+mod conv;
 mod elementwise;
 mod formats;
 mod fusion;
@@ -40,6 +41,7 @@ pub fn all() -> Vec<Case> {
         moe::add,
         formats::add,
         attention::add,
+        conv::add,
         fusion::add,
         limits::add,
         random::add,

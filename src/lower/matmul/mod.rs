@@ -70,7 +70,7 @@ impl Product {
 
     /// The side of the cooperative matrices, if this product may use them.
     fn cooperative_side(&self, limits: &Limits, options: &Options) -> Option<u32> {
-        let allows_f16 = self.dtype == DType::F16 || self.dtype.is_quantized();
+        let allows_f16 = self.dtype == DType::F16 || self.dtype.is_encoded();
         limits.coopmat.filter(|_| allows_f16 && options.precision != Precision::Exact)
     }
 

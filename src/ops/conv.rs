@@ -1,0 +1,247 @@
+//! Convolutions in one, two and three dimensions, and their transposes.
+
+use crate::dtype::{DType, Shape};
+use crate::graph::ir::Sweep;
+use crate::graph::{Checked, Tensor, require};
+
+/// How [`Tensor::conv`] and [`Tensor::conv_transpose`] move their filters.
+///
+/// Each list has one entry for all spatial axes, or one for each. The defaults are PyTorch's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Conv {
+    stride: Vec<usize>,
+    dilation: Vec<usize>,
+    padding: Vec<usize>,
+    padding_after: Option<Vec<usize>>,
+    output_padding: Vec<usize>,
+    groups: usize,
+}
+
+impl Default for Conv {
+    fn default() -> Self {
+        let (stride, dilation, padding, output_padding) = (vec![1], vec![1], vec![0], vec![0]);
+        Self { stride, dilation, padding, padding_after: None, output_padding, groups: 1 }
+    }
+}
+
+impl Conv {
+    /// Stride 1, no padding, one group.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The step between neighbouring windows.
+    pub fn stride(self, stride: impl AsRef<[usize]>) -> Self {
+        Self { stride: stride.as_ref().into(), ..self }
+    }
+
+    /// The step between neighbouring taps of a filter.
+    pub fn dilation(self, dilation: impl AsRef<[usize]>) -> Self {
+        Self { dilation: dilation.as_ref().into(), ..self }
+    }
+
+    /// Zeros before and after the input. A transposed convolution crops its output by as much.
+    pub fn padding(self, padding: impl AsRef<[usize]>) -> Self {
+        Self { padding: padding.as_ref().into(), ..self }
+    }
+
+    /// A different padding at the end of each axis, as in a causal convolution.
+    pub fn padding_after(self, padding: impl AsRef<[usize]>) -> Self {
+        Self { padding_after: Some(padding.as_ref().into()), ..self }
+    }
+
+    /// More outputs at the end of each axis of a transposed convolution.
+    pub fn output_padding(self, padding: impl AsRef<[usize]>) -> Self {
+        Self { output_padding: padding.as_ref().into(), ..self }
+    }
+
+    /// Cuts the channels into groups that do not mix. With one channel in each, it is depthwise.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// The three spatial axes of the primitive. Those that the input lacks come first.
+    fn axes(&self, x: &Shape, filters: &Shape) -> Checked<[Axis; 3]> {
+        require!(
+            (3..=5).contains(&x.len()) && filters.len() == x.len(),
+            "the input {x} and the filters {filters} must both have 3, 4 or 5 axes"
+        );
+        let rank = x.len() - 2;
+        let mut axes = [Axis { sweep: Sweep::PLAIN, len: 1, taps: 1, after: 0, extra: 0 }; 3];
+        for (i, axis) in axes[3 - rank..].iter_mut().enumerate() {
+            let entry = |name: &str, list: &[usize]| -> Checked<usize> {
+                require!([1, rank].contains(&list.len()), "{name} {list:?} for {rank} axes");
+                require!(list.iter().all(|&n| n < 1 << 30), "{name} {list:?} is too large");
+                Ok(list[i % list.len()])
+            };
+            let sweep = Sweep {
+                stride: entry("the stride", &self.stride)?,
+                dilation: entry("the dilation", &self.dilation)?,
+                padding: entry("the padding", &self.padding)?,
+            };
+            require!(sweep.stride > 0 && sweep.dilation > 0, "a stride or dilation is 0");
+            let after = entry("the padding", self.padding_after.as_ref().unwrap_or(&self.padding))?;
+            let extra = entry("the output padding", &self.output_padding)?;
+            *axis = Axis { sweep, len: x[2 + i], taps: filters[2 + i], after, extra };
+        }
+        Ok(axes)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Axis {
+    sweep: Sweep,
+    len: usize,
+    taps: usize,
+    /// Padding at the end.
+    after: usize,
+    /// Output padding.
+    extra: usize,
+}
+
+fn joined(outer: &[usize], inner: &[usize]) -> Shape {
+    outer.iter().chain(inner).copied().collect()
+}
+
+impl Tensor<'_> {
+    /// The cross-correlation of `(N, C, spatial...)` with `filters (M, C / groups, taps...)`,
+    /// giving `(N, M, outputs...)`, for one to three spatial axes.
+    ///
+    /// Filters are floats or `I8`. A following bias, scale or activation runs in the same kernel.
+    #[track_caller]
+    pub fn conv(self, filters: Self, conv: &Conv) -> Self {
+        self.graph().composite("conv", || {
+            let (x, w, groups) = (self.checked_shape()?, filters.checked_shape()?, conv.groups);
+            let axes = conv.axes(&x, &w)?;
+            require!(
+                w[1].checked_mul(groups) == Some(x[1]) && w[0].is_multiple_of(groups),
+                "the input {x} and the filters {w} do not fit (N, C, ...) and (M, C / groups, ...) \
+                 in {groups} groups"
+            );
+            let mut extents = [1; 3];
+            for (extent, Axis { sweep, len, taps, after, extra }) in extents.iter_mut().zip(axes) {
+                require!(extra == 0, "only a transposed convolution has an output padding");
+                let room = (sweep.padding + len + after).checked_sub(sweep.reach(1, taps));
+                let room = room.ok_or(format!("the filters {w} reach past the padded {x}"))?;
+                *extent = room / sweep.stride + 1;
+            }
+            let grouped = self.reshape(joined(&[x[0], groups, w[1]], &axes.map(|axis| axis.len)));
+            let filters =
+                filters.reshape(joined(&[groups, w[0] / groups, w[1]], &axes.map(|it| it.taps)));
+            let y = grouped.grouped_conv(filters, axes.map(|axis| axis.sweep), extents);
+            Ok(y.reshape(joined(&[x[0], w[0]], &extents[5 - x.len()..])))
+        })
+    }
+
+    /// The adjoint of [`conv`](Self::conv): `(N, C, spatial...)` and
+    /// `filters (C, M / groups, taps...)` give `(N, M, outputs...)`.
+    #[track_caller]
+    pub fn conv_transpose(self, filters: Self, conv: &Conv) -> Self {
+        self.graph().composite("conv_transpose", || {
+            let (x, w, groups) = (self.checked_shape()?, filters.checked_shape()?, conv.groups);
+            let axes = conv.axes(&x, &w)?;
+            require!(
+                w[0] == x[1] && groups > 0 && x[1].is_multiple_of(groups),
+                "the input {x} and the filters {w} do not fit (N, C, ...) and (C, M / groups, ...) \
+                 in {groups} groups"
+            );
+            let mut extents = [1; 3];
+            for (extent, Axis { sweep, len, taps, after, extra }) in extents.iter_mut().zip(axes) {
+                let uncropped = sweep.reach(len, taps).saturating_add(extra);
+                *extent = uncropped.saturating_sub(sweep.padding + after);
+                require!((1..1 << 30).contains(extent), "an axis would have {extent} outputs");
+            }
+            let channels = x[1] / groups;
+            let grouped = self.reshape(joined(&[x[0], groups, channels], &axes.map(|it| it.len)));
+            let filters =
+                filters.reshape(joined(&[groups, channels, w[1]], &axes.map(|axis| axis.taps)));
+            let y = grouped.grouped_conv_transpose(filters, axes.map(|it| it.sweep), extents)?;
+            Ok(y.reshape(joined(&[x[0], groups * w[1]], &extents[5 - x.len()..])))
+        })
+    }
+
+    /// The adjoint of [`grouped_conv`](Self::grouped_conv) with the same `filters (G, C, M, ...)`
+    /// and sweeps, for an input of `extents`.
+    ///
+    /// Outputs that are a stride apart meet the same taps. So each phase of the stride is a plain
+    /// convolution with a part of the filter, and no product with an inserted zero is computed.
+    pub(crate) fn grouped_conv_transpose(
+        self,
+        filters: Self,
+        sweeps: [Sweep; 3],
+        extents: [usize; 3],
+    ) -> Checked<Self> {
+        let [samples, ..] = self.dims::<6>("the input")?;
+        let [groups, channels, count, taps @ ..] = filters.dims::<6>("the filters")?;
+        let axes: [Phases; 3] =
+            std::array::from_fn(|i| Phases::new(sweeps[i], taps[i], extents[i]));
+        let (strides, phase_taps) = (sweeps.map(|sweep| sweep.stride), axes.map(|it| it.taps));
+        let size = strides.iter().chain(&phase_taps).fold(1, |size, &n| n.saturating_mul(size));
+        require!(size <= 1 << 24, "the strides {strides:?} and dilations are too large");
+
+        let tap_at = |phase: [usize; 3], tap: [usize; 3]| {
+            let along = |at, i: usize| Some(at * taps[i] + axes[i].source(phase[i], tap[i])?);
+            (0..3).try_fold(0, along).map_or(-1, |at| at as i32)
+        };
+        let ids = grid(strides).flat_map(|phase| grid(phase_taps).map(move |tap| (phase, tap)));
+        let ids: Vec<i32> = ids.map(|(phase, tap)| tap_at(phase, tap)).collect();
+        let phases: usize = strides.iter().product();
+        let ids = self.graph().constant(&ids, [phases, size / phases]);
+        let narrow = if filters.dtype() == DType::I8 { DType::F16 } else { filters.dtype() };
+        let parts = filters.reshape([groups, channels, count, taps.iter().product()]).take(-1, ids);
+        let parts = parts.cast(narrow).permute([0, 2, 3, 1, 4]);
+        let parts = parts.reshape(joined(&[groups, count * phases, channels], &phase_taps));
+
+        let lens = axes.map(|axis| axis.outputs);
+        let y = self.grouped_conv(parts, axes.map(|axis| axis.sweep), lens);
+        let planes = y.checked_shape()?.elements() / phases / lens.iter().product::<usize>();
+        let y = y.reshape(joined(&[planes], &[strides, lens].concat()));
+        let woven = [0, 1, 2].map(|i| lens[i] * strides[i]);
+        let y = y.permute([0, 4, 1, 5, 2, 6, 3]).reshape(joined(&[samples, groups, count], &woven));
+        let crop =
+            |y: Self, i: usize| y.slice(3 + i as isize, axes[i].crop..axes[i].crop + extents[i]);
+        Ok((0..3).fold(y, crop))
+    }
+}
+
+fn grid([depth, height, width]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
+    (0..depth * height * width).map(move |i| [i / width / height, i / width % height, i % width])
+}
+
+/// One axis of a transposed convolution, as the plain convolution that gives all its phases.
+#[derive(Clone, Copy)]
+struct Phases {
+    sweep: Sweep,
+    taps: usize,
+    outputs: usize,
+    /// What the interleaved phases have before the first wanted output.
+    crop: usize,
+    stride: usize,
+    /// The step between the original taps. Only stride 1 can leave a dilation to the sweep.
+    spread: usize,
+    original_taps: usize,
+}
+
+impl Phases {
+    fn new(
+        Sweep { stride, dilation, padding }: Sweep,
+        original_taps: usize,
+        extent: usize,
+    ) -> Self {
+        let (dilation, spread) = if stride == 1 { (dilation, 1) } else { (1, dilation) };
+        let taps = (original_taps - 1).saturating_mul(spread) / stride + 1;
+        let full_padding = (taps - 1).saturating_mul(dilation);
+        let first = (padding / stride).min(full_padding);
+        let sweep = Sweep { stride: 1, dilation, padding: full_padding - first };
+        let outputs = (padding + extent).div_ceil(stride) - first;
+        Self { sweep, taps, outputs, crop: padding - first * stride, stride, spread, original_taps }
+    }
+
+    /// The original tap that a phase has at `tap`, if any.
+    fn source(self, phase: usize, tap: usize) -> Option<usize> {
+        let place = (self.taps - 1 - tap) * self.stride + phase;
+        let source = place / self.spread;
+        (place.is_multiple_of(self.spread) && source < self.original_taps).then_some(source)
+    }
+}
