@@ -62,7 +62,7 @@ impl Conv {
     }
 
     /// The three spatial axes of the primitive. Those that the input lacks come first.
-    fn axes(&self, x: &Shape, filters: &Shape) -> Checked<[Axis; 3]> {
+    pub(super) fn axes(&self, x: &Shape, filters: &Shape) -> Checked<[Axis; 3]> {
         require!(
             (3..=5).contains(&x.len()) && filters.len() == x.len(),
             "the input {x} and the filters {filters} must both have 3, 4 or 5 axes"
@@ -90,14 +90,14 @@ impl Conv {
 }
 
 #[derive(Clone, Copy)]
-struct Axis {
-    sweep: Sweep,
+pub(super) struct Axis {
+    pub sweep: Sweep,
     len: usize,
-    taps: usize,
+    pub taps: usize,
     /// Padding at the end.
-    after: usize,
+    pub after: usize,
     /// Output padding.
-    extra: usize,
+    pub extra: usize,
 }
 
 fn joined(outer: &[usize], inner: &[usize]) -> Shape {

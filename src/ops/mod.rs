@@ -1,12 +1,44 @@
 //! Composite ops: each is a few lines of primitives, which fusion turns back into one dispatch.
 
+mod activation;
+mod attention;
+mod columns;
 mod conv;
+mod elementwise;
+mod glu;
+mod hadamard;
+mod index;
+mod matmul;
+mod norm;
+mod pool;
+mod resample;
 mod rope;
+mod shape;
+mod timestep;
 
 pub use conv::Conv;
-pub use rope::Rope;
+pub use pool::Pool;
+pub use resample::Interpolation;
+pub use rope::{Rope, Yarn};
+pub use shape::Padding;
 
-use crate::graph::{IntoTensor, Tensor};
+use crate::dtype::{DType, Shape};
+use crate::graph::{Checked, IntoTensor, Tensor, require};
+
+/// Where a list of `count` entries starts, which describes the last axes of `shape`.
+fn first_listed_axis(shape: &Shape, count: usize) -> Checked<usize> {
+    shape.len().checked_sub(count).ok_or_else(|| format!("{shape} has fewer than {count} axes"))
+}
+
+/// An extent along which positions are computed in `I32`.
+fn position(extent: usize) -> Checked<i32> {
+    i32::try_from(extent).map_err(|_| format!("{extent} positions do not fit in I32"))
+}
+
+fn require_finite(name: &str, value: f32) -> Checked<()> {
+    require!(value.is_finite(), "{name} is {value}");
+    Ok(())
+}
 
 impl<'g> Tensor<'g> {
     /// A view with a new axis of extent 1 at position `axis` of the result.
@@ -19,10 +51,10 @@ impl<'g> Tensor<'g> {
         self.reshape(shape)
     }
 
-    /// `max(x, 0)`.
+    /// `max(x, 0)`, whose slope at 0 is 0.
     #[track_caller]
     pub fn relu(self) -> Self {
-        self.maximum(0)
+        self.le(0).select(0, self)
     }
 
     /// `min(max(x, low), high)`.
@@ -41,5 +73,28 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn argmax(self) -> Self {
         self.top_k(1).1
+    }
+
+    /// A cast, unless the tensor has that type already.
+    fn to(self, dtype: DType) -> Self {
+        if self.dtype() == dtype { self } else { self.cast(dtype) }
+    }
+
+    /// Back in the type of `original`, if that is a float type.
+    fn to_float_type_of(self, original: Self) -> Self {
+        if original.dtype().is_float() { self.to(original.dtype()) } else { self }
+    }
+
+    /// As `F32` if it is quantized or `I8`, so that any view of it is possible.
+    fn decoded(self) -> Self {
+        if self.dtype().is_encoded() { self.cast(DType::F32) } else { self }
+    }
+
+    /// The sum along `axis`, which goes.
+    fn sum_away(self, axis: isize) -> Self {
+        let Some(at) = self.resolve_axis("sum", axis) else { return self };
+        let mut shape = self.shape();
+        shape.0.remove(at);
+        self.sum(axis).reshape(shape)
     }
 }

@@ -23,7 +23,5 @@ pub(super) fn gpt_oss(model: Scope<'_>) -> Result<Tensor<'_>> {
 }
 
 fn clamped_swiglu<'g>(gate: Tensor<'g>, up: Tensor<'g>) -> Tensor<'g> {
-    const LIMIT: f32 = 7.0;
-    let gate = gate.minimum(LIMIT);
-    gate * (gate * 1.702).sigmoid() * (up.clamp(-LIMIT, LIMIT) + 1.0)
+    gate.swiglu_oai(up, 1.702, 7.0)
 }

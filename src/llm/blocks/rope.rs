@@ -1,11 +1,9 @@
 //! Rotary position settings. Every way to stretch a context is a choice of frequencies.
 
-use std::f32::consts::TAU;
-
 use super::Scope;
 use crate::error::Result;
 use crate::graph::Pairing;
-use crate::ops::Rope;
+use crate::ops::{Rope, Yarn};
 
 const DEFAULT_BASE: f32 = 10_000.0;
 
@@ -43,8 +41,8 @@ impl Scope<'_> {
 
     fn scaled_rope(self, pairing: Pairing, base: f32) -> Result<Rope> {
         let settings = self.settings();
-        let mut frequencies = Rope::new(pairing, self.rope_len()?, base).frequencies().to_vec();
-        let mut magnitude = settings.optional_positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        let rope = Rope::new(pairing, self.rope_len()?, base);
+        let magnitude = settings.optional_positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
         let original = settings.optional::<usize>("rope.scaling.original_context_length")?;
         let original = original.filter(|&len| len > 0).unwrap_or(self.sizes().trained_context);
         let old_factor = settings.optional_positive("rope.scale_linear")?;
@@ -53,24 +51,26 @@ impl Scope<'_> {
         // It only tells how the model was trained.
         settings.dismiss("rope.scaling.finetuned");
 
-        let divisors = self.frequency_divisors(frequencies.len(), original)?;
-        frequencies.iter_mut().zip(divisors).for_each(|(frequency, by)| *frequency /= by);
+        let divisors = self.frequency_divisors(rope.frequencies().len(), original)?;
+        let rope = rope.factors(|pair| divisors[pair]).magnitude(magnitude);
         match settings.optional("rope.scaling.type")?.unwrap_or("linear") {
-            "none" => {}
-            "linear" | "longrope" => frequencies.iter_mut().for_each(|one| *one /= factor),
+            "none" => Ok(rope),
+            "linear" | "longrope" => Ok(rope.factors(|_| factor)),
+            "yarn" if factor < 1.0 => {
+                Err(settings
+                    .error("rope.scaling.factor", format!("is {factor}, but YaRN stretches")))
+            }
             "yarn" => {
                 let fast = settings.optional_positive("rope.scaling.yarn_beta_fast")?;
                 let slow = settings.optional_positive("rope.scaling.yarn_beta_slow")?;
-                let turns = [fast.unwrap_or(32.0), slow.unwrap_or(1.0)];
-                yarn(&mut frequencies, base, factor, original, turns);
-                magnitude *= 1.0 + 0.1 * factor.max(1.0).ln();
+                let yarn = Yarn::new(base, factor, original);
+                Ok(rope.yarn(yarn.turns(fast.unwrap_or(32.0), slow.unwrap_or(1.0))))
             }
             other => {
                 let complaint = format!("is {other:?}, not none, linear, yarn or longrope");
-                return Err(settings.error("rope.scaling.type", complaint));
+                Err(settings.error("rope.scaling.type", complaint))
             }
         }
-        Ok(Rope::with_frequencies(pairing, frequencies).magnitude(magnitude))
     }
 
     /// What each pair's frequency is divided by: Llama 3 has one list, and LongRoPE has one for
@@ -93,18 +93,5 @@ impl Scope<'_> {
         } else {
             Ok(vec![1.0; pairs])
         }
-    }
-}
-
-/// Pairs that turn at least `fast` times within the original context keep their frequency, those
-/// that turn at most `slow` times are slowed by `factor`, and those between are blended.
-fn yarn(frequencies: &mut [f32], base: f32, factor: f32, original: usize, [fast, slow]: [f32; 2]) {
-    let pairs = frequencies.len() as f32;
-    let pair_turning = |turns: f32| pairs * (original as f32 / (turns * TAU)).log(base);
-    let first = pair_turning(fast).floor().max(0.0);
-    let last = pair_turning(slow).ceil().min(2.0 * pairs - 1.0);
-    for (pair, frequency) in frequencies.iter_mut().enumerate() {
-        let slowed = ((pair as f32 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
-        *frequency *= 1.0 - slowed + slowed / factor;
     }
 }

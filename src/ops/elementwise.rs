@@ -1,0 +1,32 @@
+//! Signs and rounding. Every step is exact, in any type.
+
+use crate::graph::Tensor;
+
+impl Tensor<'_> {
+    /// 1 above zero, -1 below, and otherwise 0.
+    #[track_caller]
+    pub fn sign(self) -> Self {
+        self.gt(0) - self.lt(0)
+    }
+
+    /// Rounds towards positive infinity.
+    #[track_caller]
+    pub fn ceil(self) -> Self {
+        -(-self).floor()
+    }
+
+    /// Rounds towards zero.
+    #[track_caller]
+    pub fn trunc(self) -> Self {
+        self.lt(0).select(self.ceil(), self.floor())
+    }
+
+    /// Rounds to the nearest integer, and halves away from zero, as ggml and Rust do. PyTorch's
+    /// `round` is [`round_even`](Self::round_even).
+    #[track_caller]
+    pub fn round(self) -> Self {
+        // Adding a half first would round 0.49999997 up.
+        let whole = self.trunc();
+        (self - whole).abs().ge(0.5).select(whole + self.sign(), whole)
+    }
+}

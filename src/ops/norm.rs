@@ -1,0 +1,83 @@
+//! Norms over other groups of elements than rows, and what attention adds to a softmax.
+
+use crate::dtype::DType;
+use crate::graph::{Graph, Tensor, require};
+
+impl Tensor<'_> {
+    /// `x / max(sqrt(sum(x²)), eps)` along the last axis, as PyTorch's `normalize` gives.
+    #[track_caller]
+    pub fn l2_norm(self, eps: f32) -> Self {
+        self.graph().composite("l2_norm", || {
+            require!(eps.is_finite() && eps >= 0.0, "eps is {eps}");
+            let x = self.to(DType::F32);
+            let squares = (x * x).sum(-1);
+            // The root has no finite slope at 0, so a short row must not reach it.
+            let is_short = squares.le(eps * eps);
+            Ok(x / is_short.select(eps, is_short.select(1, squares).sqrt()))
+        })
+    }
+
+    /// Brings each of `groups` groups of channels of `(N, C, ...)` to mean 0 and variance 1. A gain
+    /// and a bias are a following `*` and `+`.
+    ///
+    /// If `groups` does not divide `C`, each has `ceil(C / groups)` channels while they last.
+    #[track_caller]
+    pub fn group_norm(self, groups: usize, eps: f32) -> Self {
+        self.graph().composite("group_norm", || {
+            let shape = self.checked_shape()?;
+            require!(shape.len() >= 2, "{shape} does not fit (N, C, ...)");
+            let (samples, channels) = (shape[0], shape[1]);
+            require!(
+                (1..=channels).contains(&groups),
+                "{shape} has no {groups} groups of channels"
+            );
+            let normalized = |part: Self, width: usize| {
+                let len = shape[2..].iter().product::<usize>() * width;
+                let rows = part.reshape([samples, part.extent(1) / width, len]);
+                rows.layer_norm(eps).reshape(part.shape())
+            };
+            let width = channels.div_ceil(groups);
+            let (whole, rest) = (channels - channels % width, channels % width);
+            let full_groups = normalized(self.slice(1, ..whole), width);
+            Ok(match rest {
+                0 => full_groups,
+                _ => {
+                    self.graph().concat(&[full_groups, normalized(self.slice(1, whole..), rest)], 1)
+                }
+            })
+        })
+    }
+
+    /// [`softmax`](Self::softmax) with one more score in each row's denominator.
+    ///
+    /// `sinks` broadcast to `(..., 1)`: for scores `(H, T, S)`, one for each head is `(H, 1, 1)`.
+    #[track_caller]
+    pub fn softmax_with_sinks(self, sinks: Self) -> Self {
+        self.graph().composite("softmax_with_sinks", || {
+            let (shape, len) = (self.checked_shape()?, self.extent(-1));
+            let sinks = sinks.to(DType::F32).broadcast_to(shape.with_row_len(1));
+            let scores = self.graph().concat(&[self.to(DType::F32), sinks], -1);
+            Ok(scores.softmax().slice(-1, ..len))
+        })
+    }
+}
+
+impl Graph {
+    /// ALiBi's `(heads)` factors on the distances in a mask. All are 1 if `max_bias` is 0.
+    ///
+    /// For a power of two, head `h` has `2^(-max_bias * (h + 1) / heads)`. Further heads take the
+    /// slopes between those.
+    #[track_caller]
+    pub fn alibi_slopes(&self, heads: usize, max_bias: f32) -> Tensor<'_> {
+        self.composite("alibi_slopes", || {
+            require!((1..=1 << 16).contains(&heads), "{heads} heads are not 1 to 65536");
+            require!(max_bias.is_finite() && max_bias >= 0.0, "max_bias is {max_bias}");
+            let power = 1 << heads.ilog2();
+            let slope = |head: usize| {
+                let half_steps = if head < power { 2 * head + 2 } else { 2 * (head - power) + 1 };
+                (-f64::from(max_bias) * half_steps as f64 / (2 * power) as f64).exp2() as f32
+            };
+            Ok(self.constant(&(0..heads).map(slope).collect::<Vec<_>>(), [heads]))
+        })
+    }
+}
