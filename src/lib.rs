@@ -35,7 +35,7 @@ pub use error::{Error, Result};
 pub use graph::{Attention, Graph, IntoTensor, Pairing, Tensor};
 pub use half::{bf16, f16};
 pub use limits::Limits;
-pub use ops::{Conv, Interpolation, Padding, Pool, Rope, Yarn};
+pub use ops::{Conv, Interpolation, Padding, Pool, Rope, Stft, Yarn};
 pub use options::{Options, Precision, Tuning};
 pub use plan::Plan;
 pub use runtime::{

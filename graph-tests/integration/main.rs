@@ -13,5 +13,6 @@ mod hub;
 mod llm;
 mod ops;
 mod runtime;
+mod spectral;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;

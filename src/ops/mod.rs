@@ -5,15 +5,18 @@ mod attention;
 mod columns;
 mod conv;
 mod elementwise;
+mod fft;
 mod glu;
 mod hadamard;
 mod index;
 mod matmul;
 mod norm;
+mod parts;
 mod pool;
 mod resample;
 mod rope;
 mod shape;
+mod spectral;
 mod timestep;
 
 pub use conv::Conv;
@@ -21,6 +24,7 @@ pub use pool::Pool;
 pub use resample::Interpolation;
 pub use rope::{Rope, Yarn};
 pub use shape::Padding;
+pub use spectral::Stft;
 
 use crate::dtype::{DType, Shape};
 use crate::graph::{Checked, IntoTensor, Tensor, require};

@@ -15,6 +15,7 @@ mod moe;
 mod perf;
 mod random;
 mod rows;
+mod spectral;
 mod view;
 
 use vkgraph::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
@@ -42,6 +43,7 @@ pub fn all() -> Vec<Case> {
         formats::add,
         attention::add,
         conv::add,
+        spectral::add,
         fusion::add,
         limits::add,
         random::add,
