@@ -10,6 +10,7 @@ mod dtype;
 mod error;
 mod files;
 pub mod gguf;
+mod grad;
 mod graph;
 #[cfg(feature = "hub")]
 pub mod hub;

@@ -16,10 +16,11 @@ use sealed::Term;
 pub trait IntoTensor<'g>: Into<Term<'g>> {}
 
 impl<'g> IntoTensor<'g> for Tensor<'g> {}
+impl<'g> IntoTensor<'g> for Term<'g> {}
 impl IntoTensor<'_> for f32 {}
 impl IntoTensor<'_> for i32 {}
 
-mod sealed {
+pub(super) mod sealed {
     use super::Tensor;
 
     #[derive(Clone, Copy)]
@@ -151,10 +152,13 @@ impl<'g> Tensor<'g> {
         abs => Abs;
         /// Rounds towards negative infinity.
         floor => Floor;
-        /// Rounds to the nearest integer, and halves to the even one, as PyTorch does.
+        /// Rounds to the nearest integer, and halves to the even one, as PyTorch does. A
+        /// gradient passes straight through.
         round_even => RoundEven;
         /// The same values, through which no gradient flows.
         detach => Detach;
+        /// `max(x, 0)`.
+        relu => Relu;
         /// The square root.
         sqrt => Sqrt;
         /// `1 / sqrt(x)`.

@@ -66,6 +66,8 @@ functions! {
         int if x == 0 { z } else { y }, "select(y, z, x == 0)";
     Neg(x): -x, "-x", int x.wrapping_neg(), "-x";
     Abs(x): x.abs(), "abs(x)", int x.wrapping_abs(), "abs(x)";
+    Relu(x): if x <= 0.0 { 0.0 } else { x }, "select(0.0, x, x > 0.0 || is_nan(x))",
+        int x.max(0), "max(x, 0)";
     Floor(x): x.floor(), "floor(x)", int x, "x";
     RoundEven(x): x.round_ties_even(), "round(x)", int x, "x";
     Detach(x): x, "x", int x, "x";

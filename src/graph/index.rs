@@ -116,6 +116,12 @@ impl Tensor<'_> {
         })
     }
 
+    /// [`Op::Gather`]: `(B, R, inner...)` and `ids (B, n)` give `(B, n, inner...)`.
+    pub(crate) fn batched_get_rows(self, ids: Self) -> Self {
+        self.graph
+            .build("get_rows", |at| self.graph.look_up(self.operand()?, ids.operand()?, 1, at))
+    }
+
     /// The adjoint of [`Op::Gather`]: `(B, n, inner...)` and `ids (B, n)` give `(B, rows, inner...)`.
     pub(crate) fn batched_index_add(self, ids: Self, rows: usize) -> Checked<Self> {
         let layout = self.graph.operand(ids)?.integers("the ids")?.layout;

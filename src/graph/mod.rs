@@ -11,6 +11,7 @@ pub(crate) mod ir;
 pub(crate) mod layout;
 mod matmul;
 mod random;
+mod recall;
 mod rows;
 mod tensor;
 mod view;
@@ -21,6 +22,7 @@ use std::panic::Location;
 
 pub use attention::Attention;
 pub use elementwise::IntoTensor;
+pub(crate) use elementwise::sealed::Term;
 pub use ir::Pairing;
 use ir::{Ir, Node, NodeId, Op, Operand, Role, Value, ValueType};
 pub use tensor::Tensor;
@@ -47,6 +49,8 @@ struct Builder {
     output_names: HashSet<String>,
     /// The last write to each `State` node that has one.
     latest_write: HashMap<NodeId, NodeId>,
+    /// Copies of overwritten state, which `to_ir` moves to where that version still exists.
+    late_copies: Vec<NodeId>,
     /// The composite op that is being built, and its caller.
     composite: Option<(&'static str, &'static Location<'static>)>,
     failure: Option<Failure>,
@@ -158,7 +162,7 @@ impl Graph {
 
     pub(crate) fn to_ir(&self) -> Result<Ir> {
         self.check()?;
-        Ok(self.builder.borrow().ir.clone())
+        Ok(recall::hoist(self.built(), &self.builder.borrow().late_copies))
     }
 
     #[track_caller]

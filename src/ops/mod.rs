@@ -55,12 +55,6 @@ impl<'g> Tensor<'g> {
         self.reshape(shape)
     }
 
-    /// `max(x, 0)`, whose slope at 0 is 0.
-    #[track_caller]
-    pub fn relu(self) -> Self {
-        self.le(0).select(0, self)
-    }
-
     /// `min(max(x, low), high)`.
     #[track_caller]
     pub fn clamp(self, low: impl IntoTensor<'g>, high: impl IntoTensor<'g>) -> Self {
