@@ -1,18 +1,27 @@
 // Gives each row to a team of TEAM threads, which walks it four elements at a time.
-// A kernel of this family defines `process`.
+// A kernel of this family defines `process`. One that can work in PARTS gets a team for each.
 
 override ROWS: u32;
 override LEN: u32;
+override PARTS: u32;
+override PART_LEN: u32; // a multiple of STRIDE
 
 const STRIDE = TEAM * 4u;
 
 // Teams past the last row repeat it, to keep the workgroup's barriers uniform, and store nothing.
 var<private> is_live: bool;
+var<private> part: u32;
 
 fn run(group: u32) {
-    let row = group * (THREADS / TEAM) + thread / TEAM;
-    is_live = row < ROWS;
-    process(min(row, ROWS - 1u), thread % TEAM * 4u);
+    let team = group * (THREADS / TEAM) + thread / TEAM;
+    is_live = team < ROWS * PARTS;
+    let task = min(team, ROWS * PARTS - 1u);
+    part = select(task / ROWS, 0u, PARTS == 1u);
+    process(task - part * ROWS, part * PART_LEN + thread % TEAM * 4u);
+}
+
+fn part_end() -> u32 {
+    return min((part + 1u) * PART_LEN, LEN);
 }
 
 // Replaces the elements of a quad that lie past the row's end.

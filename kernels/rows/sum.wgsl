@@ -1,10 +1,10 @@
 fn process(row: u32, first: u32) {
-    var sums = vec4(0.0);
-    for (var column = first; column < LEN; column += STRIDE) {
+    var sums = x_Quad();
+    for (var column = first; column < part_end(); column += STRIDE) {
         sums += x_quad(row, column);
     }
-    let total = team_sum(sum4(sums));
-    if is_live && first == 0u {
-        emit(row, total);
+    let total = team_sum(sums.x + sums.y + sums.z + sums.w);
+    if is_live && thread % TEAM == 0u {
+        emit(row * PARTS + part, total);
     }
 }

@@ -68,10 +68,6 @@ impl Layout {
         self.offset == other.offset && self.runs() == other.runs()
     }
 
-    pub fn is_broadcast(&self) -> bool {
-        self.axes().any(|(extent, stride)| extent > 1 && stride == 0)
-    }
-
     /// Whether an element may be visited twice: some axis steps into what the finer ones cover.
     pub fn may_overlap(&self) -> bool {
         let mut runs = self.runs();

@@ -20,11 +20,27 @@ pub(super) fn helper(
     Node::new(op, inputs, output, origin.location)
 }
 
+/// If a large argument is transposed: how far apart in the result its neighbours in memory are.
+fn transposed_row_len(node: &Node) -> Option<usize> {
+    let ValueType { dtype, shape } = node.output();
+    let mut args = node.inputs.iter().filter(|(role, _)| matches!(role, Role::Arg(_)));
+    let len = args.find_map(|(_, arg)| {
+        let runs = arg.layout.runs();
+        let dense = runs.iter().position(|run| run.stride == 1 && run.extent >= 8)?;
+        let is_scattered = runs.last()?.stride >= 8;
+        is_scattered.then(|| runs[dense + 1..].iter().map(|run| run.extent).product())
+    });
+    len.filter(|&len| len >= 32 && shape.elements() >= 1 << 14 && !dtype.is_quantized())
+}
+
 impl Lowerer<'_> {
     pub(super) fn map(&mut self, node: &Node) -> Result<()> {
         let ValueType { dtype, shape } = node.output();
         let count = shape.elements();
         let threads = threads_up_to(256, self.limits);
+        if let Some(len) = transposed_row_len(node).filter(|_| threads >= 128) {
+            return self.map_in_tiles(node, len, threads);
+        }
         let (file, per_thread) = match dtype.is_quantized() {
             true => (wgsl!("elementwise/quantize"), dtype.block_len()),
             false => (wgsl!("elementwise/map"), 4),
@@ -39,6 +55,27 @@ impl Lowerer<'_> {
         let groups = count.div_ceil(per_thread * threads as usize);
         let flops = count as f64 * node.expr.steps.len() as f64;
         let draft = kernel.finish_streaming(node, groups, flops);
+        self.launch(node, draft)
+    }
+
+    fn map_in_tiles(&mut self, node: &Node, len: usize, threads: u32) -> Result<()> {
+        let count = node.output().shape.elements();
+        let quads_each = (len / (threads as usize / 8)).clamp(1, 2);
+        let mut kernel = Kernel::new(self, wgsl!("elementwise/map_in_tiles"), threads);
+        kernel.size("QUADS_EACH", quads_each).set("ROWS", count / len);
+        kernel.emit(node, Results::NONE, len)?;
+        let groups = (count / len).div_ceil(32) * len.div_ceil(threads as usize / 8 * quads_each);
+        let draft = kernel.finish_streaming(node, groups, (count * node.expr.steps.len()) as f64);
+        self.launch(node, draft)
+    }
+
+    pub(super) fn philox(&mut self, node: &Node, word: u8) -> Result<()> {
+        let (count, threads) = (node.output().shape.elements(), threads_up_to(256, self.limits));
+        let mut kernel = Kernel::new(self, wgsl!("elementwise/philox"), threads);
+        kernel.set("COUNT", count).set("WORD", u32::from(word)).read("x", &node[Role::X])?;
+        kernel.emit(node, Results::floats(1), count)?;
+        let groups = count.div_ceil(threads as usize);
+        let draft = kernel.finish_streaming(node, groups, 300.0 * count as f64);
         self.launch(node, draft)
     }
 

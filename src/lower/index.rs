@@ -23,4 +23,18 @@ impl Lowerer<'_> {
         let draft = kernel.finish_streaming(node, groups, 0.0);
         self.launch(node, draft)
     }
+
+    pub(super) fn segment_sum(&mut self, node: &Node) -> Result<()> {
+        let (x, ids, shape) = (&node[Role::X], &node[Role::Ids], &node.output().shape);
+        let len: usize = shape[2..].iter().product();
+        let threads = threads_up_to(256, self.limits);
+        let mut kernel = Kernel::new(self, wgsl!("index/segment_sum"), threads);
+        kernel.set("BATCHES", shape[0]).set("IDS", ids.shape()[1]);
+        kernel.set("ROWS", shape[1]).set("LEN", len);
+        kernel.read_rows("x", x, len)?.read("ids", ids)?.read("order", &node[Role::Order])?;
+        kernel.emit(node, Results::floats(1), len)?;
+        let groups = (shape[0] * shape[1] * len.div_ceil(4)).div_ceil(threads as usize);
+        let draft = kernel.finish_streaming(node, groups, x.shape().elements() as f64);
+        self.launch(node, draft)
+    }
 }

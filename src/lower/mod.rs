@@ -3,6 +3,7 @@
 //! Memory is still virtual here. A launch names byte ranges of values, and `plan` places those.
 
 mod attention;
+mod conv;
 mod elementwise;
 mod epilogue;
 mod formats;
@@ -12,6 +13,7 @@ mod matmul;
 mod operand;
 mod repeat;
 mod rows;
+mod sort;
 mod split;
 mod top_k;
 mod variant;
@@ -139,6 +141,9 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
         Op::TopK { routing, .. } => {
             routing == Routing::default() && !node.has(Role::Bias) && spare_bindings >= 1
         }
+        Op::Conv(_) => conv::can_run(node, spare_bindings),
+        // A long row's last launch reads two things in the place of one.
+        Op::Cumsum | Op::Argsort { .. } => spare_bindings >= 1,
         // Splitting the keys takes two more.
         Op::Attention { .. } => spare_bindings >= 2,
         _ => true,
@@ -161,7 +166,13 @@ impl Lowerer<'_> {
         match node.op {
             Op::Map => self.map(node),
             Op::Gather => self.gather(node),
-            Op::Reduce(_) | Op::Norm { .. } | Op::Softmax | Op::Rope { .. } => self.row_op(node),
+            Op::SegmentSum => self.segment_sum(node),
+            Op::Philox { word } => self.philox(node, word),
+            Op::Reduce(reduction) => self.reduce(node, reduction),
+            Op::Cumsum => self.cumsum(node),
+            Op::Argsort { descending } => self.argsort(node, descending),
+            Op::Conv(ref sweeps) => self.conv(node, **sweeps),
+            Op::Norm { .. } | Op::Softmax | Op::Rope { .. } => self.row_op(node),
             Op::TopK { k, routing } => self.top_k(node, k, routing),
             Op::Matmul { .. } => self.matmul(node),
             Op::Attention { .. } => self.attention(node),

@@ -63,6 +63,11 @@ pub(super) fn number(dtype: DType) -> &'static str {
     if dtype == DType::I32 { "i32" } else { "f32" }
 }
 
+/// The same as a type of tensor.
+pub(super) fn number_type(dtype: DType) -> DType {
+    if dtype == DType::I32 { dtype } else { DType::F32 }
+}
+
 /// The suffix of `pack_*` and `unpack_*` for a 16-bit type.
 fn half_name(dtype: DType) -> Option<&'static str> {
     match dtype {

@@ -67,6 +67,17 @@ fn cuts(node: &Node) -> Vec<Cut> {
             ]);
             cuts.extend((2..rank).map(|axis| all_but(Some(Ids), axis)));
         }
+        Op::SegmentSum => {
+            cuts.extend([all_but(None, 0), indexed(&[(Destination, 1)], Ids, Join::Apart)]);
+            cuts.extend((2..rank).map(|axis| apart(&[(X, axis), (Destination, axis)])));
+        }
+        Op::Philox { .. } => {}
+        Op::Conv(_) => cuts.extend([
+            all_but(Some(Weight), 0),
+            apart(&[(Weight, 0), (X, 1), (Destination, 1)]),
+            apart(&[(Weight, 1), (Destination, 2)]),
+            Cut { join: Join::Sum, ..apart(&[(Weight, 2), (X, 2)]) },
+        ]),
         Op::Matmul { .. } => {
             let rows = node[Weight].shape().len() - 2;
             cuts.push(apart(&[(Weight, rows), (Destination, rank - 1)]));

@@ -23,6 +23,7 @@ pub(super) fn epilogue(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     absorb(graph, root, |producer| match producer.op {
         Op::Map | Op::Concat { .. } => None,
         Op::Matmul { .. } => Some("matmul_epilogue"),
+        Op::Conv(_) => Some("conv_epilogue"),
         Op::Norm { kind: NormKind::Rms, .. } if multiplies() => Some("rms_norm_mul"),
         Op::Rope { norm: Some(_), .. } if consumer.has(Role::Rows) => {
             Some("rms_norm_mul_rope_set_rows")

@@ -16,6 +16,7 @@ mod perf;
 mod random;
 mod rows;
 mod spectral;
+mod sort;
 mod view;
 
 use vkgraph::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
@@ -38,6 +39,7 @@ pub fn all() -> Vec<Case> {
         view::add,
         index::add,
         rows::add,
+        sort::add,
         matmul::add,
         moe::add,
         formats::add,

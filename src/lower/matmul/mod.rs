@@ -5,7 +5,8 @@ mod tile;
 mod tile_choice;
 mod vector;
 
-pub(super) use prepare::Preparations;
+pub(super) use prepare::{Preparations, half_pitch};
+pub(super) use tile_choice::Method;
 
 use super::kernel::{Kernel, splice, wgsl};
 use super::operand::{self, device_bytes};
@@ -63,13 +64,37 @@ impl Product {
         }
     }
 
+    /// A plain product of `batches` matrices, each with its own tokens.
+    pub fn batched(
+        dtype: DType,
+        batches: usize,
+        batch_tokens: usize,
+        outputs: usize,
+        depth: usize,
+    ) -> Self {
+        Self {
+            dtype,
+            depth,
+            outputs,
+            tokens: batches * batch_tokens,
+            batch_tokens,
+            matrix_count: batches,
+            x_share: 1,
+            matrices: 1,
+            slots: 1,
+            has_experts: false,
+            norm: None,
+            rope: None,
+        }
+    }
+
     /// The rows of x.
     fn x_rows(&self) -> usize {
         self.tokens * self.slots / self.x_share
     }
 
     /// The side of the cooperative matrices, if this product may use them.
-    fn cooperative_side(&self, limits: &Limits, options: &Options) -> Option<u32> {
+    pub fn cooperative_side(&self, limits: &Limits, options: &Options) -> Option<u32> {
         let allows_f16 = self.dtype == DType::F16 || self.dtype.is_encoded();
         limits.coopmat.filter(|_| allows_f16 && options.precision != Precision::Exact)
     }
@@ -120,23 +145,29 @@ impl Product {
         }
     }
 
-    /// Includes `product.wgsl` with its constants, the weights and the ids.
-    fn declare(&self, kernel: &mut Kernel<'_>, node: &Node) -> Result<()> {
+    /// Includes `product.wgsl` with its constants.
+    pub fn declare_sizes(&self, kernel: &mut Kernel<'_>) {
         kernel.include(wgsl!("matmul/product")).size("MATRICES", self.matrices);
         kernel.set("DEPTH", self.depth).set("OUTPUTS", self.outputs).set("X_SHARE", self.x_share);
         kernel.set("BATCH_TOKENS", self.batch_tokens).set("MATRIX_COUNT", self.matrix_count);
-        kernel.read_or("ids", node.input(Role::Ids), 1, ("i32", "i32(index)"))?;
-        let first = ("weight", &node[Role::Weight]);
-        if let Some(second) = node.input(Role::SecondWeight) {
-            kernel.read_matrices(&[first, ("second_weight", second)])?;
-        } else {
-            kernel.read_matrices(&[first])?;
+        if self.matrices == 1 {
             splice!(kernel, "fn second_weight_start(row: u32) -> u32 {{ return 0u; }}");
             splice!(
                 kernel,
                 "fn second_weight_fetch(start: u32, run: u32) -> Packed {{ return Packed(); }}"
             );
         }
+    }
+
+    /// The same, with the weights and the ids.
+    fn declare(&self, kernel: &mut Kernel<'_>, node: &Node) -> Result<()> {
+        self.declare_sizes(kernel);
+        kernel.read_or("ids", node.input(Role::Ids), 1, ("i32", "i32(index)"))?;
+        let first = ("weight", &node[Role::Weight]);
+        match node.input(Role::SecondWeight) {
+            Some(second) => kernel.read_matrices(&[first, ("second_weight", second)])?,
+            None => kernel.read_matrices(&[first])?,
+        };
         Ok(())
     }
 }

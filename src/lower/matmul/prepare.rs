@@ -19,7 +19,7 @@ pub(super) const MAX_EXPERTS: usize = 2000;
 pub(super) const MAX_EXPERT_TILE: usize = 128;
 
 /// The length of a staged row: a whole number of steps for every tile depth.
-pub(super) fn half_pitch(depth: usize) -> usize {
+pub(in crate::lower) fn half_pitch(depth: usize) -> usize {
     depth.next_multiple_of(256)
 }
 

@@ -36,7 +36,23 @@ impl Kernel<'_> {
     }
 }
 
+/// How a product is cut into tiles, and how those are multiplied.
+pub(in crate::lower) struct Tiling {
+    method: Method,
+    variant: Variant,
+    tunable: Tunable,
+}
+
 impl Lowerer<'_> {
+    pub(in crate::lower) fn tiling(&mut self, product: &Product, method: Method) -> Result<Tiling> {
+        let problem = Problem { product, limits: self.limits, method };
+        let key = format!("matmul/tile {method:?} {}", product.describe());
+        let no_variant = || Error::Internal(format!("no tile suits {}", product.describe()));
+        let (variant, tunable) =
+            self.choose(key, Variant::FIELDS, || problem.variants()).ok_or_else(no_variant)?;
+        Ok(Tiling { method, variant: variant.into(), tunable })
+    }
+
     pub(super) fn tiled_product(&mut self, node: &Node, product: &Product) -> Result<()> {
         let (method, order) = match product.cooperative_side(self.limits, self.options) {
             None => (Method::Float, None),
@@ -48,14 +64,7 @@ impl Lowerer<'_> {
             }
             Some(side) => (Method::Shared(side), Some(Order::Chunks)),
         };
-        let problem = Problem { product, limits: self.limits, method };
-        let key = format!("matmul/tile {method:?} {}", product.describe());
-        let no_variant = || Error::Internal(format!("no tile suits {}", product.describe()));
-        let (variant, tunable) =
-            self.choose(key, Variant::FIELDS, || problem.variants()).ok_or_else(no_variant)?;
-        let variant = Variant::from(variant);
-        let Variant { rows, tokens, depth, splits, .. } = variant;
-
+        let tiling = self.tiling(product, method)?;
         let (x, factors) = match order {
             Some(order) => {
                 self.halves(node, product, order).map(|(x, factors)| (x, Some(factors)))?
@@ -64,46 +73,62 @@ impl Lowerer<'_> {
         };
         let grouping = product
             .has_experts
-            .then(|| self.grouping(node, product, tokens as usize))
+            .then(|| self.grouping(node, product, tiling.variant.tokens as usize))
             .transpose()?;
         let prepared = [&x].into_iter().chain(&factors).chain(&grouping);
         let Some(recording) = self.repeat_or_record("tiles", node, prepared) else { return Ok(()) };
+        let cost = product.cost(node, product.matrix_count.min(product.tokens));
+        self.multiply_tiles(node, product, tiling, cost, |kernel| {
+            product.declare(kernel, node)?;
+            match &grouping {
+                Some(grouping) => {
+                    kernel.include(wgsl!("matmul/tiles_by_expert")).read("grouping", grouping)?
+                }
+                None => kernel.include(wgsl!("matmul/tiles_in_order")),
+            };
+            match &factors {
+                Some(factors) => kernel.read("x", &x)?.read("x_factors", factors)?,
+                None => kernel.read_rows("x", &x, product.depth)?,
+            };
+            Ok(())
+        })?;
+        self.keep(recording);
+        Ok(())
+    }
+
+    /// `bind` defines the factors, and the order of the tokens.
+    pub(in crate::lower) fn multiply_tiles(
+        &mut self,
+        node: &Node,
+        product: &Product,
+        Tiling { method, variant, tunable }: Tiling,
+        cost: Cost,
+        bind: impl FnOnce(&mut Kernel<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let problem = Problem { product, limits: self.limits, method };
+        let Variant { rows, tokens, depth, splits, .. } = variant;
         let part_shape = [splits as usize, product.tokens * product.outputs];
         let part_count = if splits > 1 { product.matrices } else { 0 };
         let parts: Vec<Operand> =
             (0..part_count).map(|_| self.scratch(DType::F32, part_shape)).collect();
 
-        let file = order.map_or(wgsl!("matmul/tile_float"), |_| wgsl!("matmul/tile_cooperative"));
+        let file =
+            method.side().map_or(wgsl!("matmul/tile_float"), |_| wgsl!("matmul/tile_cooperative"));
         let mut kernel = Kernel::new(self, file, problem.threads(variant));
         kernel.tunable(tunable.clone());
         kernel.include(wgsl!("matmul/tile")).multiply_by(method, variant, product);
         kernel.size("TILE_ROWS", rows).size("TILE_TOKENS", tokens).size("TILE_DEPTH", depth);
         kernel.set("TOKEN_TILES", problem.token_tiles(variant));
         kernel.set("ALL_TOKENS", product.tokens).set("SPLITS", splits);
-        product.declare(&mut kernel, node)?;
-        match &grouping {
-            Some(grouping) => {
-                kernel.include(wgsl!("matmul/tiles_by_expert")).read("grouping", grouping)?
-            }
-            None => kernel.include(wgsl!("matmul/tiles_in_order")),
-        };
-        match &factors {
-            Some(factors) => kernel.read("x", &x)?.read("x_factors", factors)?,
-            None => kernel.read_rows("x", &x, product.depth)?,
-        };
+        bind(&mut kernel)?;
         if parts.is_empty() {
             kernel.emit(node, Results::floats(2), product.outputs)?;
         } else {
             kernel.emit_to_scratch(&parts, product.outputs);
         }
-        let cost = product.cost(node, product.matrix_count.min(product.tokens));
         let draft = kernel.finish(problem.groups(variant), cost);
         self.launch(node, draft)?;
-        if !parts.is_empty() {
-            self.sum_splits(node, &parts, tunable)?;
-        }
-        self.keep(recording);
-        Ok(())
+        if parts.is_empty() { Ok(()) } else { self.sum_splits(node, &parts, tunable) }
     }
 
     fn sum_splits(&mut self, node: &Node, parts: &[Operand], tunable: Tunable) -> Result<()> {

@@ -36,7 +36,7 @@ impl Variant {
 
 /// How a tile is multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Method {
+pub(in crate::lower) enum Method {
     /// In f32, by single threads.
     Float,
     /// On cooperative matrices of this side, with the weights in shared memory.
@@ -199,7 +199,8 @@ impl Problem<'_> {
 
     /// Those that can run, the most promising first.
     pub fn variants(&self) -> Vec<[u32; 7]> {
-        let splits = &[1, 2, 4, 8];
+        // A convolution's filter gradient has few results, each a sum over every pixel.
+        let splits = &[1, 2, 4, 8, 32, 128][..if self.product.depth > 32_768 { 6 } else { 4 }];
         let sides = [1, 2, 4, 8, 16].map(|fragments| fragments * self.method.side().unwrap_or(16));
         let tiles: [&[u32]; 7] = match self.method {
             Method::Float => {

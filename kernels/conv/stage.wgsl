@@ -1,0 +1,70 @@
+// Lays images, or filters, out for the tiled product: channels last, in whole octets, and with the
+// padding made real. Eight neighbours along k are then one load, which needs no test of bounds.
+//
+// With HALVES the values become f16, scaled by the power of two that suits the largest of them.
+
+override IMAGES: u32;
+override CHANNELS: u32;
+override PITCH: u32; // octets from one staged image to the next
+override HALVES: bool;
+override SCALES: bool;
+
+// Staged pixel p along an axis is the input's p × STEP - PAD.
+override IN_D: u32;
+override IN_H: u32;
+override IN_W: u32;
+override STAGED_D: u32;
+override STAGED_H: u32;
+override STAGED_W: u32;
+override STEP_D: u32;
+override STEP_H: u32;
+override STEP_W: u32;
+override PAD_D: u32;
+override PAD_H: u32;
+override PAD_W: u32;
+
+fn run(group: u32) {
+    var factor = 1.0;
+    if SCALES {
+        factor = half_range_factor(team_max(max4(largest_quad(0u, thread * 4u))));
+        if group == 0u && thread == 0u {
+            inverse_factor_store(0u, 1.0 / factor);
+        }
+    }
+    @unroll for (var i = 0u; i < OCTETS_EACH; i++) {
+        stage_octet(min((group * OCTETS_EACH + i) * THREADS + thread, IMAGES * PITCH - 1u), factor);
+    }
+}
+
+fn stage_octet(number: u32, factor: f32) {
+    // Neighbouring threads take a few octets of one pixel, and then the next pixels. So both the
+    // reads and the writes of a subgroup fill whole memory sectors.
+    let octets = div_ceil(CHANNELS, 8u);
+    let together = select(select(1u, 2u, octets % 2u == 0u), 4u, octets % 4u == 0u);
+    let pixels = STAGED_D * STAGED_H * STAGED_W;
+    let image = number / PITCH;
+    let within = number % PITCH;
+    let pixel = within / together % pixels;
+    let octet = within / together / pixels * together + within % together;
+
+    let extents = vec3(IN_D, IN_H, IN_W);
+    let staged = coordinates(pixel, STAGED_H, STAGED_W);
+    let at = staged * vec3(STEP_D, STEP_H, STEP_W) - vec3(PAD_D, PAD_H, PAD_W);
+    let is_inside = all(at < extents);
+    let first = flat_index(min(at, extents - 1u), IN_H, IN_W);
+    var values: mat2x4<f32>;
+    @unroll for (var k = 0u; k < 8u; k++) {
+        let channel = octet * 8u + k;
+        let value = x((image * CHANNELS + min(channel, CHANNELS - 1u)) * IN_D * IN_H * IN_W + first);
+        values[k / 4u][k % 4u] = select(0.0, value * factor, is_inside && channel < CHANNELS);
+    }
+
+    // What follows an image's last pixel is zeros.
+    let place = image * PITCH + select(within, pixel * octets + octet, octet < octets);
+    if HALVES {
+        staged_quads[place] = pack_octet(values);
+    } else {
+        staged_quads[place * 2u] = bitcast<vec4<u32>>(values[0]);
+        staged_quads[place * 2u + 1u] = bitcast<vec4<u32>>(values[1]);
+    }
+}

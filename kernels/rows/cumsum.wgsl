@@ -1,0 +1,37 @@
+// Running sums. `totals` has those of the row's parts, each with all that go before it.
+
+var<workgroup> partial_sums: array<Number, 2u * THREADS>;
+
+// The sums of the values of the team's earlier threads, and of all its threads.
+fn team_scan(value: Number) -> vec2<Number> {
+    let member = thread % TEAM;
+    var sum = value;
+    var half = 0u;
+    partial_sums[thread] = sum;
+    workgroupBarrier();
+    for (var distance = 1u; distance < TEAM; distance *= 2u) {
+        sum += select(Number(), partial_sums[half + thread - min(distance, member)], member >= distance);
+        half = THREADS - half;
+        partial_sums[half + thread] = sum;
+        workgroupBarrier();
+    }
+    let earlier = select(Number(), partial_sums[half + thread - min(1u, member)], member > 0u);
+    let total = partial_sums[half + thread - member + TEAM - 1u];
+    workgroupBarrier();
+    return vec2(earlier, total);
+}
+
+fn process(row: u32, first: u32) {
+    var carried = select(Number(), totals(row * PARTS + max(part, 1u) - 1u), part > 0u);
+    for (var offset = 0u; offset < PART_LEN; offset += STRIDE) {
+        var sums = x_quad(row, first + offset);
+        @unroll for (var k = 1u; k < 4u; k++) {
+            sums[k] += sums[k - 1u];
+        }
+        let scan = team_scan(sums.w);
+        if is_live {
+            emit_quad(row, first + offset, carried + scan.x + sums);
+        }
+        carried += scan.y;
+    }
+}

@@ -1,0 +1,247 @@
+//! Convolution, as a tiled product whose matrix of patches is never stored.
+
+use super::elementwise::helper;
+use super::epilogue::Results;
+use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl};
+use super::matmul::{Method, Product, half_pitch};
+use super::operand::{self, device_bytes};
+use super::{Cost, Lowerer};
+use crate::dtype::{DType, Shape};
+use crate::error::Result;
+use crate::graph::ir::{Node, Op, Operand, Role, Sweep, Value, ValueType};
+use crate::limits::Limits;
+
+type Extents = [usize; 3];
+
+fn volume(extents: Extents) -> usize {
+    extents.into_iter().fold(1, usize::saturating_mul)
+}
+
+fn spatial(shape: &Shape) -> Extents {
+    [shape[3], shape[4], shape[5]]
+}
+
+/// The sizes of a convolution.
+#[derive(Clone, Copy)]
+struct Problem {
+    samples: usize,
+    groups: usize,
+    /// In a group, as are the filters.
+    channels: usize,
+    filters: usize,
+    input: Extents,
+    taps: Extents,
+    output: Extents,
+    sweeps: [Sweep; 3],
+}
+
+/// How `stage.wgsl` copies each image.
+struct Staging {
+    extents: Extents,
+    steps: Extents,
+    padding: Extents,
+    /// Elements from one image to the next.
+    pitch: usize,
+}
+
+impl Problem {
+    fn of(node: &Node, sweeps: [Sweep; 3]) -> Self {
+        let (x, weight) = (node[Role::X].shape(), node[Role::Weight].shape());
+        let (input, taps, output) = (spatial(x), spatial(weight), spatial(&node.output().shape));
+        let (samples, groups, channels, filters) = (x[0], x[1], x[2], weight[1]);
+        Self { samples, groups, channels, filters, input, taps, output, sweeps }
+    }
+
+    fn depth(&self) -> usize {
+        self.channels * volume(self.taps)
+    }
+
+    fn cost(&self, node: &Node) -> Cost {
+        let outputs = node.output().shape.elements() as f64;
+        let bytes = device_bytes(&node[Role::X]) + device_bytes(&node[Role::Weight]);
+        Cost { flops: 2.0 * outputs * self.depth() as f64, bytes: bytes + 4.0 * outputs }
+    }
+
+    /// The problem on the staged input, and how to stage that and the filters. Along an axis with
+    /// one tap, staging takes the stride upon itself, and skips what no filter meets.
+    fn staged(&self) -> (Self, [Staging; 2]) {
+        let steps = [0, 1, 2].map(|i| if self.taps[i] == 1 { self.sweeps[i].stride } else { 1 });
+        let sweep = |i: usize| Sweep { stride: self.sweeps[i].stride / steps[i], ..self.sweeps[i] };
+        let sweeps = [0, 1, 2].map(sweep);
+        let input = [0, 1, 2].map(|i| sweeps[i].reach(self.output[i], self.taps[i]));
+        let staged = Self { channels: self.channels.next_multiple_of(8), input, sweeps, ..*self };
+        let padding = self.sweeps.map(|sweep| sweep.padding);
+        let pitch = volume(input).saturating_mul(staged.channels);
+        let images = Staging { extents: input, steps, padding, pitch };
+        let pitch = half_pitch(staged.depth());
+        (staged, [images, Staging { extents: self.taps, steps: [1; 3], padding: [0; 3], pitch }])
+    }
+
+    /// Tiles pay where there are filters to fill them, or a long sum to split.
+    fn is_tiled(&self, limits: &Limits) -> bool {
+        let fits = |images: usize, staging: &Staging| {
+            let len = images.saturating_mul(staging.pitch).min(1 << 40);
+            let of = ValueType { dtype: DType::F32, shape: [len].into() };
+            operand::fits(&Operand::whole(Value::first(0), &of), limits)
+        };
+        let (_, [images, filters]) = self.staged();
+        (self.filters > 8 || self.depth() > 2048)
+            && fits(self.samples * self.groups, &images)
+            && fits(self.groups * self.filters, &filters)
+    }
+
+    fn declare(&self, kernel: &mut Kernel<'_>) {
+        kernel.include(wgsl!("conv/space")).include(wgsl!("conv/sweep"));
+        kernel.set_axes("IN", self.input).set_axes("OUT", self.output).set_axes("TAPS", self.taps);
+        kernel.set_axes("STRIDE", self.sweeps.map(|sweep| sweep.stride));
+        kernel.set_axes("DILATION", self.sweeps.map(|sweep| sweep.dilation));
+    }
+}
+
+impl Kernel<'_> {
+    fn set_axes(&mut self, name: &str, values: Extents) -> &mut Self {
+        let axes = ["D", "H", "W"].into_iter().zip(values);
+        axes.fold(self, |kernel, (axis, value)| kernel.set(format!("{name}_{axis}"), value))
+    }
+}
+
+/// The node with its results in the product's order, which is by filter and then by sample.
+fn by_filter(node: &Node) -> Option<Node> {
+    let mut reordered = node.clone();
+    let shape = &node.output().shape;
+    for (role, operand) in reordered.inputs.iter_mut().filter(|_| shape[0] > 1) {
+        match role {
+            Role::Arg(_) | Role::Destination => {
+                operand.layout = operand.layout.reshape(shape)?.permute(&[1, 2, 0, 3, 4, 5]);
+            }
+            Role::Rows => return None,
+            _ => {}
+        }
+    }
+    Some(reordered)
+}
+
+pub(super) fn can_run(node: &Node, spare_bindings: usize) -> bool {
+    // The input's factor takes a binding.
+    spare_bindings >= 1 && by_filter(node).is_some()
+}
+
+impl Lowerer<'_> {
+    pub(super) fn conv(&mut self, node: &Node, sweeps: [Sweep; 3]) -> Result<()> {
+        let problem = Problem::of(node, sweeps);
+        match by_filter(node).filter(|_| problem.is_tiled(self.limits)) {
+            Some(reordered) => self.tiled_conv(&reordered, &problem),
+            None => self.direct_conv(node, &problem),
+        }
+    }
+
+    fn direct_conv(&mut self, node: &Node, problem: &Problem) -> Result<()> {
+        let positions = volume(problem.output);
+        let threads = positions.next_power_of_two().clamp(32, 128) as u32;
+        let threads = threads_up_to(threads, self.limits);
+        let quads = problem.filters.div_ceil(4).min(2);
+        // A software driver would unroll a long chunk slowly, and gain nothing.
+        let longest = if subgroup_size(self.limits) >= 32 { 32 } else { 9 };
+        let chunk = problem.depth().div_ceil(problem.depth().div_ceil(longest));
+
+        let mut kernel = Kernel::new(self, wgsl!("conv/direct"), threads);
+        problem.declare(&mut kernel);
+        kernel.size("FILTER_QUADS", quads).size("CHUNK", chunk).set("GROUPS", problem.groups);
+        kernel.set("CHANNELS", problem.channels).set("FILTERS", problem.filters);
+        kernel.set_axes("PAD", problem.sweeps.map(|sweep| sweep.padding));
+        kernel.read("x", &node[Role::X])?.read("weight", &node[Role::Weight])?;
+        kernel.emit(node, Results::floats(1), positions)?;
+        let blocks = problem.filters.div_ceil(4 * quads) * positions.div_ceil(threads as usize);
+        let draft = kernel.finish(problem.samples * problem.groups * blocks, problem.cost(node));
+        self.launch(node, draft)
+    }
+
+    fn tiled_conv(&mut self, node: &Node, problem: &Problem) -> Result<()> {
+        let (x, weight) = (&node[Role::X], &node[Role::Weight]);
+        let (staged, [of_images, of_filters]) = problem.staged();
+        let rows = problem.samples * volume(problem.output);
+        let product =
+            Product::batched(weight.dtype, problem.groups, problem.filters, rows, staged.depth());
+        let side = product.cooperative_side(self.limits, self.options);
+        let dtype = if side.is_some() { DType::F16 } else { DType::F32 };
+        let tiling = self.tiling(&product, side.map_or(Method::Float, Method::Shared))?;
+
+        let needs_scale = dtype == DType::F16 && x.dtype != DType::F16;
+        let largest = needs_scale.then(|| self.largest(node, x)).transpose()?;
+        let (images, factor) = self.stage(node, x, dtype, &of_images, largest.as_ref())?;
+        let (filters, _) = self.stage(node, weight, dtype, &of_filters, None)?;
+
+        self.multiply_tiles(node, &product, tiling, problem.cost(node), |kernel| {
+            staged.declare(kernel);
+            product.declare_sizes(kernel);
+            kernel.include(wgsl!("conv/patches")).set("OCTETS", staged.channels / 8);
+            kernel.include(wgsl!("matmul/tiles_in_order")).read("staged", &images)?;
+            kernel.read_rows("x", &filters, of_filters.pitch)?;
+            let Some(_) = side else {
+                kernel.include(wgsl!("conv/staged_floats"));
+                return Ok(());
+            };
+            kernel.include(wgsl!("conv/staged_halves"));
+            kernel.read_or("factor", factor.as_ref(), 1, ("f32", "1.0"))?;
+            splice!(kernel, "fn x_factors(row: u32) -> f32 {{ return factor(0u); }}");
+            Ok(())
+        })
+    }
+
+    /// The largest magnitudes in so few parts of `x` that a workgroup reads them at once.
+    fn largest(&mut self, node: &Node, x: &Operand) -> Result<Operand> {
+        let (count, threads) = (x.shape().elements(), threads_up_to(256, self.limits));
+        let parts = count.div_ceil(16 * threads as usize).min(4 * threads as usize);
+        let largest = self.scratch(DType::F32, [parts]);
+        let mut kernel = Kernel::new(self, wgsl!("conv/largest"), threads);
+        kernel.set("COUNT", count).set("PARTS", parts).team(
+            "team_max",
+            threads,
+            Combine::Max,
+            "f32",
+        );
+        kernel.read_rows("x", x, count)?.write("largest", &largest);
+        let draft = kernel.finish(parts, Cost { flops: 0.0, bytes: device_bytes(x) });
+        self.launch(&helper(Op::Map, Vec::new(), &largest, node), draft)?;
+        Ok(largest)
+    }
+
+    /// Returns the staged copy of `x (A, B, C, D, H, W)`, and if it was scaled by its `largest`
+    /// values, the factor that undoes that.
+    fn stage(
+        &mut self,
+        node: &Node,
+        x: &Operand,
+        dtype: DType,
+        staging: &Staging,
+        largest: Option<&Operand>,
+    ) -> Result<(Operand, Option<Operand>)> {
+        let images = x.shape()[0] * x.shape()[1];
+        let staged = self.scratch(dtype, [images, staging.pitch]);
+        let factor = largest.map(|_| self.scratch(DType::F32, [1]));
+        let (octets, threads) = (images * staging.pitch / 8, threads_up_to(256, self.limits));
+        let fills_device = octets >= 64 * threads as usize * self.limits.compute_units as usize;
+        let each: usize = if fills_device { 4 } else { 1 };
+
+        let mut kernel = Kernel::new(self, wgsl!("conv/stage"), threads);
+        kernel.include(wgsl!("conv/space")).size("OCTETS_EACH", each);
+        kernel.set("IMAGES", images).set("CHANNELS", x.shape()[2]).set("PITCH", staging.pitch / 8);
+        kernel.set("HALVES", dtype == DType::F16).set("SCALES", largest.is_some());
+        kernel.set_axes("IN", spatial(x.shape())).set_axes("STAGED", staging.extents);
+        kernel.set_axes("STEP", staging.steps).set_axes("PAD", staging.padding);
+        kernel
+            .team("team_max", threads, Combine::Max, "f32")
+            .read("x", x)?
+            .write("staged", &staged);
+        let parts = largest.map_or(1, |largest| largest.shape().elements());
+        kernel.read_or("largest", largest, parts, ("f32", "1.0"))?;
+        match &factor {
+            Some(factor) => _ = kernel.write("inverse_factor", factor),
+            None => splice!(kernel, "fn inverse_factor_store(index: u32, value: f32) {{}}"),
+        }
+        let cost = Cost { flops: 0.0, bytes: device_bytes(x) + device_bytes(&staged) };
+        let draft = kernel.finish(octets.div_ceil(each * threads as usize), cost);
+        self.launch(&helper(Op::Map, Vec::new(), &staged, node), draft)?;
+        Ok((staged, factor))
+    }
+}
