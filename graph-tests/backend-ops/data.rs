@@ -54,6 +54,8 @@ impl Rng {
     }
 }
 
+const PERIOD: usize = 1_000_003;
+
 type Element = dyn Fn(usize, &mut Rng) -> f64 + Send + Sync;
 
 /// A recipe for a tensor's contents.
@@ -128,6 +130,13 @@ impl Fill {
                 while bytes.len() < info.bytes() {
                     bytes.extend_from_slice(&blocks[rng.below(blocks.len())]);
                 }
+                Ok(bytes)
+            }
+            // Large tensors repeat a prime number of values, which is quicker than drawing all.
+            Self::Typical if indices.len() > 4 * PERIOD => {
+                let period = self.bytes(&TensorInfo::new("", dtype, [PERIOD]), rng)?;
+                let mut bytes = period.repeat(indices.len().div_ceil(PERIOD));
+                bytes.truncate(info.bytes());
                 Ok(bytes)
             }
             Self::Blocks(edit) => {

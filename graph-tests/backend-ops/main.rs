@@ -35,7 +35,13 @@ enum Mode {
         options: test::Options,
     },
     /// Times cases of the sizes found in models
-    Perf(Common),
+    Perf {
+        #[command(flatten)]
+        common: Common,
+        /// Also times up to this many tile and workgroup choices for each kernel
+        #[arg(long, value_name = "N", conflicts_with = "json")]
+        variants: Option<usize>,
+    },
     /// Counts, for each op, the cases that the device can compile
     Support(Common),
 }
@@ -126,7 +132,7 @@ fn print(line: impl std::fmt::Display) -> Outcome {
 fn main() -> ExitCode {
     let outcome = match Mode::parse() {
         Mode::Test { common, options } => test::run(&common, &options),
-        Mode::Perf(common) => perf::run(&common),
+        Mode::Perf { common, variants } => perf::run(&common, variants),
         Mode::Support(common) => support::run(&common),
     };
     outcome

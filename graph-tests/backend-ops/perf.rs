@@ -26,7 +26,7 @@ struct Timing {
     kernels: Vec<String>,
 }
 
-pub fn run(common: &Common) -> Outcome {
+pub fn run(common: &Common, variants: Option<usize>) -> Outcome {
     let (device, cases) = (common.open_device()?, common.select(&[Set::Perf]));
     let width =
         cases.iter().map(|case| case.name.len()).max().ok_or("no case is timed for that")?;
@@ -55,11 +55,27 @@ pub fn run(common: &Common) -> Outcome {
                 failed += 1;
             }
         }
+        variants.map_or(Ok(()), |count| list_variants(case, &device, count))?;
     }
     if common.json {
         print(serde_json::to_string(&timings)?)?;
     }
     if failed == 0 { Ok(()) } else { Err(format!("{failed} cases could not run").into()) }
+}
+
+fn list_variants(case: &Case, device: &Device, count: usize) -> Outcome {
+    let data = case.scene().data()?;
+    let contests = device.tune(count, |device| {
+        let mut program = data.compile(&case.scene().graph, device)?;
+        data.compute(&mut program).map(|()| program)
+    })?;
+    for contest in contests {
+        print(format_args!("  {}", contest.problem))?;
+        for (variant, time) in &contest.times {
+            print(format_args!("    {:9.1} µs  {variant}", time.as_secs_f64() * 1e6))?;
+        }
+    }
+    Ok(())
 }
 
 /// The median run, or for a chain the best.

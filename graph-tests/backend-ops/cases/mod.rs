@@ -15,8 +15,8 @@ mod moe;
 mod perf;
 mod random;
 mod rows;
-mod spectral;
 mod sort;
+mod spectral;
 mod view;
 
 use vkgraph::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};

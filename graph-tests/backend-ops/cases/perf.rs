@@ -93,11 +93,22 @@ fn attention(suite: &mut Suite) {
 }
 
 fn memory_bound(suite: &mut Suite) {
-    for tokens in [1, 8192] {
+    // The larger size is 256 MiB.
+    for tokens in [1, 16_384] {
         let (shape, name) = ([tokens, 4096], format!("{tokens}x4096"));
         suite.case("add", &name, move |s| s.output(s.floats(shape) + s.floats(shape)));
         suite.case("swiglu", &name, move |s| s.output(s.floats(shape).silu() * s.floats(shape)));
         suite.case("cpy", format!("{name} to f16"), move |s| s.output(s.floats(shape).cast(F16)));
+        suite.case("cont", &name, move |s| s.output(s.floats(shape).contiguous()));
+        suite.case("concat", &name, move |s| {
+            s.output(s.graph.concat(&[s.floats([tokens, 1024]), s.floats([tokens, 3072])], 1));
+        });
+        suite.case("permute", format!("{name} heads first"), move |s| {
+            s.output(s.floats([tokens, 32, 128]).transpose(0, 1));
+        });
+        suite.case("gelu", &name, move |s| s.output(s.floats(shape).gelu()));
+        suite.case("sum_cols", &name, move |s| s.output(s.floats(shape).sum(0)));
+        suite.case("cumsum", &name, move |s| s.output(s.floats(shape).cumsum(-1)));
         suite.case("transpose", &name, move |s| s.output(s.floats(shape).transpose(0, 1)));
         suite.case("sum_rows", &name, move |s| s.output(s.floats(shape).sum(-1)));
         suite.case("soft_max", &name, move |s| s.output(s.floats(shape).softmax()));
