@@ -1,0 +1,85 @@
+//! From a WAV file to Whisper's log-mel features.
+
+use std::f64::consts::PI;
+use std::path::Path;
+
+use hound::{SampleFormat, WavReader};
+use vkgraph::{DType, Device, Graph, Stft};
+
+use crate::common::Outcome;
+
+pub const RATE: usize = 16_000;
+pub const HOP: usize = 160;
+const FRAME_LEN: usize = 400;
+const BINS: usize = FRAME_LEN / 2 + 1;
+
+/// The mean of the channels, at [`RATE`].
+pub fn read(path: &Path) -> Outcome<Vec<f32>> {
+    let mut reader = WavReader::open(path)?;
+    let spec = reader.spec();
+    if !(1000..=1_000_000).contains(&spec.sample_rate) {
+        return Err(format!("{} Hz is no rate for speech", spec.sample_rate).into());
+    }
+    let full_scale = 2.0_f32.powi(i32::from(spec.bits_per_sample) - 1);
+    let samples: Result<Vec<f32>, _> = match spec.sample_format {
+        SampleFormat::Float => reader.samples().collect(),
+        SampleFormat::Int => reader.samples::<i32>().map(|x| Ok(x? as f32 / full_scale)).collect(),
+    };
+    let mean = |frame: &[f32]| frame.iter().sum::<f32>() / frame.len() as f32;
+    let mono: Vec<f32> = samples?.chunks(spec.channels.into()).map(mean).collect();
+    Ok(if spec.sample_rate as usize == RATE { mono } else { resample(&mono, spec.sample_rate) })
+}
+
+/// With a sinc in a Hann window.
+fn resample(samples: &[f32], rate: u32) -> Vec<f32> {
+    const ZEROS: f64 = 16.0;
+    let step = f64::from(rate) / RATE as f64;
+    let cutoff = 0.97 / step.max(1.0);
+    let at = |center: f64| {
+        let [start, end] = [-ZEROS, ZEROS].map(|zeros| (center + zeros / cutoff).ceil() as usize);
+        let term = |tap: usize| {
+            let angle = PI * (tap as f64 - center) * cutoff;
+            let sinc = if angle == 0.0 { 1.0 } else { angle.sin() / angle };
+            f64::from(samples[tap]) * cutoff * sinc * (0.5 + 0.5 * (angle / ZEROS).cos())
+        };
+        (start..end.min(samples.len())).map(term).sum::<f64>() as f32
+    };
+    (0..(samples.len() as f64 / step) as usize).map(|i| at(i as f64 * step)).collect()
+}
+
+/// `(bands, BINS)`: triangles of equal area on Slaney's mel scale.
+fn mel_filters(bands: usize) -> Vec<f32> {
+    let log_step = 6.4_f64.ln() / 27.0;
+    let hertz = |mel: f64| match mel {
+        ..15.0 => mel * 200.0 / 3.0,
+        _ => 1000.0 * ((mel - 15.0) * log_step).exp(),
+    };
+    let highest = 15.0 + 8.0_f64.ln() / log_step;
+    let weight = |index: usize| {
+        let corner = |i: usize| hertz(highest * (index / BINS + i) as f64 / (bands + 1) as f64);
+        let (low, peak, high) = (corner(0), corner(1), corner(2));
+        let frequency = (index % BINS * RATE / FRAME_LEN) as f64;
+        let height = ((frequency - low) / (peak - low)).min((high - frequency) / (high - peak));
+        (height.max(0.0) * 2.0 / (high - low)) as f32
+    };
+    (0..bands * BINS).map(weight).collect()
+}
+
+/// `(samples / HOP, bands)`, computed on the device.
+pub fn log_mel(device: &Device, samples: &[f32], bands: usize) -> vkgraph::Result<Vec<f32>> {
+    let g = Graph::new();
+    let hann = 0.5 - 0.5 * (g.arange(FRAME_LEN) * (2.0 * PI / FRAME_LEN as f64) as f32).cos();
+    let signal = g.input("samples", DType::F32, [samples.len()]);
+    let frames = samples.len() / HOP;
+    let spectrum = signal.stft(hann, &Stft::new(FRAME_LEN, HOP)).slice(0, ..frames);
+    let [real, imaginary] = spectrum.chunk(-1);
+    let power = (real * real + imaginary * imaginary).reshape([frames, BINS]);
+    let mel = power.linear(g.constant(&mel_filters(bands), [bands, BINS]));
+    let decades = mel.maximum(1e-10).log() * std::f32::consts::LOG10_E;
+    g.output("features", (decades.maximum(decades.max(1).max(0) - 8.0) + 4.0) / 4.0);
+
+    let mut program = device.compile(&g, &device.load_slices([])?)?;
+    program.set("samples", samples)?;
+    program.compute()?;
+    program.get("features")
+}
