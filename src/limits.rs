@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 pub struct Limits {
     /// The most that one descriptor can cover. Larger operands are split.
     pub max_binding_bytes: u64,
-    /// The most that one buffer can hold.
+    /// The most that one buffer can hold. Larger tensors are spread over several.
     pub max_buffer_bytes: u64,
     /// Storage buffers in one dispatch.
     pub max_bindings: u32,
@@ -71,9 +71,9 @@ impl Default for Limits {
 impl Limits {
     /// Lowers the limits by a comma-separated list; a number above the present one has no effect.
     ///
-    /// The items are `max_binding_bytes=N`, `max_bindings=N`, `max_workgroups=N`,
-    /// `max_workgroup_size=N`, `max_shared_bytes=N`, `memory_bytes=N`, `no_subgroups`, `no_f16`,
-    /// `no_int_dot`, `no_coopmat` and `no_matrix_layout`.
+    /// The items are `max_binding_bytes=N`, `max_buffer_bytes=N`, `max_bindings=N`,
+    /// `max_workgroups=N`, `max_workgroup_size=N`, `max_shared_bytes=N`, `memory_bytes=N`,
+    /// `no_subgroups`, `no_f16`, `no_int_dot`, `no_coopmat` and `no_matrix_layout`.
     pub fn lowered(&self, list: &str) -> Result<Self> {
         let mut limits = self.clone();
         for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
@@ -100,6 +100,7 @@ impl Limits {
         let least = Self::default();
         match item.split_once('=') {
             Some(("max_binding_bytes", n)) => cap(&mut self.max_binding_bytes, n, 1024)?,
+            Some(("max_buffer_bytes", n)) => cap(&mut self.max_buffer_bytes, n, 1024)?,
             Some(("max_bindings", n)) => cap(&mut self.max_bindings, n, least.max_bindings)?,
             Some(("max_workgroups", n)) => cap(&mut self.max_workgroups, n, 1)?,
             Some(("max_workgroup_size", n)) => {
@@ -115,9 +116,10 @@ impl Limits {
             None if item == "no_matrix_layout" => self.known_matrix_layout = false,
             None if item == "no_coopmat" => self.coopmat = None,
             _ => {
-                return Err("expected max_binding_bytes=N, max_bindings=N, max_workgroups=N, \
-                            max_workgroup_size=N, max_shared_bytes=N, memory_bytes=N, \
-                            no_subgroups, no_f16, no_int_dot, no_coopmat or no_matrix_layout"
+                return Err("expected max_binding_bytes=N, max_buffer_bytes=N, max_bindings=N, \
+                            max_workgroups=N, max_workgroup_size=N, max_shared_bytes=N, \
+                            memory_bytes=N, no_subgroups, no_f16, no_int_dot, no_coopmat or \
+                            no_matrix_layout"
                     .to_owned());
             }
         }
@@ -129,6 +131,7 @@ impl Limits {
         let least = Self::default();
         let power_in = |n: u32, low, high| n.is_power_of_two() && (low..=high).contains(&n);
         let is_sound = self.max_binding_bytes >= 1024
+            && self.max_buffer_bytes >= 256
             && self.max_bindings >= least.max_bindings
             && self.max_workgroups >= 1
             && self.max_workgroup_size >= least.max_workgroup_size

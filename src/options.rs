@@ -17,8 +17,8 @@ pub struct Options {
     pub precision: Precision,
     /// The most dispatches in one submission.
     pub max_segment_dispatches: usize,
-    /// The longest that one submission is estimated to take. Drivers reset a GPU that stays in
-    /// one for about two seconds.
+    /// The longest that one submission may take, by estimate and then by measurement. Drivers
+    /// reset a GPU that stays in one for about two seconds.
     pub max_segment_ms: f64,
     /// For testing kernels: gives each tensor its own memory, poisoned before the run and fenced
     /// by guard bytes. A run that changes a guard fails.

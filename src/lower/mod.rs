@@ -3,6 +3,7 @@
 //! Memory is still virtual here. A launch names byte ranges of values, and `plan` places those.
 
 mod attention;
+mod banks;
 mod conv;
 mod elementwise;
 mod epilogue;
@@ -21,6 +22,7 @@ mod variant;
 use std::collections::HashMap;
 use std::ops::Range;
 
+pub(crate) use banks::{Bank, banks};
 use kernel::Source;
 pub(crate) use variant::Tunable;
 
@@ -159,7 +161,7 @@ impl Lowerer<'_> {
         if let Op::Concat { axis } = node.op {
             return self.concat(node, axis);
         }
-        if let Some((role, _)) = node.inputs.iter().find(|(_, x)| !operand::fits(x, self.limits)) {
+        if let Some((role, _)) = node.inputs.iter().find(|(_, x)| self.must_split(x)) {
             return self.split(node, *role);
         }
         let Some(recording) = self.repeat_or_record("whole", node, []) else { return Ok(()) };

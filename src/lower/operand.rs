@@ -12,21 +12,20 @@
 
 use std::ops::Range;
 
-use super::Access;
 use super::kernel::{Kernel, splice, wgsl};
-use crate::dtype::{DType, planar};
+use super::{Access, banks};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::ir::Operand;
 use crate::graph::layout::{Layout, Run};
 use crate::limits::Limits;
 
 /// Kernels index with 32 bits, and need headroom for rounding up.
-const MAX_ELEMENTS: usize = 1 << 31;
+const MAX_ELEMENTS: u64 = 1 << 31;
 
 /// The elements, and the bytes, of the smallest piece of an operand that has an address.
 pub(super) fn unit(operand: &Operand) -> (usize, usize) {
-    let len = if operand.dtype.is_quantized() { operand.shape().row_len() } else { 1 };
-    (len, planar::row_bytes(operand.dtype, len))
+    banks::unit(operand.dtype, operand.shape())
 }
 
 /// The size of the elements that an operand shows.
@@ -43,11 +42,21 @@ fn byte_range(operand: &Operand, limits: &Limits) -> Range<u64> {
     start - start % u64::from(limits.binding_alignment)..end.next_multiple_of(16)
 }
 
-/// Whether one descriptor covers the operand, and 32 bits index it.
-pub(super) fn fits(operand: &Operand, limits: &Limits) -> bool {
+/// How many pieces it takes at least, for one descriptor to cover each and 32 bits to index it.
+pub(super) fn least_pieces(operand: &Operand, limits: &Limits) -> u64 {
     let Range { start, end } = byte_range(operand, limits);
-    end - start <= limits.max_binding_bytes
-        && operand.shape().elements().max(operand.layout.span().len()) < MAX_ELEMENTS
+    let elements = operand.shape().elements().max(operand.layout.span().len());
+    (end - start).div_ceil(limits.max_binding_bytes).max(elements as u64 / MAX_ELEMENTS + 1)
+}
+
+pub(super) fn has_too_many_elements(operand: &Operand) -> bool {
+    operand.shape().elements() as u64 >= MAX_ELEMENTS
+}
+
+/// Whether the operand can be bound in one piece, whichever tensor it is a view of.
+pub(super) fn fits(operand: &Operand, limits: &Limits) -> bool {
+    least_pieces(operand, limits) == 1
+        && byte_range(operand, limits).end <= banks::least_bank_bytes(limits)
 }
 
 /// Whether each `count` consecutive elements are neighbours in memory, from a multiple of `count`.

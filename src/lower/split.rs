@@ -1,16 +1,19 @@
-//! Splits a node whose operand is larger than one binding.
+//! Splits a node whose operand is larger than one binding, or lies in more than one bank.
 //!
 //! The node is halved along the axis that shrinks that operand most, and the halves are lowered
 //! like any node, so they are halved again as needed. Fusion leaves such nodes alone.
 
 use std::ops::Range;
 
-use super::Lowerer;
+use super::{Lowerer, banks, operand};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::{Expr, Step, StepId};
 use crate::graph::func::Func;
-use crate::graph::ir::{Node, Op, Operand, Role};
+use crate::graph::ir::{Node, Op, Operand, Role, ValueType};
+
+/// Each piece is a dispatch, and may be a pipeline. Planning many more would look like a hang.
+const MAX_PIECES: u64 = 1 << 16;
 
 /// One way to halve a node: an axis of some of its operands.
 struct Cut {
@@ -143,28 +146,57 @@ fn expression<const ARGS: usize>(build: impl FnOnce(&mut Expr, [StepId; ARGS]) -
 }
 
 impl Lowerer<'_> {
+    pub(super) fn must_split(&self, operand: &Operand) -> bool {
+        operand::least_pieces(operand, self.limits) > 1 || self.border_in(operand).is_some()
+    }
+
+    /// If the operand crosses into another bank, how many elements after its start that begins.
+    fn border_in(&self, operand: &Operand) -> Option<usize> {
+        let ValueType { dtype, shape } = match operand.value.node.checked_sub(self.ir.nodes.len()) {
+            Some(scratch) => &self.lowered.scratch[scratch].of,
+            None => self.ir.value_type(operand.value),
+        };
+        let len = banks::bank_len(*dtype, shape, self.limits)?;
+        let span = operand.layout.span();
+        Some(len - span.start % len).filter(|&distance| distance < span.len())
+    }
+
     pub(super) fn split(&mut self, node: &Node, role: Role) -> Result<()> {
-        let operand = &node[role];
+        let (operand, limits) = (&node[role], self.limits);
+        let refusal = |reason: &str| {
+            let (op, operand) = (node.op.name(), operand.describe());
+            Error::Unsupported(format!("{op} at {}: {operand} {reason}", node.location))
+        };
+        let (binding, pieces) = (limits.max_binding_bytes, operand::least_pieces(operand, limits));
+        // A sparse view, such as a column, has fewer pieces than its span suggests.
+        if pieces.min(operand.shape().elements() as u64) > MAX_PIECES {
+            return Err(refusal(&format!("takes over {MAX_PIECES} bindings of {binding} bytes")));
+        }
         let gain = |cut: &Cut| {
             let &(_, axis) = cut.axes.iter().find(|(has, _)| *has == role)?;
             let extent = operand.shape()[axis];
-            Some(((extent - 1) * operand.layout.strides[axis], extent))
+            Some(((extent - 1) * operand.layout.strides[axis], extent, axis))
         };
-        let best = cuts(node).into_iter().filter_map(|cut| Some((gain(&cut)?, cut)));
-        let Some((_, cut)) = best.max_by_key(|(gain, _)| *gain) else {
-            return Err(Error::Unsupported(format!(
-                "{} at {}: a piece of {} cannot be split further, and does not fit in \
-                 a binding of {} bytes",
-                node.op.name(),
-                node.location,
-                operand.describe(),
-                self.limits.max_binding_bytes
-            )));
+        // Cutting along a broadcast axis shrinks nothing but the count of elements.
+        let helps = |gain: &(usize, _, _)| gain.0 > 0 || operand::has_too_many_elements(operand);
+        let best = cuts(node).into_iter().filter_map(|cut| Some((gain(&cut).filter(helps)?, cut)));
+        let Some(((.., axis), cut)) = best.max_by_key(|((span, extent, _), _)| (*span, *extent))
+        else {
+            let problem = match pieces {
+                1 => format!("lies across two buffers of {} bytes", limits.max_buffer_bytes),
+                _ => format!("does not fit in a binding of {binding} bytes"),
+            };
+            return Err(refusal(&format!("cannot be split further, and {problem}")));
         };
 
         let extent = cut.extent(node);
-        // Multiples of 8 keep the halves aligned for wide loads.
-        let middle = if extent > 16 { (extent / 2).next_multiple_of(8) } else { extent / 2 };
+        let stride = operand.layout.strides[axis] * (operand.shape()[axis] / extent);
+        let middle = match self.border_in(operand) {
+            Some(distance) => (distance / stride.max(1)).clamp(1, extent - 1),
+            // Multiples of 8 keep the halves aligned for wide loads.
+            None if extent > 16 => (extent / 2).next_multiple_of(8),
+            None => extent / 2,
+        };
         let mut halves = [cut.piece(node, 0..middle), cut.piece(node, middle..extent)];
         if let Some((role, positions)) =
             cut.positions.and_then(|role| Some((role, node.input(role)?)))

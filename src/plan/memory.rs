@@ -5,19 +5,19 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use super::arena::{Address, Allocator};
-use super::{Buffer, BufferKind, Guard, Place, Plan, Port};
-use crate::dtype::{TensorInfo, planar};
+use super::{Buffer, BufferKind, Guard, Place, Plan, Port, PortBank};
+use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::ir::{Ir, Op, Value, ValueType};
 use crate::limits::Limits;
-use crate::lower::{Launch, Scratch};
+use crate::lower::{Access, Bank, Launch, Scratch, banks};
 use crate::options::Options;
 
 /// The strictest descriptor alignment that Vulkan allows a device.
 const ALIGNMENT: u64 = 256;
 const GUARD_BYTES: u64 = 256;
 
-/// A piece of memory that is placed as a whole. All versions of a state tensor are one.
+/// A bank of a tensor, which is placed as a whole. All versions of a state tensor are one.
 pub(super) type TensorId = usize;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,15 +35,16 @@ enum Home {
 
 /// The graph's values and the scratch values of lowering.
 pub(super) struct Tensors {
-    tensors: Vec<(TensorInfo, Home)>,
-    /// The tensor of each node's output 0. Its other outputs follow.
-    first_of_node: Vec<TensorId>,
+    tensors: Vec<(Bank, Home)>,
+    /// Each value's banks.
+    values: Vec<Range<TensorId>>,
+    /// The position in `values` of each node's output 0. Its other outputs follow.
+    first_of_node: Vec<usize>,
 }
 
 impl Tensors {
-    pub fn new(ir: &Ir, scratch: &[Scratch]) -> Self {
-        let mut all = Self { tensors: Vec::new(), first_of_node: Vec::new() };
-        let info = |name: &str, of: &ValueType| TensorInfo::new(name, of.dtype, &of.shape);
+    pub fn new(ir: &Ir, scratch: &[Scratch], limits: &Limits) -> Self {
+        let mut all = Self { tensors: Vec::new(), values: Vec::new(), first_of_node: Vec::new() };
         for (id, (node, storage)) in ir.nodes.iter().zip(ir.storage()).enumerate() {
             let (name, home) = match &node.op {
                 Op::Input(name) => (&**name, Home::Inputs),
@@ -54,26 +55,34 @@ impl Tensors {
                 _ => ("", Home::Arena),
             };
             all.first_of_node.push(if storage == id {
-                all.tensors.len()
+                all.values.len()
             } else {
                 all.first_of_node[storage]
             });
-            all.tensors.extend(node.outputs.iter().map(|of| (info(name, of), home)));
+            node.outputs.iter().for_each(|of| all.add(name, of, home, limits));
         }
         for Scratch { of, is_counter } in scratch {
-            all.first_of_node.push(all.tensors.len());
-            all.tensors
-                .push((info("", of), if *is_counter { Home::Counters } else { Home::Arena }));
+            all.first_of_node.push(all.values.len());
+            all.add("", of, if *is_counter { Home::Counters } else { Home::Arena }, limits);
         }
         for (_, value) in &ir.outputs {
-            let id = all.of(*value);
-            all.tensors[id].1 = Home::Outputs;
+            all.banks_of(*value).for_each(|id| all.tensors[id].1 = Home::Outputs);
         }
         all
     }
 
-    pub fn of(&self, value: Value) -> TensorId {
-        self.first_of_node[value.node] + usize::from(value.output)
+    fn add(&mut self, name: &str, of: &ValueType, home: Home, limits: &Limits) {
+        let (first, info) = (self.tensors.len(), TensorInfo::new(name, of.dtype, &of.shape));
+        self.tensors.extend(banks(&info, limits).into_iter().map(|bank| (bank, home)));
+        self.values.push(first..self.tensors.len());
+    }
+
+    fn banks_of(&self, value: Value) -> Range<TensorId> {
+        self.values[self.first_of_node[value.node] + usize::from(value.output)].clone()
+    }
+
+    fn bank(&self, id: TensorId) -> &Bank {
+        &self.tensors[id].0
     }
 
     pub fn count(&self) -> usize {
@@ -89,10 +98,13 @@ impl Tensors {
         &'a self,
         launch: &'a Launch,
     ) -> impl Iterator<Item = (TensorId, Range<u64>, bool)> + 'a {
-        launch
-            .accesses
-            .iter()
-            .map(|access| (self.of(access.value), access.bytes.clone(), access.writes))
+        launch.accesses.iter().map(|Access { value, bytes, writes }| {
+            let banks = self.banks_of(*value);
+            let later = &self.tensors[banks.start + 1..banks.end];
+            let id = banks.start + later.partition_point(|(bank, _)| bank.start <= bytes.start);
+            let start = self.bank(id).start;
+            (id, bytes.start - start..bytes.end - start, *writes)
+        })
     }
 
     /// Those accesses that can conflict with others: to tensors that a run may write.
@@ -146,20 +158,22 @@ impl Placer<'_> {
             (Home::Counters, BufferKind::Counters),
         ];
         for (home, kind) in kinds {
-            let is_needed = |&id: &TensorId| lifetimes[id].is_some() || home == Home::Inputs;
+            let is_port = matches!(home, Home::Inputs | Home::Outputs);
+            let is_needed = |&id: &TensorId| lifetimes[id].is_some() || is_port;
             let members: Vec<TensorId> = self.members(home).filter(is_needed).collect();
-            let mut allocator =
-                Allocator::new(self.limits.max_buffer_bytes / ALIGNMENT * ALIGNMENT);
             let is_guarded = self.options.guards && matches!(home, Home::Arena | Home::Outputs);
             let reuse = (home == Home::Arena && !is_guarded).then_some(&lifetimes[..]);
             let fence = if is_guarded { GUARD_BYTES } else { 0 };
+            // A device's limit leaves room for the guards of a full bank.
+            let capacity = self.limits.max_buffer_bytes / ALIGNMENT * ALIGNMENT;
+            let mut allocator = Allocator::new(capacity.saturating_add(2 * fence));
             for (id, (buffer, start)) in self.allocate(&members, reuse, fence, &mut allocator)? {
                 let buffer = plan.buffers.len() + buffer;
                 places.0[id] = Some((Place::Buffer(buffer), start + fence));
                 if let Some(lifetime) = lifetimes[id].filter(|_| is_guarded) {
                     let end = start
                         + fence
-                        + (self.tensors.tensors[id].0.bytes() as u64).next_multiple_of(4);
+                        + (self.tensors.bank(id).gguf.len() as u64).next_multiple_of(4);
                     let owner = &self.launches[lifetime.launch].label;
                     let guard = |bytes| Guard { buffer, bytes, owner: owner.clone() };
                     plan.guards.extend([guard(start..start + fence), guard(end..end + fence)]);
@@ -172,26 +186,29 @@ impl Placer<'_> {
 
         for id in self.members(Home::Weight).filter(|&id| lifetimes[id].is_some()) {
             places.0[id] = Some((Place::Weight(plan.weights.len()), 0));
-            plan.weights.push(self.tensors.tensors[id].0.clone());
+            plan.weights.push(self.tensors.bank(id).clone());
         }
         for id in self.members(Home::State) {
             places.0[id] = Some((Place::State(plan.state.len()), 0));
-            plan.state.push(self.tensors.tensors[id].0.clone());
+            plan.state.push(self.tensors.bank(id).clone());
         }
-        let port = |id: TensorId, info: TensorInfo| match places.of(id) {
-            (Place::Buffer(buffer), offset) => Port { info, buffer, offset },
+        let port_bank = |id: TensorId| match places.of(id) {
+            (Place::Buffer(buffer), offset) => {
+                PortBank { bank: self.tensors.bank(id).clone(), buffer, offset }
+            }
             _ => unreachable!("inputs and outputs lie in the program's own buffers"),
         };
-        plan.inputs = self
-            .members(Home::Inputs)
-            .map(|id| port(id, self.tensors.tensors[id].0.clone()))
-            .collect();
-        plan.outputs = ir
-            .outputs
-            .iter()
-            .zip(outputs)
-            .map(|((_, value), info)| port(self.tensors.of(*value), info))
-            .collect();
+        let port = |value: Value, info| Port {
+            info,
+            banks: self.tensors.banks_of(value).map(port_bank).collect(),
+        };
+        for (id, node) in ir.nodes.iter().enumerate() {
+            if let Op::Input(name) = &node.op {
+                plan.inputs.push(port(Value::first(id), node.info(name)));
+            }
+        }
+        let outputs = ir.outputs.iter().zip(outputs);
+        plan.outputs = outputs.map(|((_, value), info)| port(*value, info)).collect();
         self.fill_constants(ir, &places, plan);
         Ok(places)
     }
@@ -222,8 +239,7 @@ impl Placer<'_> {
         fence: u64,
         allocator: &mut Allocator,
     ) -> Result<Vec<(TensorId, Address)>> {
-        let info = |id: TensorId| &self.tensors.tensors[id].0;
-        let size = |id| planar::tensor_bytes(info(id)).next_multiple_of(ALIGNMENT) + 2 * fence;
+        let size = |id| self.tensors.bank(id).bytes().next_multiple_of(ALIGNMENT) + 2 * fence;
         let waves = |id: TensorId| {
             lifetimes
                 .and_then(|all| all[id])
@@ -243,9 +259,11 @@ impl Placer<'_> {
                 alive.pop();
             }
             let address = allocator.allocate(size(id)).ok_or_else(|| {
-                let TensorInfo { dtype, shape, .. } = info(id);
+                let TensorInfo { dtype, shape, .. } = &self.tensors.bank(id).info;
                 let most = self.limits.max_buffer_bytes;
-                Error::Unsupported(format!("a tensor {dtype} {shape} is larger than the {most} bytes that a buffer can hold on this device"))
+                Error::Unsupported(format!(
+                    "a tensor {dtype} {shape} cannot be divided among buffers of {most} bytes"
+                ))
             })?;
             alive.push(Reverse((last, address, size(id))));
             placed.push((id, address));
@@ -254,15 +272,17 @@ impl Placer<'_> {
     }
 
     fn fill_constants(&self, ir: &Ir, places: &Places, plan: &mut Plan) {
-        for (id, node) in ir.nodes.iter().enumerate() {
-            if let Op::Constant(data) = &node.op
-                && let Some((Place::Buffer(buffer), offset)) =
-                    places.0[self.tensors.of(Value::first(id))]
-                && let Buffer { kind: BufferKind::Constants(contents), bytes } =
-                    &mut plan.buffers[buffer]
-            {
-                contents.resize(*bytes as usize, 0);
-                contents[offset as usize..][..data.len()].copy_from_slice(data);
+        for (node, op) in ir.nodes.iter().map(|node| &node.op).enumerate() {
+            let Op::Constant(data) = op else { continue };
+            for id in self.tensors.banks_of(Value::first(node)) {
+                if let Some((Place::Buffer(buffer), offset)) = places.0[id]
+                    && let Buffer { kind: BufferKind::Constants(contents), bytes } =
+                        &mut plan.buffers[buffer]
+                {
+                    let data = &data[self.tensors.bank(id).gguf.clone()];
+                    contents.resize(*bytes as usize, 0);
+                    contents[offset as usize..][..data.len()].copy_from_slice(data);
+                }
             }
         }
     }

@@ -3,6 +3,7 @@
 mod arena;
 mod memory;
 mod order;
+mod pace;
 mod ranges;
 mod report;
 mod segments;
@@ -13,13 +14,15 @@ mod verify;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub(crate) use pace::{Pace, Piece, Stint};
+
 use crate::dtype::TensorInfo;
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::graph::ir::{Value, ValueType};
 use crate::limits::Limits;
-pub(crate) use crate::lower::Cost;
 use crate::lower::{self, Lowered, Tunable};
+pub(crate) use crate::lower::{Bank, Cost, banks};
 use crate::options::Options;
 use crate::passes;
 use crate::shader::{Module, Pipeline};
@@ -35,15 +38,17 @@ pub struct Plan {
     pub(crate) pipelines: Vec<Pipeline>,
     pub(crate) dispatches: Vec<Dispatch>,
     pub(crate) segments: Vec<Segment>,
+    /// What no segment is estimated to outlast, unless it is a single workgroup.
+    pub(crate) max_segment_ms: f64,
     /// The memory that the program brings itself.
     pub(crate) buffers: Vec<Buffer>,
     /// Every input that the graph declares, used or not.
     pub(crate) inputs: Vec<Port>,
     pub(crate) outputs: Vec<Port>,
     /// The weights that are read.
-    pub(crate) weights: Vec<TensorInfo>,
+    pub(crate) weights: Vec<Bank>,
     /// Every state tensor that the graph declares.
-    pub(crate) state: Vec<TensorInfo>,
+    pub(crate) state: Vec<Bank>,
     pub(crate) guards: Vec<Guard>,
 }
 
@@ -69,10 +74,17 @@ pub(crate) enum BufferKind {
     Counters,
 }
 
-/// Where an input or output lies, in the layout of `dtype::planar`.
+/// An input or an output.
 #[derive(Clone, Debug)]
 pub(crate) struct Port {
     pub info: TensorInfo,
+    pub banks: Vec<PortBank>,
+}
+
+/// Where a bank of a port lies, in the layout of `dtype::planar`.
+#[derive(Clone, Debug)]
+pub(crate) struct PortBank {
+    pub bank: Bank,
     pub buffer: usize,
     pub offset: u64,
 }
@@ -147,11 +159,13 @@ impl Plan {
         };
         let Lowered { launches, modules, pipelines, scratch } = lower::lower(&ir, limits, options)?;
 
-        let tensors = memory::Tensors::new(&ir, &scratch);
+        let tensors = memory::Tensors::new(&ir, &scratch, limits);
         let waves = order::waves(&launches, &tensors);
         let mut order: Vec<usize> = (0..launches.len()).collect();
         order.sort_by_key(|&launch| waves[launch]);
-        let mut plan = Self { nodes, fusions, modules, pipelines, ..Self::default() };
+        let max_segment_ms = options.max_segment_ms;
+        let mut plan =
+            Self { nodes, fusions, modules, pipelines, max_segment_ms, ..Self::default() };
         let placer = memory::Placer {
             tensors: &tensors,
             launches: &launches,
@@ -192,7 +206,7 @@ impl Plan {
         within + self.segments.len().saturating_sub(1)
     }
 
-    /// The number of submissions.
+    /// The number of submissions. A first run, or a device that proves slow, takes more.
     pub fn segments(&self) -> usize {
         self.segments.len()
     }

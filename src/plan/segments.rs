@@ -38,7 +38,7 @@ pub(super) fn dispatches<'a>(
 }
 
 /// A grid of at least `count` workgroups, with few to spare.
-fn grid(count: u32, max_extent: u32) -> [u32; 3] {
+pub(super) fn grid(count: u32, max_extent: u32) -> [u32; 3] {
     let z = count.div_ceil(max_extent).div_ceil(max_extent);
     let y = count.div_ceil(z).div_ceil(max_extent);
     [count.div_ceil(y * z), y, z]

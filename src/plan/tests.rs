@@ -40,8 +40,8 @@ fn input<'g>(g: &'g Graph, name: &str, shape: impl Into<Shape>) -> Tensor<'g> {
 fn listing(plan: &Plan) -> String {
     let memory = |Binding { place, bytes, .. }: &Binding| match *place {
         Place::Buffer(index) => format!("{:?}[{bytes:?}]", plan.buffers[index].kind).to_lowercase(),
-        Place::Weight(index) => format!("{}[{bytes:?}]", plan.weights[index].name),
-        Place::State(index) => format!("{}[{bytes:?}]", plan.state[index].name),
+        Place::Weight(index) => format!("{}[{bytes:?}]", plan.weights[index].info.name),
+        Place::State(index) => format!("{}[{bytes:?}]", plan.state[index].info.name),
     };
     let mut text = String::new();
     for segment in &plan.segments {
@@ -209,8 +209,12 @@ fn weights_beyond_4_gib_are_read_whole_in_pieces() {
     for (info, read) in uses {
         let plan = plan(|g| g.output("y", read(g, g.weight(info))));
         let bindings = plan.dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
-        let pieces = bindings.filter(|binding| binding.place == Place::Weight(0));
-        let mut pieces: Vec<_> = pieces.map(|binding| binding.bytes.clone()).collect();
+        let pieces = bindings.filter_map(|Binding { place, bytes, .. }| {
+            let Place::Weight(bank) = *place else { return None };
+            Some(plan.weights[bank].start + bytes.start..plan.weights[bank].start + bytes.end)
+        });
+        let mut pieces: Vec<_> = pieces.collect();
+        assert!(plan.weights.iter().all(|bank| bank.bytes() <= 1024 * MIB));
         pieces.sort_by_key(|bytes| bytes.start);
         let covered = pieces.iter().fold(0, |covered, bytes| {
             assert!(bytes.start <= covered && bytes.end - bytes.start <= 128 * MIB, "{bytes:?}");
@@ -221,16 +225,40 @@ fn weights_beyond_4_gib_are_read_whole_in_pieces() {
 }
 
 #[test]
-fn the_arena_spreads_over_buffers_but_a_tensor_cannot() {
+fn the_arena_spreads_over_buffers_and_so_does_a_tensor() {
     let limits = Limits { max_buffer_bytes: 512, ..Limits::default() };
     let plan = plan_with(&limits, &unfused(), diamond);
     let arenas = plan.buffers.iter().filter(|buffer| buffer.kind == BufferKind::Arena);
     assert_eq!(arenas.map(|buffer| buffer.bytes).collect::<Vec<_>>(), [512, 512]);
 
-    let graph = Graph::new();
-    graph.output("y", graph.full([129], 1.0));
-    let error = Plan::new(&graph, &limits, &unfused()).unwrap_err().to_string();
-    assert!(error.contains("F32 (129) is larger than the 512 bytes"), "{error}");
+    let plan = plan_with(&limits, &unfused(), |g| g.output("y", g.full([129], 1.0)));
+    assert_eq!(plan.buffers.iter().map(|buffer| buffer.bytes).collect::<Vec<_>>(), [512, 256]);
+    assert_eq!((plan.dispatches(), plan.barriers()), (2, 0));
+}
+
+#[test]
+fn what_cannot_be_split_is_refused() {
+    type Build = fn(&Graph) -> Tensor<'_>;
+    let cases: [(&str, Build, &str); 4] = [
+        (
+            "max_binding_bytes=1024",
+            |g| input(g, "x", [2, 257]).softmax(),
+            "(1, 257) cannot be split further, and does not fit in a binding of 1024 bytes",
+        ),
+        (
+            "max_buffer_bytes=1024",
+            |g| input(g, "x", [300]).reshape([3, 100]).softmax(),
+            "lies across two buffers of 1024 bytes",
+        ),
+        ("", |g| g.full([1 << 46], 1.0), "takes over 65536 bindings"),
+        ("", |g| input(g, "x", [1 << 46]).slice(0, ..1).exp(), "cannot be divided among buffers"),
+    ];
+    for (list, build, reason) in cases {
+        let (graph, limits) = (Graph::new(), Limits::default().lowered(list).unwrap());
+        graph.output("y", build(&graph));
+        let error = Plan::new(&graph, &limits, &Options::default()).unwrap_err();
+        assert!(matches!(&error, Error::Unsupported(text) if text.contains(reason)), "{error}");
+    }
 }
 
 /// The last round of a long row's tournament also binds the positions of the earlier ones.
@@ -384,7 +412,7 @@ fn the_verifier_rejects_corrupted_plans() {
         }),
         ("misaligned", |plan| written(plan, 0).bytes.start += 16),
         ("writes a weight", |plan| {
-            plan.weights.push(TensorInfo::new("weight", F32, [1024]));
+            plan.weights = banks(&TensorInfo::new("weight", F32, [1024]), &Limits::default());
             written(plan, 0).place = Place::Weight(0);
         }),
         ("does not follow", |plan| plan.segments[0].dispatches.start = 1),
@@ -405,7 +433,7 @@ fn data_flow(build: fn(&Graph), corrupt: fn(&mut [usize], &mut Places)) -> Resul
     build(&graph);
     let ir = graph.to_ir()?;
     let Lowered { launches, scratch, .. } = &lower::lower(&ir, limits, options)?;
-    let tensors = &Tensors::new(&ir, scratch);
+    let tensors = &Tensors::new(&ir, scratch, limits);
     let mut order: Vec<usize> = (0..launches.len()).collect();
     let placer = Placer { tensors, launches, waves: &order, limits, options };
     let mut places = placer.place(&ir, Vec::new(), &mut Plan::default())?;

@@ -7,8 +7,7 @@ use foldhash::fast::RandomState;
 
 use super::memory::{Places, TensorId, Tensors};
 use super::ranges::{Map, RangeMap};
-use super::{Binding, Dispatch, Place, Plan};
-use crate::dtype::planar;
+use super::{Bank, Binding, Dispatch, Place, Plan};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::lower::Launch;
@@ -54,8 +53,8 @@ impl Plan {
         bindings.iter().try_for_each(|Binding { place, bytes, writes }| {
             let size = match *place {
                 Place::Buffer(index) => self.buffers.get(index).map(|buffer| buffer.bytes),
-                Place::Weight(index) => self.weights.get(index).map(planar::tensor_bytes),
-                Place::State(index) => self.state.get(index).map(planar::tensor_bytes),
+                Place::Weight(index) => self.weights.get(index).map(Bank::bytes),
+                Place::State(index) => self.state.get(index).map(Bank::bytes),
             };
             ensure(
                 bytes.start < bytes.end && size.is_some_and(|size| bytes.end <= size),

@@ -6,9 +6,11 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use super::group::Group;
 use super::profile::Profile;
+use super::vulkan::Gpu;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::files::Safetensors;
@@ -17,12 +19,16 @@ use crate::graph::Graph;
 use crate::limits::Limits;
 use crate::options::Options;
 use crate::plan::Plan;
+use crate::vulkan::Handover;
 
 /// Weights, in a form that only their back end knows.
 pub(super) type WeightMemory = Arc<dyn Any + Send + Sync>;
 
 pub(super) trait Backend: Send + Sync {
     fn as_group(&self) -> Option<&Group> {
+        None
+    }
+    fn as_gpu(&self) -> Option<&Gpu> {
         None
     }
     fn footprint(&self, info: &TensorInfo) -> u64;
@@ -48,6 +54,9 @@ pub(super) trait Executable: Send {
     fn wait(&mut self) -> Result<()>;
     fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()>;
     fn plan(&self) -> Option<&Plan>;
+    fn segment_times(&self) -> &[Duration] {
+        &[]
+    }
     /// Makes ready for `Run::Timed`, or says why there can be none.
     fn prepare_profile(&mut self) -> Result<()>;
     /// The times of the latest `Run::Timed`.
@@ -62,6 +71,8 @@ pub(super) enum Run<'a> {
     /// Just ahead of the device, until the flag is set. A run that stops clears it.
     Until(&'a AtomicBool),
     Timed,
+    /// All at once, between semaphores that the caller of `Program::submit_between` vouched for.
+    Between(Handover<'a>),
 }
 
 /// A graph with its tensors found.

@@ -11,7 +11,7 @@ use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::options::Options;
-use crate::vulkan::Adapter;
+use crate::vulkan::{Adapter, Context};
 
 /// An open device, with the [`Limits`] and [`Options`] by which it compiles graphs. Clones share
 /// the device, and it closes when they and all that was made on it are gone.
@@ -150,7 +150,15 @@ impl Device {
 
     fn gpu(adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
         let info = vulkan::info(&adapter);
-        let backend = Box::new(vulkan::Gpu::open(adapter, options)?);
+        Self::on_context(Context::open(adapter, options.timeout)?, info, options)
+    }
+
+    pub(super) fn on_context(
+        context: Arc<Context>,
+        info: DeviceInfo,
+        options: &DeviceOptions,
+    ) -> Result<Self> {
+        let backend = Box::new(vulkan::Gpu::new(context, options)?);
         let device = Self::new(Opened {
             backend,
             info,

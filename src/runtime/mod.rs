@@ -8,6 +8,7 @@ mod cpu;
 mod device;
 mod group;
 mod info;
+pub mod interop;
 mod profile;
 mod program;
 mod state;

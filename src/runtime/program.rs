@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use super::backend::{Executable, Job, Run};
 use super::catalog::Catalog;
@@ -230,6 +231,14 @@ impl Program {
         self.executable.plan()
     }
 
+    /// How long the GPU took over each submission of the latest run that was timed.
+    ///
+    /// A program that might come near [`max_segment_ms`](crate::Options::max_segment_ms) is timed
+    /// in its first run, and again if its speed changes. So is each [`profile`](Self::profile).
+    pub fn segment_times(&self) -> &[Duration] {
+        self.executable.segment_times()
+    }
+
     /// A handle by which another thread can stop [`compute`](Self::compute).
     pub fn canceller(&self) -> Canceller {
         self.canceller.clone()
@@ -251,7 +260,7 @@ impl Program {
         Ok(())
     }
 
-    fn start(&mut self, run: Run) -> Result<()> {
+    pub(super) fn start(&mut self, run: Run) -> Result<()> {
         self.wait()?;
         if let Some(unset) = self.is_set.iter().position(|is_set| !is_set) {
             return Err(Error::Invalid(format!("input {} was never set", self.inputs()[unset])));

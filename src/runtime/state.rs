@@ -29,13 +29,15 @@ impl Device {
     /// Allocates state tensors, filled with zeros.
     pub fn state(&self, tensors: &[TensorInfo]) -> Result<State> {
         let catalog = Catalog::new("state tensor", tensors.to_vec())?;
-        let memory = self.backend().state(tensors, self.limits())?;
-        let fault = Mutex::default();
-        Ok(State(Arc::new(Shared { device: self.clone(), catalog, memory, fault })))
+        Ok(State::new(self, catalog, self.backend().state(tensors, self.limits())?))
     }
 }
 
 impl State {
+    pub(super) fn new(device: &Device, catalog: Catalog, memory: Arc<dyn StateMemory>) -> Self {
+        Self(Arc::new(Shared { device: device.clone(), catalog, memory, fault: Mutex::default() }))
+    }
+
     /// Every tensor, in the order given to [`Device::state`].
     pub fn tensors(&self) -> &[TensorInfo] {
         self.0.catalog.tensors()

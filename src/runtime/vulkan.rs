@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::backend::{
     Backend, Executable, Job, Run, Source, StateMemory, WeightMemory, unresolved,
@@ -13,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::limits::Limits;
 use crate::options::Options;
-use crate::plan::{Plan, Port};
+use crate::plan::{Bank, Plan, Port};
 use crate::vulkan::{
     self, Adapter, Arena, Context, Instance, Kind, Operands, Pipelines, Program, Tensors,
 };
@@ -67,13 +68,12 @@ pub(super) fn info(adapter: &Adapter) -> DeviceInfo {
 }
 
 pub(super) struct Gpu {
-    context: Arc<Context>,
+    pub context: Arc<Context>,
     pipelines: Pipelines,
 }
 
 impl Gpu {
-    pub fn open(adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
-        let context = Context::open(adapter, options.timeout)?;
+    pub fn new(context: Arc<Context>, options: &DeviceOptions) -> Result<Self> {
         Ok(Self {
             pipelines: Pipelines::new(&context, options.cache.folder().as_deref())?,
             context,
@@ -82,6 +82,10 @@ impl Gpu {
 }
 
 impl Backend for Gpu {
+    fn as_gpu(&self) -> Option<&Gpu> {
+        Some(self)
+    }
+
     fn footprint(&self, info: &TensorInfo) -> u64 {
         vulkan::footprint(info)
     }
@@ -101,7 +105,7 @@ impl Backend for Gpu {
     fn state(&self, tensors: &[TensorInfo], limits: &Limits) -> Result<Arc<dyn StateMemory>> {
         let tensors = Tensors::allocate(&self.context, "the state", tensors, limits)?;
         tensors.zero()?;
-        Ok(Arc::new(GpuState { tensors, arena: Arena::default() }))
+        Ok(Arc::new(GpuState::new(tensors)))
     }
 
     fn prepare(&self, graph: &Graph, limits: &Limits, options: &Options) -> Result<()> {
@@ -111,10 +115,10 @@ impl Backend for Gpu {
     fn compile(&self, job: &Job) -> Result<Box<dyn Executable>> {
         let plan = Plan::new(job.graph, job.limits, job.options)?;
         let state = job.state::<GpuState>()?;
-        let weight =
-            |info: &TensorInfo| job.weight::<Tensors>(&info.name).map(|(set, at)| set.region(at));
-        let tensor =
-            |info: &TensorInfo| job.state_position(&info.name).map(|at| state.tensors.region(at));
+        let weight = |bank: &Bank| {
+            job.weight::<Tensors>(&bank.info.name).and_then(|(set, at)| set.region(at, bank))
+        };
+        let tensor = |bank: &Bank| state.tensors.region(job.state_position(&bank.info.name)?, bank);
         let operands = Operands {
             weights: plan.weights.iter().map(weight).collect::<Result<_>>()?,
             state: plan.state.iter().map(tensor).collect::<Result<_>>()?,
@@ -136,9 +140,15 @@ fn find_ports(tensors: &[TensorInfo], ports: &[Port]) -> Result<Vec<usize>> {
     tensors.iter().map(find).collect()
 }
 
-struct GpuState {
+pub(super) struct GpuState {
     tensors: Tensors,
     arena: Arena,
+}
+
+impl GpuState {
+    pub fn new(tensors: Tensors) -> Self {
+        Self { tensors, arena: Arena::default() }
+    }
 }
 
 impl StateMemory for GpuState {
@@ -172,6 +182,8 @@ impl Executable for GpuProgram {
             Run::Whole => self.program.submit(None),
             Run::Until(cancel) => self.program.submit(Some(cancel)),
             Run::Timed => self.program.submit_timed(),
+            // SAFETY: the promise that comes with `Run::Between`.
+            Run::Between(handover) => unsafe { self.program.submit_between(handover) },
         }
     }
 
@@ -187,13 +199,17 @@ impl Executable for GpuProgram {
         Some(self.program.plan())
     }
 
+    fn segment_times(&self) -> &[Duration] {
+        self.program.segment_times()
+    }
+
     fn prepare_profile(&mut self) -> Result<()> {
         self.program.prepare_timed()
     }
 
     fn profile(&self) -> Result<Profile> {
         let plan = self.program.plan();
-        let dispatches = plan.dispatches.iter().zip(self.program.times()?);
+        let dispatches = plan.dispatches.iter().zip(self.program.times());
         let dispatches = dispatches.map(|(dispatch, time)| DispatchTime {
             label: dispatch.label.clone(),
             kernel: plan.modules[plan.pipelines[dispatch.pipeline].module].name.to_owned(),

@@ -27,6 +27,10 @@ struct Set {
 }
 
 impl Weights {
+    pub(super) fn new(device: &Device, catalog: Catalog, memory: WeightMemory) -> Self {
+        Self(Some(Arc::new(Set { device: device.clone(), catalog, memory })))
+    }
+
     /// A tensor's type and shape, for [`Graph::weight`](crate::Graph::weight).
     pub fn info(&self, name: &str) -> Result<&TensorInfo> {
         let set = self.0.as_ref().ok_or_else(|| missing(NOUN, name, []))?;
@@ -104,6 +108,6 @@ impl Device {
 
     pub(super) fn load(&self, catalog: Catalog, source: Source) -> Result<Weights> {
         let memory = self.backend().load(catalog.tensors(), source, self.limits())?;
-        Ok(Weights(Some(Arc::new(Set { device: self.clone(), catalog, memory }))))
+        Ok(Weights::new(self, catalog, memory))
     }
 }

@@ -24,6 +24,7 @@ pub(crate) struct Adapter {
     pub(super) properties: vk::PhysicalDeviceProperties,
     pub(super) memory_types: Vec<MemoryType>,
     pub(super) queue_family: u32,
+    /// 0 if the queue has no clock.
     pub(super) timestamp_bits: u32,
     /// If not, the device has only one subgroup size.
     pub(super) can_require_subgroup_size: bool,
@@ -64,10 +65,29 @@ impl Adapter {
             Err(vk::Result::ERROR_INITIALIZATION_FAILED) => Vec::new(),
             devices => devices.map_err(|result| failure("list the devices", result))?,
         };
-        Ok(devices.into_iter().enumerate().map(|(at, raw)| Self::new(instance, at, raw)).collect())
+        Ok(devices
+            .into_iter()
+            .enumerate()
+            .map(|(at, raw)| Self::new(instance, at, raw, None))
+            .collect())
     }
 
-    fn new(instance: &Arc<Instance>, index: usize, raw: vk::PhysicalDevice) -> Result<Self> {
+    /// A physical device on which an application has opened a queue of this family.
+    pub fn find(instance: &Arc<Instance>, raw: vk::PhysicalDevice, family: u32) -> Result<Self> {
+        // SAFETY: the instance is alive.
+        let devices = unsafe { instance.raw.enumerate_physical_devices() }
+            .map_err(|result| failure("list the devices", result))?;
+        let stranger = || Error::Invalid("the physical device is not the instance's".to_owned());
+        let index = devices.iter().position(|&device| device == raw).ok_or_else(stranger)?;
+        Self::new(instance, index, raw, Some(family as usize))
+    }
+
+    fn new(
+        instance: &Arc<Instance>,
+        index: usize,
+        raw: vk::PhysicalDevice,
+        family: Option<usize>,
+    ) -> Result<Self> {
         // SAFETY: these are queries of one of the instance's devices.
         let (properties, families, memory, extensions) = unsafe {
             (
@@ -82,8 +102,13 @@ impl Adapter {
         if properties.api_version < vk::API_VERSION_1_2 {
             return Err(lacks("Vulkan 1.2; update its driver"));
         }
-        let family = choice::queue_family(families.iter().map(|family| family.queue_flags));
+        let abilities = families.iter().map(|family| family.queue_flags);
+        let family = family.or_else(|| choice::queue_family(abilities.clone()));
         let family = family.ok_or_else(|| lacks("a compute queue"))?;
+        if !abilities.clone().nth(family).is_some_and(|can| can.contains(vk::QueueFlags::COMPUTE)) {
+            return Err(lacks(&format!("a compute queue in family {family}")));
+        }
+        let has_clock = properties.limits.timestamp_period > 0.0;
         let memory_types = (0..).zip(memory.memory_types_as_slice()).map(|(index, memory_type)| {
             let (flags, heap) = (memory_type.property_flags, memory_type.heap_index as usize);
             MemoryType { index, flags, heap, heap_bytes: memory.memory_heaps[heap].size }
@@ -107,11 +132,14 @@ impl Adapter {
             properties,
             memory_types: memory_types.collect(),
             queue_family: family as u32,
-            timestamp_bits: families[family].timestamp_valid_bits,
+            timestamp_bits: if has_clock { families[family].timestamp_valid_bits } else { 0 },
             can_require_subgroup_size: false,
         };
 
         let report = adapter.report();
+        if !all(&[report.features_1_2.timeline_semaphore]) {
+            return Err(lacks("timeline semaphores"));
+        }
         let driver =
             [report.core_1_2.driver_name_as_c_str(), report.core_1_2.driver_info_as_c_str()];
         adapter.driver = driver.map(text).join(" ");
@@ -170,14 +198,12 @@ impl Adapter {
 
     fn read_limits(&self, report: &Report) -> Limits {
         let core = &self.properties.limits;
-        let max_buffer_bytes = match report.buffers.max_buffer_size {
-            0 => report.core_1_1.max_memory_allocation_size,
-            bytes => bytes.min(report.core_1_1.max_memory_allocation_size),
-        } & !255;
+        let max_buffer_bytes = choice::max_buffer_bytes(
+            report.core_1_1.max_memory_allocation_size,
+            Some(report.buffers.max_buffer_size).filter(|&bytes| bytes > 0),
+        );
         let subgroup_size = self.subgroup_size(report);
-        let in_subgroups = subgroup_size.map_or(u32::MAX, |size| {
-            size.saturating_mul(report.sizes.max_compute_workgroup_subgroups)
-        });
+        let in_subgroups = subgroup_size.map_or(u32::MAX, |size| self.most_threads(report, size));
         let f16 = all(&[
             report.features_1_2.shader_float16,
             report.features_1_1.storage_buffer16_bit_access,
@@ -236,12 +262,18 @@ impl Adapter {
             && core.subgroup_supported_operations.contains(ops)
             && (self.can_require_subgroup_size
                 || sizes.min_subgroup_size == sizes.max_subgroup_size);
-        let fills_a_workgroup = |size: &u32| {
-            size.saturating_mul(sizes.max_compute_workgroup_subgroups)
-                >= Limits::default().max_workgroup_size
-        };
+        let fills_a_workgroup =
+            |size: &u32| self.most_threads(report, *size) >= Limits::default().max_workgroup_size;
         let size = choice::subgroup_size(sizes.min_subgroup_size..=sizes.max_subgroup_size);
         size.filter(|size| is_usable && fills_a_workgroup(size))
+    }
+
+    /// The limit on a workgroup's subgroups holds only for pipelines that require their size.
+    fn most_threads(&self, report: &Report, subgroup_size: u32) -> u32 {
+        match self.can_require_subgroup_size {
+            true => subgroup_size.saturating_mul(report.sizes.max_compute_workgroup_subgroups),
+            false => u32::MAX,
+        }
     }
 
     fn matrix_side(&self, report: &Report) -> Option<u32> {
@@ -256,7 +288,7 @@ impl Adapter {
             return None;
         }
         let extension =
-            khr::cooperative_matrix::Instance::new(self.instance.entry, &self.instance.raw);
+            khr::cooperative_matrix::Instance::new(&self.instance.entry, &self.instance.raw);
         // SAFETY: the device has the extension, or its feature would be off.
         let shapes =
             unsafe { extension.get_physical_device_cooperative_matrix_properties(self.raw) }
@@ -276,7 +308,7 @@ impl Adapter {
         if !self.extensions.has(ext::tooling_info::NAME) {
             return vk::ToolPurposeFlags::empty();
         }
-        let extension = ext::tooling_info::Instance::new(self.instance.entry, &self.instance.raw);
+        let extension = ext::tooling_info::Instance::new(&self.instance.entry, &self.instance.raw);
         // SAFETY: the device has the extension.
         let tools = unsafe { extension.get_physical_device_tool_properties(self.raw) };
         tools.iter().flatten().fold(vk::ToolPurposeFlags::empty(), |all, tool| all | tool.purposes)
@@ -343,7 +375,8 @@ impl Adapter {
             info = info.push_next(&mut matrix);
         }
         // SAFETY: `info` asks only for what the device reported.
-        unsafe { self.instance.raw.create_device(self.raw, &info, None) }
-            .map_err(|result| failure(&format!("open {}", self.name), result))
+        self.instance.call(&format!("open {}", self.name), || unsafe {
+            self.instance.raw.create_device(self.raw, &info, None)
+        })
     }
 }

@@ -35,6 +35,14 @@ pub(super) fn subgroup_size(offered: RangeInclusive<u32>) -> Option<u32> {
     [32, 16, 64, 8, 128, 4].into_iter().find(|size| offered.contains(size))
 }
 
+/// The largest buffer that can be both created and allocated.
+pub(super) fn max_buffer_bytes(max_allocation: u64, max_buffer: Option<u64>) -> u64 {
+    // A driver may want more memory for a buffer than its size.
+    const PADDING: u64 = 2 << 20;
+    // Drivers that state no limit on buffers count their bytes in 32 bits.
+    max_allocation.min(max_buffer.unwrap_or(1 << 32)).saturating_sub(PADDING) / PADDING * PADDING
+}
+
 /// A GPU's cores, as its vendor's extension counts them.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Cores {
@@ -126,6 +134,13 @@ mod tests {
     fn subgroups_are_as_near_to_32_as_offered() {
         let sizes = [32..=64, 8..=32, 64..=64, 8..=16, 4..=4, 1..=1].map(subgroup_size);
         assert_eq!(sizes, [Some(32), Some(32), Some(64), Some(16), Some(4), None]);
+    }
+
+    #[test]
+    fn a_buffer_stays_below_both_limits() {
+        let reported = [(2 * GIB, Some(4 * GIB - 1)), (u64::MAX, Some(8 * GIB)), (u64::MAX, None)];
+        let mib = reported.map(|(allocation, buffer)| max_buffer_bytes(allocation, buffer) >> 20);
+        assert_eq!(mib, [2046, 8190, 4094]);
     }
 
     fn choices(kind: Kind, types: &[(Flags, u64)]) -> [Option<u32>; 3] {

@@ -1,6 +1,7 @@
 //! Command buffers that are recorded, submitted any number of times, and waited for when dropped.
 
 use std::ffi::CString;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,9 +10,9 @@ use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use super::context::{Context, Owned};
 use super::memory::Buffer;
 use super::pipelines::Pipeline;
-use super::queue::Ticket;
+use super::queue::{Handover, Ticket};
 use crate::error::Result;
-use crate::plan::Dispatch;
+use crate::plan::Piece;
 
 /// A pool of its own, so that no two threads share one. Its holder keeps all that the commands
 /// use, in later fields, so that those drop after it.
@@ -71,6 +72,14 @@ impl Commands {
 
     /// Submits a command buffer that was recorded.
     pub fn submit(&mut self, index: usize) -> Result<()> {
+        // SAFETY: there are no semaphores.
+        unsafe { self.submit_with(index, Handover::default()) }
+    }
+
+    /// # Safety
+    ///
+    /// The semaphores may be waited for and signalled, and live until that is done.
+    pub unsafe fn submit_with(&mut self, index: usize, handover: Handover) -> Result<()> {
         if self.buffers[index].in_flight.is_some() {
             self.wait(index, Instant::now())?;
         }
@@ -78,26 +87,37 @@ impl Commands {
         context.check()?;
         let failed = |result| context.queue.failure(result, &buffer.work);
         #[cfg(test)]
-        context.faults.submission().and_then(|()| context.faults.allocation()).map_err(failed)?;
+        context
+            .faults()
+            .submission()
+            .and_then(|()| context.faults().allocation())
+            .map_err(failed)?;
         // SAFETY: it is not in flight, and what it uses drops only after `self` has waited.
-        buffer.in_flight = Some(unsafe { context.queue.submit(buffer.raw) }.map_err(failed)?);
+        buffer.in_flight =
+            Some(unsafe { context.queue.submit(buffer.raw, handover) }.map_err(failed)?);
         Ok(())
     }
 
-    /// Returns at once if the command buffer is not in flight.
-    pub fn wait(&mut self, index: usize, poll_until: Instant) -> Result<()> {
-        let (queue, buffer) = (&self.pool.context.queue, &mut self.buffers[index]);
-        if let Some(ticket) = buffer.in_flight {
-            queue.wait(ticket, poll_until).map_err(|result| queue.failure(result, &buffer.work))?;
-            buffer.in_flight = None;
-        }
-        Ok(())
+    /// Returns whether there was anything to wait for.
+    pub fn wait(&mut self, index: usize, poll_until: Instant) -> Result<bool> {
+        let (context, buffer) = (&self.pool.context, &mut self.buffers[index]);
+        let Some(ticket) = buffer.in_flight else { return Ok(false) };
+        let failed = |result| context.queue.failure(result, &buffer.work);
+        let was_pending = context.queue.wait(ticket, poll_until).map_err(failed)?;
+        #[cfg(test)]
+        context.faults().wait().map_err(failed)?;
+        buffer.in_flight = None;
+        Ok(was_pending)
     }
 
-    pub fn wait_for_all(&mut self) -> Result<()> {
+    /// Likewise.
+    pub fn wait_for_all(&mut self) -> Result<bool> {
         let poll_until = self.pool.context.queue.polling_deadline();
-        (0..self.len()).try_for_each(|index| self.wait(index, poll_until))?;
-        self.pool.context.check()
+        let mut was_pending = false;
+        for index in 0..self.len() {
+            was_pending |= self.wait(index, poll_until)?;
+        }
+        self.pool.context.check().map(|()| was_pending)
     }
 }
 
@@ -152,23 +172,29 @@ impl Recorder<'_> {
         unsafe { self.context.device.cmd_copy_buffer(self.raw, from.raw, to.raw, &[region]) };
     }
 
-    /// Sets the first `bytes` of a buffer, a multiple of 4.
-    pub fn fill(&self, buffer: &Buffer, bytes: u64, byte: u8) {
-        assert!(bytes <= buffer.bytes);
+    /// `offset` and `bytes` are multiples of 4.
+    pub fn fill(&self, buffer: &Buffer, offset: u64, bytes: u64, byte: u8) {
+        assert!(offset + bytes <= buffer.bytes);
         let word = u32::from_ne_bytes([byte; 4]);
         // SAFETY: the buffer is recording, and the range was checked.
-        unsafe { self.context.device.cmd_fill_buffer(self.raw, buffer.raw, 0, bytes, word) };
+        unsafe { self.context.device.cmd_fill_buffer(self.raw, buffer.raw, offset, bytes, word) };
     }
 
-    /// `set` has the layout of `pipeline`, and holds the bindings of `dispatch`.
-    pub fn dispatch(&mut self, dispatch: &Dispatch, pipeline: &Pipeline, set: vk::DescriptorSet) {
+    /// `set` has the layout of `pipeline`, and holds the bindings of the piece's dispatch.
+    pub fn dispatch(
+        &mut self,
+        piece: &Piece,
+        label: &str,
+        pipeline: &Pipeline,
+        set: vk::DescriptorSet,
+    ) {
         let (device, raw, layout) = (&self.context.device, self.raw, pipeline.layout.pipeline.raw);
         let (point, stage) = (vk::PipelineBindPoint::COMPUTE, vk::ShaderStageFlags::COMPUTE);
-        let (groups, [x, y, z]) = ([dispatch.groups.start, dispatch.groups.end], dispatch.grid);
+        let (groups, [x, y, z]) = ([piece.groups.start, piece.groups.end], piece.grid);
         // SAFETY: the buffer is recording, and the plan was checked against the device's limits.
         unsafe {
             if let Some(labels) = &self.context.labels {
-                let name = CString::new(dispatch.label.as_str()).unwrap_or_default();
+                let name = CString::new(label).unwrap_or_default();
                 labels.cmd_begin_debug_utils_label(
                     raw,
                     &vk::DebugUtilsLabelEXT::default().label_name(&name),
@@ -199,8 +225,9 @@ impl Recorder<'_> {
         };
     }
 
-    pub fn reset_queries(&self, pool: vk::QueryPool, count: usize) {
-        // SAFETY: the buffer is recording, and the pool has that many queries.
-        unsafe { self.context.device.cmd_reset_query_pool(self.raw, pool, 0, count as u32) };
+    pub fn reset_queries(&self, pool: vk::QueryPool, queries: Range<usize>) {
+        let (first, count) = (queries.start as u32, queries.len() as u32);
+        // SAFETY: the buffer is recording, and the pool has those queries.
+        unsafe { self.context.device.cmd_reset_query_pool(self.raw, pool, first, count) };
     }
 }

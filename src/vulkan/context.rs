@@ -8,9 +8,8 @@ use ash::prelude::VkResult;
 use ash::{ext, vk};
 
 use super::adapter::Adapter;
-use super::instance::failure;
 use super::memory::Allocator;
-use super::queue::Queue;
+use super::queue::{HostQueue, Queue};
 use crate::error::{Error, Result};
 use crate::ledger::{Charge, Ledger};
 use crate::limits::Limits;
@@ -24,43 +23,67 @@ pub(crate) struct Context {
     /// Present if a tool is listening.
     pub(super) labels: Option<ext::debug_utils::Device>,
     ledger: Ledger,
-    #[cfg(test)]
-    pub(super) faults: super::faults::Faults,
 }
 
-/// A logical device that closes when dropped.
-pub(super) struct Device(ash::Device);
+/// A logical device. It closes when dropped, unless it is an application's.
+pub(super) struct Device {
+    raw: ash::Device,
+    is_owned: bool,
+}
 
 impl Deref for Device {
     type Target = ash::Device;
 
     fn deref(&self) -> &ash::Device {
-        &self.0
+        &self.raw
     }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // SAFETY: whatever was made on the device is gone, because it held the `Context`.
-        unsafe { self.0.destroy_device(None) };
+        if self.is_owned {
+            // SAFETY: whatever was made on the device is gone, because it held the `Context`.
+            unsafe { self.raw.destroy_device(None) };
+        }
     }
 }
 
 impl Context {
     /// `timeout` bounds a wait in which no submission finishes.
     pub fn open(adapter: Adapter, timeout: Duration) -> Result<Arc<Self>> {
-        let device = Device(adapter.create_device()?);
+        let device = Device { raw: adapter.create_device()?, is_owned: true };
+        Self::new(adapter, device, None, timeout)
+    }
+
+    /// # Safety
+    ///
+    /// `device` was opened on `adapter` with what its limits promise and with `queue`, and
+    /// outlives the result.
+    pub unsafe fn adopt(
+        adapter: Adapter,
+        device: &ash::Device,
+        queue: HostQueue,
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
+        Self::new(adapter, Device { raw: device.clone(), is_owned: false }, Some(queue), timeout)
+    }
+
+    fn new(
+        adapter: Adapter,
+        device: Device,
+        queue: Option<HostQueue>,
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
+        // Parameters drop in reverse order, so on an error the device closes before its instance.
         let instance = &adapter.instance;
         let is_watched = instance.debug_utils.is_some() && !adapter.tools().is_empty();
         let context = Self {
             allocator: Allocator::new(&adapter, &device)?,
-            queue: Queue::new(&adapter, &device, timeout)?,
+            queue: Queue::new(&adapter, &device, queue, timeout)?,
             labels: is_watched.then(|| ext::debug_utils::Device::new(&instance.raw, &device)),
             device,
             adapter,
             ledger: Ledger::default(),
-            #[cfg(test)]
-            faults: Default::default(),
         };
         context.check()?;
         Ok(Arc::new(context))
@@ -96,9 +119,12 @@ impl Context {
         action: &str,
         call: impl FnOnce(&ash::Device) -> VkResult<T>,
     ) -> Result<T> {
-        #[cfg(test)]
-        self.faults.allocation().map_err(|result| failure(action, result))?;
-        call(&self.device).map_err(|result| failure(action, result))
+        self.adapter.instance.call(action, || call(&self.device))
+    }
+
+    #[cfg(test)]
+    pub(super) fn faults(&self) -> &super::faults::Faults {
+        &self.adapter.instance.faults
     }
 
     /// Makes an object that is destroyed when dropped.

@@ -10,11 +10,16 @@ use ash::vk;
 pub(super) struct Faults {
     pub allocations: AtomicIsize,
     pub submissions: AtomicIsize,
+    pub waits: AtomicIsize,
 }
 
 impl Faults {
     pub fn allocation(&self) -> VkResult<()> {
         count_down(&self.allocations, vk::Result::ERROR_OUT_OF_DEVICE_MEMORY)
+    }
+
+    pub fn wait(&self) -> VkResult<()> {
+        count_down(&self.waits, vk::Result::ERROR_DEVICE_LOST)
     }
 
     pub fn submission(&self) -> VkResult<()> {

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_void};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
+use ash::prelude::VkResult;
 use ash::{ext, khr, vk};
 
 use crate::error::{Error, Result};
@@ -27,6 +28,8 @@ pub(super) fn failure(action: &str, result: vk::Result) -> Error {
         vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
         | vk::Result::ERROR_OUT_OF_HOST_MEMORY
         | vk::Result::ERROR_OUT_OF_POOL_MEMORY
+        | vk::Result::ERROR_FRAGMENTED_POOL
+        | vk::Result::ERROR_FRAGMENTATION
         | vk::Result::ERROR_MEMORY_MAP_FAILED
         | vk::Result::ERROR_TOO_MANY_OBJECTS => {
             Error::OutOfMemory(format!("the driver could not {action} ({result:?})"))
@@ -58,12 +61,16 @@ impl Complaint {
 
 /// Each device gets an instance of its own, so that it hears only of its own mistakes.
 pub(crate) struct Instance {
-    pub(super) entry: &'static ash::Entry,
+    pub(super) entry: ash::Entry,
     pub(super) raw: ash::Instance,
     pub(super) version: u32,
     pub(super) debug_utils: Option<ext::debug_utils::Instance>,
     pub(super) complaint: Arc<Complaint>,
     messenger: vk::DebugUtilsMessengerEXT,
+    /// If not, it is an application's.
+    is_owned: bool,
+    #[cfg(test)]
+    pub(super) faults: super::faults::Faults,
 }
 
 impl Instance {
@@ -92,7 +99,35 @@ impl Instance {
         Ok(Arc::new(instance))
     }
 
-    fn create(entry: &'static ash::Entry) -> Result<Self, vk::Result> {
+    /// # Safety
+    ///
+    /// `raw` was created from `entry` for this version of Vulkan, and outlives the result.
+    pub unsafe fn adopt(entry: &ash::Entry, raw: &ash::Instance, version: u32) -> Arc<Self> {
+        Arc::new(Self::wrap(entry, raw.clone(), version.min(vk::API_VERSION_1_3)))
+    }
+
+    fn wrap(entry: &ash::Entry, raw: ash::Instance, version: u32) -> Self {
+        Self {
+            entry: entry.clone(),
+            raw,
+            version,
+            debug_utils: None,
+            complaint: Arc::default(),
+            messenger: vk::DebugUtilsMessengerEXT::null(),
+            is_owned: false,
+            #[cfg(test)]
+            faults: Default::default(),
+        }
+    }
+
+    /// Makes a call that allocates. `action` completes "could not".
+    pub(super) fn call<T>(&self, action: &str, call: impl FnOnce() -> VkResult<T>) -> Result<T> {
+        #[cfg(test)]
+        self.faults.allocation().map_err(|result| failure(action, result))?;
+        call().map_err(|result| failure(action, result))
+    }
+
+    fn create(entry: &ash::Entry) -> Result<Self, vk::Result> {
         let _alone = lock(&LIFECYCLE);
         // SAFETY: these only query the loader.
         let (version, offered) = unsafe {
@@ -116,20 +151,20 @@ impl Instance {
         }
         // SAFETY: `info` asks only for what is offered.
         let raw = unsafe { entry.create_instance(&info, None) }?;
-        let has_debug_utils = offered.has(ext::debug_utils::NAME);
-        Ok(Self {
-            debug_utils: has_debug_utils.then(|| ext::debug_utils::Instance::new(entry, &raw)),
-            entry,
-            raw,
-            version,
-            complaint: Arc::default(),
-            messenger: vk::DebugUtilsMessengerEXT::null(),
-        })
+        let mut instance = Self::wrap(entry, raw, version);
+        instance.is_owned = true;
+        if offered.has(ext::debug_utils::NAME) {
+            instance.debug_utils = Some(ext::debug_utils::Instance::new(entry, &instance.raw));
+        }
+        Ok(instance)
     }
 }
 
 impl Drop for Instance {
     fn drop(&mut self) {
+        if !self.is_owned {
+            return;
+        }
         let _alone = lock(&LIFECYCLE);
         // SAFETY: every device holds an `Arc` of its instance, so none is left.
         unsafe {

@@ -35,14 +35,14 @@ fn buffer_info(bytes: u64) -> vk::BufferCreateInfo<'static> {
 impl Allocator {
     /// The allocator must be dropped before `device` is closed.
     pub fn new(adapter: &Adapter, device: &ash::Device) -> Result<Self> {
-        let failed = |result| failure("create an allocator", result);
+        let action = "create an allocator";
         // SAFETY: the buffer is only asked what memory it could have.
-        let allowed = unsafe {
-            let probe = device.create_buffer(&buffer_info(256), None).map_err(failed)?;
+        let allowed = adapter.instance.call(action, || unsafe {
+            let probe = device.create_buffer(&buffer_info(256), None)?;
             let requirements = device.get_buffer_memory_requirements(probe);
             device.destroy_buffer(probe, None);
-            requirements.memory_type_bits
-        };
+            Ok(requirements.memory_type_bits)
+        })?;
         let mut types = adapter.memory_types.clone();
         types.retain(|memory| allowed >> memory.index & 1 == 1);
         let choose = |usage| choice::memory_type(usage, adapter.kind, &types);
@@ -53,12 +53,17 @@ impl Allocator {
         info.vulkan_api_version = vk::API_VERSION_1_2;
         info.preferred_large_heap_block_size = BLOCK_BYTES;
         // SAFETY: the instance and the device outlive the allocator.
-        let raw = unsafe { vk_mem::Allocator::new(info) }.map_err(failed)?;
+        let raw = adapter.instance.call(action, || unsafe { vk_mem::Allocator::new(info) })?;
         Ok(Self { raw, device: on_device, host, direct: choose(Usage::Direct) })
     }
 
     pub fn device_heap(&self) -> usize {
         self.device.heap
+    }
+
+    /// Whether buffers for the host take from the heap that the budget is for.
+    pub fn is_unified(&self) -> bool {
+        self.host.heap == self.device.heap
     }
 
     pub fn has_direct_memory(&self) -> bool {
@@ -70,7 +75,8 @@ impl Allocator {
 pub(super) struct Buffer {
     pub raw: vk::Buffer,
     pub bytes: u64,
-    allocation: vk_mem::Allocation,
+    /// An application's buffer has none.
+    allocation: Option<vk_mem::Allocation>,
     context: Arc<Context>,
 }
 
@@ -83,6 +89,18 @@ impl Buffer {
             context.allocator.device,
             vk_mem::AllocationCreateFlags::empty(),
         )
+    }
+
+    /// # Safety
+    ///
+    /// `raw` is a buffer of the device, like ours in usage, with at least `bytes` bound to memory.
+    /// It outlives the result.
+    pub unsafe fn adopt(context: &Arc<Context>, raw: vk::Buffer, bytes: u64) -> Self {
+        Self { raw, bytes, allocation: None, context: context.clone() }
+    }
+
+    fn allocation(&self) -> &vk_mem::Allocation {
+        self.allocation.as_ref().expect("only buffers of our own are mapped")
     }
 
     fn allocate(
@@ -100,15 +118,17 @@ impl Buffer {
             // SAFETY: the description is valid, and vk-mem refuses a size of 0.
             unsafe { context.allocator.raw.create_buffer(&buffer_info(bytes), &placement) }
         })?;
-        Ok(Self { raw, bytes, allocation, context: context.clone() })
+        Ok(Self { raw, bytes, allocation: Some(allocation), context: context.clone() })
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.context.can_destroy() {
+        if self.context.can_destroy()
+            && let Some(allocation) = &mut self.allocation
+        {
             // SAFETY: the commands that used it waited for their submissions when dropped.
-            unsafe { self.context.allocator.raw.destroy_buffer(self.raw, &mut self.allocation) };
+            unsafe { self.context.allocator.raw.destroy_buffer(self.raw, allocation) };
         }
     }
 }
@@ -129,7 +149,7 @@ impl Mapped {
         let memory = allocator.direct.filter(|_| usage == Usage::Direct).unwrap_or(allocator.host);
         let buffer =
             Buffer::allocate(context, bytes, memory, vk_mem::AllocationCreateFlags::MAPPED)?;
-        let start = allocator.raw.get_allocation_info(&buffer.allocation).mapped_data;
+        let start = allocator.raw.get_allocation_info(buffer.allocation()).mapped_data;
         let start = NonNull::new(start.cast())
             .ok_or_else(|| failure("map a buffer", vk::Result::ERROR_MEMORY_MAP_FAILED))?;
         Ok(Self { buffer: Arc::new(buffer), start })
@@ -141,12 +161,12 @@ impl Mapped {
         range: Range<u64>,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        let Buffer { bytes, allocation, context, .. } = &*self.buffer;
+        let Buffer { bytes, context, .. } = &*self.buffer;
         // SAFETY: the whole buffer is mapped, and `&mut self` is the only way to it.
         let whole = unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), *bytes as usize) };
         fill(&mut whole[range.start as usize..range.end as usize])?;
         let flushed = context.allocator.raw.flush_allocation(
-            allocation,
+            self.buffer.allocation(),
             range.start,
             range.end - range.start,
         );
@@ -155,8 +175,8 @@ impl Mapped {
 
     /// A range as the device left it.
     pub fn read(&self, range: Range<u64>) -> Result<&[u8]> {
-        let Buffer { bytes, allocation, context, .. } = &*self.buffer;
-        let allocator = &context.allocator.raw;
+        let Buffer { bytes, context, .. } = &*self.buffer;
+        let (allocator, allocation) = (&context.allocator.raw, self.buffer.allocation());
         let invalidated =
             allocator.invalidate_allocation(allocation, range.start, range.end - range.start);
         invalidated.map_err(|result| failure("invalidate memory", result))?;

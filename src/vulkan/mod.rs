@@ -6,12 +6,15 @@
 
 mod adapter;
 mod choice;
+mod chores;
 mod commands;
 mod context;
 mod disk_cache;
 #[cfg(test)]
 mod faults;
 mod instance;
+mod linked;
+mod memo;
 mod memory;
 mod pipelines;
 mod program;
@@ -26,6 +29,8 @@ pub(crate) use adapter::Adapter;
 pub(crate) use choice::{Kind, by_preference};
 pub(crate) use context::Context;
 pub(crate) use instance::Instance;
+pub(crate) use linked::{Arena, Operands};
 pub(crate) use pipelines::Pipelines;
-pub(crate) use program::{Arena, Operands, Program};
+pub(crate) use program::Program;
+pub(crate) use queue::{Handover, HostQueue};
 pub(crate) use tensors::{Tensors, footprint};

@@ -1,9 +1,8 @@
 //! Builds each pipeline once per device, and several at a time.
 
-use std::collections::HashMap;
-use std::hash::Hash;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ash::vk;
 use rayon::prelude::*;
@@ -11,7 +10,7 @@ use rayon::prelude::*;
 use super::choice::Kind;
 use super::context::{Context, Owned};
 use super::disk_cache::DiskCache;
-use super::instance::lock;
+use super::memo::Memo;
 use crate::error::Result;
 use crate::limits::Limits;
 use crate::plan::Plan;
@@ -24,17 +23,20 @@ pub(crate) struct Pipelines {
     context: Arc<Context>,
     cache: DiskCache,
     kernels: Memo<Module, Kernel>,
+    kernels_compiled: AtomicU64,
+    variants: Memo<Variant, Pipeline>,
     /// By the number of bindings.
     layouts: Memo<u32, Layout>,
 }
 
 struct Kernel {
     compiled: Compiled,
-    variants: Memo<Variant, Pipeline>,
+    number: u64,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Variant {
+    kernel: u64,
     /// By `SpecId`.
     constants: Vec<u32>,
     subgroup_size: Option<u32>,
@@ -55,7 +57,8 @@ impl Pipelines {
     /// `folder` is where pipelines are kept between processes.
     pub fn new(context: &Arc<Context>, folder: Option<&Path>) -> Result<Self> {
         let cache = DiskCache::open(context, folder)?;
-        Ok(Self { context: context.clone(), cache, kernels: Memo::new(), layouts: Memo::new() })
+        let (kernels, kernels_compiled, variants, layouts) = Default::default();
+        Ok(Self { context: context.clone(), cache, kernels, kernels_compiled, variants, layouts })
     }
 
     /// Builds a plan's pipelines ahead of its program.
@@ -68,23 +71,26 @@ impl Pipelines {
         self.context.check()?;
         let build = |wanted: &shader::Pipeline| {
             let module = &plan.modules[wanted.module];
-            let compile = || Ok(Kernel { compiled: self.compile(module)?, variants: Memo::new() });
-            let kernel = self.kernels.get(module, compile)?;
+            let kernel = self.kernels.get(module, || self.compile(module))?;
             let variant = Variant {
+                kernel: kernel.number,
                 constants: kernel.compiled.specialize(wanted, limits)?,
                 subgroup_size: wanted.subgroup_size,
                 bindings: wanted.bindings,
             };
-            kernel.variants.get(&variant, || self.create(module.name, &kernel.compiled, &variant))
+            self.variants.get(&variant, || self.create(module.name, &kernel.compiled, &variant))
         };
         let pipelines = plan.pipelines.par_iter().with_max_len(1).map(build).collect();
         self.context.check().and(pipelines)
     }
 
-    fn compile(&self, module: &Module) -> Result<Compiled> {
-        let compiled = shader::compile(module)?;
+    fn compile(&self, module: &Module) -> Result<Kernel> {
+        let mut compiled = shader::compile(module)?;
         // A software driver takes ten times as long to build an unrolled kernel: up to 20 seconds.
-        if self.context.adapter.kind == Kind::Software { compiled.rolled() } else { Ok(compiled) }
+        if self.context.adapter.kind == Kind::Software {
+            compiled = compiled.rolled()?;
+        }
+        Ok(Kernel { compiled, number: self.kernels_compiled.fetch_add(1, Ordering::Relaxed) })
     }
 
     fn create(&self, name: &str, compiled: &Compiled, variant: &Variant) -> Result<Pipeline> {
@@ -153,27 +159,5 @@ impl Layout {
             device.create_pipeline_layout(&info, None)
         })?;
         Ok(Self { pipeline, set })
-    }
-}
-
-/// A map whose values are each made once. Only threads that want the same one wait for it.
-struct Memo<K, V>(Mutex<HashMap<K, Arc<Slot<V>>>>);
-
-type Slot<V> = Mutex<Option<Arc<V>>>;
-
-impl<K: Clone + Eq + Hash, V> Memo<K, V> {
-    fn new() -> Self {
-        Self(Mutex::default())
-    }
-
-    /// `make` must not use rayon: a thread that steals a task could then wait for itself.
-    fn get(&self, key: &K, make: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
-        let known = lock(&self.0).get(key).cloned();
-        let slot = known.unwrap_or_else(|| lock(&self.0).entry(key.clone()).or_default().clone());
-        let mut slot = lock(&slot);
-        match &*slot {
-            Some(value) => Ok(value.clone()),
-            None => Ok(slot.insert(Arc::new(make()?)).clone()),
-        }
     }
 }

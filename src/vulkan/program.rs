@@ -1,82 +1,52 @@
-//! A recorded plan: its memory, and the running of it.
+//! The running of a plan.
+//!
+//! A program that might overrun its bound is timed in its first run, and then recorded again by
+//! what its [`Pace`] has learnt. From then on a run only submits, and has no timestamps; the host's
+//! clock tells when to time it again.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use ash::vk;
-
-use super::choice::Usage;
-use super::commands::Commands;
-use super::context::{Context, Owned};
-use super::instance::{failure, lock};
-use super::memory::{Buffer, Mapped};
+use super::context::Context;
+use super::linked::{Linked, Operands};
 use super::pipelines::Pipelines;
-use super::record::{Linked, Memory, POISON};
-use super::tensors::Region;
-use super::transfer::{self, Upload};
-use crate::dtype::{DType, planar};
+use super::queue::Handover;
+use super::record::{POISON, Recording, Timing};
+use crate::dtype::planar;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use crate::plan::{BufferKind, Plan, Port};
-
-/// Inputs up to this size are written straight into device memory, which saves a copy in each run.
-const DIRECT_INPUT_BYTES: u64 = 64 << 10;
+use crate::plan::{Bank, Pace, Piece, Plan, PortBank};
 
 /// How many segments a run that can be cancelled keeps queued, so that the device never idles.
 const SEGMENTS_AHEAD: usize = 2;
 
-/// Scratch memory for programs that take turns.
-#[derive(Default)]
-pub(crate) struct Arena(Mutex<Vec<Option<Region>>>);
-
-impl Arena {
-    /// Its buffer number `index`. One that is too small is replaced, and stays with its programs.
-    fn region(
-        &self,
-        context: &Arc<Context>,
-        index: usize,
-        bytes: u64,
-        limits: &Limits,
-    ) -> Result<Region> {
-        let mut regions = lock(&self.0);
-        if regions.len() <= index {
-            regions.resize(index + 1, None);
-        }
-        let region = match regions[index].take().filter(|region| region.bytes >= bytes) {
-            Some(region) => region,
-            None => {
-                let _charge = Arc::new(context.reserve("the arena", bytes, limits)?);
-                Region { buffer: Arc::new(Buffer::new(context, bytes)?), offset: 0, bytes, _charge }
-            }
-        };
-        Ok(Region { bytes, ..regions[index].insert(region).clone() })
-    }
-}
-
-/// The memory that a plan does not bring itself.
-pub(crate) struct Operands<'a> {
-    /// One for each of the plan's weights.
-    pub weights: Vec<Region>,
-    /// One for each of the plan's state tensors.
-    pub state: Vec<Region>,
-    /// The caller keeps the runs of its programs from being submitted at the same time.
-    pub arena: &'a Arena,
-}
-
-/// The commands come first, because they must drop before what they use.
+/// The recording comes first, because it must drop before what it uses.
 pub(crate) struct Program {
-    commands: Commands,
-    timed: Option<Timed>,
+    recording: Recording,
     linked: Linked,
+    pace: Pace,
+    /// What the next run needs, unless it is profiled.
+    due: Timing,
+    /// Whether the pace has changed since the recording was made.
+    is_stale: bool,
     /// Whether work may be in flight.
     is_busy: bool,
+    /// When the run in flight began, once all of it is submitted.
+    started: Option<Instant>,
+    times: Times,
 }
 
-struct Timed {
-    commands: Commands,
-    queries: Owned<vk::QueryPool>,
+/// Of the latest timed run.
+#[derive(Default)]
+struct Times {
+    segments: Vec<Duration>,
+    pieces: Vec<(Piece, Duration)>,
+}
+
+fn ms(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
 }
 
 impl Program {
@@ -87,12 +57,18 @@ impl Program {
         operands: Operands,
         limits: &Limits,
     ) -> Result<Self> {
-        let memory = allocate(context, &plan, operands, limits)?;
-        let pipelines = pipelines.build(&plan, limits)?;
-        let linked = Linked::new(context, plan, pipelines, memory)?;
-        let commands = linked.record(None)?;
+        let pace = Pace::new(&plan, limits);
+        let linked = Linked::new(context, pipelines, plan, operands, limits)?;
+        let needs_caution = pace.cut(&linked.plan, None).len() > linked.plan.segments.len();
+        let mut due = Timing::Off;
+        if needs_caution && context.adapter.timestamp_bits > 0 {
+            linked.warm_up()?;
+            due = Timing::AsPlanned;
+        }
+        let recording = Recording::new(&linked, &pace, None, due)?;
         context.check()?;
-        Ok(Self { commands, timed: None, linked, is_busy: false })
+        let (is_stale, is_busy, started, times) = Default::default();
+        Ok(Self { recording, linked, pace, due, is_stale, is_busy, started, times })
     }
 
     pub fn plan(&self) -> &Plan {
@@ -102,20 +78,26 @@ impl Program {
     /// Fills one of the plan's inputs from GGUF's layout.
     pub fn set(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
         self.settle()?;
-        let port @ Port { info, buffer, .. } = &self.linked.plan.inputs[input];
-        let mapped = self.linked.memory.mapped[*buffer].as_mut().ok_or_else(|| misplaced(port))?;
-        mapped.write(range(port), |to| {
-            planar::pack(info.dtype, info.shape.row_len(), bytes, to);
-            Ok(())
-        })
+        for port @ PortBank { bank, buffer, .. } in &self.linked.plan.inputs[input].banks {
+            let Bank { info, gguf, .. } = bank;
+            let mapped = self.linked.memory.mapped[*buffer].as_mut();
+            mapped.ok_or_else(|| misplaced(port))?.write(range(port), |to| {
+                planar::pack(info.dtype, info.shape.row_len(), &bytes[gguf.clone()], to);
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     /// Reads one of the plan's outputs into GGUF's layout.
     pub fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()> {
         self.settle()?;
-        let port @ Port { info, buffer, .. } = &self.linked.plan.outputs[output];
-        let mapped = self.linked.memory.mapped[*buffer].as_ref().ok_or_else(|| misplaced(port))?;
-        planar::unpack(info.dtype, info.shape.row_len(), mapped.read(range(port))?, bytes);
+        for port @ PortBank { bank, buffer, .. } in &self.linked.plan.outputs[output].banks {
+            let Bank { info, gguf, .. } = bank;
+            let mapped = self.linked.memory.mapped[*buffer].as_ref();
+            let from = mapped.ok_or_else(|| misplaced(port))?.read(range(port))?;
+            planar::unpack(info.dtype, info.shape.row_len(), from, &mut bytes[gguf.clone()]);
+        }
         Ok(())
     }
 
@@ -123,23 +105,57 @@ impl Program {
     /// flag if it finds it set.
     pub fn submit(&mut self, cancel: Option<&AtomicBool>) -> Result<()> {
         self.settle()?;
-        self.is_busy = true;
-        let poll_until = self.linked.context.queue.polling_deadline();
-        for segment in 0..self.commands.len() {
-            if let (Some(cancel), Some(old)) = (cancel, segment.checked_sub(SEGMENTS_AHEAD)) {
-                self.commands.wait(old, poll_until)?;
-                if cancel.swap(false, Ordering::Relaxed) {
-                    return self.settle().and(Err(Error::Cancelled));
-                }
-            }
-            self.commands.submit(segment)?;
+        match cancel {
+            Some(cancel) => self.submit_gradually(self.due, cancel),
+            // SAFETY: there are no semaphores.
+            None => unsafe { self.submit_between(Handover::default()) },
         }
+    }
+
+    /// Queues a whole run, which waits for some semaphores and then signals others.
+    ///
+    /// # Safety
+    ///
+    /// The semaphores may be waited for and signalled, and live until that is done.
+    pub unsafe fn submit_between(&mut self, Handover { waits, signals }: Handover) -> Result<()> {
+        self.settle()?;
+        let started = self.begin(self.due)?;
+        let last = self.recording.commands.len() - 1;
+        for index in 0..=last {
+            let handover = Handover {
+                waits: if index == 0 { waits } else { &[] },
+                signals: if index == last { signals } else { &[] },
+            };
+            // SAFETY: the caller's promise.
+            unsafe { self.recording.commands.submit_with(index, handover) }?;
+        }
+        self.started = Some(started);
         Ok(())
+    }
+
+    /// Records the commands for `submit_timed`.
+    pub fn prepare_timed(&mut self) -> Result<()> {
+        let adapter = &self.linked.context.adapter;
+        if adapter.timestamp_bits == 0 {
+            return Err(Error::Unsupported(format!("{} has no timestamps", adapter.name)));
+        }
+        self.settle()?;
+        self.record(Timing::EachAlone)
+    }
+
+    /// Queues a run in which each dispatch is alone and timed.
+    pub fn submit_timed(&mut self) -> Result<()> {
+        self.prepare_timed()?;
+        self.submit_gradually(Timing::EachAlone, &AtomicBool::new(false))
     }
 
     /// Waits for the run that was submitted, and checks its guards.
     pub fn wait(&mut self) -> Result<()> {
         self.settle()?;
+        if self.recording.timing == Timing::AsPlanned {
+            // So that the next run need only submit.
+            self.record(self.due)?;
+        }
         let Some(copies) = &self.linked.memory.guards else { return Ok(()) };
         let mut rest = copies.read(0..copies.buffer.bytes)?;
         for guard in &self.plan().guards {
@@ -155,133 +171,110 @@ impl Program {
         Ok(())
     }
 
-    fn settle(&mut self) -> Result<()> {
-        if self.is_busy {
-            self.timed.as_mut().map_or(Ok(()), |timed| timed.commands.wait_for_all())?;
-            self.commands.wait_for_all()?;
-            self.is_busy = false;
+    /// How long each submission of the latest timed run took.
+    pub fn segment_times(&self) -> &[Duration] {
+        &self.times.segments
+    }
+
+    /// When each dispatch of the latest timed run began and ended, were there no gaps.
+    pub fn times(&self) -> Vec<Range<Duration>> {
+        let mut now = Duration::ZERO;
+        let dispatches = self.times.pieces.chunk_by(|a, b| a.0.dispatch == b.0.dispatch);
+        let span = |pieces: &[(Piece, Duration)]| {
+            let start = now;
+            now += pieces.iter().map(|(_, time)| time).sum::<Duration>();
+            start..now
+        };
+        dispatches.map(span).collect()
+    }
+
+    fn record(&mut self, timing: Timing) -> Result<()> {
+        if self.is_stale || !self.recording.is_whole || self.recording.timing != timing {
+            self.recording = Recording::new(&self.linked, &self.pace, None, timing)?;
+            self.is_stale = false;
         }
         Ok(())
     }
 
-    /// Records the commands for `submit_timed`, the first time.
-    pub fn prepare_timed(&mut self) -> Result<()> {
-        self.timed().map(drop)
-    }
-
-    /// Queues a run in which each dispatch is alone and timed.
-    pub fn submit_timed(&mut self) -> Result<()> {
-        self.settle()?;
-        self.is_busy = true;
-        let commands = &mut self.timed()?.commands;
-        (0..commands.len()).try_for_each(|segment| commands.submit(segment))
-    }
-
-    /// When each dispatch of the latest timed run began and ended.
-    pub fn times(&self) -> Result<Vec<Range<Duration>>> {
-        let context = &self.linked.context;
-        let mut ticks = vec![0_u64; 2 * self.plan().dispatches.len()];
-        let Some(timed) = self.timed.as_ref().filter(|_| !ticks.is_empty()) else {
-            return Ok(Vec::new());
-        };
-        let flags = vk::QueryResultFlags::TYPE_64;
-        // SAFETY: the pool has that many queries.
-        unsafe { context.device.get_query_pool_results(timed.queries.raw, 0, &mut ticks, flags) }
-            .map_err(|result| failure("read timestamps", result))?;
-        let mask = u64::MAX >> (64 - context.adapter.timestamp_bits.min(64));
-        let period = f64::from(context.adapter.properties.limits.timestamp_period);
-        let time = |tick: u64| {
-            Duration::from_nanos(((tick.wrapping_sub(ticks[0]) & mask) as f64 * period) as u64)
-        };
-        Ok(ticks.chunks(2).map(|pair| time(pair[0])..time(pair[1])).collect())
-    }
-
-    fn timed(&mut self) -> Result<&mut Timed> {
-        let context = &self.linked.context;
-        if context.adapter.timestamp_bits == 0 {
-            return Err(Error::Unsupported(format!("{} has no timestamps", context.adapter.name)));
+    fn begin(&mut self, timing: Timing) -> Result<Instant> {
+        self.record(timing)?;
+        if timing != Timing::Off {
+            self.times = Times::default();
         }
-        let timed = match self.timed.take() {
-            Some(timed) => timed,
-            None => {
-                let count = 2 * self.plan().dispatches.len().max(1) as u32;
-                let info = vk::QueryPoolCreateInfo::default()
-                    .query_type(vk::QueryType::TIMESTAMP)
-                    .query_count(count);
-                // SAFETY: the count is not 0.
-                let queries = context.create("create a query pool", |device| unsafe {
-                    device.create_query_pool(&info, None)
-                })?;
-                Timed { commands: self.linked.record(Some(queries.raw))?, queries }
+        self.is_busy = true;
+        Ok(Instant::now())
+    }
+
+    /// Since this sees each segment finish, it can cut the rest finer if one is late.
+    fn submit_gradually(&mut self, timing: Timing, cancel: &AtomicBool) -> Result<()> {
+        let started = self.begin(timing)?;
+        let poll_until = self.linked.context.queue.polling_deadline();
+        let mut next = 0;
+        while next < self.recording.commands.len() {
+            if let Some(old) = next.checked_sub(SEGMENTS_AHEAD) {
+                self.recording.commands.wait(old, poll_until)?;
+                if cancel.swap(false, Ordering::Relaxed) {
+                    return self.settle().and(Err(Error::Cancelled));
+                }
+                let stints = &self.recording.stints;
+                if let Some(lap) = self.recording.lap(old)?
+                    && let Some(from) = stints[next].pieces.first()
+                    && self.pace.slow_down(&stints[old], ms(lap.pieces.iter().sum()))
+                {
+                    let rest = Recording::new(&self.linked, &self.pace, Some(from), timing);
+                    self.is_stale = true;
+                    self.recording.commands.wait_for_all()?;
+                    self.collect_times(next)?;
+                    (self.recording, next) = (rest?, 0);
+                }
             }
-        };
-        Ok(self.timed.insert(timed))
+            self.recording.commands.submit(next)?;
+            next += 1;
+        }
+        self.started = Some(started);
+        Ok(())
+    }
+
+    /// Waits for all that is in flight, and learns from a run that was whole.
+    fn settle(&mut self) -> Result<()> {
+        if !self.is_busy {
+            return Ok(());
+        }
+        let started = self.started.take();
+        let was_pending = self.recording.commands.wait_for_all()?;
+        self.is_busy = false;
+        let (Some(started), stints) = (started, self.recording.stints.len()) else { return Ok(()) };
+        if self.recording.timing != Timing::Off {
+            self.collect_times(stints)?;
+            let times = self.times.pieces.iter().map(|(piece, time)| (piece, ms(*time)));
+            self.pace.learn(&self.linked.plan, times);
+            (self.due, self.is_stale) = (Timing::Off, true);
+        } else if was_pending
+            && self.linked.context.adapter.timestamp_bits > 0
+            && self.pace.is_in_doubt(self.plan(), stints, ms(started.elapsed()))
+        {
+            self.due = Timing::AsPlanned;
+        }
+        Ok(())
+    }
+
+    /// Keeps the times of the recording's first submissions.
+    fn collect_times(&mut self, count: usize) -> Result<()> {
+        for (index, stint) in self.recording.stints[..count].iter().enumerate() {
+            if let Some(lap) = self.recording.lap(index)? {
+                self.times.segments.push(lap.whole);
+                self.times.pieces.extend(stint.pieces.iter().cloned().zip(lap.pieces));
+            }
+        }
+        Ok(())
     }
 }
 
-fn range(port: &Port) -> Range<u64> {
-    let row = planar::row_bytes(port.info.dtype, port.info.shape.row_len());
-    port.offset..port.offset + (port.info.shape.rows() * row) as u64
+fn range(PortBank { bank: Bank { info, .. }, offset, .. }: &PortBank) -> Range<u64> {
+    let row = planar::row_bytes(info.dtype, info.shape.row_len());
+    *offset..offset + (info.shape.rows() * row) as u64
 }
 
-fn misplaced(port: &Port) -> Error {
-    Error::Internal(format!("{} is in a buffer that the host cannot reach", port.info))
-}
-
-fn allocate(
-    context: &Arc<Context>,
-    plan: &Plan,
-    operands: Operands,
-    limits: &Limits,
-) -> Result<Memory> {
-    let own = plan.buffers.iter().filter(|buffer| buffer.kind != BufferKind::Arena);
-    let own_bytes = own.map(|buffer| buffer.bytes).sum();
-    let charge = Arc::new(context.reserve("inputs, outputs and constants", own_bytes, limits)?);
-    let (mut buffers, mut mapped, mut arenas) = (Vec::new(), Vec::new(), 0);
-    for &crate::plan::Buffer { ref kind, bytes } in &plan.buffers {
-        let is_direct = *kind == BufferKind::Inputs
-            && bytes <= DIRECT_INPUT_BYTES
-            && context.allocator.has_direct_memory();
-        let host = match kind {
-            BufferKind::Inputs => {
-                let mut host = Mapped::new(
-                    context,
-                    bytes,
-                    if is_direct { Usage::Direct } else { Usage::Host },
-                )?;
-                // Kernels may load the padding between inputs.
-                host.write(0..bytes, |all| {
-                    all.fill(0);
-                    Ok(())
-                })?;
-                Some(host)
-            }
-            BufferKind::Outputs => Some(Mapped::new(context, bytes, Usage::Host)?),
-            _ => None,
-        };
-        let own = |buffer| Region { buffer, offset: 0, bytes, _charge: charge.clone() };
-        buffers.push(match &host {
-            Some(host) if is_direct => own(host.buffer.clone()),
-            _ if *kind == BufferKind::Arena => {
-                arenas += 1;
-                operands.arena.region(context, arenas - 1, bytes, limits)?
-            }
-            _ => own(Arc::new(Buffer::new(context, bytes)?)),
-        });
-        mapped.push(host);
-    }
-
-    let constants =
-        plan.buffers.iter().zip(&buffers).filter_map(|(buffer, to)| match &buffer.kind {
-            BufferKind::Constants(bytes) => {
-                Some(Upload { dtype: DType::I8, row_len: 1, bytes, to })
-            }
-            _ => None,
-        });
-    transfer::upload(context, &constants.collect::<Vec<_>>(), &|_| ())?;
-    let guard_bytes: u64 =
-        plan.guards.iter().map(|guard| guard.bytes.end - guard.bytes.start).sum();
-    let guards =
-        (guard_bytes > 0).then(|| Mapped::new(context, guard_bytes, Usage::Host)).transpose()?;
-    Ok(Memory { buffers, weights: operands.weights, state: operands.state, mapped, guards })
+fn misplaced(port: &PortBank) -> Error {
+    Error::Internal(format!("{} is in a buffer that the host cannot reach", port.bank.info))
 }

@@ -1,11 +1,12 @@
 //! Submitting and waiting. One timeline semaphore counts the submissions that are done.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use ash::prelude::VkResult;
 use ash::vk;
+use smallvec::SmallVec;
 
 use super::adapter::Adapter;
 use super::choice::Kind;
@@ -14,17 +15,33 @@ use crate::error::{Error, Result};
 
 /// How long a run is polled for. Waking from a blocking wait takes tens of microseconds, which
 /// matters to a decode step and not to anything longer.
-const POLLING: Duration = Duration::from_millis(8);
+pub(super) const POLLING: Duration = Duration::from_millis(8);
 
 /// A submission's number. The default is done from the start.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Ticket(u64);
 
+/// An application's queue, with the lock that it holds whenever it uses it.
+pub(crate) struct HostQueue {
+    pub raw: vk::Queue,
+    pub turn: Arc<Mutex<()>>,
+}
+
+/// An application's semaphores, each with its value if it is a timeline.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Handover<'a> {
+    pub waits: &'a [(vk::Semaphore, u64)],
+    pub signals: &'a [(vk::Semaphore, u64)],
+}
+
 pub(super) struct Queue {
     device: ash::Device,
-    raw: Mutex<vk::Queue>,
+    raw: vk::Queue,
+    /// Held while `raw` is used.
+    turn: Arc<Mutex<()>>,
+    is_owned: bool,
     timeline: vk::Semaphore,
-    /// Changed only under the lock of `raw`.
+    /// Changed only under the lock.
     submitted: AtomicU64,
     polling: Duration,
     timeout: Duration,
@@ -43,13 +60,24 @@ fn timeline(device: &ash::Device) -> VkResult<vk::Semaphore> {
 
 impl Queue {
     /// The queue must be dropped before `device` is closed.
-    pub fn new(adapter: &Adapter, device: &ash::Device, timeout: Duration) -> Result<Self> {
-        // SAFETY: the device was opened with this queue.
-        let raw = unsafe { device.get_device_queue(adapter.queue_family, 0) };
+    pub fn new(
+        adapter: &Adapter,
+        device: &ash::Device,
+        host: Option<HostQueue>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let is_owned = host.is_none();
+        let HostQueue { raw, turn } = host.unwrap_or_else(|| HostQueue {
+            // SAFETY: the device was opened with this queue.
+            raw: unsafe { device.get_device_queue(adapter.queue_family, 0) },
+            turn: Arc::default(),
+        });
         Ok(Self {
             device: device.clone(),
-            raw: Mutex::new(raw),
-            timeline: timeline(device).map_err(|result| failure("create a semaphore", result))?,
+            raw,
+            turn,
+            is_owned,
+            timeline: adapter.instance.call("create a semaphore", || timeline(device))?,
             submitted: AtomicU64::new(0),
             // A software driver needs the core for the work itself.
             polling: if adapter.kind == Kind::Software { Duration::ZERO } else { POLLING },
@@ -76,25 +104,49 @@ impl Queue {
     /// # Safety
     ///
     /// `commands` is recorded and not in flight, and all that it uses lives until it is done.
-    pub unsafe fn submit(&self, commands: vk::CommandBuffer) -> VkResult<Ticket> {
-        let raw = lock(&self.raw);
-        let (commands, semaphores) = ([commands], [self.timeline]);
-        let values = [self.submitted.load(Ordering::Relaxed) + 1];
-        let mut timeline =
-            vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&values);
+    /// So do the semaphores, which may be waited for and signalled.
+    pub unsafe fn submit(
+        &self,
+        commands: vk::CommandBuffer,
+        handover: Handover,
+    ) -> VkResult<Ticket> {
+        type Few<T> = SmallVec<[T; 4]>;
+        let _turn = lock(&self.turn);
+        let number = self.submitted.load(Ordering::Relaxed) + 1;
+        let (waits, wait_values): (Few<_>, Few<_>) = handover.waits.iter().copied().unzip();
+        let signals = handover.signals.iter().copied().chain([(self.timeline, number)]);
+        let (signals, signal_values): (Few<_>, Few<_>) = signals.unzip();
+        let stages = Few::from_elem(vk::PipelineStageFlags::ALL_COMMANDS, waits.len());
+        let mut values = vk::TimelineSemaphoreSubmitInfo::default()
+            .wait_semaphore_values(&wait_values)
+            .signal_semaphore_values(&signal_values);
         let info = vk::SubmitInfo::default()
-            .command_buffers(&commands)
-            .signal_semaphores(&semaphores)
-            .push_next(&mut timeline);
+            .wait_semaphores(&waits)
+            .wait_dst_stage_mask(&stages)
+            .command_buffers(std::slice::from_ref(&commands))
+            .signal_semaphores(&signals)
+            .push_next(&mut values);
         // SAFETY: the caller's promise, and the lock gives this thread the queue.
-        unsafe { self.device.queue_submit(*raw, &[info], vk::Fence::null()) }?;
-        self.submitted.store(values[0], Ordering::Relaxed);
-        Ok(Ticket(values[0]))
+        unsafe { self.device.queue_submit(self.raw, &[info], vk::Fence::null()) }?;
+        self.submitted.store(number, Ordering::Relaxed);
+        Ok(Ticket(number))
     }
 
-    /// Polls until `poll_until`, and then blocks. The error `TIMEOUT` means that the device hangs.
-    pub fn wait(&self, ticket: Ticket, poll_until: Instant) -> VkResult<()> {
+    /// Polls until `poll_until`, and then blocks. Returns whether the submission was still to
+    /// finish. The error `TIMEOUT` means that the device hangs.
+    pub fn wait(&self, ticket: Ticket, poll_until: Instant) -> VkResult<bool> {
+        self.try_wait(ticket, poll_until).inspect_err(|&result| {
+            // Only a lost device is known to have let go of the submission's memory.
+            if result != vk::Result::ERROR_DEVICE_LOST {
+                self.is_hung.store(true, Ordering::Relaxed);
+                self.loss.get_or_init(|| self.cause(result));
+            }
+        })
+    }
+
+    fn try_wait(&self, ticket: Ticket, poll_until: Instant) -> VkResult<bool> {
         let mut done = self.done()?;
+        let was_pending = done < ticket.0;
         while done < ticket.0 && Instant::now() < poll_until {
             std::hint::spin_loop();
             done = self.done()?;
@@ -111,12 +163,10 @@ impl Queue {
                 Err(result) => return Err(result),
             }
             if std::mem::replace(&mut done, self.done()?) == done {
-                self.is_hung.store(true, Ordering::Relaxed);
-                self.loss.get_or_init(|| format!("nothing finished for {:?}", self.timeout));
                 return Err(vk::Result::TIMEOUT);
             }
         }
-        Ok(())
+        Ok(was_pending)
     }
 
     fn done(&self) -> VkResult<u64> {
@@ -130,22 +180,31 @@ impl Queue {
 
     /// The error for a failed `submit` or `wait` of `work`. A loss is remembered.
     pub fn failure(&self, result: vk::Result, work: &str) -> Error {
-        let cause = match result {
-            vk::Result::ERROR_DEVICE_LOST => "the driver gave up".to_owned(),
-            vk::Result::TIMEOUT => format!("nothing finished for {:?}", self.timeout),
-            _ => return failure(&format!("run {work}"), result),
-        };
-        let message = format!("{cause} during {work}");
+        if result != vk::Result::ERROR_DEVICE_LOST && !self.is_hung() {
+            return failure(&format!("run {work}"), result);
+        }
+        let message = format!("{} during {work}", self.cause(result));
         self.loss.get_or_init(|| message.clone());
         Error::DeviceLost(message)
+    }
+
+    fn cause(&self, result: vk::Result) -> String {
+        match result {
+            vk::Result::ERROR_DEVICE_LOST => "the driver gave up".to_owned(),
+            vk::Result::TIMEOUT => format!("nothing finished for {:?}", self.timeout),
+            _ => format!("a wait failed ({result:?})"),
+        }
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
         // SAFETY: every submission was waited for by its `Commands`, which held the `Context`.
+        // An application's queue may never be idle, so only one of our own is waited for.
         unsafe {
-            self.device.device_wait_idle().ok();
+            if self.is_owned {
+                self.device.queue_wait_idle(self.raw).ok();
+            }
             self.device.destroy_semaphore(self.timeline, None);
         }
     }
@@ -164,8 +223,9 @@ impl Queue {
             .wait_semaphores(&gate)
             .wait_dst_stage_mask(&[vk::PipelineStageFlags::ALL_COMMANDS])
             .push_next(&mut values);
-        // SAFETY: the semaphore is never destroyed.
-        unsafe { self.device.queue_submit(*lock(&self.raw), &[info], vk::Fence::null()) }.unwrap();
+        let _turn = lock(&self.turn);
+        // SAFETY: the semaphore lives until the queue is released.
+        unsafe { self.device.queue_submit(self.raw, &[info], vk::Fence::null()) }.unwrap();
         Stall(gate[0])
     }
 }
@@ -175,10 +235,12 @@ impl Stall {
     /// Lets the queue finish.
     pub fn release(self, queue: &Queue) {
         let info = vk::SemaphoreSignalInfo::default().semaphore(self.0).value(1);
+        let _turn = lock(&queue.turn);
         // SAFETY: the semaphore is at 0, and the lock gives this thread the queue.
         unsafe {
             queue.device.signal_semaphore(&info).unwrap();
-            queue.device.queue_wait_idle(*lock(&queue.raw)).unwrap();
+            queue.device.queue_wait_idle(queue.raw).unwrap();
+            queue.device.destroy_semaphore(self.0, None);
         }
     }
 }

@@ -1,175 +1,197 @@
-//! Turns a plan into descriptor sets and command buffers.
+//! Turns a linked plan into command buffers, with timestamps if they are wanted.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ash::vk;
 
+use super::chores::{self, Chore, Contents};
 use super::commands::{Commands, Party, Recorder};
-use super::context::{Context, Owned};
+use super::context::Owned;
+use super::instance::failure;
+use super::linked::Linked;
 use super::memory::Mapped;
-use super::pipelines::Pipeline;
 use super::tensors::Region;
-use crate::error::{Error, Result};
-use crate::plan::{Binding, BufferKind, Dispatch, Place, Plan};
+use crate::error::Result;
+use crate::plan::{BufferKind, Guard, Pace, Piece, Stint};
 
 /// What `Options::guards` fills memory with: a NaN in every float type.
 pub(super) const POISON: u8 = 0xff;
 
-/// The memory of every `Place`.
-pub(super) struct Memory {
-    pub buffers: Vec<Region>,
-    pub weights: Vec<Region>,
-    pub state: Vec<Region>,
-    /// For each of `buffers` that holds inputs or outputs, the host's side of it: a copy, or the
-    /// buffer itself.
-    pub mapped: Vec<Option<Mapped>>,
-    /// Receives the plan's guards, one after another.
-    pub guards: Option<Mapped>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Timing {
+    Off,
+    /// A timestamp follows each dispatch.
+    AsPlanned,
+    /// A barrier does too.
+    EachAlone,
 }
 
-impl Memory {
-    /// Buffers are not robust, so a range that is out of bounds must not reach the driver.
-    fn describe(&self, binding: &Binding, label: &str) -> Result<vk::DescriptorBufferInfo> {
-        let region = match binding.place {
-            Place::Buffer(index) => self.buffers.get(index),
-            Place::Weight(index) => self.weights.get(index),
-            Place::State(index) => self.state.get(index),
+/// The submissions of a run, or of its rest. The commands drop first.
+pub(super) struct Recording {
+    pub commands: Commands,
+    /// One for each command buffer. One that only copies has no pieces.
+    pub stints: Vec<Stint>,
+    pub timing: Timing,
+    pub is_whole: bool,
+    clock: Option<Clock>,
+}
+
+/// Each submission notes when it begins, has done its first chores, has done each piece, and ends.
+struct Clock {
+    pool: Owned<vk::QueryPool>,
+    queries: Vec<Range<usize>>,
+}
+
+/// How long a submission took.
+pub(super) struct Lap {
+    pub whole: Duration,
+    pub pieces: Vec<Duration>,
+}
+
+impl Clock {
+    fn new(linked: &Linked, stints: &[Stint]) -> Result<Self> {
+        let mut count = 0;
+        let take = |stint: &Stint| {
+            let first = count;
+            count += stint.pieces.len() + 3;
+            first..count
         };
-        let Range { start, end } = binding.bytes;
-        let region = region.filter(|region| start < end && end <= region.bytes);
-        let region = region
-            .ok_or_else(|| Error::Internal(format!("{label}: {binding:?} is out of bounds")))?;
-        Ok(vk::DescriptorBufferInfo {
-            buffer: region.buffer.raw,
-            offset: region.offset + start,
-            range: end - start,
-        })
+        let queries = stints.iter().map(take).collect();
+        let info = vk::QueryPoolCreateInfo::default()
+            .query_type(vk::QueryType::TIMESTAMP)
+            .query_count(count as u32);
+        // SAFETY: there is a stint, so the count is not 0.
+        let pool = linked.context.create("create a query pool", |device| unsafe {
+            device.create_query_pool(&info, None)
+        })?;
+        Ok(Self { pool, queries })
     }
 }
 
-/// A plan with all that its commands use.
-pub(super) struct Linked {
-    pub context: Arc<Context>,
-    pub plan: Plan,
-    /// One for each dispatch.
-    sets: Vec<vk::DescriptorSet>,
-    _pool: Owned<vk::DescriptorPool>,
-    pipelines: Vec<Arc<Pipeline>>,
-    pub memory: Memory,
+impl Recording {
+    /// Records a run, or its rest from where a piece starts. The first submission takes the inputs
+    /// in, and the last hands the outputs back, so a short run is a single one.
+    pub fn new(linked: &Linked, pace: &Pace, from: Option<&Piece>, timing: Timing) -> Result<Self> {
+        let before = chores::batches(if from.is_none() { linked.prologue() } else { Vec::new() });
+        let after = chores::batches(linked.epilogue());
+        let mut stints = vec![Stint::default(); before.len() - 1];
+        stints.extend(pace.cut(&linked.plan, from));
+        let last_with_work = stints.len().max(before.len()) - 1;
+        stints.resize(last_with_work + after.len(), Stint::default());
+
+        let clock = (timing != Timing::Off).then(|| Clock::new(linked, &stints)).transpose()?;
+        let mut commands = Commands::new(&linked.context, stints.len())?;
+        for (index, Stint { pieces, .. }) in stints.iter().enumerate() {
+            let summary = linked.summary(pieces);
+            let work = format!("segment {} of {} ({summary})", index + 1, stints.len());
+            commands.record(index, work, |recorder| {
+                let mut queries = clock.as_ref().map(|Clock { pool, queries }| {
+                    recorder.reset_queries(pool.raw, queries[index].clone());
+                    queries[index].clone().map(|query| (pool.raw, query))
+                });
+                let mut stamp = |recorder: &Recorder| {
+                    if let Some((pool, query)) = queries.as_mut().and_then(Iterator::next) {
+                        recorder.timestamp(pool, query);
+                    }
+                };
+
+                stamp(recorder);
+                if let Some(batch) = before.get(index) {
+                    // Of what the prologue writes, only the arena is shared with other programs.
+                    if linked.memory.guards.is_some() {
+                        recorder.barrier(Party::device(), Party::COPIES);
+                    }
+                    batch.iter().for_each(|chore| chore.record(recorder));
+                }
+                recorder.barrier(Party::device(), Party::KERNELS);
+                stamp(recorder);
+                for (position, piece) in pieces.iter().enumerate() {
+                    let waits = linked.plan.dispatches[piece.dispatch].barrier && position > 0;
+                    if waits && timing != Timing::EachAlone {
+                        recorder.barrier(Party::KERNELS, Party::KERNELS);
+                    }
+                    linked.dispatch(recorder, piece);
+                    if timing == Timing::EachAlone {
+                        recorder.barrier(Party::KERNELS, Party::KERNELS);
+                    }
+                    stamp(recorder);
+                }
+                if let Some(batch) = index.checked_sub(last_with_work).map(|at| &after[at]) {
+                    recorder.barrier(Party::device(), Party::COPIES);
+                    batch.iter().for_each(|chore| chore.record(recorder));
+                    recorder.barrier(Party::COPIES, Party::HOST);
+                }
+                stamp(recorder);
+            })?;
+        }
+        Ok(Self { commands, stints, timing, is_whole: from.is_none(), clock })
+    }
+
+    /// The times of a submission that is done, if they were taken. Vulkan lets timestamps be
+    /// compared only within one submission, and only in their valid bits.
+    pub fn lap(&self, index: usize) -> Result<Option<Lap>> {
+        let Some(Clock { pool, queries }) = &self.clock else { return Ok(None) };
+        let (context, first) = (&pool.context, queries[index].start as u32);
+        let mut ticks = vec![0_u64; queries[index].len()];
+        let flags = vk::QueryResultFlags::TYPE_64 | vk::QueryResultFlags::WAIT;
+        // SAFETY: the pool has those queries, and the submission wrote them all.
+        unsafe { context.device.get_query_pool_results(pool.raw, first, &mut ticks, flags) }
+            .map_err(|result| failure("read timestamps", result))?;
+        let (bits, period) =
+            (context.adapter.timestamp_bits, context.adapter.properties.limits.timestamp_period);
+        let between = |start: usize, end: usize| elapsed(ticks[start], ticks[end], bits, period);
+        let last = ticks.len() - 1;
+        let pieces = (2..last).map(|end| between(end - 1, end)).collect();
+        Ok(Some(Lap { whole: between(0, last), pieces }))
+    }
+}
+
+/// The time between two readings of a clock of so many bits, and nanoseconds a tick.
+fn elapsed(start: u64, end: u64, bits: u32, period: f32) -> Duration {
+    let mask = u64::MAX >> (64 - bits.clamp(1, 64));
+    let ticks = end.wrapping_sub(start) & mask;
+    // Timestamps of work that overlaps may be written out of order.
+    let ticks = if ticks > mask / 2 { 0 } else { ticks };
+    Duration::from_nanos((ticks as f64 * f64::from(period)) as u64)
 }
 
 impl Linked {
-    /// Writes the descriptors, which never change afterwards.
-    pub fn new(
-        context: &Arc<Context>,
-        plan: Plan,
-        pipelines: Vec<Arc<Pipeline>>,
-        memory: Memory,
-    ) -> Result<Self> {
-        let mut buffers = Vec::new();
-        for Dispatch { label, bindings, pipeline, .. } in &plan.dispatches {
-            if bindings.len() != plan.pipelines[*pipeline].bindings as usize {
-                return Err(Error::Internal(format!("{label} has the wrong number of bindings")));
+    /// Dispatches each pipeline once with no workgroup to run. Some drivers finish building it
+    /// only then, which would pass for a slow kernel.
+    pub fn warm_up(&self) -> Result<()> {
+        let mut commands = Commands::new(&self.context, 1)?;
+        commands.record(0, "the first use of the kernels".to_owned(), |recorder| {
+            let mut is_warm = vec![false; self.pipelines.len()];
+            for (dispatch, planned) in self.plan.dispatches.iter().enumerate() {
+                if !std::mem::replace(&mut is_warm[planned.pipeline], true) {
+                    recorder.barrier(Party::device(), Party::KERNELS);
+                    self.dispatch(recorder, &Piece { dispatch, groups: 0..0, grid: [1; 3] });
+                }
             }
-            for binding in bindings {
-                buffers.push(memory.describe(binding, label)?);
-            }
-        }
-
-        let ty = vk::DescriptorType::STORAGE_BUFFER;
-        let sizes = [vk::DescriptorPoolSize { ty, descriptor_count: buffers.len().max(1) as u32 }];
-        let max_sets = plan.dispatches.len().max(1) as u32;
-        let info = vk::DescriptorPoolCreateInfo::default().max_sets(max_sets).pool_sizes(&sizes);
-        // SAFETY: no count is 0.
-        let pool = context.create("create a descriptor pool", |device| unsafe {
-            device.create_descriptor_pool(&info, None)
+            recorder.barrier(Party::KERNELS, Party::device());
         })?;
-        let layout = |dispatch: &Dispatch| pipelines[dispatch.pipeline].layout.set.raw;
-        let layouts: Vec<_> = plan.dispatches.iter().map(layout).collect();
-        let mut sets = Vec::new();
-        if !layouts.is_empty() {
-            let info = vk::DescriptorSetAllocateInfo::default()
-                .descriptor_pool(pool.raw)
-                .set_layouts(&layouts);
-            // SAFETY: no other thread knows the pool.
-            sets = context.call("allocate descriptors", |device| unsafe {
-                device.allocate_descriptor_sets(&info)
-            })?;
-        }
-
-        let targets = sets.iter().zip(&plan.dispatches);
-        let targets = targets.flat_map(|(&set, dispatch)| {
-            (0..dispatch.bindings.len() as u32).map(move |at| (set, at))
-        });
-        let writes = targets.zip(buffers.chunks(1)).map(|((set, binding), buffer)| {
-            let write = vk::WriteDescriptorSet::default().dst_set(set).dst_binding(binding);
-            write.descriptor_type(ty).buffer_info(buffer)
-        });
-        // SAFETY: each set has those bindings, and each range lies in its buffer.
-        unsafe { context.device.update_descriptor_sets(&writes.collect::<Vec<_>>(), &[]) };
-        Ok(Self { context: context.clone(), plan, sets, _pool: pool, pipelines, memory })
+        commands.submit(0)?;
+        commands.wait_for_all().map(drop)
     }
 
-    /// One command buffer for each segment. The first takes the inputs in, and the last hands the
-    /// outputs back, so a short run is a single submission.
-    ///
-    /// With `queries`, dispatch `i` runs alone, between timestamps `2i` and `2i + 1`.
-    pub fn record(&self, queries: Option<vk::QueryPool>) -> Result<Commands> {
-        let count = self.plan.segments.len().max(1);
-        let mut commands = Commands::new(&self.context, count)?;
-        for index in 0..count {
-            let dispatches =
-                self.plan.segments.get(index).map_or(0..0, |segment| segment.dispatches.clone());
-            let work = format!("segment {} of {count} ({})", index + 1, self.summary(&dispatches));
-            commands.record(index, work, |recorder| {
-                if index == 0 {
-                    queries.inspect(|&pool| recorder.reset_queries(pool, 2 * self.sets.len()));
-                    self.prologue(recorder);
-                }
-                recorder.barrier(Party::device(), Party::KERNELS);
-                self.dispatch(recorder, dispatches, queries);
-                if index + 1 == count {
-                    self.epilogue(recorder);
-                }
-            })?;
-        }
-        Ok(commands)
+    fn dispatch(&self, recorder: &mut Recorder, piece: &Piece) {
+        let planned = &self.plan.dispatches[piece.dispatch];
+        let (pipeline, set) = (&self.pipelines[planned.pipeline], self.sets[piece.dispatch]);
+        recorder.dispatch(piece, &planned.label, pipeline, set);
     }
 
-    fn summary(&self, dispatches: &Range<usize>) -> String {
+    fn summary(&self, pieces: &[Piece]) -> String {
         const SHOWN_AT_EACH_END: usize = 4;
-        let mut labels: Vec<_> =
-            self.plan.dispatches[dispatches.clone()].iter().map(|each| &*each.label).collect();
+        let label = |piece: &Piece| &*self.plan.dispatches[piece.dispatch].label;
+        let mut labels: Vec<_> = pieces.iter().map(label).collect();
         let hidden = SHOWN_AT_EACH_END..labels.len().saturating_sub(SHOWN_AT_EACH_END);
         let note = format!("{} more", hidden.len());
         if !hidden.is_empty() {
             labels.splice(hidden, [&*note]);
         }
-        labels.join("; ")
-    }
-
-    fn dispatch(
-        &self,
-        recorder: &mut Recorder,
-        range: Range<usize>,
-        queries: Option<vk::QueryPool>,
-    ) {
-        for index in range.clone() {
-            let dispatch = &self.plan.dispatches[index];
-            match queries {
-                Some(pool) => recorder.timestamp(pool, 2 * index),
-                None if dispatch.barrier && index != range.start => {
-                    recorder.barrier(Party::KERNELS, Party::KERNELS)
-                }
-                None => {}
-            }
-            recorder.dispatch(dispatch, &self.pipelines[dispatch.pipeline], self.sets[index]);
-            if let Some(pool) = queries {
-                recorder.barrier(Party::KERNELS, Party::KERNELS);
-                recorder.timestamp(pool, 2 * index + 1);
-            }
-        }
+        if labels.is_empty() { "inputs or outputs".to_owned() } else { labels.join("; ") }
     }
 
     /// Each of the plan's buffers, with its copy on the host if it has one.
@@ -182,43 +204,50 @@ impl Linked {
         })
     }
 
-    /// Only the arena needs a barrier first. The other buffers are this program's own, and the
-    /// host has waited for its last run.
-    fn prologue(&self, recorder: &Recorder) {
+    fn prologue(&self) -> Vec<Chore<'_>> {
         let has_guards = self.memory.guards.is_some();
-        if has_guards {
-            recorder.barrier(Party::device(), Party::COPIES);
-        }
-        for (kind, Region { buffer, bytes, .. }, copy) in self.buffers() {
-            match (kind, copy) {
-                (BufferKind::Inputs, Some(copy)) => {
-                    recorder.copy(&copy.buffer, 0, buffer, 0, *bytes)
-                }
-                (BufferKind::Counters, _) => recorder.fill(buffer, *bytes, 0),
+        let chores = self.buffers().filter_map(|(kind, region, copy)| {
+            Some(region.chore(match (kind, copy) {
+                (BufferKind::Inputs, Some(copy)) => Contents::Copy(&copy.buffer, 0),
+                (BufferKind::Counters, _) => Contents::Fill(0),
                 (BufferKind::Arena | BufferKind::Outputs, _) if has_guards => {
-                    recorder.fill(buffer, *bytes, POISON)
+                    Contents::Fill(POISON)
                 }
-                _ => {}
-            }
-        }
+                _ => return None,
+            }))
+        });
+        chores.collect()
     }
 
-    fn epilogue(&self, recorder: &Recorder) {
-        recorder.barrier(Party::device(), Party::COPIES);
-        for (kind, region, copy) in self.buffers() {
+    fn epilogue(&self) -> Vec<Chore<'_>> {
+        let mut chores = Vec::new();
+        for (kind, Region { buffer, bytes, .. }, copy) in self.buffers() {
             if let (BufferKind::Outputs, Some(copy)) = (kind, copy) {
-                recorder.copy(&region.buffer, 0, &copy.buffer, 0, region.bytes);
+                let contents = Contents::Copy(buffer, 0);
+                chores.push(Chore { to: &copy.buffer, offset: 0, bytes: *bytes, contents });
             }
         }
         if let Some(copies) = &self.memory.guards {
-            let mut start = 0;
-            for guard in self.plan.guards.iter().filter(|guard| !guard.bytes.is_empty()) {
-                let (from, len) =
-                    (&self.memory.buffers[guard.buffer], guard.bytes.end - guard.bytes.start);
-                recorder.copy(&from.buffer, guard.bytes.start, &copies.buffer, start, len);
-                start += len;
+            let mut offset = 0;
+            for Guard { buffer, bytes, .. } in &self.plan.guards {
+                let contents = Contents::Copy(&self.memory.buffers[*buffer].buffer, bytes.start);
+                let bytes = bytes.end - bytes.start;
+                chores.push(Chore { to: &copies.buffer, offset, bytes, contents });
+                offset += bytes;
             }
         }
-        recorder.barrier(Party::COPIES, Party::HOST);
+        chores
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clock_may_wrap_in_its_valid_bits_and_never_runs_backwards() {
+        let readings = [(10, 30, 64), ((1 << 36) - 5, 15, 36), (7 << 36, 20, 36), (30, 10, 64)];
+        let nanos = readings.map(|(start, end, bits)| elapsed(start, end, bits, 2.5).as_nanos());
+        assert_eq!(nanos, [50, 50, 50, 0]);
     }
 }

@@ -95,7 +95,7 @@ pub(super) fn upload(
     }
     // Reading a mapped page maps its neighbours too, and some of those were released before.
     uploads.iter().for_each(|upload| release(upload.bytes));
-    commands.wait_for_all()
+    commands.wait_for_all().map(drop)
 }
 
 fn pack(batch: &[Piece], mut staging: &mut [u8]) -> Result<()> {

@@ -1,9 +1,10 @@
 //! Running out of memory, losing the device, and stopping half-way.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering};
 
 use super::*;
 use crate::error::Error;
+use crate::vulkan::faults::Faults;
 
 /// Uses every kind of object once.
 fn session(rig: &Rig) -> Result<()> {
@@ -17,7 +18,11 @@ fn session(rig: &Rig) -> Result<()> {
     let (mut plan, input, expected) = chain(16, 2);
     add_buffer(&mut plan, BufferKind::Constants(vec![1]), 4);
     cut(&mut plan, 1);
-    let mut program = rig.link_in(&plan, &Arena::default())?;
+    // A costly plan is warmed up, timed and recorded twice.
+    claim_cost(&mut plan, &rig.limits, 1e3, 1e4);
+    let limits = Limits { compute_units: 2, ..rig.limits.clone() };
+    let operands = Operands { weights: Vec::new(), state: Vec::new(), arena: &Arena::default() };
+    let mut program = Program::new(&rig.context, &rig.pipelines, plan, operands, &limits)?;
     assert_eq!(run(&mut program, &input)?, expected);
     program.submit_timed()?;
     program.wait()
@@ -34,9 +39,9 @@ fn any_allocation_may_fail_without_a_leak() {
             arena: Arena::default(),
             limits: limits.clone(),
         };
-        context.faults.allocations.store(nth, Ordering::Relaxed);
+        context.faults().allocations.store(nth, Ordering::Relaxed);
         let outcome = session(&rig);
-        let has_failed = context.faults.allocations.swap(0, Ordering::Relaxed) <= 0;
+        let has_failed = context.faults().allocations.swap(0, Ordering::Relaxed) <= 0;
         drop(rig);
 
         // Every object holds the context.
@@ -57,11 +62,38 @@ fn any_allocation_may_fail_without_a_leak() {
 }
 
 #[test]
+fn any_allocation_may_fail_while_a_device_opens() {
+    for nth in 1.. {
+        let adapter = adapter();
+        let (instance, complaint) = (adapter.instance.clone(), adapter.instance.complaint.clone());
+        instance.faults.allocations.store(nth, Ordering::Relaxed);
+        let outcome = Context::open(adapter, Duration::MAX).map(drop);
+        // The validation layer speaks of any object that outlives its device or its instance.
+        drop(Arc::into_inner(instance).expect("nothing else holds the instance"));
+        complaint.check().unwrap();
+        if outcome.is_ok() {
+            return assert!(nth > 4, "only {nth} allocations");
+        }
+        assert!(matches!(outcome, Err(Error::OutOfMemory(_))), "{nth}: {outcome:?}");
+    }
+}
+
+#[test]
 fn the_device_may_be_lost_at_any_submission() {
+    lose_the_device_at_each(|faults| &faults.submissions);
+}
+
+#[test]
+fn the_device_may_be_lost_at_any_wait() {
+    lose_the_device_at_each(|faults| &faults.waits);
+}
+
+/// Each round also shows that a new device works after a loss.
+fn lose_the_device_at_each(countdown: fn(&Faults) -> &AtomicIsize) {
     let mut messages = Vec::new();
     for nth in 1.. {
         let rig = Rig::new();
-        rig.context.faults.submissions.store(nth, Ordering::Relaxed);
+        countdown(rig.context.faults()).store(nth, Ordering::Relaxed);
         match session(&rig) {
             Ok(()) => break,
             Err(Error::DeviceLost(message)) => messages.push(message),
@@ -74,7 +106,7 @@ fn the_device_may_be_lost_at_any_submission() {
         assert_eq!(context.strong_count(), 0);
         complaint.check().unwrap();
     }
-    assert!(messages.iter().any(|text| text.contains("segment 2 of 2 (step 1)")), "{messages:?}");
+    assert!(messages.iter().any(|text| text.contains("segment 3 of 4 (step 1)")), "{messages:?}");
 }
 
 #[test]
@@ -96,7 +128,7 @@ fn a_run_stops_between_segments_and_can_be_repeated() {
     let (mut plan, input, expected) = chain(64, 9);
     cut(&mut plan, 1);
     let mut program = rig.link(&plan).unwrap();
-    let (cancel, submissions) = (AtomicBool::new(true), &rig.context.faults.submissions);
+    let (cancel, submissions) = (AtomicBool::new(true), &rig.context.faults().submissions);
     submissions.store(0, Ordering::Relaxed);
     assert!(matches!(program.submit(Some(&cancel)), Err(Error::Cancelled)));
     assert_eq!((submissions.load(Ordering::Relaxed), cancel.load(Ordering::Relaxed)), (-2, false));
@@ -130,6 +162,40 @@ fn a_wait_times_out_and_nothing_in_use_is_destroyed() {
     );
     drop((rig, program));
     stall.release(&context.upgrade().expect("a device that hangs is leaked").queue);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_submit_does_not_wait_and_a_long_wait_sleeps() {
+    use std::time::Instant;
+
+    let on_a_core = || {
+        let report = std::fs::read_to_string("/proc/thread-self/stat").unwrap();
+        let fields = report.rsplit_once(')').unwrap().1.split_whitespace();
+        let ticks: u64 = fields.skip(11).take(2).map(|field| field.parse::<u64>().unwrap()).sum();
+        Duration::from_millis(10 * ticks)
+    };
+    let rig = Rig::new();
+    let mut commands = commands::Commands::new(&rig.context, 1).unwrap();
+    commands.record(0, String::new(), |_| {}).unwrap();
+    let (mut plan, input, expected) = chain(16, 5);
+    cut(&mut plan, 1);
+    let mut program = rig.link(&plan).unwrap();
+
+    let (stall, context) = (rig.context.queue.stall(), &rig.context);
+    program.submit(None).unwrap();
+    commands.submit(0).unwrap();
+    let (started, before) = (Instant::now(), on_a_core());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(600));
+            stall.release(&context.queue);
+        });
+        // As on a GPU: a software driver is never polled.
+        assert!(commands.wait(0, started + queue::POLLING).unwrap());
+    });
+    assert!(on_a_core() - before < Duration::from_millis(60), "{:?}", on_a_core() - before);
+    assert_eq!(run(&mut program, &input).unwrap(), expected);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod allocations;
 mod dialect;
 mod failures;
+mod pacing;
 mod running;
 
 use std::path::Path;
@@ -13,12 +14,20 @@ use super::*;
 use crate::dtype::{DType, TensorInfo};
 use crate::error::Result;
 use crate::limits::Limits;
-use crate::plan::{Binding, Buffer, BufferKind, Cost, Dispatch, Place, Plan, Port, Segment};
+use crate::plan::{
+    Bank, Binding, Buffer, BufferKind, Cost, Dispatch, Place, Plan, Port, PortBank, Segment, banks,
+};
 use crate::shader::{Module, Pipeline};
 
 /// Set by `.ci/run`: the validation layer is on, over a driver that has every tier.
 fn is_strict() -> bool {
     std::env::var_os("VKGRAPH_TEST_VALIDATION").is_some()
+}
+
+fn adapter() -> Adapter {
+    let adapters = Instance::new().and_then(|instance| Adapter::list(&instance));
+    let adapter = adapters.into_iter().flatten().flatten().next();
+    adapter.expect("these tests need a Vulkan device: run .ci/test")
 }
 
 struct Rig {
@@ -34,9 +43,7 @@ impl Rig {
     }
 
     fn with(cache: Option<&Path>, timeout: Duration) -> Self {
-        let adapters = Instance::new().and_then(|instance| Adapter::list(&instance));
-        let adapter = adapters.into_iter().flatten().flatten().next();
-        let adapter = adapter.expect("these tests need a Vulkan device: run .ci/test");
+        let adapter = adapter();
         let limits = adapter.limits.clone();
         let context = Context::open(adapter, timeout).unwrap();
         let pipelines = Pipelines::new(&context, cache).unwrap();
@@ -71,17 +78,20 @@ const OUTPUT: usize = 1;
 
 /// A plan with an input and an output of so many words, a multiple of 4, and no work yet.
 fn empty_plan(input: usize, output: usize) -> Plan {
-    let mut plan = Plan::default();
+    let mut plan = Plan { max_segment_ms: f64::INFINITY, ..Plan::default() };
     add_buffer(&mut plan, BufferKind::Inputs, input);
     add_buffer(&mut plan, BufferKind::Outputs, output);
-    let port = |name, len, buffer| Port {
-        info: TensorInfo::new(name, DType::I32, [len]),
-        buffer,
-        offset: 0,
+    let port = |name, len, buffer| {
+        let info = TensorInfo::new(name, DType::I32, [len]);
+        Port { banks: vec![PortBank { bank: whole(&info), buffer, offset: 0 }], info }
     };
     plan.inputs.push(port("x", input, INPUT));
     plan.outputs.push(port("y", output, OUTPUT));
     plan
+}
+
+fn whole(info: &TensorInfo) -> Bank {
+    banks(info, &Limits::default()).remove(0)
 }
 
 fn add_buffer(plan: &mut Plan, kind: BufferKind, words: usize) -> usize {
@@ -136,14 +146,23 @@ fn cut(plan: &mut Plan, len: usize) {
         .for_each(|segment| plan.dispatches[segment.dispatches.start].barrier = false);
 }
 
+/// Gives the plan a bound, and each dispatch an estimate.
+fn claim_cost(plan: &mut Plan, limits: &Limits, each_ms: f64, bound_ms: f64) {
+    plan.max_segment_ms = bound_ms;
+    for dispatch in &mut plan.dispatches {
+        dispatch.cost.flops = each_ms / 1e3 * limits.flops_per_second;
+    }
+}
+
 /// Reverses its input, so that each workgroup depends on another of the dispatch before.
 const STEP: &str = "
     override ADDEND: u32;
+    override LEN: u32;
     @group(0) @binding(0) var<storage> x: array<u32>;
     @group(0) @binding(1) var<storage, read_write> y: array<u32>;
     @compute @workgroup_size(4) fn main(@builtin(global_invocation_id) id: vec3u) {
         let i = 4u * groups.start + id.x;
-        y[i] = 3u * x[4u * groups.end - 1u - i] + ADDEND;
+        if i < 4u * groups.end { y[i] = 3u * x[LEN - 1u - i] + ADDEND; }
     }";
 
 /// `steps` of `STEP` through two arena buffers, with an input and the right output.
@@ -154,7 +173,8 @@ fn chain(words: usize, steps: u32) -> (Plan, Vec<u32>, Vec<u32>) {
     let (mut from, mut expected) = (INPUT, input.clone());
     for step in 0..steps {
         let to = if step + 1 == steps { OUTPUT } else { scratch[step as usize % 2] };
-        add_dispatch(&mut plan, STEP, &[("ADDEND", step % 3)], &[from, to], words as u32 / 4);
+        let constants = [("ADDEND", step % 3), ("LEN", words as u32)];
+        add_dispatch(&mut plan, STEP, &constants, &[from, to], words as u32 / 4);
         expected =
             expected.iter().rev().map(|x| x.wrapping_mul(3).wrapping_add(step % 3)).collect();
         from = to;

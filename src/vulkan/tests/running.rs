@@ -32,8 +32,8 @@ fn constants_weights_and_state_are_bound_at_their_offsets() {
     let mut plan = empty_plan(4, 4);
     let constants = BufferKind::Constants(bytemuck::cast_slice(&[1, 2, 3]).to_vec());
     let constants = add_buffer(&mut plan, constants, 4);
-    add_dispatch(&mut plan, STEP, &[("ADDEND", 0)], &[constants, OUTPUT], 1);
-    add_dispatch(&mut plan, STEP, &[("ADDEND", 0)], &[INPUT, OUTPUT], 1);
+    add_dispatch(&mut plan, STEP, &[("ADDEND", 0), ("LEN", 4)], &[constants, OUTPUT], 1);
+    add_dispatch(&mut plan, STEP, &[("ADDEND", 0), ("LEN", 4)], &[INPUT, OUTPUT], 1);
     for (binding, place) in
         plan.dispatches[1].bindings.iter_mut().zip([Place::Weight(0), Place::State(0)])
     {
@@ -41,8 +41,8 @@ fn constants_weights_and_state_are_bound_at_their_offsets() {
     }
     let link = |plan: &Plan| {
         let operands = Operands {
-            weights: vec![weights.region(1)],
-            state: vec![state.region(1)],
+            weights: vec![weights.region(1, &whole(&infos[1]))?],
+            state: vec![state.region(1, &whole(&infos[1]))?],
             arena: &rig.arena,
         };
         Program::new(&rig.context, &rig.pipelines, plan.clone(), operands, &rig.limits)
@@ -65,10 +65,14 @@ fn tensors_survive_the_trip_through_staging_and_several_buffers() {
         TensorInfo::new("long rows", DType::Q8_0, [2, 70_016]),
         TensorInfo::new("plain", DType::F32, [50_001]),
         TensorInfo::new("padded", DType::Q4_0, [5, 32]),
+        TensorInfo::new("banks", DType::F16, [3, 150_001]),
+        TensorInfo::new("banks of blocks", DType::Q5_0, [9001, 96]),
     ];
     let limits = Limits { max_buffer_bytes: 400_000, ..rig.limits.clone() };
     let tensors = Tensors::allocate(&rig.context, "", &infos, &limits).unwrap();
-    assert!(!Arc::ptr_eq(&tensors.region(0).buffer, &tensors.region(4).buffer));
+    let region = |index: usize| tensors.region(index, &whole(&infos[index]));
+    assert!(!Arc::ptr_eq(&region(0).unwrap().buffer, &region(4).unwrap().buffer));
+    assert!(region(5).err().unwrap().to_string().contains("another `max_buffer_bytes`"));
     let noise = |i: usize| ((i as u32).wrapping_mul(0x9e37_79b9) >> 13) as u8;
     let data =
         infos.each_ref().map(|info| Vec::from_iter((info.bytes()..2 * info.bytes()).map(noise)));
@@ -79,9 +83,9 @@ fn tensors_survive_the_trip_through_staging_and_several_buffers() {
         assert!(back == *bytes, "{}", infos[index]);
     }
 
-    let huge = [TensorInfo::new("huge", DType::F32, [100_001])];
+    let huge = [TensorInfo::new("huge", DType::Q8_0, [2, 400_000])];
     let error = Tensors::allocate(&rig.context, "", &huge, &limits).err().unwrap().to_string();
-    assert!(error.contains("\"huge\"") && error.contains("at most 390.62 KiB"), "{error}");
+    assert!(error.contains("\"huge\"") && error.contains("buffers of 390.62 KiB"), "{error}");
 }
 
 #[test]
@@ -112,6 +116,7 @@ fn guards_poison_memory_and_catch_a_stray_write() {
     let (mut plan, input, _) = chain(8, 2);
     plan.dispatches[0].groups.end = 1;
     plan.dispatches[0].grid[0] = 1;
+    plan.pipelines[0].constants[1].1 = 4;
     plan.guards.push(Guard { buffer: 2, bytes: 16..32, owner: "the first step".to_owned() });
     let from_poison = u32::MAX.wrapping_mul(3).wrapping_add(1);
     assert_eq!(rig.run(&plan, &input).unwrap()[3..5], [from_poison, 1]);
@@ -131,7 +136,7 @@ fn a_timed_run_computes_too() {
         let mut output = vec![0_u32; input.len()];
         program.get(0, bytemuck::cast_slice_mut(&mut output)).unwrap();
         assert_eq!(output, expected);
-        let times = program.times().unwrap();
+        let times = program.times();
         assert_eq!(times.len(), 5);
         assert!(times.iter().flat_map(|time| [time.start, time.end]).is_sorted());
         assert!(times[4].end > Duration::ZERO);

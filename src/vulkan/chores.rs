@@ -1,0 +1,55 @@
+//! Copies and fills, in batches that are as bounded in time as segments are.
+
+use super::commands::Recorder;
+use super::memory::Buffer;
+
+/// A tenth of a second over the slowest bus. Tests reach it with little data.
+const BATCH_BYTES: u64 = if cfg!(test) { 64 << 10 } else { 64 << 20 };
+
+#[derive(Clone, Copy)]
+pub(super) enum Contents<'a> {
+    /// What a buffer holds from this offset on.
+    Copy(&'a Buffer, u64),
+    Fill(u8),
+}
+
+/// Gives a range of a buffer new contents. Offsets and sizes are multiples of 4.
+#[derive(Clone, Copy)]
+pub(super) struct Chore<'a> {
+    pub to: &'a Buffer,
+    pub offset: u64,
+    pub bytes: u64,
+    pub contents: Contents<'a>,
+}
+
+impl Chore<'_> {
+    pub fn record(&self, recorder: &Recorder) {
+        let Self { to, offset, bytes, contents } = *self;
+        match contents {
+            Contents::Copy(from, start) => recorder.copy(from, start, to, offset, bytes),
+            Contents::Fill(byte) => recorder.fill(to, offset, bytes, byte),
+        }
+    }
+}
+
+/// Cuts chores that do not depend on each other into submissions: at least one.
+pub(super) fn batches<'a>(chores: impl IntoIterator<Item = Chore<'a>>) -> Vec<Vec<Chore<'a>>> {
+    let (mut batches, mut open, mut room) = (Vec::new(), Vec::new(), BATCH_BYTES);
+    for mut rest in chores {
+        while rest.bytes > 0 {
+            if room == 0 {
+                batches.push(std::mem::take(&mut open));
+                room = BATCH_BYTES;
+            }
+            let bytes = rest.bytes.min(room);
+            open.push(Chore { bytes, ..rest });
+            (rest.offset, rest.bytes, room) =
+                (rest.offset + bytes, rest.bytes - bytes, room - bytes);
+            if let Contents::Copy(_, start) = &mut rest.contents {
+                *start += bytes;
+            }
+        }
+    }
+    batches.push(open);
+    batches
+}
