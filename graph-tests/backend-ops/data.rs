@@ -14,6 +14,11 @@ impl Rng {
         Self(seed.bytes().fold(0, |state, byte| Self(state ^ u64::from(byte)).next()))
     }
 
+    /// One of many unrelated sequences.
+    pub fn at(index: u64) -> Self {
+        Self(index)
+    }
+
     fn next(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
         let z = (self.0 ^ self.0 >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);

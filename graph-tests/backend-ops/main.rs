@@ -9,6 +9,8 @@ mod golden;
 mod ops;
 mod perf;
 mod scene;
+mod soak;
+mod stress;
 mod support;
 mod test;
 mod tier;
@@ -44,6 +46,20 @@ enum Mode {
     },
     /// Counts, for each op, the cases that the device can compile
     Support(Common),
+    /// Runs work that is too large for one buffer or one submission, and times the submissions
+    Stress {
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        options: stress::Options,
+    },
+    /// Checks that memory stays flat over many steps and many compilations
+    Soak {
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        options: soak::Options,
+    },
 }
 
 #[derive(Args)]
@@ -134,6 +150,8 @@ fn main() -> ExitCode {
         Mode::Test { common, options } => test::run(&common, &options),
         Mode::Perf { common, variants } => perf::run(&common, variants),
         Mode::Support(common) => support::run(&common),
+        Mode::Stress { common, options } => stress::run(&common, &options),
+        Mode::Soak { common, options } => soak::run(&common, &options),
     };
     outcome
         .inspect_err(|error| eprintln!("error: {error}"))

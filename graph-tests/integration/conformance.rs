@@ -1,5 +1,6 @@
 //! The `backend-ops` program, on a small part of its quick set.
 
+use std::ffi::OsStr;
 use std::process::Command;
 
 use serde_json::Value as Json;
@@ -7,10 +8,16 @@ use serde_json::Value as Json;
 use crate::devices::vulkan;
 
 /// The exit code, stdout and stderr.
-fn backend_ops(arguments: &[&str]) -> (i32, String, String) {
+pub fn backend_ops(arguments: &[&str]) -> (i32, String, String) {
+    backend_ops_with(&[], arguments)
+}
+
+/// The same, with more in its environment.
+pub fn backend_ops_with(variables: &[(&str, &OsStr)], arguments: &[&str]) -> (i32, String, String) {
     let cache = tempfile::tempdir().unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_backend-ops"));
-    let output = command.args(arguments).env("VKGRAPH_CACHE_DIR", cache.path()).output().unwrap();
+    command.env("VKGRAPH_CACHE_DIR", cache.path()).envs(variables.iter().copied());
+    let output = command.args(arguments).output().unwrap();
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     (output.status.code().unwrap(), stdout, stderr)
@@ -24,7 +31,7 @@ fn passes(device: &str, selection: &[&str], at_least: usize) {
     assert!(passed >= at_least, "{stdout}");
 }
 
-fn vulkan_id() -> String {
+pub fn vulkan_id() -> String {
     vulkan().info().id.to_string()
 }
 
@@ -84,4 +91,51 @@ fn perf_reports_rates() {
     let timings: Json = serde_json::from_str(&stdout).expect(&stderr);
     assert_eq!(timings[0]["case"], "add 1x4096");
     assert!(timings[0]["bytes_per_second"].as_f64() > Some(0.0), "{stdout}");
+}
+
+#[test]
+fn stress_passes_in_small_with_tensors_in_several_buffers() {
+    let limits = "max_buffer_bytes=400000";
+    let arguments = ["stress", "--json", "--scale", "1e-4", "--limits", limits];
+    let (code, stdout, stderr) =
+        backend_ops(&[&arguments[..], &["--device", &vulkan_id()]].concat());
+    assert_eq!(code, 0, "{stdout}{stderr}");
+    let reports: Vec<Json> = serde_json::from_str(&stdout).unwrap();
+    assert_eq!(reports.len(), 11);
+    assert!(
+        reports.iter().all(|it| it["later_run"]["longest_ms"].as_f64() > Some(0.0)),
+        "{stdout}"
+    );
+}
+
+#[test]
+fn memory_stays_flat_over_steps_and_compilations() {
+    for device in ["cpu", &vulkan_id()] {
+        let arguments = ["soak", "--steps", "2000", "--cycles", "100", "--device", device];
+        let (code, stdout, stderr) = backend_ops(&arguments);
+        assert!(code == 0 && stdout.matches("device +0 bytes").count() == 2, "{stdout}{stderr}");
+    }
+}
+
+#[test]
+fn processes_share_a_cache_folder_even_if_it_is_read_only() {
+    let (folder, device) = (tempfile::tempdir().unwrap(), vulkan_id());
+    let run = |case| {
+        let cache = [("VKGRAPH_CACHE_DIR", folder.path().as_os_str())];
+        let arguments = ["test", "--device", &device, "--tier", "native", "--case", case];
+        let (code, stdout, stderr) = backend_ops_with(&cache, &arguments);
+        assert_eq!(code, 0, "{stdout}{stderr}");
+    };
+    std::thread::scope(|scope| {
+        _ = ["add1 f32", "neg f32"].map(|case| scope.spawn(move || run(case)))
+    });
+    let pipelines = folder.path().join("pipelines");
+    assert_eq!(std::fs::read_dir(&pipelines).unwrap().count(), 1);
+
+    let writable = std::fs::metadata(&pipelines).unwrap().permissions();
+    let mut read_only = writable.clone();
+    read_only.set_readonly(true);
+    std::fs::set_permissions(&pipelines, read_only).unwrap();
+    run("abs f32");
+    std::fs::set_permissions(&pipelines, writable).unwrap();
 }

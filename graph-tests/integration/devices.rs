@@ -2,6 +2,10 @@
 
 use vkgraph::{Cache, Device, DeviceId, DeviceKind, DeviceOptions};
 
+/// Less than any real device has.
+pub const SMALL_LIMITS: &str = "max_binding_bytes=65536,max_workgroups=7,max_shared_bytes=16384,\
+                                no_subgroups,no_f16,no_int_dot,no_coopmat";
+
 pub fn cpu() -> Device {
     Device::open(DeviceId::Cpu).unwrap()
 }

@@ -7,12 +7,15 @@ mod cli;
 mod conformance;
 mod convert;
 mod devices;
+mod faults;
 mod groups;
 #[cfg(feature = "hub")]
 mod hub;
 mod llm;
 mod ops;
 mod runtime;
+#[cfg(feature = "cli")]
+mod small_devices;
 mod spectral;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;

@@ -160,3 +160,52 @@ fn the_kernels_for_a_known_matrix_layout_compile() {
         compile(&plan.modules[pipeline.module]).unwrap().specialize(pipeline, &limits).unwrap();
     }
 }
+
+#[test]
+fn every_variant_fits_in_16_and_in_32_kib_of_shared_memory() {
+    use std::collections::{BTreeMap, HashSet};
+
+    use crate::dtype::{DType, TensorInfo};
+    use crate::graph::{Attention, Graph};
+    use crate::options::{Options, Tuning};
+    use crate::plan::Plan;
+
+    let g = Graph::new();
+    // The second type has a codebook, which takes shared memory too.
+    for (tokens, dtype) in [(1, DType::Q4_K), (512, DType::IQ2_S)] {
+        let weight = g.weight(&TensorInfo::new(dtype.to_string(), dtype, [1024, 4096]));
+        let x = g.input(&format!("x{tokens}"), DType::F32, [tokens, 4096]);
+        let cache = g.state(&format!("cache{tokens}"), DType::F16, [1024, 2, 128]);
+        let query = x.linear(weight).reshape([tokens, 8, 128]);
+        g.output(&format!("y{tokens}"), query.attention(cache, cache, Attention::new()));
+    }
+    let with_matrices =
+        Limits { subgroup_size: Some(32), f16: true, coopmat: Some(16), ..Limits::default() };
+    let mut checked = HashSet::new();
+    // What fits in less fits in more, so each module is measured once.
+    for max_shared_bytes in [16_384, 32_768] {
+        for limits in [Limits::default(), with_matrices.clone()] {
+            let limits = Limits { max_shared_bytes, max_workgroup_size: 256, ..limits };
+            let plan = Plan::new(&g, &limits, &Options::default()).unwrap();
+            let tunables = plan.dispatches.into_iter().filter_map(|dispatch| dispatch.tunable);
+            let problems: BTreeMap<_, _> = tunables.map(|it| (it.key, it.variants)).collect();
+            for round in 0..problems.values().map(|all| all.len()).max().unwrap() {
+                let choices = problems.iter().filter_map(|(key, all)| Some((key, all.get(round)?)));
+                let tuning =
+                    Tuning(choices.map(|(key, it)| (key.to_string(), it.clone())).collect());
+                let plan =
+                    Plan::new(&g, &limits, &Options { tuning, ..Options::default() }).unwrap();
+                for module in &plan.modules {
+                    if checked.insert(module.clone()) {
+                        let wgsl = Source::new(&module.source).wgsl;
+                        let mut ir = naga::front::wgsl::parse_str(&wgsl).unwrap();
+                        naga::compact::compact(&mut ir, naga::compact::KeepUnused::No);
+                        let bytes = shared_bytes(&ir).unwrap();
+                        assert!(bytes <= max_shared_bytes, "{}: {bytes}", module.name);
+                    }
+                }
+            }
+        }
+    }
+    assert!(checked.len() > 100, "{} modules", checked.len());
+}

@@ -1,4 +1,4 @@
-//! Work that is too large for one binding, one grid or one submission. Lowered limits shrink most
+//! Work that is too large for one binding, buffer, grid or submission. Lowered limits shrink most
 //! of it to a few kilobytes.
 
 use vkgraph::DType::{F16, F32, Q4_0, Q4_K, Q8_0};
@@ -6,18 +6,23 @@ use vkgraph::{DType, Pairing, Rope};
 
 use super::attention::{BASE, Problem, Sight};
 use super::moe::Experts;
-use crate::case::{Case, Suite};
+use crate::case::{Case, Set, Suite};
 use crate::data::Fill;
 
 type Restriction = fn(&mut Case);
 
 pub fn add(suite: &mut Suite) {
     // Each with the number of rows that makes a tensor too large for it.
-    let restrictions: [(usize, Restriction); 4] = [
+    let restrictions: [(usize, Restriction); 5] = [
         (70, |case| _ = case.limits("max_binding_bytes=4096")),
         (1100, |case| _ = case.limits("max_binding_bytes=65536").full()),
         (300, |case| _ = case.limits("max_workgroups=7")),
         (200, |case| _ = case.limits("max_workgroups=2,max_binding_bytes=16384").full()),
+        (300, |case| {
+            let quick =
+                case.set == Set::Quick && ["add", "set_rows", "mul_mat_id"].contains(&case.op);
+            case.limits("max_buffer_bytes=32768").quick_if(quick);
+        }),
     ];
     for (rows, restrict) in restrictions {
         let first = suite.cases.len();

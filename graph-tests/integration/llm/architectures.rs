@@ -4,6 +4,7 @@ use vkgraph::llm::{Logits, Model, Session, SessionOptions};
 
 use super::tiny::{Tiny, VOCABULARY};
 use super::{PEER_TOLERANCE, assert_close, devices, golden, tokens};
+use crate::devices::{SMALL_LIMITS, vulkan};
 
 fn check(name: &str) {
     let model = Model::open(Tiny::named(name).keep_as(name)).unwrap();
@@ -34,6 +35,22 @@ macro_rules! architectures {
 architectures! {
     llama llama_linear llama_factors llama_yarn mixtral qwen2 qwen3 qwen3moe granite granitemoe
     granitemoe_shared gemma2 gemma3 phi3 phi3_long gpt2 gpt_oss mamba2 qwen35
+}
+
+#[test]
+fn a_model_with_experts_runs_on_a_small_device() {
+    let device = vulkan().with_limits(SMALL_LIMITS).unwrap();
+    let model = Tiny::named("qwen3moe").open().unwrap();
+    let mut session = Session::new(&model, &device, &SessionOptions::default()).unwrap();
+    let (tokens, expected) = (tokens(), golden("qwen3moe"));
+    let (prompt, last) = expected.split_at(20 * VOCABULARY);
+    assert_close(
+        session.feed(&tokens[..20], Logits::All).unwrap(),
+        prompt,
+        PEER_TOLERANCE,
+        "prompt",
+    );
+    assert_close(session.feed(&tokens[20..], Logits::Last).unwrap(), last, PEER_TOLERANCE, "step");
 }
 
 #[test]
