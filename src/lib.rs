@@ -18,6 +18,7 @@ mod ledger;
 mod limits;
 pub mod llm;
 mod lower;
+pub mod nn;
 mod ops;
 mod options;
 mod passes;

@@ -28,6 +28,8 @@ pub struct Case {
     pub links: Option<usize>,
     /// What PyTorch makes of the same inputs.
     pub golden: Option<Arc<Golden>>,
+    /// The golden case whose gradients are this one's outputs.
+    pub differentiates: Option<Arc<Golden>>,
     build: Box<dyn Fn(&Scene) + Send + Sync>,
     limits: String,
     /// The most dispatches and milliseconds.
@@ -55,6 +57,7 @@ impl Suite {
             tolerance: Tolerance::default(),
             links: None,
             golden: None,
+            differentiates: None,
             build: Box::new(build),
             limits: String::new(),
             segments: (usize::MAX, f64::INFINITY),

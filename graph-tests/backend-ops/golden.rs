@@ -33,6 +33,8 @@ type Build = dyn for<'g> Fn(&[Tensor<'g>]) -> Vec<Tensor<'g>> + Send + Sync;
 pub struct Golden {
     pub inputs: Vec<Readback>,
     pub outputs: Vec<Readback>,
+    /// Of the inputs at these positions, for `backend-ops grad`.
+    pub gradients: Vec<(usize, Readback)>,
     pub build: Box<Build>,
 }
 
@@ -60,7 +62,9 @@ impl<'a> Goldens<'a> {
         let (inputs, outputs) = (list("input"), list("output"));
         assert!(inputs.len() == INPUTS && !outputs.is_empty(), "no golden values for {op} {name}");
         let build: Box<Build> = Box::new(move |inputs| build(std::array::from_fn(|i| inputs[i])));
-        let golden = Arc::new(Golden { inputs, outputs, build });
+        let gradient = |i| Some((i, self.tensor(&format!("{op} {name}/gradient{i}"))?));
+        let gradients = (0..INPUTS).filter_map(gradient).collect();
+        let golden = Arc::new(Golden { inputs, outputs, gradients, build });
         let source = Arc::clone(&golden);
         let case = self.suite.case(op, format!("golden {name}").trim_end(), move |s| {
             (source.build)(&source.declare_inputs(s)).into_iter().for_each(|y| s.output(y));
@@ -94,6 +98,10 @@ impl Golden {
             scene.input(info.dtype, &info.shape, Fill::cycle(values))
         };
         self.inputs.iter().map(declare).collect()
+    }
+
+    pub fn expected_gradients(&self) -> Vec<Readback> {
+        self.gradients.iter().map(|(_, gradient)| gradient.clone()).collect()
     }
 
     /// Compares the CPU reference's outputs with PyTorch's.

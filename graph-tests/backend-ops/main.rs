@@ -6,6 +6,7 @@ mod cases;
 mod compare;
 mod data;
 mod golden;
+mod grad;
 mod ops;
 mod perf;
 mod scene;
@@ -31,6 +32,13 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 enum Mode {
     /// Compares outputs and state with the CPU's, on each tier of the device
     Test {
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        options: test::Options,
+    },
+    /// Compares gradients with PyTorch's and with finite differences, on each tier of the device
+    Grad {
         #[command(flatten)]
         common: Common,
         #[command(flatten)]
@@ -148,6 +156,7 @@ fn print(line: impl std::fmt::Display) -> Outcome {
 fn main() -> ExitCode {
     let outcome = match Mode::parse() {
         Mode::Test { common, options } => test::run(&common, &options),
+        Mode::Grad { common, options } => grad::run(&common, &options),
         Mode::Perf { common, variants } => perf::run(&common, variants),
         Mode::Support(common) => support::run(&common),
         Mode::Stress { common, options } => stress::run(&common, &options),

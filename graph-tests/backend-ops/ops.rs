@@ -73,6 +73,24 @@ const FAMILIES: &[(&str, &str)] = &[
     ),
 ];
 
+/// The ops that must have a gradient, and a golden case that checks it.
+#[cfg(test)]
+pub const DIFFERENTIABLE: &str = "add sub mul div add1 scale sqr sqrt rsqrt log exp expm1 sin cos abs sgn neg step round_even \
+     relu leaky_relu elu tanh sigmoid silu gelu gelu_erf gelu_quick softplus snake bias_act geglu \
+     geglu_erf swiglu view reshape permute transpose slice cpy cont dup concat repeat pad \
+     get_rows set acc sum sum_rows mean layer_norm rms_norm l2_norm_additive_eps group_norm \
+     batch_norm_train soft_max mul_mat linear flash_attn_ext flash_attn_varlen \
+     flash_attn_packed_qkv multi_head_attention diag_mask_inf rope rope_multi rope_vision \
+     rope_table conv_2d conv_transpose_1d conv_transpose_2d im2col modulated_conv_2d pool_2d \
+     adaptive_avg_pool_2d masked_mean_pool upscale resample_1d upfirdn_2d filtered_lrelu lstm \
+     rfft irfft stft istft complex_mul complex_abs vq_encode fsq_quantize resblock \
+     cross_entropy_loss softmax_xent mse_loss half_squared_error bce_with_logits repeat_back";
+
+/// Whether the op's gradient is not its slope: it passes straight through, or ignores a step.
+pub fn has_surrogate_gradient(op: &str) -> bool {
+    ["sgn", "step", "round_even", "vq_encode", "fsq_quantize"].contains(&op)
+}
+
 /// Every op, as its family and its name.
 pub fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
     FAMILIES.iter().flat_map(|(family, names)| names.split(' ').map(move |name| (*family, name)))

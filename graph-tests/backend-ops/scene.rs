@@ -26,6 +26,7 @@ pub struct Scene {
 pub struct Data(Vec<(Kind, TensorInfo, Vec<u8>)>);
 
 /// An output or a state tensor after a run. An `f64` holds every `I32` exactly.
+#[derive(Clone)]
 pub struct Readback {
     pub info: TensorInfo,
     pub values: Vec<f64>,
@@ -140,11 +141,15 @@ impl Data {
 
     /// Computes, and reads all outputs and state.
     pub fn run(&self, program: &mut Program) -> Result<Vec<Readback>> {
+        self.compute(program)?;
+        self.read(program)
+    }
+
+    pub fn read(&self, program: &mut Program) -> Result<Vec<Readback>> {
         fn widen<T: Into<f64>>(values: Vec<T>) -> Vec<f64> {
             values.into_iter().map(Into::into).collect()
         }
 
-        self.compute(program)?;
         let mut results = Vec::new();
         for info in program.outputs().to_vec() {
             let values = match info.dtype {

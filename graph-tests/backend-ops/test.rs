@@ -13,6 +13,7 @@ use serde_json::json;
 use vkgraph::{Device, DeviceId, Plan, Precision};
 
 use crate::case::{Case, Set};
+use crate::grad::{Bracket, brackets};
 use crate::scene::{Data, Readback, Scene};
 use crate::tier::Tier;
 use crate::{Common, Outcome, print};
@@ -64,6 +65,10 @@ struct Tester<'a> {
 
 pub fn run(common: &Common, options: &Options) -> Outcome {
     let cases = common.select(if options.full { &[Set::Quick, Set::Full] } else { &[Set::Quick] });
+    run_cases(common, options, &cases)
+}
+
+pub fn run_cases(common: &Common, options: &Options, cases: &[Case]) -> Outcome {
     let reference = Tier::Exact.of(&Device::open(DeviceId::Cpu)?)?;
     let tester = Tester { common, options, device: common.open_device()?, reference };
     let jobs = options.jobs.or(thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
@@ -73,7 +78,7 @@ pub fn run(common: &Common, options: &Options) -> Outcome {
     thread::scope(|scope| -> Outcome {
         let (sender, receiver) = mpsc::channel();
         for _ in 0..jobs.min(cases.len()) {
-            let (sender, tester, cases, next) = (sender.clone(), &tester, &cases, &next);
+            let (sender, tester, next) = (sender.clone(), &tester, &next);
             scope.spawn(move || {
                 while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
                     if sender.send(tester.test(case)).is_err() {
@@ -103,7 +108,7 @@ pub fn run(common: &Common, options: &Options) -> Outcome {
     match (passed, failed) {
         (0, 0) => Err("no case ran; `backend-ops support` lists the ops that have some".into()),
         (_, 0) => Ok(()),
-        _ => Err("the device does not agree with the CPU reference".into()),
+        _ => Err("the device does not agree with the reference".into()),
     }
 }
 
@@ -116,13 +121,18 @@ impl Tester<'_> {
         let reports = survive(|| {
             let scene = case.scene();
             let data = scene.data()?;
-            let expected = data.run(&mut data.compile(&scene.graph, &self.reference)?)?;
+            let (expected, brackets) = match &case.differentiates {
+                Some(forward) => {
+                    (forward.expected_gradients(), brackets(case.op, forward, &self.reference)?)
+                }
+                None => (data.run(&mut data.compile(&scene.graph, &self.reference)?)?, Vec::new()),
+            };
             if let Some(golden) = &case.golden {
                 golden.check(&expected, &case.tolerance)?;
             }
             let test_variant = |variant: &Variant| {
                 let started = Instant::now();
-                let outcome = survive(|| variant.check(case, &scene, &data, &expected));
+                let outcome = survive(|| variant.check(case, &scene, &data, &expected, &brackets));
                 self.report(case, variant.tiers[0], started, outcome)
             };
             Ok(self.variants(case, &scene)?.iter().map(test_variant).collect())
@@ -135,9 +145,9 @@ impl Tester<'_> {
         for &tier in Tier::value_variants() {
             let device = case.restrict(&tier.of(&self.device)?)?;
             let identity = match device.info().id {
-                // The CPU's exact tier is the reference itself.
-                DeviceId::Cpu if tier == Tier::Exact => continue,
-                DeviceId::Cpu => String::new(),
+                // The CPU's exact tier is the reference itself, except for gradients.
+                DeviceId::Cpu if tier == Tier::Exact && case.differentiates.is_none() => continue,
+                DeviceId::Cpu => (tier == Tier::Exact).to_string(),
                 _ => Plan::new(&scene.graph, device.limits(), device.options())
                     .map_or_else(|error| error.to_string(), |plan| plan.to_json()),
             };
@@ -155,11 +165,12 @@ impl Tester<'_> {
     fn report(&self, case: &Case, tier: Tier, started: Instant, outcome: Outcome<f64>) -> Report {
         let (name, tier) = (&case.name, tier.name());
         let full = if case.set == Set::Full { " --full" } else { "" };
+        let mode = if case.differentiates.is_some() { "grad" } else { "test" };
         let device = self.common.device_arguments(&self.device);
         Report {
             op: case.op,
             case: name.clone(),
-            command: format!("backend-ops test {device}{full} --tier {tier} --case '{name}'"),
+            command: format!("backend-ops {mode} {device}{full} --tier {tier} --case '{name}'"),
             tier,
             seconds: started.elapsed().as_secs_f64(),
             tolerance_used: outcome.as_ref().ok().copied(),
@@ -176,6 +187,7 @@ impl Variant {
         scene: &Scene,
         data: &Data,
         expected: &[Readback],
+        brackets: &[Bracket],
     ) -> Outcome<f64> {
         let is_exact = self.tiers.contains(&Tier::Exact);
         let precision = if is_exact { Precision::Exact } else { Precision::MatchWeights };
@@ -191,6 +203,7 @@ impl Variant {
         let mut program = data.compile(&scene.graph, &self.device.with_options(options))?;
         let results = data.run(&mut program)?;
         let used = compare(&results)?;
+        brackets.iter().try_for_each(|bracket| bracket.check(&results))?;
         for (first, second) in results.iter().zip(data.run(&mut program)?) {
             if !first.values.iter().zip(&second.values).all(|(a, b)| a.to_bits() == b.to_bits()) {
                 return Err(format!("{} differs when the program runs again", first.info).into());

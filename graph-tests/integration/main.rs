@@ -19,3 +19,4 @@ mod small_devices;
 mod spectral;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;
+mod training;

@@ -2,6 +2,7 @@
 
 mod atomic;
 mod safetensors;
+mod safetensors_writer;
 mod tensor_map;
 
 use std::fs::{self, File};
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use self::safetensors::Safetensors;
 use crate::error::{Error, Result};
 pub(crate) use atomic::{AtomicFile, write_atomically};
+pub(crate) use safetensors_writer::write_safetensors;
 pub(crate) use tensor_map::TensorMap;
 
 /// Maps a whole file for reading.

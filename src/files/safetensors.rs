@@ -24,6 +24,7 @@ pub(crate) struct Safetensors {
     /// Tensors that no `TensorInfo` can describe, each with the reason. Checkpoints often hold
     /// a mask or the like that nobody reads, so these are errors only when asked for.
     unreadable: BTreeMap<String, String>,
+    metadata: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -36,7 +37,8 @@ impl Safetensors {
     /// Opens a file of any name, or a folder that holds `model.safetensors` or shards of it.
     pub(crate) fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let mut files = Self { tensors: TensorMap::new(path), unreadable: BTreeMap::new() };
+        let (unreadable, metadata) = Default::default();
+        let mut files = Self { tensors: TensorMap::new(path), unreadable, metadata };
         if !path.is_dir() {
             files.add_file(path)?;
         } else if path.join(SINGLE_FILE).exists() {
@@ -52,6 +54,10 @@ impl Safetensors {
 
     pub(crate) fn path(&self) -> &Path {
         self.tensors.path()
+    }
+
+    pub(crate) fn metadata(&self, key: &str) -> Option<&str> {
+        self.metadata.get(key).map(String::as_str)
     }
 
     /// The tensors that can be read, in the order of their data.
@@ -110,6 +116,7 @@ impl Safetensors {
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let file = map(path)?;
         let (header, data_start) = read_header(path, &file)?;
+        self.metadata.extend(header.metadata().clone().into_iter().flatten());
         let mut tensors = Vec::new();
         for name in header.offset_keys() {
             let Some(stored) = header.info(&name) else { continue };

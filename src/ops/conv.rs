@@ -15,7 +15,7 @@ pub struct Conv {
     padding: Vec<usize>,
     padding_after: Option<Vec<usize>>,
     output_padding: Vec<usize>,
-    groups: usize,
+    pub(crate) groups: usize,
 }
 
 impl Default for Conv {

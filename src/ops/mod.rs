@@ -9,6 +9,7 @@ mod fft;
 mod glu;
 mod hadamard;
 mod index;
+mod loss;
 mod matmul;
 mod norm;
 mod parts;
@@ -74,7 +75,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// A cast, unless the tensor has that type already.
-    fn to(self, dtype: DType) -> Self {
+    pub(crate) fn to(self, dtype: DType) -> Self {
         if self.dtype() == dtype { self } else { self.cast(dtype) }
     }
 

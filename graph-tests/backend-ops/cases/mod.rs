@@ -8,6 +8,7 @@ mod conv;
 mod elementwise;
 mod formats;
 mod fusion;
+mod gradients;
 mod index;
 mod limits;
 mod matmul;
@@ -17,6 +18,7 @@ mod random;
 mod rows;
 mod sort;
 mod spectral;
+mod training;
 mod view;
 
 use vkgraph::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
@@ -46,6 +48,8 @@ pub fn all() -> Vec<Case> {
         attention::add,
         conv::add,
         spectral::add,
+        gradients::add,
+        training::add,
         fusion::add,
         limits::add,
         random::add,

@@ -1,0 +1,290 @@
+//! `Graph::gradients` and `nn`, as users call them.
+
+use std::fs;
+
+use safetensors::SafeTensors;
+use vkgraph::nn::{Init, Module, Optimizer, load_checkpoint, save_checkpoint};
+use vkgraph::{Attention, Conv, DType, Device, DeviceId, Graph, Program, State, Tensor};
+use vkgraph::{TensorInfo, Weights};
+
+use crate::devices::vulkan;
+
+const GOLDEN: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/graph-tests/golden/training.safetensors");
+
+fn cpu() -> Device {
+    Device::open(DeviceId::Cpu).unwrap()
+}
+
+fn compile(graph: &Graph, device: &Device) -> Program {
+    device.compile(graph, &Weights::default()).unwrap()
+}
+
+#[track_caller]
+fn assert_close(what: &str, got: &[f32], want: &[f32], tolerance: f32) {
+    let is_close = got.iter().zip(want).all(|(got, want)| (got - want).abs() <= tolerance);
+    assert!(is_close && got.len() == want.len(), "{what}: {got:?}, not {want:?}");
+}
+
+/// The `Model` of `golden/training.py`.
+fn every_layer<'g>(net: &Module<'g>) -> Tensor<'g> {
+    let images = net.graph().input("images", DType::F32, [2, 2, 4, 3]);
+    let words = net.graph().input("words", DType::I32, [2, 3]);
+    let conv = Conv::new().stride([2]).padding([1]).groups(2);
+    let features = net.at("conv").without_bias().conv(images, 4, [3, 2], &conv);
+    let features = net.at("batch_norm").batch_norm(features, 0.1, 1e-5).relu().reshape([2, 4, 4]);
+    let context = net.at("up").conv_transpose(features, 8, [3], &Conv::new().stride([2]));
+    let context = net.at("group_norm").group_norm(context, 2, 1e-5).transpose(1, 2);
+    let x = net.at("words").embedding(words, 6, 8);
+    let queries = net.at("norms").at(0).layer_norm(x, 1e-5);
+    let x = x + net.at("attention").attention(queries, context, 2, Attention::new());
+    net.at("head").linear(net.at("norms").at(1).rms_norm(x, 1e-5), 5)
+}
+
+#[test]
+fn every_layer_trains_as_in_pytorch() {
+    let bytes = fs::read(GOLDEN).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let floats = |name: &str| DType::F32.decode(file.tensor(name).unwrap().data()).unwrap();
+    let feed = |program: &mut Program, names: &[&str], run: usize| {
+        for name in names {
+            let data = file.tensor(name).unwrap().data();
+            program.set_bytes(name, data.chunks(data.len() / 6).nth(run).unwrap()).unwrap();
+        }
+        program.compute().unwrap();
+    };
+
+    let graph = Graph::new();
+    let net = Module::new(&graph);
+    let loss = every_layer(&net).cross_entropy(graph.input("classes", DType::I32, [2, 3]));
+    let optimizer = Optimizer::adamw_with([0.9, 0.999], 1e-3).weight_decay(0.1);
+    let rate = graph.input("rate", DType::F32, []);
+    graph.output("norm", optimizer.clip_norm(1.0).accumulate(2).minimize(&net, loss, rate));
+    graph.output("loss", loss);
+    let device = cpu();
+    let mut program = compile(&graph, &device);
+    let state = program.state().clone();
+    net.initialize(&state, 0).unwrap();
+    net.load_pretrained(&state, GOLDEN).unwrap();
+    for run in 0..6 {
+        program.set("rate", &[0.01 * run as f32]).unwrap();
+        feed(&mut program, &["images", "words", "classes"], run);
+        assert_close("loss", &program.get("loss").unwrap(), &[floats("losses")[run]], 1e-5);
+        if run % 2 == 1 {
+            assert_close("norm", &program.get("norm").unwrap(), &[floats("norms")[run / 2]], 1e-5);
+        }
+    }
+    let trained: Vec<_> =
+        file.names().into_iter().filter(|it| it.starts_with("trained.")).collect();
+    assert_eq!(trained.len(), net.parameters().len() + 2);
+    for name in trained {
+        assert_close(name, &state.get(&name["trained.".len()..]).unwrap(), &floats(name), 1e-5);
+    }
+
+    // For inference, on the same state and then frozen from its checkpoint.
+    let folder = tempfile::tempdir().unwrap();
+    save_checkpoint(&state, folder.path().join("model.safetensors")).unwrap();
+    let weights = device.load_safetensors(folder.path()).unwrap();
+    for is_frozen in [false, true] {
+        let graph = Graph::new();
+        let net = if is_frozen {
+            Module::new(&graph).frozen(&weights)
+        } else {
+            Module::new(&graph).eval()
+        };
+        graph.output("logits", every_layer(&net));
+        assert_eq!(net.parameters().is_empty(), is_frozen);
+        let mut program = device.compile_with(&graph, &[&weights], &state).unwrap();
+        feed(&mut program, &["images", "words"], 0);
+        assert_close("logits", &program.get("logits").unwrap(), &floats("logits"), 1e-4);
+    }
+}
+
+/// A program with every kind of state that training has.
+fn with_dropout(device: &Device, seed: u64) -> Program {
+    let graph = Graph::new();
+    let net = Module::new(&graph);
+    let x = net.at("norm").batch_norm(graph.input("x", DType::F32, [8, 4]), 0.1, 1e-5);
+    let y = net.at("linear").without_bias().linear(net.dropout(x, 0.25), 4);
+    let loss = y.mse_loss(x.sin());
+    let _norm = Optimizer::adamw().clip_norm(0.5).accumulate(2).minimize(&net, loss, 0.05);
+    let program = compile(&graph, device);
+    net.initialize(program.state(), seed).unwrap();
+    program
+}
+
+fn contents(state: &State) -> Vec<Vec<u8>> {
+    state.tensors().iter().map(|info| state.get_bytes(&info.name).unwrap()).collect()
+}
+
+#[test]
+fn a_resumed_run_continues_bit_for_bit() {
+    let train = |program: &mut Program, runs: std::ops::Range<usize>| {
+        for run in runs {
+            let x: Vec<f32> = (0..32).map(|i| ((i * i + run) as f32).cos()).collect();
+            program.set("x", &x).unwrap();
+            program.compute().unwrap();
+        }
+        contents(program.state())
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("checkpoint");
+    for device in [cpu(), vulkan()] {
+        let mut original = with_dropout(&device, 1);
+        // An odd number, so that a gradient is half accumulated.
+        let halfway = train(&mut original, 0..3);
+        save_checkpoint(original.state(), &path).unwrap();
+        let expected = train(&mut original, 3..8);
+        assert!(halfway.iter().zip(&expected).all(|(before, after)| before != after));
+
+        let mut resumed = with_dropout(&device, 2);
+        load_checkpoint(resumed.state(), &path).unwrap();
+        assert_eq!(train(&mut resumed, 3..8), expected);
+    }
+}
+
+#[test]
+fn a_checkpoint_that_does_not_fit_changes_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("checkpoint");
+    let state_of = |tensors: &[(&str, DType, usize)]| {
+        let infos = tensors.iter().map(|&(name, dtype, len)| TensorInfo::new(name, dtype, [len]));
+        cpu().state(&infos.collect::<Vec<_>>()).unwrap()
+    };
+    let (a, b) = (("a", DType::F16, 1), ("b", DType::I32, 2));
+    let state = state_of(&[a, b]);
+    state.set("b", &[7, 8]).unwrap();
+    let refusal = || load_checkpoint(&state, &path).unwrap_err().to_string();
+    for (tensors, expected) in [
+        (&[a][..], "\"b\""),
+        (&[a, ("b", DType::I32, 3)], "but the state has \"b\" I32 (2)"),
+        (&[a, b, ("c", DType::BF16, 1)], "it has \"c\""),
+    ] {
+        save_checkpoint(&state_of(tensors), &path).unwrap();
+        assert!(refusal().contains(expected), "{}", refusal());
+    }
+
+    save_checkpoint(&state, &path).unwrap();
+    let whole = fs::read(&path).unwrap();
+    assert_eq!(SafeTensors::deserialize(&whole).unwrap().len(), 2);
+    let error = save_checkpoint(&state_of(&[("q", DType::Q8_0, 32)]), &path).unwrap_err();
+    assert!(error.to_string().contains("cannot hold") && fs::read(&path).unwrap() == whole);
+    let newer = String::from_utf8(whole.clone()).unwrap().replace(":\"1\"", ":\"2\"");
+    for (bytes, expected) in [
+        (&whole[..whole.len() - 1], "cut short"),
+        (newer.as_bytes(), "version \"2\""),
+        (&fs::read(GOLDEN).unwrap(), "no checkpoint"),
+    ] {
+        fs::write(&path, bytes).unwrap();
+        assert!(refusal().contains(expected), "{}", refusal());
+    }
+    assert_eq!(state.get::<i32>("b").unwrap(), [7, 8]);
+}
+
+#[test]
+fn parameters_start_as_in_pytorch_and_dropout_keeps_the_mean() {
+    let graph = Graph::new();
+    let net = Module::new(&graph);
+    let x = net.at("words").embedding(graph.arange(50), 50, 100);
+    let _y = net.at("attention").attention(net.at("linear").linear(x, 100), x, 1, Attention::new());
+    graph.output("kept", net.dropout(graph.full([5000], 1.0), 0.2));
+    let mut program = compile(&graph, &cpu());
+    net.initialize(program.state(), 3).unwrap();
+    let uniform = |bound: f32| bound / 3_f32.sqrt();
+    for (name, deviation) in [
+        ("words.weight", 1.0),
+        ("linear.weight", uniform(0.1)),
+        ("attention.in_proj_weight", uniform((6.0_f32 / 400.0).sqrt())),
+        ("attention.out_proj.bias", 0.0),
+    ] {
+        let values: Vec<f32> = program.state().get(name).unwrap();
+        let mean = |power| values.iter().map(|x| x.powi(power)).sum::<f32>() / values.len() as f32;
+        assert_close(name, &[mean(1), mean(2).sqrt()], &[0.0, deviation], 0.04 * deviation);
+    }
+    let [first, second] = [(); 2].map(|()| {
+        program.compute().unwrap();
+        program.get::<f32>("kept").unwrap()
+    });
+    assert!(first != second && first.iter().all(|it| [0.0, 1.25].contains(it)));
+    assert_close("mean", &[first.iter().sum::<f32>() / 5000.0], &[1.0], 0.03);
+}
+
+#[test]
+fn the_backward_pass_reads_what_the_forward_pass_read() {
+    for device in [cpu(), vulkan()] {
+        let graph = Graph::new();
+        let w = graph.state("w", DType::F32, [2]);
+        let first = (w * w * w).sum(0);
+        w.assign(w + 1.0);
+        let second = (w * w).sum(0);
+        w.assign(graph.full([], 0.0));
+        graph.output("first", graph.gradients(first, &[w])[0]);
+        graph.output("second", graph.gradients(second, &[w.slice(0, 1..)])[0]);
+        let mut program = compile(&graph, &device);
+        program.state().set("w", &[2.0_f32, 3.0]).unwrap();
+        program.compute().unwrap();
+        assert_eq!(program.get::<f32>("first").unwrap(), [12.0, 27.0]);
+        assert_eq!(program.get::<f32>("second").unwrap(), [8.0]);
+    }
+}
+
+#[test]
+fn gradients_flow_through_quantized_weights_to_an_intermediate() {
+    let values: Vec<f32> = (0..96).map(|i| (i as f32).sin()).collect();
+    let bytes = DType::Q4_0.encode(&values).unwrap();
+    let (info, device) = (TensorInfo::new("weight", DType::Q4_0, [3, 32]), cpu());
+    let weights = device.load_slices([(info, &bytes[..])]).unwrap();
+
+    let graph = Graph::new();
+    let hidden = graph.full([32], 1.0).exp();
+    let y = Module::new(&graph).frozen(&weights).without_bias().linear(hidden, 3);
+    graph.output("gradient", graph.gradients(y.sum(0), &[hidden])[0]);
+    let mut program = device.compile(&graph, &weights).unwrap();
+    program.compute().unwrap();
+    let decoded = DType::Q4_0.decode(&bytes).unwrap();
+    let sums: Vec<f32> = (0..32).map(|k| decoded[k..].iter().step_by(32).sum()).collect();
+    assert_close("gradient", &program.get("gradient").unwrap(), &sums, 2e-3);
+}
+
+#[test]
+fn what_cannot_be_trained_is_a_building_error() {
+    type Attempt = for<'g> fn(&Module<'g>, Tensor<'g>);
+    fn gradient<'g>(loss: Tensor<'g>, x: Tensor<'g>) {
+        assert_eq!(x.graph().gradients(loss, &[x]).len(), 1);
+    }
+    fn loss<'g>(net: &Module<'g>, x: Tensor<'g>) -> Tensor<'g> {
+        (x * net.parameter("w", [32], Init::Normal(1.0))).sum(0)
+    }
+    let attempts: [(Attempt, &str); 14] = [
+        (|_, x| gradient(x, x), "the loss must be one float, not F32 (32)"),
+        (|_, x| gradient(x.graph().full([], 1.0), x), "path to variable 0 (\"x\", F32 (32))"),
+        (|_, x| gradient(x.detach().sum(0), x), "no differentiable path"),
+        (|_, x| gradient(x.argmax() * 1.0, x), "no differentiable path"),
+        (|_, x| gradient(x.sum(0), x.argmax()), "not of a float type"),
+        (|_, x| gradient(x.sum(0), x.broadcast_to([2, 32])), "shows some elements twice"),
+        (
+            |_, x| {
+                let cache = x.graph().state("cache", DType::Q8_0, [32]);
+                cache.assign(x);
+                gradient(cache.cast(DType::F32).sum(0), x);
+            },
+            "quantizing at",
+        ),
+        (|net, x| _ = Optimizer::sgd(0.0).minimize(net, x.sum(0), 0.1), "no trainable parameter"),
+        (|net, x| _ = Optimizer::sgd(0.0).minimize(net, loss(net, x), x), "rate is (32)"),
+        (|net, x| _ = Optimizer::adamw().accumulate(0).minimize(net, loss(net, x), 1), "0 runs"),
+        (|net, x| _ = net.frozen(&Weights::default()).at("a").linear(x, 2), "\"a.weight\""),
+        (|net, x| _ = net.linear(net.linear(x, 2), 2), "declared before"),
+        (
+            |net, x| _ = net.attention(x.unsqueeze(0), x.unsqueeze(0), 0, Attention::new()),
+            "0 heads",
+        ),
+        (|_, x| _ = x.mse_loss(x.unsqueeze(1)), "the targets are (32, 1)"),
+    ];
+    for (attempt, expected) in attempts {
+        let graph = Graph::new();
+        attempt(&Module::new(&graph), graph.input("x", DType::F32, [32]));
+        let error = graph.check().unwrap_err().to_string();
+        assert!(error.contains(expected) && error.contains("training.rs"), "{error}");
+    }
+}

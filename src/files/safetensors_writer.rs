@@ -1,0 +1,41 @@
+//! Writes safetensors.
+
+use std::path::Path;
+
+use serde_json::{Map, json};
+
+use super::AtomicFile;
+use crate::dtype::TensorInfo;
+use crate::error::{Error, Result};
+
+/// Writes the file atomically. `data` is asked for one tensor at a time, by its name.
+pub(crate) fn write_safetensors(
+    path: &Path,
+    metadata: &[(&str, &str)],
+    tensors: &[TensorInfo],
+    mut data: impl FnMut(&str) -> Result<Vec<u8>>,
+) -> Result<()> {
+    // Wider elements first, which leaves every tensor aligned.
+    let mut tensors: Vec<&TensorInfo> = tensors.iter().collect();
+    tensors.sort_by_key(|info| std::cmp::Reverse(info.dtype.block_bytes()));
+
+    let metadata = metadata.iter().map(|&(key, value)| (key.to_owned(), json!(value)));
+    let mut header = Map::from_iter([("__metadata__".to_owned(), metadata.collect())]);
+    let mut end = 0;
+    for info in &tensors {
+        let offsets = [end, end + info.bytes()];
+        let entry = json!({ "dtype": info.dtype.to_string(), "shape": info.shape, "data_offsets": offsets });
+        if info.dtype.is_quantized() || header.insert(info.name.clone(), entry).is_some() {
+            return Err(Error::Invalid(format!("a safetensors file cannot hold {info}")));
+        }
+        end = offsets[1];
+    }
+    let mut header = json!(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    let mut file = AtomicFile::create(path)?;
+    file.write(&(header.len() as u64).to_le_bytes())?;
+    file.write(&header)?;
+    tensors.iter().try_for_each(|info| file.write(&data(&info.name)?))?;
+    file.commit()
+}

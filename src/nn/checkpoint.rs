@@ -1,0 +1,50 @@
+//! A whole `State` as a safetensors file.
+
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::files::{Safetensors, write_safetensors};
+use crate::runtime::State;
+
+/// The key of the format's version, in the file's metadata.
+const VERSION_KEY: &str = "vkgraph.checkpoint";
+const VERSION: &str = "1";
+
+/// Writes every tensor of the state under its name: the parameters, and all else that the next run
+/// depends on. Until the file is complete, an older one of that name stays whole.
+pub fn save_checkpoint(state: &State, path: impl AsRef<Path>) -> Result<()> {
+    let data = |name: &str| state.get_bytes(name);
+    write_safetensors(path.as_ref(), &[(VERSION_KEY, VERSION)], state.tensors(), data)
+}
+
+/// Restores what [`save_checkpoint`] wrote, so that the same program goes on bit for bit.
+///
+/// The file must have exactly the state's tensors. If it does not, the state is left as it was.
+pub fn load_checkpoint(state: &State, path: impl AsRef<Path>) -> Result<()> {
+    let file = Safetensors::open(path)?;
+    let refusal = |message: String| Err(Error::format(file.path(), message));
+    match file.metadata(VERSION_KEY) {
+        Some(VERSION) => {}
+        Some(other) => {
+            return refusal(format!("this checkpoint has version {other:?}, not {VERSION:?}"));
+        }
+        None => {
+            return refusal(
+                "this is no checkpoint; `load_pretrained` reads a model's weights".into(),
+            );
+        }
+    }
+    for info in state.tensors() {
+        let stored = file.info(&info.name)?;
+        if stored != info {
+            return refusal(format!("it has {stored}, but the state has {info}"));
+        }
+    }
+    if file.names().count() > state.tensors().len() {
+        let is_extra = |name: &&str| state.tensors().iter().all(|info| info.name != *name);
+        let name = file.names().find(is_extra).unwrap_or_default();
+        return refusal(format!("it has {name:?}, which the state does not"));
+    }
+    state.reset()?;
+    state.tensors().iter().try_for_each(|info| state.set_bytes(&info.name, file.data(&info.name)?))
+}

@@ -1,0 +1,216 @@
+//! The usual layers, with PyTorch's parameter names, shapes and initial values.
+
+use super::init::Init;
+use super::module::{Kind, Module};
+use crate::dtype::{DType, Shape, TensorInfo};
+use crate::graph::{Attention, Checked, Tensor, require};
+use crate::ops::Conv;
+
+const ZEROS: Init = Init::Constant(0.0);
+const ONES: Init = Init::Constant(1.0);
+
+impl<'g> Module<'g> {
+    /// `nn.Linear`: `(..., K)` gives `(..., outputs)`.
+    #[track_caller]
+    pub fn linear(&self, x: Tensor<'g>, outputs: usize) -> Tensor<'g> {
+        self.graph().composite("linear", || {
+            let inputs = x.checked_shape()?.row_len();
+            let y = x.linear(self.parameter("weight", [outputs, inputs], Init::fan_in(inputs)));
+            Ok(self.biased(y, &[outputs], Init::fan_in(inputs)))
+        })
+    }
+
+    /// `nn.Conv1d`, `Conv2d` or `Conv3d`, by the number of `taps`: `(N, C, ...)` gives
+    /// `(N, outputs, ...)`.
+    #[track_caller]
+    pub fn conv(
+        &self,
+        x: Tensor<'g>,
+        outputs: usize,
+        taps: impl AsRef<[usize]>,
+        conv: &Conv,
+    ) -> Tensor<'g> {
+        self.graph().composite("conv", || {
+            let (channels, along_channels) = channels(x)?;
+            let shape = [&[outputs, per_group(channels, conv)?], taps.as_ref()].concat();
+            let init = Init::fan_in(Shape::from(&shape[1..]).elements());
+            let y = x.conv(self.parameter("weight", shape, init), conv);
+            Ok(self.biased(y, &[&[outputs], &along_channels[1..]].concat(), init))
+        })
+    }
+
+    /// `nn.ConvTranspose1d`, `2d` or `3d`, called like [`conv`](Self::conv).
+    #[track_caller]
+    pub fn conv_transpose(
+        &self,
+        x: Tensor<'g>,
+        outputs: usize,
+        taps: impl AsRef<[usize]>,
+        conv: &Conv,
+    ) -> Tensor<'g> {
+        self.graph().composite("conv_transpose", || {
+            let (channels, along_channels) = channels(x)?;
+            let shape = [&[channels, per_group(outputs, conv)?], taps.as_ref()].concat();
+            let init = Init::fan_in(Shape::from(&shape[1..]).elements());
+            let y = x.conv_transpose(self.parameter("weight", shape, init), conv);
+            Ok(self.biased(y, &[&[outputs], &along_channels[1..]].concat(), init))
+        })
+    }
+
+    /// `nn.Embedding` with `rows` vectors: `I32` ids give `(ids..., width)`.
+    #[track_caller]
+    pub fn embedding(&self, ids: Tensor<'g>, rows: usize, width: usize) -> Tensor<'g> {
+        self.graph().composite("embedding", || {
+            Ok(self.parameter("weight", [rows, width], Init::Normal(1.0)).get_rows(ids))
+        })
+    }
+
+    /// `nn.LayerNorm` over the last axis.
+    #[track_caller]
+    pub fn layer_norm(&self, x: Tensor<'g>, eps: f32) -> Tensor<'g> {
+        self.graph().composite("layer_norm", || {
+            let width = [x.checked_shape()?.row_len()];
+            Ok(self.biased(
+                x.layer_norm(eps) * self.parameter("weight", width, ONES),
+                &width,
+                ZEROS,
+            ))
+        })
+    }
+
+    /// `nn.RMSNorm` over the last axis.
+    #[track_caller]
+    pub fn rms_norm(&self, x: Tensor<'g>, eps: f32) -> Tensor<'g> {
+        self.graph().composite("rms_norm", || {
+            Ok(x.rms_norm(eps) * self.parameter("weight", [x.checked_shape()?.row_len()], ONES))
+        })
+    }
+
+    /// `nn.GroupNorm` of `(N, C, ...)`.
+    #[track_caller]
+    pub fn group_norm(&self, x: Tensor<'g>, groups: usize, eps: f32) -> Tensor<'g> {
+        self.graph().composite("group_norm", || self.channel_affine(x.group_norm(groups, eps)))
+    }
+
+    /// `nn.BatchNorm1d`, `2d` or `3d` of `(N, C, ...)`. PyTorch's defaults are 0.1 and 1e-5.
+    ///
+    /// In training it uses the batch's statistics, and each run moves `running_mean` and
+    /// `running_var` towards them by `momentum`.
+    #[track_caller]
+    pub fn batch_norm(&self, x: Tensor<'g>, momentum: f32, eps: f32) -> Tensor<'g> {
+        self.graph().composite("batch_norm", || {
+            require!((0.0..=1.0).contains(&momentum), "the momentum is {momentum}");
+            require!(eps.is_finite() && eps >= 0.0, "eps is {eps}");
+            let (channels, along_channels) = channels(x)?;
+            let [running_mean, running_variance] = [("running_mean", ZEROS), ("running_var", ONES)]
+                .map(|(name, init)| {
+                    self.model_tensor(name, [channels].into(), Kind::Statistic(init))
+                });
+            if !self.is_training || self.is_frozen() {
+                let [mean, variance] = [running_mean, running_variance]
+                    .map(|it| it.cast(DType::F32).reshape(&along_channels[..]));
+                return self.channel_affine((x - mean) * (variance + eps).rsqrt());
+            }
+
+            let count = x.shape().elements() / channels;
+            require!(count > 1, "{} has one value for each channel, and so no variance", x.shape());
+            let by_channel = x.transpose(0, 1);
+            let rows = by_channel.reshape([channels, count]);
+            let mean = rows.mean(1);
+            let variance = ((rows - mean) * (rows - mean)).sum(1) / (count - 1) as f32;
+            for (running, new) in [(running_mean, mean), (running_variance, variance)] {
+                running.assign(running * (1.0 - momentum) + new.reshape([channels]) * momentum);
+            }
+            self.channel_affine(rows.layer_norm(eps).reshape(by_channel.shape()).transpose(0, 1))
+        })
+    }
+
+    /// `nn.MultiheadAttention` of `x (T, E)` over `context (S, E)`, or of batches `(N, T, E)` and
+    /// `(N, S, E)`. For self-attention, pass `x` twice.
+    ///
+    /// A batch is attended to as `N × heads` heads, so a mask broadcasts to `(T, N × heads, S)`.
+    #[track_caller]
+    pub fn attention(
+        &self,
+        x: Tensor<'g>,
+        context: Tensor<'g>,
+        heads: usize,
+        options: Attention<'g>,
+    ) -> Tensor<'g> {
+        self.graph().composite("attention", || {
+            let (shape, other) = (x.checked_shape()?, context.checked_shape()?);
+            let (width, rank) = (shape.row_len(), shape.len());
+            require!(
+                (2..=3).contains(&rank)
+                    && other.len() == rank
+                    && (rank == 2 || shape[0] == other[0]),
+                "{shape} and {other} do not fit (T, E) and (S, E), or (N, T, E) and (N, S, E)"
+            );
+            require!(width.is_multiple_of(heads), "{shape} does not divide into {heads} heads");
+            let (samples, tokens) = (shape.rows() / shape[rank - 2], shape[rank - 2]);
+
+            let xavier = Init::Uniform((1.5 / width as f32).sqrt());
+            let weight = self.parameter("in_proj_weight", [3 * width, width], xavier);
+            let bias = self.has_bias.then(|| self.parameter("in_proj_bias", [3 * width], ZEROS));
+            let [queries, keys, values] = [(0, x), (1, context), (2, context)].map(|(part, x)| {
+                let (rows, len) = (part * width..(part + 1) * width, x.extent(-2));
+                let y = x.linear(weight.slice(0, rows.clone()));
+                let y = bias.map_or(y, |bias| y + bias.slice(0, rows));
+                let by_token = y.reshape([samples, len, width]).transpose(0, 1);
+                by_token.reshape([len, samples * heads, width / heads])
+            });
+            let mixed = queries.attention(keys, values, options).reshape([tokens, samples, width]);
+
+            let out = self.at("out_proj");
+            let weight = out.parameter("weight", [width, width], Init::fan_in(width));
+            Ok(out.biased(mixed.transpose(0, 1).reshape(&shape).linear(weight), &[width], ZEROS))
+        })
+    }
+
+    /// `nn.Dropout`: in training, zeroes each element with this probability and scales the others
+    /// to make up for it. Its seed is state, which every run advances.
+    #[track_caller]
+    pub fn dropout(&self, x: Tensor<'g>, probability: f32) -> Tensor<'g> {
+        self.graph().composite("dropout", || {
+            require!((0.0..1.0).contains(&probability), "the probability is {probability}");
+            if !self.is_training || probability == 0.0 {
+                return Ok(x);
+            }
+            let info = TensorInfo::new(self.full_name("dropout_seed"), DType::I32, [4]);
+            let seed = self.declare(info, Kind::Seed);
+            let is_dropped = seed.rand_uniform(x.shape()).lt(probability);
+            // The counter's high word, so that no two draws share a number.
+            seed.assign(seed + self.graph().constant(&[0, 0, 0, 1], [4]));
+            Ok(is_dropped.select(0.0, x * (1.0 - probability).recip()))
+        })
+    }
+
+    /// Adds `bias`, viewed in this shape, if the module has biases.
+    fn biased(&self, y: Tensor<'g>, shape: &[usize], init: Init) -> Tensor<'g> {
+        if self.has_bias { y + self.parameter("bias", [shape[0]], init).reshape(shape) } else { y }
+    }
+
+    fn channel_affine(&self, y: Tensor<'g>) -> Checked<Tensor<'g>> {
+        let (channels, along_channels) = channels(y)?;
+        let [gain, bias] = [("weight", ONES), ("bias", ZEROS)].map(|(name, init)| {
+            self.parameter(name, [channels], init).reshape(&along_channels[..])
+        });
+        Ok(y * gain + bias)
+    }
+}
+
+/// The `C` of `(N, C, ...)`, and the shape in which a vector broadcasts along it.
+fn channels(x: Tensor<'_>) -> Checked<(usize, Vec<usize>)> {
+    let shape = x.checked_shape()?;
+    require!(shape.len() >= 2, "{shape} does not fit (N, C, ...)");
+    Ok((shape[1], [shape[1]].into_iter().chain(shape[2..].iter().map(|_| 1)).collect()))
+}
+
+fn per_group(channels: usize, conv: &Conv) -> Checked<usize> {
+    let groups = conv.groups;
+    require!(
+        groups > 0 && channels.is_multiple_of(groups),
+        "{channels} channels do not divide into {groups} groups"
+    );
+    Ok(channels / groups)
+}
