@@ -34,7 +34,7 @@ mod vulkan;
 
 pub use dtype::{DType, Element, Shape, TensorInfo};
 pub use error::{Error, Result};
-pub use graph::{Attention, Graph, IntoTensor, Pairing, Tensor};
+pub use graph::{Attention, CustomOp, Graph, IntoTensor, Pairing, Scalar, Tensor};
 pub use half::{bf16, f16};
 pub use limits::Limits;
 pub use ops::{Conv, Interpolation, Padding, Pool, Rope, Stft, Yarn};

@@ -6,6 +6,7 @@ mod cli;
 #[cfg(feature = "cli")]
 mod conformance;
 mod convert;
+mod custom;
 mod devices;
 mod faults;
 mod groups;

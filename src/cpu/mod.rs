@@ -6,6 +6,7 @@
 
 mod attention;
 mod conv;
+mod custom;
 mod elementwise;
 mod fast;
 mod index;
@@ -63,6 +64,7 @@ impl<'a> Call<'a> {
 impl CpuProgram {
     /// Allocates what the unfused `ir` needs beside its inputs, weights and state.
     pub fn new(ir: Ir, precision: Precision) -> Result<Self> {
+        custom::check_all_have_cpu_versions(&ir)?;
         let mut operands = ir.nodes.iter().flat_map(|node| &node.inputs);
         let needs_team = operands.any(|(_, operand)| operand.shape().elements() >= TEAM_ELEMENTS);
         Ok(Self { memory: Memory::new(&ir)?, ir, precision, needs_team })
@@ -130,6 +132,7 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
             Ok(())
         }
         (Op::Map, [out]) => elementwise::map(call, out),
+        (Op::Custom(custom), [out]) => custom::custom(call, custom, out),
         (Op::Concat { axis }, [out]) => view::concat(call, *axis, out),
         (Op::Gather, [out]) => index::gather(&x(), &call.view(Role::Ids), typed(out)),
         (Op::SegmentSum, [out]) => index::segment_sum(call, typed(out)),

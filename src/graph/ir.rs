@@ -2,11 +2,13 @@
 //!
 //! Views are not nodes. Each edge is an [`Operand`], which carries its own strided layout.
 
+use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::custom::Custom;
 use super::expr::{Expr, Real};
 use super::layout::Layout;
 use crate::dtype::{DType, Shape, TensorInfo};
@@ -72,7 +74,7 @@ pub(crate) enum Role {
     Sines,
     /// Positions in `X`, in the order of `Ids`.
     Order,
-    /// An input of `Concat`.
+    /// An input of `Concat` or `Custom`.
     Part(u32),
     /// An input of the node's expression, with as many elements as output 0.
     Arg(u8),
@@ -176,6 +178,8 @@ pub(crate) enum Op {
     Constant(Arc<[u8]>),
     /// `I32` values 0, 1, 2 and so on. They take no device memory.
     Iota,
+    /// A user's kernel on the `Part`s.
+    Custom(Arc<Custom>),
     /// No work but the node's expression, which reads quantized arguments as floats. Without
     /// fusion, only this op has a `Destination`.
     Map,
@@ -257,6 +261,7 @@ impl Op {
             Self::State(_) => "state",
             Self::Constant(_) => "constant",
             Self::Iota => "iota",
+            Self::Custom(custom) => custom.name,
             Self::Map => "map",
             Self::Concat { .. } => "concat",
             Self::Gather => "gather",
@@ -278,6 +283,30 @@ impl Op {
     }
 }
 
+/// Where a node comes from, for errors and labels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Origin {
+    /// The line of the user's code that built it.
+    Line(&'static Location<'static>),
+    /// Its `id` in a saved graph.
+    Saved(NodeId),
+}
+
+impl From<&'static Location<'static>> for Origin {
+    fn from(line: &'static Location<'static>) -> Self {
+        Self::Line(line)
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Line(line) => write!(f, "{}:{}", line.file(), line.line()),
+            Self::Saved(id) => write!(f, "node {id}"),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
     pub op: Op,
@@ -286,8 +315,9 @@ pub(crate) struct Node {
     pub expr: Expr,
     /// With a `Destination`, output 0 describes what is written, in the state's type.
     pub outputs: SmallVec<[ValueType; 1]>,
-    /// The line of the user's code that built it.
-    pub location: &'static Location<'static>,
+    pub location: Origin,
+    /// The rules that made it of several nodes.
+    pub fusions: Vec<&'static str>,
 }
 
 impl Node {
@@ -295,10 +325,11 @@ impl Node {
         op: Op,
         inputs: Vec<(Role, Operand)>,
         output: ValueType,
-        location: &'static Location<'static>,
+        location: impl Into<Origin>,
     ) -> Self {
         let expr = if op == Op::Map { Expr::copy() } else { Expr::result() };
-        Self { op, inputs, expr, outputs: smallvec![output], location }
+        let (outputs, location) = (smallvec![output], location.into());
+        Self { op, inputs, expr, outputs, location, fusions: Vec::new() }
     }
 
     pub fn input(&self, role: Role) -> Option<&Operand> {

@@ -3,6 +3,7 @@
 mod attention;
 mod composite;
 mod conv;
+pub(crate) mod custom;
 mod elementwise;
 pub(crate) mod expr;
 pub(crate) mod func;
@@ -21,6 +22,7 @@ use std::collections::{HashMap, HashSet};
 use std::panic::Location;
 
 pub use attention::Attention;
+pub use custom::{CustomOp, Scalar};
 pub use elementwise::IntoTensor;
 pub(crate) use elementwise::sealed::Term;
 pub use ir::Pairing;

@@ -10,7 +10,7 @@ use super::{Access, Cost, Launch, Lowerer, Tunable};
 use crate::error::{Error, Result};
 use crate::graph::ir::{Node, Op, Role};
 use crate::limits::Limits;
-use crate::shader::{Module, Pipeline};
+use crate::shader::{Guest, Module, Pipeline};
 
 /// A file of `kernels/`. Its path identifies it.
 #[derive(Clone, Copy, Debug)]
@@ -64,6 +64,8 @@ pub(super) struct Source {
     preparations: BTreeSet<String>,
     uses_f16: bool,
     uses_coopmat: bool,
+    /// A user's part, with the name of its op.
+    guest: Option<(&'static str, Guest)>,
 }
 
 impl Source {
@@ -215,6 +217,12 @@ impl<'a> Kernel<'a> {
         name
     }
 
+    /// Takes in a user's WGSL, and goes by its op's name.
+    pub fn host(&mut self, name: &'static str, guest: Guest) {
+        self.draft.name = name;
+        self.draft.source.guest = Some((name, guest));
+    }
+
     pub fn use_f16(&mut self) {
         self.draft.source.uses_f16 = true;
     }
@@ -293,7 +301,8 @@ impl Lowerer<'_> {
 
         let modules = &mut self.lowered.modules;
         let module = *self.modules.entry(source).or_insert_with_key(|source| {
-            modules.push(Module { name, source: source.text() });
+            let guest = source.guest.clone().map(|(_, guest)| guest);
+            modules.push(Module { name, source: source.text(), guest });
             modules.len() - 1
         });
         let pipelines = &mut self.lowered.pipelines;
@@ -303,7 +312,16 @@ impl Lowerer<'_> {
             pipelines.push(Pipeline { module, constants, subgroup_size, bindings });
             pipelines.len() - 1
         });
-        self.lowered.launches.push(Launch { label, pipeline, accesses, groups, cost, tunable });
+        let fusions = Vec::new();
+        self.lowered.launches.push(Launch {
+            label,
+            fusions,
+            pipeline,
+            accesses,
+            groups,
+            cost,
+            tunable,
+        });
         Ok(())
     }
 }
@@ -318,6 +336,6 @@ fn label(kernel: &str, node: &Node) -> String {
     if !functions.is_empty() {
         let _ = write!(label, " {functions}");
     }
-    let _ = write!(label, " at {}:{}", node.location.file(), node.location.line());
+    let _ = write!(label, " at {}", node.location);
     label
 }

@@ -5,6 +5,7 @@
 mod attention;
 mod banks;
 mod conv;
+mod custom;
 mod elementwise;
 mod epilogue;
 mod formats;
@@ -47,6 +48,8 @@ pub(crate) struct Lowered {
 pub(crate) struct Launch {
     /// The op, its shapes and the user's line.
     pub label: String,
+    /// The rules that made its node.
+    pub fusions: Vec<&'static str>,
     pub pipeline: usize,
     /// One for each binding, in order.
     pub accesses: Vec<Access>,
@@ -92,8 +95,11 @@ struct Lowerer<'a> {
 }
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
-    let limits_left: Vec<_> =
-        ir.nodes.iter().map(|node| formats::limits_left(node, limits)).collect();
+    let limits_left: Vec<_> = ir
+        .nodes
+        .iter()
+        .map(|node| custom::limits_for(node, formats::limits_left(node, limits)))
+        .collect();
     let mut lowerer = Lowerer {
         ir,
         limits,
@@ -107,7 +113,11 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
     };
     for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
         lowerer.limits = &limits_left[id];
+        let first = lowerer.lowered.launches.len();
         lowerer.node(&with_destinations(node.clone(), id))?;
+        for launch in &mut lowerer.lowered.launches[first..] {
+            launch.fusions.clone_from(&node.fusions);
+        }
     }
     Ok(lowerer.lowered)
 }
@@ -167,6 +177,7 @@ impl Lowerer<'_> {
         let Some(recording) = self.repeat_or_record("whole", node, []) else { return Ok(()) };
         match node.op {
             Op::Map => self.map(node),
+            Op::Custom(ref custom) => self.custom(node, custom),
             Op::Gather => self.gather(node),
             Op::SegmentSum => self.segment_sum(node),
             Op::Philox { word } => self.philox(node, word),

@@ -5,14 +5,13 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::panic::Location;
 
 use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
 use super::{Lowerer, operand};
 use crate::graph::expr::Expr;
-use crate::graph::ir::{Node, Op, Operand, Role, Value, ValueType};
+use crate::graph::ir::{Node, Op, Operand, Origin, Role, Value, ValueType};
 
 /// A view that moves by this many elements, or quantized rows, keeps every alignment.
 const ALIGNED_STEP: usize = 256;
@@ -24,7 +23,7 @@ struct Form {
     op: Op,
     expr: Expr,
     outputs: SmallVec<[ValueType; 1]>,
-    location: &'static Location<'static>,
+    location: Origin,
     /// Each with whether it is an `Iota`.
     operands: Vec<(Option<Role>, Operand, bool)>,
 }

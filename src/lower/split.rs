@@ -54,6 +54,8 @@ fn cuts(node: &Node) -> Vec<Cut> {
     let rank = node.output().shape.len();
     let mut cuts = Vec::new();
     match node.op {
+        // Its kernel may read any element for any other.
+        Op::Custom(_) => {}
         Op::Map if node.has(Rows) => {
             cuts.extend([
                 all_but(Some(Destination), 0),

@@ -105,7 +105,8 @@ pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<
     let mut outputs = first.outputs.clone();
     outputs[0].dtype = consumer.output().dtype;
     let inputs = others.cloned().chain(args).collect();
-    Some(Node { op: first.op.clone(), inputs, expr, outputs, location: first.location })
+    let (op, location) = (first.op.clone(), first.location);
+    Some(Node { op, inputs, expr, outputs, location, fusions: Vec::new() })
 }
 
 /// The distinct operands of an expression under construction, with the step that reads each.

@@ -154,8 +154,12 @@ impl<'a> Rewriter<'a> {
             }
     }
 
-    fn apply(&mut self, root: NodeId, Rewrite { name, fused, absorbed }: Rewrite) {
+    fn apply(&mut self, root: NodeId, Rewrite { name, mut fused, absorbed }: Rewrite) {
         *self.sites.entry(name).or_default() += 1;
+        let parts = absorbed.iter().chain([&root]).flat_map(|&id| &self.node(id).fusions);
+        fused.fusions = parts.copied().chain([name]).collect();
+        fused.fusions.sort_unstable();
+        fused.fusions.dedup();
         let place = self.place(root, &absorbed);
         first_outputs_read(&fused).for_each(|id| self.reads[id] += 1);
         // A producer that was recomputed, not absorbed, dies with its last reader.

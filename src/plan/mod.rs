@@ -120,6 +120,8 @@ pub(crate) struct Binding {
 pub(crate) struct Dispatch {
     /// The op, its shapes and the user's line.
     pub label: String,
+    /// The rules that made its node.
+    pub fusions: Vec<&'static str>,
     pub pipeline: usize,
     /// Binding `i` of descriptor set 0.
     pub bindings: Vec<Binding>,

@@ -26,6 +26,7 @@ pub(super) fn dispatches<'a>(
         let share = f64::from(count) / f64::from(launch.groups);
         Dispatch {
             label: launch.label.clone(),
+            fusions: launch.fusions.clone(),
             pipeline: launch.pipeline,
             bindings: bindings.clone(),
             groups: start..start + count,

@@ -14,10 +14,11 @@
 //! | a call of `fn with_element(matrix, index, value)` | sets one of the lane's own elements |
 //!
 //! Nothing is checked at run time: not indices, divisors or loop counts. Shared memory starts
-//! undefined.
+//! undefined. A module with a user's WGSL in it is the exception to both: see `guest`.
 
 mod dialect;
 mod finish;
+mod guest;
 mod layouts;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ use spirv::{Capability, LoopControl, Op};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use dialect::Source;
+pub(crate) use guest::{GUEST_PREFIX, Guest};
 use words::Spirv;
 
 /// The name of every module's entry point.
@@ -41,6 +43,7 @@ pub(crate) struct Module {
     /// The kernel's file, without folder or ending.
     pub name: &'static str,
     pub source: String,
+    pub guest: Option<Guest>,
 }
 
 /// A module with values for its specialization constants.
@@ -75,7 +78,10 @@ pub(crate) fn compile(module: &Module) -> Result<Compiled> {
 }
 
 fn translate(module: &Module) -> Result<Compiled, String> {
-    let source = Source::new(&module.source);
+    // A guest comes first, where its lines keep their numbers.
+    let guest = module.guest.as_ref().map(|guest| guest.admit(module.name)).transpose()?;
+    let hosted = guest.map(|guest| format!("{guest}\n{}", module.source));
+    let source = Source::new(hosted.as_deref().unwrap_or(&module.source));
     let (text, path) = (&source.wgsl, module.name);
     let mut ir = naga::front::wgsl::parse_str(text)
         .map_err(|error| error.emit_to_string_with_path(text, path))?;
@@ -89,7 +95,7 @@ fn translate(module: &Module) -> Result<Compiled, String> {
         _ => return Err(format!("the one entry point must be {ENTRY_POINT:?}")),
     };
 
-    let options = spv::Options {
+    let mut options = spv::Options {
         lang_version: (1, 5),
         // The finishing pass finds things by their names.
         flags: spv::WriterFlags::DEBUG,
@@ -100,6 +106,12 @@ fn translate(module: &Module) -> Result<Compiled, String> {
         use_storage_input_output_16: false,
         ..Default::default()
     };
+    if module.guest.is_some() {
+        // Its buffers are behind accessors that check for themselves.
+        options.bounds_check_policies.index = naga::proc::BoundsCheckPolicy::Restrict;
+        options.zero_initialize_workgroup_memory = spv::ZeroInitializeWorkgroupMemoryMode::Polyfill;
+        (options.force_loop_bounding, options.emit_int_div_checks) = (true, true);
+    }
     let words = spv::write_vec(&ir, &info, &options, None).map_err(|error| error.to_string())?;
     let mut spirv = Spirv::parse(&words)?;
     let constants = finish::finish(&mut spirv, &source.overrides)?;

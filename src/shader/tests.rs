@@ -8,7 +8,7 @@ use super::*;
 const HEAD: &str = "@group(0) @binding(0) var<storage, read_write> out: array<f32>;\n";
 
 fn build(rest: &str) -> Result<Compiled> {
-    compile(&Module { name: "test", source: format!("{HEAD}{rest}") })
+    compile(&Module { name: "test", source: format!("{HEAD}{rest}"), guest: None })
 }
 
 fn parse(compiled: &Compiled) -> Spirv {

@@ -108,7 +108,7 @@ fn add_dispatch(
     groups: u32,
 ) {
     let head = "struct Groups { start: u32, end: u32 }\nvar<immediate> groups: Groups;";
-    plan.modules.push(Module { name: "test", source: format!("{source}\n{head}") });
+    plan.modules.push(Module { name: "test", source: format!("{source}\n{head}"), guest: None });
     plan.pipelines.push(Pipeline {
         module: plan.modules.len() - 1,
         constants: constants.iter().map(|&(name, bits)| (name.to_owned(), bits)).collect(),
@@ -122,6 +122,7 @@ fn add_dispatch(
     };
     plan.dispatches.push(Dispatch {
         label: format!("step {}", plan.dispatches.len()),
+        fusions: Vec::new(),
         pipeline: plan.pipelines.len() - 1,
         bindings: buffers.iter().enumerate().map(binding).collect(),
         groups: 0..groups,
