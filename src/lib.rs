@@ -42,7 +42,7 @@ pub use options::{Options, Precision, Tuning};
 pub use plan::Plan;
 pub use runtime::{
     Cache, Canceller, Contest, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions,
-    DispatchTime, Profile, Program, State, Weights, interop,
+    DispatchTime, Divergence, Profile, Program, State, Weights, interop,
 };
 
 #[cfg(doctest)]

@@ -1,7 +1,7 @@
 //! The one convolution primitive. `ops/conv.rs` brings all others into its form.
 
 use super::ir::{Node, Op, Role, Sweep, ValueType};
-use super::{Tensor, require};
+use super::{Checked, Tensor, require};
 use crate::dtype::DType;
 
 /// Kernels compute coordinates in 32 bits.
@@ -14,6 +14,14 @@ impl Sweep {
     pub fn reach(self, outputs: usize, taps: usize) -> usize {
         let steps = (outputs - 1).saturating_mul(self.stride);
         steps.saturating_add((taps - 1).saturating_mul(self.dilation)).saturating_add(1)
+    }
+
+    pub(super) fn check(self, outputs: usize, taps: usize) -> Checked<()> {
+        let Self { stride, dilation, padding } = self;
+        require!(outputs.min(stride).min(dilation) > 0, "a stride or dilation is 0");
+        let largest = self.reach(outputs, taps).max(stride).max(dilation).max(padding);
+        require!(largest < MAX_COORDINATE, "a coordinate reaches {largest}, above 2^30");
+        Ok(())
     }
 }
 
@@ -40,10 +48,7 @@ impl Tensor<'_> {
                 x.shape()
             );
             for ((sweep, outputs), taps) in sweeps.into_iter().zip(extents).zip(taps) {
-                let Sweep { stride, dilation, padding } = sweep;
-                require!(outputs.min(stride).min(dilation) > 0, "a stride or dilation is 0");
-                let largest = sweep.reach(outputs, taps).max(stride).max(dilation).max(padding);
-                require!(largest < MAX_COORDINATE, "a coordinate reaches {largest}, above 2^30");
+                sweep.check(outputs, taps)?;
             }
             let shape = [samples, groups, count].into_iter().chain(extents).collect();
             let inputs = vec![(Role::X, x), (Role::Weight, filters)];

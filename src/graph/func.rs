@@ -3,7 +3,9 @@
 //! Operands are `x`, `y` and `z`, all floats or all integers, and so is the result. WGSL names
 //! that are not built in come from `kernels/common/math.wgsl`.
 
+use std::collections::HashMap;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::sync::LazyLock;
 
 /// A function's definition on one kind of number.
 #[derive(Clone, Copy)]
@@ -19,6 +21,22 @@ macro_rules! functions {
         pub(crate) enum Func { $($name),* }
 
         impl Func {
+            /// The function with this [`name`](Self::name).
+            pub fn named(name: &str) -> Option<Self> {
+                static NAMES: LazyLock<HashMap<String, Func>> =
+                    LazyLock::new(|| [$(Func::$name),*].map(|func| (func.name(), func)).into());
+                NAMES.get(name).copied()
+            }
+
+            /// Saved graphs hold this, so a row keeps its name for good.
+            pub fn name(self) -> String {
+                super::snake_case(&self)
+            }
+
+            pub fn arity(self) -> usize {
+                match self { $(Self::$name => [$(stringify!($arg)),+].len()),* }
+            }
+
             pub fn on_floats(self) -> Definition<f32> {
                 match self {
                     $(Self::$name => functions!(@define f32, ($($arg),+), $float, $float_wgsl),)*

@@ -98,6 +98,13 @@ pub(crate) enum Role {
     SecondDestination,
 }
 
+impl fmt::Display for Role {
+    /// Saved graphs hold this, so a role that is not fused keeps its name for good.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&super::snake_case(self))
+    }
+}
+
 /// Which elements `rope` rotates together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -14,7 +14,9 @@ mod matmul;
 mod random;
 mod recall;
 mod rows;
+pub(crate) mod saved;
 mod tensor;
+mod verify;
 mod view;
 
 use std::cell::RefCell;
@@ -78,6 +80,17 @@ macro_rules! require {
     };
 }
 pub(crate) use require;
+
+/// A variant's name as saved graphs and messages spell it: `LessEqual` is `less_equal`, and
+/// `Arg(0)` is `arg0`.
+fn snake_case(variant: &impl std::fmt::Debug) -> String {
+    let mut name = String::new();
+    for c in format!("{variant:?}").chars().filter(char::is_ascii_alphanumeric) {
+        name.extend((c.is_ascii_uppercase() && !name.is_empty()).then_some('_'));
+        name.push(c.to_ascii_lowercase());
+    }
+    name
+}
 
 impl Graph {
     /// An empty graph.

@@ -1,6 +1,7 @@
 //! The finished schedule of a graph, as plain data: memory, barriers and segments.
 
 mod arena;
+mod dot;
 mod memory;
 mod order;
 mod pace;

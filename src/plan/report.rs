@@ -1,12 +1,10 @@
-//! A plan for people and tools: as text, JSON and DOT.
+//! A plan for people and tools: as text and as JSON.
 
-use std::collections::{BTreeSet, HashMap};
-use std::fmt::{self, Write};
+use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::json;
 
-use super::ranges::RangeMap;
 use super::{Dispatch, Plan};
 
 impl Plan {
@@ -26,6 +24,7 @@ impl Plan {
         let step = |dispatch: &Dispatch| {
             json!({
                 "label": dispatch.label,
+                "fusions": dispatch.fusions,
                 "kernel": self.modules[self.pipelines[dispatch.pipeline].module].name,
                 "pipeline": fingerprints[dispatch.pipeline],
                 "workgroups": dispatch.groups.len(),
@@ -50,36 +49,6 @@ impl Plan {
             "segments": segments.collect::<Vec<_>>(),
         });
         format!("{report:#}")
-    }
-
-    /// The dispatches and the data that flows between them in Graphviz's DOT language, boxed by
-    /// segment.
-    pub fn to_dot(&self) -> String {
-        let mut dot = String::from("digraph plan {\n  node [shape=box];\n");
-        for (number, segment) in self.segments.iter().enumerate() {
-            let _ =
-                writeln!(dot, "  subgraph cluster_{number} {{\n    label=\"segment {number}\";");
-            for index in segment.dispatches.clone() {
-                let label = self.dispatches[index].label.replace('\\', "\\\\").replace('"', "\\\"");
-                let _ = writeln!(dot, "    d{index} [label=\"{}\"];", label.replace(" at ", "\\n"));
-            }
-            dot += "  }\n";
-        }
-        let mut writers: HashMap<_, RangeMap<Option<usize>>> = HashMap::new();
-        for (index, Dispatch { bindings, .. }) in self.dispatches.iter().enumerate() {
-            let mut sources = BTreeSet::<usize>::new();
-            for read in bindings.iter().filter(|binding| !binding.writes) {
-                let writers = writers.entry(read.place).or_default();
-                writers.for_each_run(&read.bytes, |_, writer| sources.extend(writer));
-            }
-            for source in sources {
-                let _ = writeln!(dot, "  d{source} -> d{index};");
-            }
-            for write in bindings.iter().filter(|binding| binding.writes) {
-                writers.entry(write.place).or_default().update(&write.bytes, |_| Some(index));
-            }
-        }
-        dot + "}\n"
     }
 }
 

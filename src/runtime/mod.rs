@@ -4,6 +4,7 @@
 
 mod backend;
 mod catalog;
+mod compare;
 mod cpu;
 mod device;
 mod group;
@@ -17,6 +18,7 @@ mod tune;
 mod vulkan;
 mod weights;
 
+pub use compare::Divergence;
 pub use device::Device;
 pub use info::{Cache, DeviceId, DeviceInfo, DeviceKind, DeviceOptions};
 pub use profile::{DispatchTime, Profile};

@@ -201,6 +201,12 @@ impl Program {
         self.get_bytes_into(name, bytemuck::cast_slice_mut(out))
     }
 
+    pub(crate) fn get_bytes(&mut self, name: &str) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.outputs()[self.outputs.find(name)?].bytes()];
+        self.get_bytes_into(name, &mut bytes)?;
+        Ok(bytes)
+    }
+
     pub(super) fn get_bytes_into(&mut self, name: &str, bytes: &mut [u8]) -> Result<()> {
         let position = self.outputs.find_bytes(name, bytes.len())?;
         self.wait()?;

@@ -65,10 +65,8 @@ fn check(wgsl: &str, interface: &str, path: &str) -> Result<(), String> {
         return Err("a kernel has no entry point of its own; it defines `fn run`".to_owned());
     }
 
-    let capabilities = Capabilities::SUBGROUP
-        | Capabilities::SUBGROUP_BARRIER
-        | Capabilities::SHADER_FLOAT16
-        | Capabilities::SHADER_FLOAT16_IN_FLOAT32;
+    let capabilities =
+        Capabilities::SUBGROUP | Capabilities::SUBGROUP_BARRIER | Capabilities::SHADER_FLOAT16;
     Validator::new(ValidationFlags::all(), capabilities)
         .validate(&module)
         .map_err(|error| error.emit_to_string_with_path(&text, path))?;

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod conversions;
+pub mod exec;
 pub mod inspect;
 pub mod logits;
 pub mod perplexity;

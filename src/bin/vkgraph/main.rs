@@ -5,6 +5,7 @@ mod console;
 mod convert;
 mod devices;
 mod embed;
+mod exec;
 mod flags;
 mod inspect;
 mod logits;
@@ -34,6 +35,7 @@ enum Command {
     Tokenize(tokenize::Arguments),
     Inspect(inspect::Arguments),
     Convert(convert::Arguments),
+    Exec(exec::Arguments),
     Bench(bench::Arguments),
     Plan(plan::Arguments),
     Profile(profile::Arguments),
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
         Command::Tokenize(arguments) => arguments.run(),
         Command::Inspect(arguments) => arguments.run(),
         Command::Convert(arguments) => arguments.run(),
+        Command::Exec(arguments) => arguments.run(),
         Command::Bench(arguments) => arguments.run(),
         Command::Plan(arguments) => arguments.run(),
         Command::Profile(arguments) => arguments.run(),

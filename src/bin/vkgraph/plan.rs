@@ -1,6 +1,7 @@
 //! `vkgraph plan`
 
-use vkgraph::Plan;
+use vkgraph::tools::exec::{is_graph, read_graph};
+use vkgraph::{Graph, Plan};
 
 use crate::console::{Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, at_least_one};
@@ -8,7 +9,7 @@ use crate::source::Source;
 
 const CONTEXT: usize = 4096;
 
-/// Shows how one step is fused and scheduled, without running it
+/// Shows how a model's step or a saved graph is fused and scheduled, without running it
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -29,13 +30,19 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn run(self) -> Outcome {
+    fn graph(&self) -> Outcome<Graph> {
+        if is_graph(&self.source.model) {
+            return Ok(read_graph(&self.source.model)?);
+        }
         let model = self.source.open()?;
         let context = CONTEXT.min(model.trained_context()).max(self.tokens);
         let mut options = self.session.options(Some(context));
         options.batch = options.batch.max(self.tokens);
-        let graph = model.graph(&options, self.tokens)?;
+        Ok(model.graph(&options, self.tokens)?)
+    }
 
+    pub fn run(self) -> Outcome {
+        let graph = self.graph()?;
         let device = self.device.open()?;
         let plan = Plan::new(&graph, device.limits(), device.options())?;
         print_line(match (self.json, self.dot) {

@@ -1,0 +1,167 @@
+//! Graphs as JSON. `format` and `ops` spell the file, apart from the IR so that the IR can change.
+
+mod format;
+mod ops;
+mod values;
+
+use serde::Deserialize;
+
+use super::ir::{Ir, Node, NodeId, Op, Operand, Origin, Role, Value, ValueType};
+use super::layout::Layout;
+use super::verify::{check_type, no_result, not_earlier, verify};
+use super::{Checked, Graph, require};
+use crate::error::{Error, Result};
+use format::{File, Inputs, List, Name, Output, Reference, SavedNode, Type, View};
+use ops::SavedOp;
+
+const FORMAT: &str = "vkgraph";
+const VERSION: u64 = 1;
+
+/// The other limits are those of the lists in `format`.
+pub(crate) const MAX_BYTES: usize = 64 << 20;
+
+impl Graph {
+    /// The graph as JSON, which [`from_json`](Self::from_json) of this and all later versions reads.
+    ///
+    /// It holds constants, but only the names of weights and state. A graph with a
+    /// [`CustomOp`](crate::CustomOp) cannot be saved. `docs/saved-graphs.md` has the format.
+    pub fn to_json(&self) -> Result<String> {
+        write(&self.to_ir()?)
+            .map_err(|message| Error::Unsupported(format!("the graph cannot be saved: {message}")))
+    }
+
+    /// Reads what [`to_json`](Self::to_json) wrote.
+    ///
+    /// The text need not be trusted. It cannot hold code, and every node is checked against its
+    /// op's rule, so that no kernel can be made to leave its buffers.
+    pub fn from_json(json: &str) -> Result<Self> {
+        let ir = read(json).and_then(|ir| verify(&ir).map(|()| ir));
+        Ok(Self::resumed(
+            ir.map_err(|message| Error::Invalid(format!("the saved graph is refused: {message}")))?,
+        ))
+    }
+
+    /// A graph that can be built on.
+    fn resumed(ir: Ir) -> Self {
+        let mut graph = Self::from_ir(ir);
+        let builder = graph.builder.get_mut();
+        for (id, storage) in builder.ir.storage().into_iter().enumerate() {
+            let op = &builder.ir.nodes[id].op;
+            if matches!(op, Op::Input(_) | Op::Weight(_) | Op::State(_)) {
+                builder.named_sources.insert(op.clone(), id);
+            } else if storage != id {
+                builder.latest_write.insert(storage, id);
+            }
+        }
+        builder.output_names.extend(builder.ir.outputs.iter().map(|(name, _)| name.clone()));
+        graph
+    }
+}
+
+/// One node on each line.
+fn write(ir: &Ir) -> Checked<String> {
+    fn lines<T: serde::Serialize>(items: &[T]) -> Checked<String> {
+        let line = |item| Ok(format!("\n    {}", values::harmless_json(item)?));
+        Ok(items.iter().map(line).collect::<Checked<Vec<_>>>()?.join(","))
+    }
+
+    let storage = ir.storage();
+    let save = |(id, node): (NodeId, &Node)| {
+        save_node(id, node, |value| ir.value_type(Value { node: storage[value.node], ..value }))
+            .map_err(|message| format!("{} at {}: {message}", node.op.name(), node.location))
+    };
+    let nodes = ir.nodes.iter().enumerate().map(save).collect::<Checked<Vec<_>>>()?;
+    let output = |(name, value): &(String, Value)| Output {
+        name: Name(name.clone()),
+        node: value.node,
+        result: value.output,
+    };
+    let (nodes, outputs) =
+        (lines(&nodes)?, lines(&ir.outputs.iter().map(output).collect::<Vec<_>>())?);
+    let json = format!(
+        "{{\n  \"format\": \"{FORMAT}\",\n  \"version\": {VERSION},\n  \
+         \"nodes\": [{nodes}\n  ],\n  \"outputs\": [{outputs}\n  ]\n}}\n"
+    );
+    // No file is written that would be refused.
+    verify(&read(&json)?)?;
+    Ok(json)
+}
+
+fn save_node<'a>(
+    id: NodeId,
+    node: &Node,
+    stored: impl Fn(Value) -> &'a ValueType,
+) -> Checked<SavedNode> {
+    let reference = |(role, operand): &(Role, Operand)| {
+        let Operand { value, layout, .. } = operand;
+        let view = (*layout != Layout::contiguous(&stored(*value).shape)).then(|| View {
+            shape: List(layout.shape.to_vec()),
+            strides: List(layout.strides.to_vec()),
+            offset: layout.offset,
+        });
+        (*role, Reference { node: value.node, result: value.output, view })
+    };
+    let result = |of: &ValueType| Type { dtype: of.dtype, shape: List(of.shape.to_vec()) };
+    Ok(SavedNode {
+        id,
+        op: SavedOp::of(node)?,
+        inputs: Inputs::sorted(node.inputs.iter().map(reference).collect()),
+        results: List(node.outputs.iter().map(result).collect()),
+    })
+}
+
+/// The graph that the text describes, which is yet to be verified.
+fn read(json: &str) -> Checked<Ir> {
+    /// Read first, because a later version may mean anything by the rest.
+    #[derive(Deserialize)]
+    struct Header {
+        format: Option<String>,
+        version: Option<u64>,
+    }
+
+    require!(json.len() <= MAX_BYTES, "{} bytes are over the limit of {MAX_BYTES}", json.len());
+    let json = json.strip_prefix('\u{feff}').unwrap_or(json);
+    let Header { format, version } = values::parse(json)?;
+    require!(format.as_deref() == Some(FORMAT), "its \"format\" is not {FORMAT:?}");
+    let version = version.ok_or("it has no \"version\"")?;
+    require!(version == VERSION, "it has version {version}, and this vkgraph reads {VERSION}");
+
+    let File { nodes, outputs, .. } = values::parse(json)?;
+    let mut ir = Ir::default();
+    let mut storage: Vec<NodeId> = Vec::new();
+    for (id, saved) in nodes.0.into_iter().enumerate() {
+        require!(saved.id == id, "node {id} has the id {}; ids count from 0", saved.id);
+        let stored = |Value { node, output }| {
+            let outputs = &ir.nodes[*storage.get(node).ok_or_else(|| not_earlier(node))?].outputs;
+            outputs.get(usize::from(output)).ok_or_else(|| no_result(node, output))
+        };
+        let node = load_node(saved, stored).map_err(|message| format!("node {id}: {message}"))?;
+        storage.push(node.input(Role::Destination).map_or(id, |old| storage[old.value.node]));
+        ir.nodes.push(node);
+    }
+    let output = |Output { name, node, result }| (name.0, Value { node, output: result });
+    ir.outputs = outputs.0.into_iter().map(output).collect();
+    Ok(ir)
+}
+
+fn load_node<'a>(
+    SavedNode { id, op, inputs, results }: SavedNode,
+    stored: impl Fn(Value) -> Checked<&'a ValueType>,
+) -> Checked<Node> {
+    let operand = |(role, Reference { node, result, view })| {
+        let value = Value { node, output: result };
+        let whole = Operand::whole(value, stored(value)?);
+        let Some(View { shape: List(shape), strides: List(strides), offset }) = view else {
+            return Ok((role, whole));
+        };
+        require!(shape.len() == strides.len(), "{role} must have one stride for each axis");
+        Ok((role, whole.with_layout(Layout::from_axes(shape.into_iter().zip(strides), offset))))
+    };
+    let inputs = inputs.0.into_iter().map(operand).collect::<Checked<_>>()?;
+    let result = |Type { dtype, shape }| ValueType { dtype, shape: shape.0.into() };
+    let outputs: Vec<ValueType> = results.0.into_iter().map(result).collect();
+    outputs.iter().try_for_each(check_type)?;
+    let first = outputs.first().ok_or("it has no result")?.clone();
+    let (op, expr) = op.load(first.dtype)?;
+    Ok(Node { expr, outputs: outputs.into(), ..Node::new(op, inputs, first, Origin::Saved(id)) })
+}

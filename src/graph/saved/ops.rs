@@ -1,0 +1,223 @@
+//! How a file spells each primitive, and the way to and from the IR.
+//!
+//! Names here are frozen. Later versions of the crate may only add to them.
+
+use serde::{Deserialize, Serialize};
+
+use super::format::{List, Name, is_default};
+use super::values::{self, Number};
+use crate::dtype::DType;
+use crate::graph::Checked;
+use crate::graph::expr::{Expr, Step, StepId};
+use crate::graph::func::Func;
+use crate::graph::ir::{Node, NormKind, Op, Pairing, Reduction, Role, Routing, Sweep};
+
+const MAX_STEPS: usize = 64;
+const MAX_VALUES: usize = 1 << 22;
+
+/// The roles that a file may use, beside the numbered ones. Each is named as it is displayed.
+const ROLES: &[Role] = &[
+    Role::X,
+    Role::Weight,
+    Role::Ids,
+    Role::Order,
+    Role::Query,
+    Role::Keys,
+    Role::Values,
+    Role::Ranges,
+    Role::Mask,
+    Role::Sinks,
+    Role::Cosines,
+    Role::Sines,
+    Role::Destination,
+    Role::Rows,
+];
+
+pub(super) fn role_named(name: &str) -> Option<Role> {
+    let part = name.strip_prefix("part").and_then(|number| number.parse().ok()).map(Role::Part);
+    let arg = name.strip_prefix("arg").and_then(|number| number.parse().ok()).map(Role::Arg);
+    part.or(arg).into_iter().chain(ROLES.iter().copied()).find(|role| role.to_string() == name)
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub(super) enum SavedOp {
+    Input(Name),
+    Weight(Name),
+    State(Name),
+    Constant(List<Number, MAX_VALUES>),
+    Arange,
+    Map(List<SavedStep, MAX_STEPS>),
+    Concat {
+        axis: usize,
+    },
+    Gather,
+    SegmentSum,
+    Sum,
+    Max,
+    Cumsum,
+    Argsort {
+        descending: bool,
+    },
+    Philox {
+        word: u8,
+    },
+    Conv {
+        stride: [usize; 3],
+        dilation: [usize; 3],
+        padding: [usize; 3],
+    },
+    RmsNorm {
+        eps: Number,
+    },
+    LayerNorm {
+        eps: Number,
+    },
+    Softmax,
+    TopK {
+        k: usize,
+    },
+    Rope {
+        pairing: SavedPairing,
+    },
+    Matmul,
+    Attention {
+        scale: Number,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        soft_cap: Option<Number>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        log_sums: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum SavedPairing {
+    Adjacent,
+    Halves,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum SavedStep {
+    Arg(u8),
+    Float(Number),
+    Int(i32),
+    Cast(DType, StepId),
+    Apply(Name, List<StepId, 3>),
+}
+
+impl SavedOp {
+    /// Of a node that is not fused.
+    pub fn of(node: &Node) -> Checked<Self> {
+        let named = |name: &str| Name(name.to_owned());
+        Ok(match node.op {
+            Op::Input(ref name) => Self::Input(named(name)),
+            Op::Weight(ref name) => Self::Weight(named(name)),
+            Op::State(ref name) => Self::State(named(name)),
+            Op::Constant(ref bytes) => {
+                Self::Constant(List(values::numbers(node.output().dtype, bytes)))
+            }
+            Op::Iota => Self::Arange,
+            Op::Custom(_) => return Err("a file never holds a custom kernel".to_owned()),
+            Op::Map => Self::Map(List(node.expr.steps.iter().map(SavedStep::of).collect())),
+            Op::Concat { axis } => Self::Concat { axis },
+            Op::Gather => Self::Gather,
+            Op::SegmentSum => Self::SegmentSum,
+            Op::Reduce(Reduction::Sum) => Self::Sum,
+            Op::Reduce(Reduction::Max) => Self::Max,
+            Op::Cumsum => Self::Cumsum,
+            Op::Argsort { descending } => Self::Argsort { descending },
+            Op::Philox { word } => Self::Philox { word },
+            Op::Conv(ref sweeps) => Self::Conv {
+                stride: sweeps.map(|sweep| sweep.stride),
+                dilation: sweeps.map(|sweep| sweep.dilation),
+                padding: sweeps.map(|sweep| sweep.padding),
+            },
+            Op::Norm { kind: NormKind::Rms, eps } => Self::RmsNorm { eps: eps.into() },
+            Op::Norm { kind: NormKind::Layer, eps } => Self::LayerNorm { eps: eps.into() },
+            Op::Softmax => Self::Softmax,
+            Op::TopK { k, routing: _ } => Self::TopK { k },
+            Op::Rope { pairing, norm: _ } => Self::Rope {
+                pairing: match pairing {
+                    Pairing::Adjacent => SavedPairing::Adjacent,
+                    Pairing::Halves => SavedPairing::Halves,
+                },
+            },
+            Op::Matmul { norm: _, rope: _ } => Self::Matmul,
+            Op::Attention { scale, soft_cap, log_sums } => Self::Attention {
+                scale: scale.into(),
+                soft_cap: soft_cap.map(Into::into),
+                log_sums,
+            },
+        })
+    }
+
+    /// The op and the expression of a node whose first result has this type.
+    pub fn load(self, dtype: DType) -> Checked<(Op, Expr)> {
+        let op = match self {
+            Self::Input(name) => Op::Input(name.0.into()),
+            Self::Weight(name) => Op::Weight(name.0.into()),
+            Self::State(name) => Op::State(name.0.into()),
+            Self::Constant(numbers) => Op::Constant(values::bytes(dtype, &numbers.0)?.into()),
+            Self::Arange => Op::Iota,
+            Self::Map(steps) => {
+                let steps = steps.0.into_iter().map(SavedStep::load).collect::<Checked<_>>()?;
+                return Ok((Op::Map, Expr { steps }));
+            }
+            Self::Concat { axis } => Op::Concat { axis },
+            Self::Gather => Op::Gather,
+            Self::SegmentSum => Op::SegmentSum,
+            Self::Sum => Op::Reduce(Reduction::Sum),
+            Self::Max => Op::Reduce(Reduction::Max),
+            Self::Cumsum => Op::Cumsum,
+            Self::Argsort { descending } => Op::Argsort { descending },
+            Self::Philox { word } => Op::Philox { word },
+            Self::Conv { stride, dilation, padding } => Op::Conv(Box::new([0, 1, 2].map(|axis| {
+                Sweep { stride: stride[axis], dilation: dilation[axis], padding: padding[axis] }
+            }))),
+            Self::RmsNorm { eps } => Op::Norm { kind: NormKind::Rms, eps: eps.into() },
+            Self::LayerNorm { eps } => Op::Norm { kind: NormKind::Layer, eps: eps.into() },
+            Self::Softmax => Op::Softmax,
+            Self::TopK { k } => Op::TopK { k, routing: Routing::default() },
+            Self::Rope { pairing } => Op::Rope {
+                pairing: match pairing {
+                    SavedPairing::Adjacent => Pairing::Adjacent,
+                    SavedPairing::Halves => Pairing::Halves,
+                },
+                norm: None,
+            },
+            Self::Matmul => Op::Matmul { norm: None, rope: None },
+            Self::Attention { scale, soft_cap, log_sums } => {
+                Op::Attention { scale: scale.into(), soft_cap: soft_cap.map(Into::into), log_sums }
+            }
+        };
+        Ok((op, Expr::result()))
+    }
+}
+
+impl SavedStep {
+    fn of(step: &Step) -> Self {
+        match *step {
+            Step::Result(_) => unreachable!("a map has no result of its own"),
+            Step::Arg(arg) => Self::Arg(arg),
+            Step::Float(value) => Self::Float(value.into()),
+            Step::Int(value) => Self::Int(value),
+            Step::Cast(dtype, x) => Self::Cast(dtype, x),
+            Step::Apply(func, ref of) => Self::Apply(Name(func.name()), List(of.to_vec())),
+        }
+    }
+
+    fn load(self) -> Checked<Step> {
+        Ok(match self {
+            Self::Arg(arg) => Step::Arg(arg),
+            Self::Float(value) => Step::Float(value.into()),
+            Self::Int(value) => Step::Int(value),
+            Self::Cast(dtype, x) => Step::Cast(dtype, x),
+            Self::Apply(Name(name), List(of)) => {
+                let func = Func::named(&name).ok_or_else(|| format!("{name:?} is no function"))?;
+                Step::Apply(func, of.into())
+            }
+        })
+    }
+}

@@ -1,0 +1,242 @@
+//! Finds the first node on which a device disagrees with the CPU.
+//!
+//! The graph runs once on the device, with its values as outputs. The CPU then computes each from
+//! the device's own earlier values, so that an error shows where it arises and never adds up.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use super::device::Device;
+use super::info::DeviceId;
+use super::program::Program;
+use crate::dtype::{DType, Shape, TensorInfo};
+use crate::error::{Error, Result};
+use crate::graph::Graph;
+use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Role, Value, ValueType};
+use crate::graph::layout::Layout;
+use crate::options::{Options, Precision};
+use crate::passes::partition::port_name;
+use crate::{lower, passes};
+
+/// The first element that [`Device::compare_with_cpu`] found to be wrong.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Divergence {
+    /// The primitive that computed it, with the functions of an elementwise one.
+    pub op: String,
+    /// The line that built the node, or its `id` in a saved graph.
+    pub location: String,
+    /// Of the node's result.
+    pub shape: Shape,
+    /// Of the element, in row-major order.
+    pub index: usize,
+    /// What the device computed.
+    pub device: f64,
+    /// What the CPU computed from the same operands. If both are NaN, the graph is the cause.
+    pub cpu: f64,
+    /// Whether it shows only when the node is fused with those before it.
+    pub needs_fusion: bool,
+}
+
+impl fmt::Display for Divergence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { op, location, shape, index, device, cpu, needs_fusion } = self;
+        let when = if *needs_fusion { ", only when fused" } else { "" };
+        write!(f, "{op} at {location}{when}: element {index} of {shape} is {device}")?;
+        match device.is_nan() && cpu.is_nan() {
+            true => write!(f, ", as on the CPU"),
+            false => write!(f, ", but {cpu} on the CPU"),
+        }
+    }
+}
+
+/// The contents of inputs, weights and state, by name.
+pub(crate) type Tensors<'a, 'data> = &'a dyn Fn(&str) -> Option<&'data [u8]>;
+
+impl Device {
+    /// Runs a graph here and on the CPU reference, and returns the first node that differs or gives
+    /// NaN. Nodes are compared one by one, and then once more as they are fused.
+    ///
+    /// `tensors` gives the bytes of each input and weight, laid out as in GGUF, and those of state
+    /// that should not start as zeros. Floats may be off by `tolerance` times the largest magnitude
+    /// in their tensor: 0.02 allows for the rounding of any [`Precision`]. Integers must be equal.
+    ///
+    /// All of the graph's values are in memory at once.
+    pub fn compare_with_cpu<'a>(
+        &self,
+        graph: &Graph,
+        tensors: impl Fn(&str) -> Option<&'a [u8]>,
+        tolerance: f64,
+    ) -> Result<Option<Divergence>> {
+        if !(0.0..f64::INFINITY).contains(&tolerance) {
+            return Err(Error::Invalid(format!("the tolerance is {tolerance}")));
+        }
+        let ir = passes::simplify(graph.to_ir()?);
+        let comparison = Comparison { device: self, ir: &ir, tensors: &tensors, tolerance };
+        let unfused = self.with_options(Options { fusion: false, ..self.options().clone() });
+        let found = Comparison { device: &unfused, ..comparison }.run(&|_| true)?;
+        if found.is_some() || !self.options().fusion || self.info().id == DeviceId::Cpu {
+            return Ok(found);
+        }
+
+        let can_run = |node: &Node| lower::can_run(node, self.limits(), self.options());
+        let mut stored: HashSet<Value> = passes::stored_values(ir.clone(), &can_run).collect();
+        stored.extend(ir.outputs.iter().map(|(_, value)| *value));
+        let is_watched = |value| stored.contains(&value) || !runs_on_cpu(&ir.nodes[value.node]);
+        Ok(comparison.run(&is_watched)?.map(|found| Divergence { needs_fusion: true, ..found }))
+    }
+
+    /// Compiles a graph with tensors from the host, and computes it.
+    pub(crate) fn compute_once(&self, ir: Ir, tensors: Tensors<'_, '_>) -> Result<Program> {
+        let needed = |noun: &str, info: &TensorInfo| {
+            let missing = || Error::Invalid(format!("{noun} {info} was not given"));
+            tensors(&info.name).ok_or_else(missing)
+        };
+        let weights = ir.nodes.iter().filter_map(|node| match &node.op {
+            Op::Weight(name) => Some(node.info(name)),
+            _ => None,
+        });
+        let weights = weights.map(|info| needed("weight", &info).map(|bytes| (info, bytes)));
+        let weights = self.load_slices(weights.collect::<Result<Vec<_>>>()?)?;
+        let mut program = self.compile(&Graph::from_ir(ir), &weights)?;
+        for info in program.inputs().to_vec() {
+            program.set_bytes(&info.name, needed("input", &info)?)?;
+        }
+        let state = program.state();
+        for TensorInfo { name, .. } in state.tensors() {
+            tensors(name).map_or(Ok(()), |bytes| state.set_bytes(name, bytes))?;
+        }
+        program.compute()?;
+        Ok(program)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Comparison<'a, 'data> {
+    device: &'a Device,
+    ir: &'a Ir,
+    tensors: Tensors<'a, 'data>,
+    tolerance: f64,
+}
+
+impl Comparison<'_, '_> {
+    fn run(self, is_watched: &dyn Fn(Value) -> bool) -> Result<Option<Divergence>> {
+        let (probed, watched) = with_probes(self.ir, is_watched, false);
+        let mut program = self.device.compute_once(probed, self.tensors)?;
+        let (infos, mut found) = (program.outputs().to_vec(), HashMap::new());
+        for info in &infos {
+            found.insert(info.name.as_str(), program.get_bytes(&info.name)?);
+        }
+        drop(program);
+
+        let options = Options { precision: Precision::Exact, ..Options::default() };
+        let cpu = Device::open(DeviceId::Cpu)?.with_options(options);
+        let tensors =
+            |name: &str| found.get(name).map(Vec::as_slice).or_else(|| (self.tensors)(name));
+        let mut reference = cpu.compute_once(with_probes(self.ir, is_watched, true).0, &tensors)?;
+        for (value, TensorInfo { name, dtype, .. }) in watched.into_iter().zip(&infos) {
+            let node = &self.ir.nodes[value.node];
+            let got = widened(*dtype, &found[name.as_str()])?;
+            let wanted = match runs_on_cpu(node) {
+                true => widened(*dtype, &reference.get_bytes(name)?)?,
+                false => got.clone(),
+            };
+            let tolerance = match self.ir.value_type(value).dtype {
+                DType::I32 => 0.0,
+                // The least error may tip the rounding to the next level.
+                DType::Q8_0 => self.tolerance + 1.0 / 127.0,
+                DType::Q4_0 => self.tolerance + 1.0 / 7.0,
+                _ => self.tolerance,
+            };
+            if let Some(index) = first_difference(&got, &wanted, tolerance) {
+                return Ok(Some(Divergence {
+                    op: format!("{} {}", node.op.name(), node.expr).trim_end().to_owned(),
+                    location: node.location.to_string(),
+                    shape: self.ir.value_type(value).shape.clone(),
+                    index,
+                    device: got[index],
+                    cpu: wanted[index],
+                    needs_fusion: false,
+                }));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn runs_on_cpu(node: &Node) -> bool {
+    !matches!(&node.op, Op::Custom(custom) if custom.cpu.is_none())
+}
+
+fn widened(dtype: DType, bytes: &[u8]) -> Result<Vec<f64>> {
+    Ok(match dtype {
+        DType::I32 => bytes.as_chunks().0.iter().map(|&x| i32::from_le_bytes(x).into()).collect(),
+        _ => dtype.decode(bytes)?.into_iter().map(f64::from).collect(),
+    })
+}
+
+fn first_difference(got: &[f64], wanted: &[f64], tolerance: f64) -> Option<usize> {
+    let largest = wanted.iter().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most));
+    // Devices may flush subnormal numbers to zero.
+    let allowed = tolerance * largest + f64::from(f32::MIN_POSITIVE);
+    got.iter().zip(wanted).position(|(a, b)| !(a == b || (a - b).abs() <= allowed))
+}
+
+/// The graph whose outputs are its watched values, and those values in order. With `are_given`,
+/// their readers take them from inputs of the same names instead.
+fn with_probes(ir: &Ir, is_watched: &dyn Fn(Value) -> bool, are_given: bool) -> (Ir, Vec<Value>) {
+    let (mut probed, mut watched) = (Ir::default(), Vec::new());
+    let mut moved: HashMap<Value, Value> = HashMap::new();
+    for (id, original) in ir.nodes.iter().enumerate() {
+        let mut node = original.clone();
+        node.inputs.iter_mut().for_each(|(_, operand)| operand.value = moved[&operand.value]);
+        let copy = (!are_given || runs_on_cpu(&node)).then(|| push(&mut probed, node.clone()));
+        for (output, of) in (0..).zip(&node.outputs) {
+            let (value, copy) =
+                (Value { node: id, output }, copy.map(|node| Value { node, output }));
+            moved.extend(copy.map(|copy| (value, copy)));
+            if node.op.is_source() || !is_watched(value) {
+                continue;
+            }
+            watched.push(value);
+            let name = port_name(value);
+            if let Some(mut probe) = copy {
+                if node.writes_state() {
+                    probe = Value::first(push(&mut probed, read_back(&node, probe)));
+                }
+                probed.outputs.push((name.clone(), probe));
+            }
+            if are_given && !node.writes_state() {
+                let input =
+                    Node::new(Op::Input(name.into()), Vec::new(), of.clone(), node.location);
+                moved.insert(value, Value::first(push(&mut probed, input)));
+            }
+        }
+    }
+    (probed, watched)
+}
+
+fn push(ir: &mut Ir, node: Node) -> NodeId {
+    ir.nodes.push(node);
+    ir.nodes.len() - 1
+}
+
+/// A node that reads what `write` has put in this version of its state.
+fn read_back(write: &Node, version: Value) -> Node {
+    let view = Operand { value: version, ..write[Role::Destination].clone() };
+    let dtype = if view.dtype == DType::I32 { DType::I32 } else { DType::F32 };
+    let shape = &write.output().shape;
+    let Some(rows) = write.input(Role::Rows) else {
+        let output = ValueType { dtype, shape: shape.clone() };
+        return Node::new(Op::Map, vec![(Role::Arg(0), view)], output, write.location);
+    };
+    let batch_of_one = |x: &Operand| {
+        x.with_layout(Layout::from_axes(
+            [(1, 0)].into_iter().chain(x.layout.axes()),
+            x.layout.offset,
+        ))
+    };
+    let inputs = vec![(Role::X, batch_of_one(&view)), (Role::Ids, batch_of_one(rows))];
+    let output = ValueType { dtype, shape: [&[1], &shape[..]].concat().into() };
+    Node::new(Op::Gather, inputs, output, write.location)
+}

@@ -1,0 +1,163 @@
+//! Runs a saved graph on tensors from files.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+
+use crate::dtype::{DType, TensorInfo};
+use crate::error::{Error, Result};
+use crate::files::{self, AtomicFile, Safetensors};
+use crate::gguf::Gguf;
+use crate::graph::ir::Op;
+use crate::graph::{Graph, saved};
+use crate::runtime::{Device, Divergence};
+
+/// Whether a path names a saved graph rather than a model, by its name or its first bytes.
+pub fn is_graph(path: &Path) -> bool {
+    let starts_like_json = |file: &[u8]| {
+        file.iter().take(256).filter(|byte| !byte.is_ascii_whitespace()).take(2).eq(b"{\"")
+    };
+    path.extension().is_some_and(|ending| ending == "json")
+        || files::map(path).is_ok_and(|file| starts_like_json(&file))
+}
+
+/// Reads a saved graph.
+pub fn read_graph(path: &Path) -> Result<Graph> {
+    let file = files::map(path)?;
+    if file.len() > saved::MAX_BYTES {
+        let (len, limit) = (file.len(), saved::MAX_BYTES);
+        return Err(Error::format(path, format!("{len} bytes are over a saved graph's {limit}")));
+    }
+    let found = files::impostor(&file).or(file.starts_with(b"GGUF").then_some("GGUF"));
+    match (found, str::from_utf8(&file)) {
+        (None, Ok(json)) => {
+            Graph::from_json(json).map_err(|why| Error::format(path, why.to_string()))
+        }
+        _ => {
+            let found = found.unwrap_or("binary data");
+            Err(Error::format(path, format!("this is not a saved graph but {found}")))
+        }
+    }
+}
+
+enum TensorFile {
+    Gguf(Gguf),
+    Safetensors(Safetensors),
+}
+
+impl TensorFile {
+    fn open(path: &Path) -> Result<Self> {
+        if !path.is_dir() && files::map(path)?.starts_with(b"GGUF") {
+            return Gguf::open(path).map(Self::Gguf);
+        }
+        Safetensors::open(path).map(Self::Safetensors)
+    }
+
+    fn find(&self, name: &str) -> Result<Option<(&TensorInfo, &[u8])>> {
+        Ok(match self {
+            Self::Gguf(file) if file.info(name).is_ok() => {
+                Some((file.info(name)?, file.data(name)?))
+            }
+            Self::Safetensors(file) if file.contains(name) => {
+                Some((file.info(name)?, file.data(name)?))
+            }
+            _ => None,
+        })
+    }
+}
+
+/// A saved graph, with the files that hold its inputs, its weights and its first state.
+pub struct Job {
+    graph: Graph,
+    files: Vec<(PathBuf, TensorFile)>,
+}
+
+impl Job {
+    /// Each tensor comes from the first of `tensor_files` that has its name.
+    pub fn open(graph: &Path, tensor_files: &[PathBuf]) -> Result<Self> {
+        let graph = read_graph(graph)?;
+        let open = |path: &PathBuf| Ok((path.clone(), TensorFile::open(path)?));
+        let job = Self { graph, files: tensor_files.iter().map(open).collect::<Result<_>>()? };
+        job.tensors()?;
+        Ok(job)
+    }
+
+    /// Spreads the graph over a group's members. Any other device stays as it is.
+    pub fn placed_on(&self, device: &Device) -> Result<Device> {
+        const RESERVE: u64 = 256 << 20;
+        device.placed_for(&self.graph, RESERVE)
+    }
+
+    /// See [`Device::compare_with_cpu`].
+    pub fn compare(&self, device: &Device, tolerance: f64) -> Result<Option<Divergence>> {
+        let tensors = self.tensors()?;
+        device.compare_with_cpu(&self.graph, |name| tensors.get(name).copied(), tolerance)
+    }
+
+    /// Runs once, and writes the outputs and, if it has a path, the state.
+    pub fn run(&self, device: &Device, outputs: &Path, state: Option<&Path>) -> Result<()> {
+        // A bad path shows before the work.
+        let files = (AtomicFile::create(outputs)?, state.map(AtomicFile::create).transpose()?);
+        let (mut output_file, mut state_file) = files;
+        let tensors = self.tensors()?;
+        let mut program =
+            device.compute_once(self.graph.to_ir()?, &|name| tensors.get(name).copied())?;
+        let infos = program.outputs().to_vec();
+        output_file.write(&serialized(&infos, |name| program.get_bytes(name))?)?;
+        if let Some(file) = &mut state_file {
+            let state = program.state();
+            file.write(&serialized(state.tensors(), |name| state.get_bytes(name))?)?;
+        }
+        [output_file].into_iter().chain(state_file).try_for_each(AtomicFile::commit)
+    }
+
+    fn tensors(&self) -> Result<HashMap<String, &[u8]>> {
+        let mut tensors = HashMap::new();
+        for node in &self.graph.to_ir()?.nodes {
+            let (Op::Input(name) | Op::Weight(name) | Op::State(name)) = &node.op else { continue };
+            let (noun, declared) = (node.op.name(), node.info(name));
+            let mut holders = self.files.iter().filter_map(|(path, file)| {
+                file.find(name).transpose().map(|found| found.map(|found| (path, found)))
+            });
+            match holders.next().transpose()? {
+                Some((_, (info, bytes))) if *info == declared => {
+                    tensors.insert(declared.name, bytes);
+                }
+                Some((path, (TensorInfo { dtype, shape, .. }, _))) => {
+                    let message = format!("the graph has {noun} {declared}, not {dtype} {shape}");
+                    return Err(Error::format(path, message));
+                }
+                None if matches!(node.op, Op::State(_)) => {}
+                None => {
+                    return Err(Error::Invalid(format!(
+                        "no file holds {noun} {declared}; give one with -i or --weights"
+                    )));
+                }
+            }
+        }
+        Ok(tensors)
+    }
+}
+
+/// A safetensors file.
+fn serialized(infos: &[TensorInfo], read: impl FnMut(&str) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    let contents = infos.iter().map(|info| &*info.name).map(read).collect::<Result<Vec<_>>>()?;
+    let mut views = Vec::new();
+    for (info, bytes) in infos.iter().zip(&contents) {
+        let refusal = || Error::Unsupported(format!("safetensors cannot hold {info}"));
+        let dtype = match info.dtype {
+            _ if info.name == "__metadata__" => return Err(refusal()),
+            DType::F32 => Dtype::F32,
+            DType::F16 => Dtype::F16,
+            DType::BF16 => Dtype::BF16,
+            DType::I8 => Dtype::I8,
+            DType::I32 => Dtype::I32,
+            _ => return Err(refusal()),
+        };
+        let view = TensorView::new(dtype, info.shape.to_vec(), bytes).map_err(|_| refusal())?;
+        views.push((&info.name, view));
+    }
+    safetensors::serialize(views, None).map_err(|error| Error::Unsupported(error.to_string()))
+}
