@@ -48,3 +48,8 @@ pub use runtime::{
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct ReadmeExamples;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/custom-kernels.md")]
+#[doc = include_str!("../docs/saved-graphs.md")]
+struct ExtendingExamples;

@@ -255,3 +255,45 @@ fn the_cpu_refuses_an_op_without_a_cpu_version() {
     let error = cpu().compile(&graph, &Weights::default()).unwrap_err().to_string();
     assert!(error.starts_with("mine at ") && error.contains("no CPU version"), "{error}");
 }
+
+/// `x × y`, with this gradient.
+fn product<'g>(
+    x: Tensor<'g>,
+    y: Tensor<'g>,
+    gradient: for<'a> fn(&[Tensor<'a>], Tensor<'a>, Tensor<'a>) -> Vec<Option<Tensor<'a>>>,
+) -> Tensor<'g> {
+    let wgsl = "fn run(index: u32) { emit(index, x(index) * y(index)); }";
+    let op = CustomOp::new("product", wgsl, F32, x.shape()).input("x", x).input("y", y);
+    x.graph().custom(op.gradient(gradient))
+}
+
+#[test]
+fn a_gradient_flows_through_a_custom_op_and_its_views() {
+    let graph = Graph::new();
+    let (x, y) = (graph.constant(&[1.0_f32, 2.0, 4.0], [3]), graph.constant(&[3.0_f32], [1]));
+    let z = product(x, y.broadcast_to([3]), |inputs, z, dz| {
+        vec![Some(dz * z / inputs[0]), Some(dz * inputs[0])]
+    });
+    graph.output("gradients", graph.concat(&graph.gradients((z * z).sum(0), &[x, y]), 0));
+    // Of y² Σx²: 2xy² and 2y Σx².
+    let found = computed(&GUARDED, &graph, &Weights::default()).get::<f32>("gradients").unwrap();
+    assert_eq!(found, [18.0, 36.0, 72.0, 126.0]);
+}
+
+#[test]
+fn a_missing_or_wrong_gradient_is_a_building_error() {
+    let error = |build: for<'g> fn(Tensor<'g>) -> Tensor<'g>| {
+        let graph = Graph::new();
+        let x = counting(&graph, 3);
+        let _ = graph.gradients(build(x).sum(0), &[x]);
+        graph.check().unwrap_err().to_string()
+    };
+    for (message, expected) in [
+        (error(|x| mirror(x, x, 1.0)), "`CustomOp::gradient`"),
+        (error(|x| product(x, x, |_, _, dz| vec![Some(dz)])), "1 gradients for 2 inputs"),
+        (error(|x| product(x, x, |_, _, dz| vec![Some(dz), None])), "no gradient for \"y\""),
+        (error(|x| product(x, x, |_, _, dz| vec![Some(dz.sum(0)); 2])), "of (1), not (3)"),
+    ] {
+        assert!(message.contains(expected), "{message}");
+    }
+}

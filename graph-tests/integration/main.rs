@@ -15,6 +15,7 @@ mod hub;
 mod llm;
 mod ops;
 mod runtime;
+mod saved;
 #[cfg(feature = "cli")]
 mod small_devices;
 mod spectral;

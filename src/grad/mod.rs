@@ -5,6 +5,7 @@
 //! that operand's shape, and `view` carries it back to the value that the operand views.
 
 mod conv;
+mod custom;
 mod elementwise;
 mod index;
 mod matmul;
@@ -55,6 +56,7 @@ fn apply_rule(step: &mut Backward<'_, '_>) -> Checked<()> {
         Op::Map if node.writes_state() => index::write(step),
         Op::Map => elementwise::map(step),
         Op::Concat { axis } => view::concat(step, axis),
+        Op::Custom(ref op) => custom::custom(step, op),
         Op::Gather => index::gather(step),
         Op::SegmentSum => index::segment_sum(step),
         Op::Reduce(Reduction::Sum) => rows::sum(step),

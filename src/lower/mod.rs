@@ -28,11 +28,19 @@ use kernel::Source;
 pub(crate) use variant::Tunable;
 
 use crate::dtype::{DType, Shape};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::ir::{Ir, Node, Op, Operand, Role, Routing, Value, ValueType};
 use crate::limits::Limits;
 use crate::options::Options;
 use crate::shader::{Module, Pipeline};
+
+/// Far more than any model needs. A few nodes on huge views could otherwise exhaust the host.
+pub(crate) const MAX_DISPATCHES: usize = 1 << 20;
+
+/// The error for what passes [`MAX_DISPATCHES`].
+pub(crate) fn too_much_work(label: std::fmt::Arguments<'_>) -> Error {
+    Error::Unsupported(format!("{label} takes the plan past {MAX_DISPATCHES} dispatches"))
+}
 
 /// A graph's launches, in an order in which they can run one by one.
 #[derive(Debug, Default)]
@@ -92,6 +100,8 @@ struct Lowerer<'a> {
     choices: variant::Choices,
     preparations: matmul::Preparations,
     originals: repeat::Originals,
+    /// How often the current node has been halved.
+    halvings: u32,
 }
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
@@ -110,6 +120,7 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
         choices: variant::Choices::default(),
         preparations: matmul::Preparations::default(),
         originals: repeat::Originals::default(),
+        halvings: 0,
     };
     for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
         lowerer.limits = &limits_left[id];
@@ -172,7 +183,11 @@ impl Lowerer<'_> {
             return self.concat(node, axis);
         }
         if let Some((role, _)) = node.inputs.iter().find(|(_, x)| self.must_split(x)) {
-            return self.split(node, *role);
+            if self.lowered.launches.len().max(1 << self.halvings) >= MAX_DISPATCHES {
+                return Err(too_much_work(format_args!("{} at {}", node.op.name(), node.location)));
+            }
+            self.halvings += 1;
+            return self.split(node, *role).map(|()| self.halvings -= 1);
         }
         let Some(recording) = self.repeat_or_record("whole", node, []) else { return Ok(()) };
         match node.op {

@@ -183,12 +183,11 @@ impl Plan {
                 let (place, offset) = places.of(id);
                 Binding { place, bytes: offset + bytes.start..offset + bytes.end, writes }
             });
-            plan.dispatches.extend(segments::dispatches(
-                launch,
-                bindings.collect(),
-                limits,
-                options,
-            ));
+            let dispatches = segments::dispatches(launch, bindings.collect(), limits, options);
+            if plan.dispatches.len() + dispatches.size_hint().0 > lower::MAX_DISPATCHES {
+                return Err(lower::too_much_work(format_args!("{}", launch.label)));
+            }
+            plan.dispatches.extend(dispatches);
         }
         plan.segments = segments::cut(&plan.dispatches, limits, options);
         segments::place_barriers(&mut plan.dispatches, &plan.segments);

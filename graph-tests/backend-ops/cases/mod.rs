@@ -95,6 +95,18 @@ mod tests {
         }
     }
 
+    /// Loading verifies, so a primitive that the format or the verifier lacks fails here.
+    #[test]
+    fn every_case_survives_being_saved() {
+        for case in super::all() {
+            let save = |graph: &vkgraph::Graph| {
+                graph.to_json().unwrap_or_else(|error| panic!("{}: {error}", case.name))
+            };
+            let json = save(&case.scene().graph);
+            assert!(json == save(&vkgraph::Graph::from_json(&json).unwrap()), "{}", case.name);
+        }
+    }
+
     #[test]
     fn every_op_with_cases_has_a_quick_one() {
         let cases = super::all();

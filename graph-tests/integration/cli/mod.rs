@@ -1,5 +1,7 @@
 //! The `vkgraph` program, as a user runs it.
 
+mod exec;
+
 use std::fs;
 use std::io::Write;
 use std::process::{Command, Output, Stdio};

@@ -1,0 +1,87 @@
+//! `exec` and `plan` on a saved graph.
+
+use std::fs;
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use vkgraph::DType::F32;
+use vkgraph::{Graph, TensorInfo};
+
+use super::Folder;
+use crate::devices::vulkan;
+
+impl Folder {
+    /// `y = sqrt(x × w)`, which is added to the state `total`.
+    fn with_graph() -> Self {
+        let graph = Graph::new();
+        let w = graph.weight(&TensorInfo::new("w", F32, [2]));
+        let (y, total) = ((graph.input("x", F32, [2]) * w).sqrt(), graph.state("total", F32, [2]));
+        total.assign(total + y);
+        graph.output("y", y);
+        let folder = Self(tempfile::tempdir().unwrap());
+        fs::write(folder.0.path().join("graph.json"), graph.to_json().unwrap()).unwrap();
+        folder.write("in", &[("x", &[2.0, 3.0])]);
+        folder.write("weights", &[("w", &[8.0, 27.0]), ("x", &[0.0, 0.0])]);
+        folder
+    }
+
+    fn write(&self, file: &str, tensors: &[(&str, &[f32])]) {
+        let views = tensors.iter().map(|&(name, x)| {
+            (name, TensorView::new(Dtype::F32, vec![x.len()], bytemuck::cast_slice(x)).unwrap())
+        });
+        fs::write(self.0.path().join(file), safetensors::serialize(views, None).unwrap()).unwrap();
+    }
+
+    /// The file's only tensor.
+    fn read(&self, file: &str, name: &str) -> Vec<f32> {
+        let bytes = fs::read(self.0.path().join(file)).unwrap();
+        let tensors = SafeTensors::deserialize(&bytes).unwrap();
+        assert_eq!(tensors.names(), [name]);
+        bytemuck::pod_collect_to_vec(tensors.tensor(name).unwrap().data())
+    }
+}
+
+#[test]
+fn runs_follow_one_another_through_their_state() {
+    let folder = Folder::with_graph();
+    let run = "exec graph.json -i in --weights weights -o out --save-state state";
+    folder.stdout(&format!("{run} --device cpu"));
+    assert_eq!(folder.read("out", "y"), [4.0, 9.0]);
+    folder.stdout(&format!("{run} --weights state --compare --device {}", vulkan().info().id));
+    assert_eq!(folder.read("state", "total"), [8.0, 18.0]);
+}
+
+#[test]
+fn a_failure_names_its_cause_and_leaves_the_old_output() {
+    let folder = Folder::with_graph();
+    folder.write("out", &[("old", &[1.0])]);
+    folder.write("long", &[("x", &[1.0; 3])]);
+    folder.write("negative", &[("x", &[1.0, -1.0])]);
+    fs::write(folder.0.path().join("cut.json"), "{\"format\": ").unwrap();
+    for (arguments, expected) in [
+        ("graph.json -i in", "no file holds weight \"w\" F32 (2)"),
+        ("graph.json -i long -w weights", "long: the graph has input \"x\" F32 (2), not F32 (3)"),
+        ("graph.json -i negative -w weights --compare", "map sqrt at node 3: element 1"),
+        ("graph.json -i weights --save-state no/folder", "no/folder"),
+        ("graph.json -i graph.json", "not a safetensors file"),
+        ("cut.json -i in", "cut.json: the saved graph is refused: EOF"),
+    ] {
+        let (code, _, stderr) = folder.run(&format!("exec {arguments} -o out --device cpu"), "");
+        assert!(code == 1 && stderr.contains(expected), "{arguments}: {stderr}");
+    }
+    assert_eq!(folder.read("out", "old"), [1.0]);
+    assert_eq!(folder.run("exec graph.json -i in", "").0, 2);
+}
+
+#[test]
+fn a_saved_graph_has_a_plan_and_a_drawing() {
+    let folder = Folder::with_graph();
+    fs::copy(folder.0.path().join("graph.json"), folder.0.path().join("nameless")).unwrap();
+    let plan = folder.json("plan nameless --json --device cpu");
+    assert_eq!((&plan["nodes"], &plan["dispatches"]), (&4.into(), &2.into()));
+    let dot = folder.stdout("plan graph.json --dot --max-segment-dispatches 1 --device cpu");
+    let parts = ["cluster_1", "node 2\\nfused: elementwise_chain", "input0 -> d0", "d0 -> d1"];
+    for part in parts.into_iter().chain(["weight0 -> d0", "d1 -> state0", "d0 -> output0"]) {
+        assert!(dot.contains(part), "{part}: {dot}");
+    }
+}
