@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
 
 use super::ranges::RangeMap;
-use super::{Binding, Dispatch, Place, Plan, Port};
-use crate::dtype::{TensorInfo, planar};
+use super::{Binding, Dispatch, Place, Plan, Port, PortBank};
+use crate::dtype::TensorInfo;
+use crate::lower::Bank;
 
 /// What is drawn as a node. Each number is a position in the plan's list of its kind.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,8 +27,14 @@ fn label<'a>(lines: impl IntoIterator<Item = &'a str>) -> String {
     format!("label=\"{}\"", lines.into_iter().map(escape).collect::<Vec<_>>().join("\\n"))
 }
 
-fn extent(place: Place, offset: u64, info: &TensorInfo) -> Binding {
-    Binding { place, bytes: offset..offset + planar::tensor_bytes(info), writes: false }
+/// An access to all of a bank.
+fn whole(place: Place, offset: u64, bank: &Bank, writes: bool) -> Binding {
+    Binding { place, bytes: offset..offset + bank.bytes(), writes }
+}
+
+fn all_banks(port: &Port, writes: bool) -> Vec<Binding> {
+    let access = |it: &PortBank| whole(Place::Buffer(it.buffer), it.offset, &it.bank, writes);
+    port.banks.iter().map(access).collect()
 }
 
 impl Plan {
@@ -56,16 +63,17 @@ impl Plan {
             let _ = writeln!(dot, "  {vertex} [shape=ellipse, {label}];");
         };
 
-        let inputs = self.inputs.iter().enumerate().map(|(i, Port { info, buffer, offset })| {
-            (Vertex("input", i), info, Place::Buffer(*buffer), *offset)
-        });
-        let weights = (self.weights.iter().enumerate())
-            .map(|(i, info)| (Vertex("weight", i), info, Place::Weight(i), 0));
-        let state = (self.state.iter().enumerate())
-            .map(|(i, info)| (Vertex("state", i), info, Place::State(i), 0));
-        for (vertex, info, place, offset) in inputs.chain(weights).chain(state) {
-            draw(&mut dot, vertex, info);
-            connect(&mut dot, vertex, &[Binding { writes: true, ..extent(place, offset, info) }]);
+        for (index, port) in self.inputs.iter().enumerate() {
+            draw(&mut dot, Vertex("input", index), &port.info);
+            connect(&mut dot, Vertex("input", index), &all_banks(port, true));
+        }
+        let weights =
+            self.weights.iter().zip(0..).map(|(it, i)| (it, Vertex("weight", i), Place::Weight(i)));
+        let state =
+            self.state.iter().zip(0..).map(|(it, i)| (it, Vertex("state", i), Place::State(i)));
+        for (bank, vertex, place) in weights.chain(state) {
+            draw(&mut dot, vertex, &bank.info);
+            connect(&mut dot, vertex, &[whole(place, 0, bank, true)]);
         }
         for (index, Dispatch { bindings, .. }) in self.dispatches.iter().enumerate() {
             connect(&mut dot, Vertex("d", index), bindings);
@@ -78,10 +86,9 @@ impl Plan {
                 }
             }
         }
-        for (index, Port { info, buffer, offset }) in self.outputs.iter().enumerate() {
-            let vertex = Vertex("output", index);
-            draw(&mut dot, vertex, info);
-            connect(&mut dot, vertex, &[extent(Place::Buffer(*buffer), *offset, info)]);
+        for (index, port) in self.outputs.iter().enumerate() {
+            draw(&mut dot, Vertex("output", index), &port.info);
+            connect(&mut dot, Vertex("output", index), &all_banks(port, false));
         }
         dot + "}\n"
     }

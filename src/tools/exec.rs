@@ -3,12 +3,9 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
-
-use crate::dtype::{DType, TensorInfo};
+use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::files::{self, AtomicFile, Safetensors};
+use crate::files::{self, AtomicFile, Safetensors, write_safetensors};
 use crate::gguf::Gguf;
 use crate::graph::ir::Op;
 use crate::graph::{Graph, saved};
@@ -99,18 +96,19 @@ impl Job {
     /// Runs once, and writes the outputs and, if it has a path, the state.
     pub fn run(&self, device: &Device, outputs: &Path, state: Option<&Path>) -> Result<()> {
         // A bad path shows before the work.
-        let files = (AtomicFile::create(outputs)?, state.map(AtomicFile::create).transpose()?);
-        let (mut output_file, mut state_file) = files;
+        [outputs]
+            .into_iter()
+            .chain(state)
+            .try_for_each(|path| AtomicFile::create(path).map(drop))?;
         let tensors = self.tensors()?;
         let mut program =
             device.compute_once(self.graph.to_ir()?, &|name| tensors.get(name).copied())?;
-        let infos = program.outputs().to_vec();
-        output_file.write(&serialized(&infos, |name| program.get_bytes(name))?)?;
-        if let Some(file) = &mut state_file {
+        if let Some(path) = state {
             let state = program.state();
-            file.write(&serialized(state.tensors(), |name| state.get_bytes(name))?)?;
+            write_safetensors(path, &[], state.tensors(), |name| state.get_bytes(name))?;
         }
-        [output_file].into_iter().chain(state_file).try_for_each(AtomicFile::commit)
+        let infos = program.outputs().to_vec();
+        write_safetensors(outputs, &[], &infos, |name| program.get_bytes(name))
     }
 
     fn tensors(&self) -> Result<HashMap<String, &[u8]>> {
@@ -139,25 +137,4 @@ impl Job {
         }
         Ok(tensors)
     }
-}
-
-/// A safetensors file.
-fn serialized(infos: &[TensorInfo], read: impl FnMut(&str) -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-    let contents = infos.iter().map(|info| &*info.name).map(read).collect::<Result<Vec<_>>>()?;
-    let mut views = Vec::new();
-    for (info, bytes) in infos.iter().zip(&contents) {
-        let refusal = || Error::Unsupported(format!("safetensors cannot hold {info}"));
-        let dtype = match info.dtype {
-            _ if info.name == "__metadata__" => return Err(refusal()),
-            DType::F32 => Dtype::F32,
-            DType::F16 => Dtype::F16,
-            DType::BF16 => Dtype::BF16,
-            DType::I8 => Dtype::I8,
-            DType::I32 => Dtype::I32,
-            _ => return Err(refusal()),
-        };
-        let view = TensorView::new(dtype, info.shape.to_vec(), bytes).map_err(|_| refusal())?;
-        views.push((&info.name, view));
-    }
-    safetensors::serialize(views, None).map_err(|error| Error::Unsupported(error.to_string()))
 }

@@ -132,7 +132,11 @@ impl<'g> Builder<'g> {
             7 => x.erf() - self.fitting(&x.shape()).relu(),
             8 => {
                 let seed = self.scene.ints([4], Fill::ids(1000));
-                x + seed.rand_uniform([if x.extent(-1) > TIGHT_ELEMENTS { 1 } else { x.extent(-1) }])
+                x + seed.rand_uniform([if x.extent(-1) > TIGHT_ELEMENTS {
+                    1
+                } else {
+                    x.extent(-1)
+                }])
             }
             _ => x + self.fitting(&x.shape()),
         }
