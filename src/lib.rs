@@ -37,7 +37,9 @@ pub use error::{Error, Result};
 pub use graph::{Attention, CustomOp, Graph, IntoTensor, Pairing, Scalar, Tensor};
 pub use half::{bf16, f16};
 pub use limits::Limits;
-pub use ops::{Conv, Interpolation, Padding, Pool, Rope, Stft, Yarn};
+pub use ops::{
+    Conv, GridSample, Interpolation, Padding, Pool, Rope, Stft, Unmasking, UpFirDn, Yarn,
+};
 pub use options::{Options, Precision, Tuning};
 pub use plan::Plan;
 pub use runtime::{

@@ -23,7 +23,7 @@ const PEAK: f64 = 4.0;
 const SHOWN: usize = 6;
 
 /// What a case may round. The setters are on `Case`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tolerance {
     pub exact: bool,
     pub sums: bool,

@@ -2,30 +2,42 @@
 
 mod activation;
 mod attention;
+mod audio;
+mod batch_norm;
 mod columns;
 mod conv;
+mod deform;
 mod elementwise;
 mod fft;
 mod glu;
 mod hadamard;
 mod index;
 mod loss;
+mod lstm;
 mod matmul;
 mod norm;
 mod parts;
 mod pool;
+mod random;
 mod resample;
 mod rope;
+mod sampling;
+mod select;
 mod shape;
 mod spectral;
+mod synthesis;
 mod timestep;
+mod vision;
 
 pub use conv::Conv;
+pub use deform::GridSample;
 pub use pool::Pool;
 pub use resample::Interpolation;
 pub use rope::{Rope, Yarn};
+pub use sampling::Unmasking;
 pub use shape::Padding;
 pub use spectral::Stft;
+pub use synthesis::UpFirDn;
 
 use crate::dtype::{DType, Shape};
 use crate::graph::{Checked, IntoTensor, Tensor, require};

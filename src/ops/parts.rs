@@ -1,6 +1,14 @@
 //! Small pieces that several composites are made of.
 
-use crate::graph::Tensor;
+use crate::dtype::Shape;
+use crate::graph::{Checked, Tensor, require};
+
+/// `what` names the tensor in the error.
+pub(super) fn require_shape(tensor: Tensor<'_>, what: &str, shape: &[usize]) -> Checked<()> {
+    let has = tensor.checked_shape()?;
+    require!(has[..] == *shape, "{what} must be {}, not {has}", Shape::from(shape));
+    Ok(())
+}
 
 /// The sum of at least one term, from left to right. It fuses into one dispatch.
 pub(super) fn add_up<'g>(terms: impl IntoIterator<Item = Tensor<'g>>) -> Tensor<'g> {

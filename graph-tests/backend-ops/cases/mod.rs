@@ -9,14 +9,19 @@ mod elementwise;
 mod formats;
 mod fusion;
 mod gradients;
+mod images;
 mod index;
+mod layers;
 mod limits;
 mod matmul;
 mod moe;
+mod noise;
 mod perf;
 mod random;
 mod rows;
+mod selection;
 mod sort;
+mod sources;
 mod spectral;
 mod training;
 mod view;
@@ -50,6 +55,10 @@ pub fn all() -> Vec<Case> {
         spectral::add,
         gradients::add,
         training::add,
+        selection::add,
+        layers::add,
+        images::add,
+        noise::add,
         fusion::add,
         limits::add,
         random::add,

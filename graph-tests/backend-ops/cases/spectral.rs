@@ -3,12 +3,13 @@
 use vkgraph::DType::{BF16, F16};
 use vkgraph::{Stft, Tensor};
 
+use super::sources::with_strided_twins;
 use crate::case::Suite;
 use crate::data::Fill;
 use crate::golden::golden;
 
 pub fn add(suite: &mut Suite) {
-    against_pytorch(suite);
+    with_strided_twins(suite, against_pytorch);
     transforms(suite);
     arithmetic(suite);
 }
@@ -35,7 +36,7 @@ fn against_pytorch(suite: &mut Suite) {
     for (name, stft, len) in [
         ("centred", Stft::new(6, 2), 19),
         ("short window", Stft::new(9, 4), 23),
-        ("normalized", Stft::new(8, 3).center(false).normalized(true), 21),
+        ("normalized", Stft::new(8, 3).center(false).normalized(true), 20),
     ] {
         let quick = name == "centred";
         golden.case("stft", name, move |[x, w]| vec![x.stft(w, &stft)]).sums().quick_if(quick);

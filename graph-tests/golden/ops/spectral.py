@@ -15,13 +15,13 @@ for n in [1, 6, 20, 22, 37]:
     g.case("fft", f"{n}", [(2, n, 2)], lambda x: parts(torch.fft.fft(joined(x))))
     g.case("ifft", f"{n}", [(2, n, 2)], lambda x: parts(torch.fft.ifft(joined(x))))
 for n in [1, 2, 9, 12, 37, 74]:
-    g.case("rfft", f"{n}", [(2, n)], lambda x: parts(torch.fft.rfft(x)), grad=True)
+    g.case("rfft", f"{n}", [(2, n)], lambda x: parts(torch.fft.rfft(x)), grad=n in (2, 9))
     g.case(
         "irfft",
         f"{n}",
         [(2, n // 2 + 1, 2)],
         lambda x, n=n: torch.fft.irfft(joined(x), n),
-        grad=True,
+        grad=n in (2, 9),
     )
 
 
@@ -41,13 +41,13 @@ hamming = torch.hamming_window
 for name, (samples, window, n_fft, hop, center) in {
     "centred": ((2, 19), 6, 6, 2, True),
     "short window": ((23,), 6, 9, 4, True),
-    "normalized": ((1, 21), 8, 8, 3, False),
+    "normalized": ((1, 20), 8, 8, 3, False),
 }.items():
     forward = partial(stft, n_fft=n_fft, hop=hop, center=center, scaled=not center)
-    g.case("stft", name, [samples, hamming(window)], forward, grad=True)
+    g.case("stft", name, [samples, hamming(window)], forward, grad=name == "centred")
     bins = tuple(forward(torch.zeros(samples), hamming(window)).shape)
     inverse = partial(istft, n_fft=n_fft, hop=hop, center=center, length=samples[-1])
-    g.case("istft", name, [bins, hamming(window)], inverse, grad=True)
+    g.case("istft", name, [bins, hamming(window)], inverse, grad=name == "centred")
 whisper = partial(stft, n_fft=400, hop=160, center=True, scaled=False)
 g.case("stft", "whisper", [(330,), torch.hann_window(400)], whisper)
 

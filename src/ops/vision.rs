@@ -1,0 +1,104 @@
+//! Rearranging images, and pooling and attending over them.
+
+use super::parts::require_shape;
+use super::{first_listed_axis, position};
+use crate::dtype::{DType, Shape};
+use crate::graph::{Checked, Tensor, require};
+
+/// How many tiles of `size` each side has.
+fn tiles(sides: [usize; 2], size: usize) -> Checked<[usize; 2]> {
+    let divides = size > 0 && sides.iter().all(|side| side.is_multiple_of(size));
+    require!(divides, "{size} does not divide the sides {sides:?}");
+    Ok(sides.map(|side| side / size))
+}
+
+impl Tensor<'_> {
+    /// Cuts `(N, C, H, W)` into square windows `(N * windows, C, size, size)`, in row-major order.
+    #[track_caller]
+    pub fn window_partition(self, size: usize) -> Self {
+        self.graph().composite("window_partition", || {
+            let [samples, channels, height, width] = self.dims("the images")?;
+            let [rows, columns] = tiles([height, width], size)?;
+            let x = self.reshape([samples, channels, rows, size, columns, size]);
+            Ok(x.permute([0, 2, 4, 1, 3, 5]).reshape([
+                samples * rows * columns,
+                channels,
+                size,
+                size,
+            ]))
+        })
+    }
+
+    /// The inverse of [`window_partition`](Self::window_partition), for images of these sides.
+    #[track_caller]
+    pub fn window_reverse(self, height: usize, width: usize) -> Self {
+        self.graph().composite("window_reverse", || {
+            let [count, channels, size, _] = self.dims("the windows")?;
+            require_shape(self, "the windows", &[count, channels, size, size])?;
+            let [rows, columns] = tiles([height, width], size)?;
+            let each = rows.saturating_mul(columns);
+            require!(count.is_multiple_of(each), "{count} windows are not whole images of {each}");
+            let x = self.reshape([count / each, rows, columns, channels, size, size]);
+            Ok(x.permute([0, 3, 1, 4, 2, 5]).reshape([count / each, channels, height, width]))
+        })
+    }
+
+    /// Spreads channels over space: `(N, C * factor², H, W)` gives `(N, C, H * factor, W * factor)`.
+    #[track_caller]
+    pub fn pixel_shuffle(self, factor: usize) -> Self {
+        self.graph().composite("pixel_shuffle", || {
+            let [samples, channels, height, width] = self.dims("the images")?;
+            let block = factor.saturating_mul(factor);
+            require!(channels.is_multiple_of(block), "{block} does not divide {channels} channels");
+            let x = self.reshape([samples, channels / block, factor, factor, height, width]);
+            let shape = [samples, channels / block, height * factor, width * factor];
+            Ok(x.permute([0, 1, 4, 2, 5, 3]).reshape(shape))
+        })
+    }
+
+    /// The inverse of [`pixel_shuffle`](Self::pixel_shuffle).
+    #[track_caller]
+    pub fn pixel_unshuffle(self, factor: usize) -> Self {
+        self.graph().composite("pixel_unshuffle", || {
+            let [samples, channels, height, width] = self.dims("the images")?;
+            let [rows, columns] = tiles([height, width], factor)?;
+            let x = self.reshape([samples, channels, rows, factor, columns, factor]);
+            let shape = [samples, channels * factor * factor, rows, columns];
+            Ok(x.permute([0, 1, 3, 5, 2, 4]).reshape(shape))
+        })
+    }
+
+    /// Averages the last axes down, or up, to `size`. Of `m` outputs for `n` inputs, output `o`
+    /// is the mean of those from `floor(o * n / m)` to just before `ceil((o + 1) * n / m)`.
+    #[track_caller]
+    pub fn adaptive_avg_pool(self, size: impl AsRef<[usize]>) -> Self {
+        self.graph().composite("adaptive_avg_pool", || {
+            let (g, shape, size) = (self.graph(), self.checked_shape()?, size.as_ref());
+            let first = first_listed_axis(&shape, size.len())?;
+            require!(!size.contains(&0), "an extent of {size:?} is 0");
+            let mut pooled = self.decoded();
+            if !size.is_empty() && size.iter().all(|&to| to == 1) {
+                let rows =
+                    pooled.reshape([&shape[..first], &[shape[first..].iter().product()]].concat());
+                return Ok(rows.mean(-1).reshape([&shape[..first], size].concat()));
+            }
+            for (axis, (&from, &to)) in (first as isize..).zip(shape[first..].iter().zip(size)) {
+                if from.is_multiple_of(to) {
+                    let len = from / to;
+                    pooled = pooled.windows(axis, len, len, 1).sum_away(-1) / len as f32;
+                    continue;
+                }
+                position(from.saturating_mul(to).saturating_add(to))?;
+                let (outputs, taps) = (g.arange(to).unsqueeze(-1), from.div_ceil(to) + 1);
+                let start = (outputs * from as i32).floor_div(to as i32);
+                let end = ((outputs + 1) * from as i32 + (to - 1) as i32).floor_div(to as i32);
+                let places = start + g.arange(taps);
+                let sums = pooled.take(axis, places.lt(end).select(places, -1)).sum_away(axis + 1);
+                let later = shape[axis as usize + 1..].iter().map(|_| 1);
+                pooled =
+                    sums / (end - start).reshape([to].into_iter().chain(later).collect::<Shape>());
+            }
+            Ok(pooled.to(DType::F32))
+        })
+    }
+}
