@@ -55,3 +55,7 @@ struct ReadmeExamples;
 #[doc = include_str!("../docs/custom-kernels.md")]
 #[doc = include_str!("../docs/saved-graphs.md")]
 struct ExtendingExamples;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/training.md")]
+struct TrainingExamples;

@@ -169,10 +169,11 @@ fn a_checkpoint_that_does_not_fit_changes_nothing() {
     assert_eq!(SafeTensors::deserialize(&whole).unwrap().len(), 2);
     let error = save_checkpoint(&state_of(&[("q", DType::Q8_0, 32)]), &path).unwrap_err();
     assert!(error.to_string().contains("cannot hold") && fs::read(&path).unwrap() == whole);
-    let newer = String::from_utf8(whole.clone()).unwrap().replace(":\"1\"", ":\"2\"");
+    let mut newer = whole.clone();
+    newer[whole.windows(3).position(|it| it == b"\"1\"").unwrap() + 1] = b'2';
     for (bytes, expected) in [
         (&whole[..whole.len() - 1], "cut short"),
-        (newer.as_bytes(), "version \"2\""),
+        (&newer, "version \"2\""),
         (&fs::read(GOLDEN).unwrap(), "no checkpoint"),
     ] {
         fs::write(&path, bytes).unwrap();

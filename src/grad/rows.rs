@@ -32,8 +32,8 @@ pub(super) fn norm(step: &mut Backward<'_, '_>, kind: NormKind, eps: f32) -> Che
             NormKind::Rms => rows,
             NormKind::Layer => rows - rows.mean(-1),
         });
-        let variance = (x * x).mean(-1) + eps;
-        Ok((dy - x * ((x * dy).mean(-1) / variance)) * variance.rsqrt())
+        let scale = ((x * x).mean(-1) + eps).rsqrt();
+        Ok((dy - x * ((x * dy).mean(-1) * scale * scale)) * scale)
     })
 }
 

@@ -47,6 +47,9 @@ impl Graph {
             let first = parts.first().ok_or("there is nothing to join")?;
             let axis = axis_of(first.shape(), axis)?;
             require!(!first.dtype.is_encoded(), "cast {} to F32 first", first.describe());
+            if parts.len() == 1 && self.is_computed_whole(first) {
+                return Ok(first.clone());
+            }
             let mut output = ValueType { dtype: first.dtype, shape: first.shape().clone() };
             for part in &parts[1..] {
                 let (a, b) = (first.shape(), part.shape());

@@ -20,6 +20,7 @@ mod blocks;
 mod embed;
 #[cfg(feature = "tokenizer")]
 mod generation;
+mod lora;
 mod model;
 mod options;
 mod placement;
@@ -33,6 +34,7 @@ mod stop;
 
 #[cfg(feature = "tokenizer")]
 pub use generation::{Ending, GenerateOptions, Generation};
+pub use lora::Lora;
 pub use model::Model;
 pub use options::SessionOptions;
 pub use placement::{Memory, Placement};

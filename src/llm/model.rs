@@ -5,22 +5,26 @@ use std::sync::Arc;
 
 use super::arch::{ARCHITECTURES, Architecture};
 use super::blocks::{Builder, Findings};
+use super::lora::{Adapter, Lora};
 use super::options::SessionOptions;
 use super::settings::{Settings, Sizes};
-use super::step::{Buckets, CacheShape, Output, Rows, StepShape, port};
+use super::step::{Buckets, CacheShape, Inputs, Output, Rows, StepShape, port};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
-use crate::graph::Graph;
+use crate::graph::{Graph, Tensor};
 
 /// A recurrence is unrolled into a few nodes for each token, so its steps are kept short.
 const MAX_RECURRENT_BATCH: usize = 32;
+
+const LEAST_CACHE: CacheShape = CacheShape { context: 1, sequences: 1, dtype: DType::F16 };
 
 /// A language model in a GGUF file. It holds no device memory, and clones share the file.
 #[derive(Clone, Debug)]
 pub struct Model {
     file: Gguf,
     architecture: &'static Architecture,
+    pub(super) adapter: Option<Adapter>,
     pub(super) sizes: Sizes,
     pub(super) findings: Arc<Findings>,
 }
@@ -35,12 +39,47 @@ impl Model {
     /// hyperparameters call for, and that no tensor or rope setting would be ignored.
     pub fn from_gguf(file: Gguf) -> Result<Self> {
         let architecture = find_architecture(&file)?;
-        let cache = CacheShape { context: 1, sequences: 1, dtype: DType::F16 };
-        let (_, findings) = build(&file, architecture, cache, StepShape::DECODE)?;
+        let (_, findings) = build(&file, architecture, None, LEAST_CACHE, StepShape::DECODE)?;
         let sizes = Sizes::read(&Settings::new(file.metadata(), architecture.name))?;
-        let model = Self { file, architecture, sizes, findings: Arc::new(findings) };
+        let model = Self { file, architecture, adapter: None, sizes, findings: Arc::new(findings) };
         model.check_nothing_is_ignored()?;
         Ok(model)
+    }
+
+    /// The model with a LoRA adapter, a GGUF file as llama.cpp reads them, in place of any other.
+    ///
+    /// It is refused unless each of its matrices fits a linear layer of the model.
+    pub fn with_adapter(&self, path: impl AsRef<Path>) -> Result<Self> {
+        let adapter = Adapter::open(path.as_ref(), self.architecture.name)?;
+        let model = Self { adapter: Some(adapter), ..self.clone() };
+        model.build(LEAST_CACHE, StepShape::DECODE)?;
+        Ok(model)
+    }
+
+    /// Adds a pass over whole texts to the graph of `tokens`, for training: `I32` ids `(..., T)`
+    /// give the logits `(..., T, vocabulary)`. There is no cache, but keys and values are rounded
+    /// to `F16` as in a session's.
+    ///
+    /// Compile the graph with the weights of [`file`](Self::file).
+    pub fn forward<'g>(&self, tokens: Tensor<'g>, lora: &Lora<'g>) -> Result<Tensor<'g>> {
+        self.check_gives_logits()?;
+        if self.is_recurrent() || self.adapter.is_some() {
+            let kind = if self.is_recurrent() { "recurrent layers" } else { "an adapter file" };
+            return Err(Error::Unsupported(format!("a model with {kind} cannot be trained")));
+        }
+        let (graph, shape) = (tokens.graph(), tokens.shape());
+        let len = tokens.extent(-1);
+        let most = self.findings.max_context.unwrap_or(usize::MAX).min(i32::MAX as usize);
+        if len > most {
+            return Err(Error::Invalid(format!(
+                "{len} tokens are more than the model's {most} positions"
+            )));
+        }
+        let step = StepShape { tokens: shape.elements(), ..StepShape::DECODE };
+        let inputs = Inputs::of_texts(tokens, len as i32);
+        let (logits, _) = pass(&self.file, self.architecture, inputs, lora, LEAST_CACHE, step)?;
+        let logits = logits.reshape([&shape[..], &[self.vocabulary()]].concat());
+        graph.check().map(|()| logits)
     }
 
     /// The file, which also holds the tokenizer and the chat template.
@@ -78,7 +117,7 @@ impl Model {
     }
 
     pub(super) fn build(&self, cache: CacheShape, step: StepShape) -> Result<(Graph, Findings)> {
-        build(&self.file, self.architecture, cache, step)
+        build(&self.file, self.architecture, self.adapter.as_ref(), cache, step)
     }
 
     pub(super) fn is_recurrent(&self) -> bool {
@@ -166,20 +205,39 @@ fn find_architecture(file: &Gguf) -> Result<&'static Architecture> {
 fn build(
     file: &Gguf,
     architecture: &Architecture,
+    adapter: Option<&Adapter>,
     cache: CacheShape,
     step: StepShape,
 ) -> Result<(Graph, Findings)> {
     let graph = Graph::new();
-    let settings = Settings::new(file.metadata(), architecture.name);
-    let builder = Builder::new(&graph, file, settings, cache, step)?;
-    let output = (architecture.build)(builder.root());
-    // A failed op leaves shapeless tensors behind, so its error is the cause of any other.
-    graph.check()?;
-    let output = output?;
+    let inputs = Inputs::of_step(&graph, step.tokens);
+    let lora = adapter.map(|adapter| adapter.declare(&graph)).transpose()?.unwrap_or_default();
+    let (output, findings) = pass(file, architecture, inputs, &lora, cache, step)?;
     // With no output, all that follows the last write to the cache is dead and is not computed.
     if step.rows != Rows::None {
         graph.output(port::OUTPUT, output);
     }
-    let findings = builder.finish();
     Ok((graph, findings))
+}
+
+/// Adds the model to the graph of its inputs.
+fn pass<'g>(
+    file: &Gguf,
+    architecture: &Architecture,
+    inputs: Inputs<'g>,
+    lora: &Lora<'g>,
+    cache: CacheShape,
+    step: StepShape,
+) -> Result<(Tensor<'g>, Findings)> {
+    let graph = inputs.tokens.graph();
+    let settings = Settings::new(file.metadata(), architecture.name);
+    let builder = Builder::new(inputs, lora, file, settings, cache, step)?;
+    let output = (architecture.build)(builder.root());
+    // A failed op leaves shapeless tensors behind, so its error is the cause of any other.
+    graph.check()?;
+    // Joining one part copies nothing, and gives a handle that does not borrow the builder.
+    let output = graph.concat(&[output?], 0);
+    let findings = builder.finish();
+    lora.check_all_are_used(&findings.adapted)?;
+    Ok((output, findings))
 }

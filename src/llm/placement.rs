@@ -8,7 +8,7 @@ use super::session::Session;
 use super::step::{Buckets, CacheShape, Output, StepShape};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::runtime::{Device, DeviceKind};
+use crate::runtime::{Device, DeviceKind, Weights};
 
 /// A default context is not cut below this: a failure says more than a uselessly short one.
 const LEAST_DEFAULT_CONTEXT: usize = 256;
@@ -126,6 +126,7 @@ impl Placement {
         let buckets = model.buckets(batch, cache, device.info().kind == DeviceKind::Cpu);
         let (graph, findings) = model.build(cache, StepShape::DECODE)?;
         let weights = model.file().tensors().iter().filter(|t| findings.weights.contains(&t.name));
+        let weights = weights.chain(model.adapter.iter().flat_map(|it| it.file.tensors()));
         // Planning the largest step would give the exact figure, but delay every start.
         let per_token = 4 * (findings.widest + model.sizes.width);
         let values = buckets.batch * per_token
@@ -183,7 +184,12 @@ impl Placement {
     /// Uploads the weights and allocates the cache.
     pub fn load(&self) -> Result<Session> {
         let is_used = |info: &TensorInfo| self.model.findings.weights.contains(&info.name);
-        Session::with_weights(self.clone(), self.device.load_from_gguf(self.model.file(), is_used)?)
+        let weights = self.device.load_from_gguf(self.model.file(), is_used)?;
+        let adapter = match &self.model.adapter {
+            Some(adapter) => self.device.load_from_gguf(&adapter.file, |_| true)?,
+            None => Weights::default(),
+        };
+        Session::with_weights(self.clone(), [weights, adapter])
     }
 }
 

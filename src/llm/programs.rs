@@ -10,7 +10,8 @@ const MAX_PROGRAMS: usize = 16;
 
 pub(super) struct Programs {
     pub placement: Placement,
-    pub weights: Weights,
+    /// The model's, and its adapter's.
+    pub weights: [Weights; 2],
     state: State,
     /// The most recently used one last.
     compiled: Vec<(StepShape, Program)>,
@@ -22,7 +23,7 @@ pub(super) struct Programs {
 }
 
 impl Programs {
-    pub fn new(placement: Placement, weights: Weights) -> Result<Self> {
+    pub fn new(placement: Placement, weights: [Weights; 2]) -> Result<Self> {
         let state = placement.device.state(&placement.state)?;
         let (compiled, latest_slots, input, output) = Default::default();
         Ok(Self { placement, weights, state, compiled, latest_slots, input, output, output_len: 0 })
@@ -66,7 +67,7 @@ impl Programs {
         let shape = self.compiled.last()?.0;
         Some(placement.device.tune(variants, |device| {
             let graph = placement.model.build(placement.cache, shape)?.0;
-            let mut program = device.compile_with(&graph, &[weights], state)?;
+            let mut program = device.compile_with(&graph, &weights.each_ref(), state)?;
             set_inputs(&mut program, &shape, latest_slots, &mut Vec::new())?;
             Ok(program)
         }))
@@ -90,7 +91,7 @@ impl Programs {
                 }
                 device.compile_with(
                     &model.build(*cache, shape)?.0,
-                    &[&self.weights],
+                    &self.weights.each_ref(),
                     &self.state,
                 )?
             }

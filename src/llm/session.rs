@@ -53,7 +53,7 @@ impl Session {
         Placement::new(model, device, options)?.load()
     }
 
-    pub(super) fn with_weights(placement: Placement, weights: Weights) -> Result<Self> {
+    pub(super) fn with_weights(placement: Placement, weights: [Weights; 2]) -> Result<Self> {
         let sequences = vec![Vec::new(); placement.cache.sequences];
         Ok(Self { programs: Programs::new(placement, weights)?, sequences, slots: Vec::new() })
     }

@@ -2,6 +2,7 @@
 
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::graph::{Graph, Tensor};
 use crate::runtime::Program;
 
 /// The names of a step's inputs and output.
@@ -20,6 +21,39 @@ pub(super) mod port {
     pub const ROWS: &str = "rows";
     /// `(R, vocabulary)` logits, or `(R, width)` hidden vectors.
     pub const OUTPUT: &str = "output";
+}
+
+/// What a pass knows of its tokens. See [`port`].
+#[derive(Clone, Copy)]
+pub(super) struct Inputs<'g> {
+    pub tokens: Tensor<'g>,
+    pub positions: Tensor<'g>,
+    pub sequences: Tensor<'g>,
+    pub cells: Tensor<'g>,
+    pub ranges: Tensor<'g>,
+    /// If not, the cells are this pass's own keys and values.
+    pub is_cached: bool,
+}
+
+impl<'g> Inputs<'g> {
+    pub fn of_step(graph: &'g Graph, tokens: usize) -> Self {
+        let [ids, positions, sequences, cells] =
+            [port::TOKENS, port::POSITIONS, port::SEQUENCES, port::CELLS]
+                .map(|name| graph.input(name, DType::I32, [tokens]));
+        let ranges = graph.input(port::RANGES, DType::I32, [tokens, 2]);
+        Self { tokens: ids, positions, sequences, cells, ranges, is_cached: true }
+    }
+
+    /// Whole texts of `len` tokens, one after the other.
+    pub fn of_texts(tokens: Tensor<'g>, len: i32) -> Self {
+        let (graph, count) = (tokens.graph(), tokens.shape().elements());
+        let cells = graph.arange(count);
+        let sequences = cells.floor_div(len);
+        let starts = sequences * len;
+        let ranges = graph.arange(2).select((cells + 1).unsqueeze(1), starts.unsqueeze(1));
+        let (tokens, positions) = (tokens.reshape([count]), cells - starts);
+        Self { tokens, positions, sequences, cells, ranges, is_cached: false }
+    }
 }
 
 /// As a token, a sequence, a cell or a row, this reads zeros and writes nothing.

@@ -89,7 +89,12 @@ impl<'g> Module<'g> {
     /// `nn.GroupNorm` of `(N, C, ...)`.
     #[track_caller]
     pub fn group_norm(&self, x: Tensor<'g>, groups: usize, eps: f32) -> Tensor<'g> {
-        self.graph().composite("group_norm", || self.channel_affine(x.group_norm(groups, eps)))
+        self.graph().composite("group_norm", || {
+            let (channels, along_channels) = channels(x)?;
+            let [gain, bias] =
+                self.gain_and_bias(channels).map(|it| it.reshape(&along_channels[..]));
+            Ok(x.group_norm(groups, eps) * gain + bias)
+        })
     }
 
     /// `nn.BatchNorm1d`, `2d` or `3d` of `(N, C, ...)`. PyTorch's defaults are 0.1 and 1e-5.
@@ -99,29 +104,16 @@ impl<'g> Module<'g> {
     #[track_caller]
     pub fn batch_norm(&self, x: Tensor<'g>, momentum: f32, eps: f32) -> Tensor<'g> {
         self.graph().composite("batch_norm", || {
-            require!((0.0..=1.0).contains(&momentum), "the momentum is {momentum}");
-            require!(eps.is_finite() && eps >= 0.0, "eps is {eps}");
-            let (channels, along_channels) = channels(x)?;
-            let [running_mean, running_variance] = [("running_mean", ZEROS), ("running_var", ONES)]
-                .map(|(name, init)| {
+            let (channels, _) = channels(x)?;
+            let [mean, variance] =
+                [("running_mean", ZEROS), ("running_var", ONES)].map(|(name, init)| {
                     self.model_tensor(name, [channels].into(), Kind::Statistic(init))
                 });
-            if !self.is_training || self.is_frozen() {
-                let [mean, variance] = [running_mean, running_variance]
-                    .map(|it| it.cast(DType::F32).reshape(&along_channels[..]));
-                return self.channel_affine((x - mean) * (variance + eps).rsqrt());
-            }
-
-            let count = x.shape().elements() / channels;
-            require!(count > 1, "{} has one value for each channel, and so no variance", x.shape());
-            let by_channel = x.transpose(0, 1);
-            let rows = by_channel.reshape([channels, count]);
-            let mean = rows.mean(1);
-            let variance = ((rows - mean) * (rows - mean)).sum(1) / (count - 1) as f32;
-            for (running, new) in [(running_mean, mean), (running_variance, variance)] {
-                running.assign(running * (1.0 - momentum) + new.reshape([channels]) * momentum);
-            }
-            self.channel_affine(rows.layer_norm(eps).reshape(by_channel.shape()).transpose(0, 1))
+            let [gain, bias] = self.gain_and_bias(channels);
+            Ok(match self.is_training && !self.is_frozen() {
+                true => x.batch_norm_train(mean, variance, gain, bias, momentum, eps),
+                false => x.batch_norm(mean, variance, gain, bias, eps),
+            })
         })
     }
 
@@ -190,12 +182,9 @@ impl<'g> Module<'g> {
         if self.has_bias { y + self.parameter("bias", [shape[0]], init).reshape(shape) } else { y }
     }
 
-    fn channel_affine(&self, y: Tensor<'g>) -> Checked<Tensor<'g>> {
-        let (channels, along_channels) = channels(y)?;
-        let [gain, bias] = [("weight", ONES), ("bias", ZEROS)].map(|(name, init)| {
-            self.parameter(name, [channels], init).reshape(&along_channels[..])
-        });
-        Ok(y * gain + bias)
+    fn gain_and_bias(&self, channels: usize) -> [Tensor<'g>; 2] {
+        [("weight", ONES), ("bias", ZEROS)]
+            .map(|(name, init)| self.parameter(name, [channels], init))
     }
 }
 

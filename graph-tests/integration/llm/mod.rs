@@ -3,6 +3,7 @@
 mod architectures;
 #[cfg(feature = "tokenizer")]
 mod generation;
+mod lora;
 mod plans;
 mod refusals;
 mod sessions;

@@ -1,5 +1,6 @@
 //! The flags that several commands share.
 
+use std::path::PathBuf;
 use std::thread::{self, ScopedJoinHandle};
 
 use clap::Args;
@@ -83,6 +84,20 @@ impl SessionFlags {
         options.batch = self.batch;
         options.cache_type = self.cache_type;
         options
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Session")]
+pub struct AdapterFlag {
+    /// A LoRA adapter for the model
+    #[arg(long, value_name = "FILE.gguf")]
+    lora: Option<PathBuf>,
+}
+
+impl AdapterFlag {
+    pub fn apply(&self, model: Model) -> vkgraph::Result<Model> {
+        self.lora.iter().try_fold(model, |model, path| model.with_adapter(path))
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use vkgraph::tools::logits::write_npy;
 
 use crate::console::Outcome;
-use crate::flags::{DeviceFlags, SessionFlags, place};
+use crate::flags::{AdapterFlag, DeviceFlags, SessionFlags, place};
 use crate::source::Source;
 
 /// Writes the logits after each of a list of tokens, as f32 (tokens, vocabulary)
@@ -22,12 +22,17 @@ pub struct Arguments {
     #[command(flatten)]
     session: SessionFlags,
     #[command(flatten)]
+    adapter: AdapterFlag,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
 impl Arguments {
     pub fn run(self) -> Outcome {
-        let (model, options) = (self.source.open()?, self.session.options(Some(self.tokens.len())));
+        let (model, options) = (
+            self.adapter.apply(self.source.open()?)?,
+            self.session.options(Some(self.tokens.len())),
+        );
         let mut session = place(&model, &self.device.open()?, &options)?.load()?;
         Ok(write_npy(&mut session, &self.tokens, options.batch, &self.output)?)
     }

@@ -4,7 +4,7 @@ use vkgraph::tokenizer::{EncodeOptions, Tokenizer};
 use vkgraph::tools::perplexity::Perplexity;
 
 use crate::console::{Outcome, note, print_line};
-use crate::flags::{DeviceFlags, SessionFlags, at_least_one, place};
+use crate::flags::{AdapterFlag, DeviceFlags, SessionFlags, at_least_one, place};
 use crate::source::Source;
 use crate::text::{Text, required};
 
@@ -23,12 +23,15 @@ pub struct Arguments {
     #[command(flatten)]
     session: SessionFlags,
     #[command(flatten)]
+    adapter: AdapterFlag,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
 impl Arguments {
     pub fn run(self) -> Outcome {
-        let (text, model) = (required(self.text.content()?)?, self.source.open()?);
+        let (text, model) =
+            (required(self.text.content()?)?, self.adapter.apply(self.source.open()?)?);
         let tokenizer = Tokenizer::from_gguf(model.file())?;
         let mut tokens = tokenizer.encode(&text, EncodeOptions::default().parse_special(false));
         let options = self.session.options(Some(CONTEXT.min(model.trained_context())));

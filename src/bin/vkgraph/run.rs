@@ -12,7 +12,7 @@ use vkgraph::tokenizer::{ChatOptions, EncodeOptions, Message, Tokenizer};
 use vkgraph::tools::terminal::harmless;
 
 use crate::console::{Failure, Outcome, note, print};
-use crate::flags::{DeviceFlags, SessionFlags, join, load};
+use crate::flags::{AdapterFlag, DeviceFlags, SessionFlags, join, load};
 use crate::source::Source;
 use crate::text::Text;
 
@@ -45,6 +45,8 @@ pub struct Arguments {
     sampling: SamplingFlags,
     #[command(flatten)]
     session: SessionFlags,
+    #[command(flatten)]
+    adapter: AdapterFlag,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -112,6 +114,7 @@ impl Arguments {
         let (device, encoded) = thread::scope(|scope| {
             let opening = scope.spawn(|| self.device.open());
             let encoded = Model::open(&path).and_then(|model| {
+                let model = self.adapter.apply(model)?;
                 let tokenizer = Tokenizer::from_gguf(model.file())?;
                 Ok((self.encode(&tokenizer, text)?, tokenizer, model))
             });

@@ -37,15 +37,17 @@ impl<'g> Scope<'g> {
             keys = self.rms_norm("attn_k_norm", keys)?;
         }
         if let Some(rope) = kind.rope {
-            queries = queries.rope(builder.positions, rope);
-            keys = keys.rope(builder.positions, rope);
+            queries = queries.rope(builder.inputs.positions, rope);
+            keys = keys.rope(builder.inputs.positions, rope);
         }
         let (keys, values) = (self.cached("cache_k", keys)?, self.cached("cache_v", values)?);
 
         let ranges = match kind.window {
             // This moves each range's start up, and leaves its end alone.
-            Some(window) => builder.ranges.maximum(builder.ranges.slice(1, 1..) - window as i32),
-            None => builder.ranges,
+            Some(window) => {
+                builder.inputs.ranges.maximum(builder.inputs.ranges.slice(1, 1..) - window as i32)
+            }
+            None => builder.inputs.ranges,
         };
         let mut mixed = queries.attention(keys, values, kind.scores.ranges(ranges));
         if kind.gated {
@@ -77,6 +79,9 @@ impl<'g> Scope<'g> {
     /// Writes this step's keys or values to their cells, and returns the whole cache.
     fn cached(self, name: &str, heads: Tensor<'g>) -> Result<Tensor<'g>> {
         let (shape, len) = (self.builder.cache, heads.extent(2));
+        if !self.builder.inputs.is_cached {
+            return Ok(heads.cast(shape.dtype));
+        }
         if !len.is_multiple_of(shape.dtype.block_len()) {
             return Err(Error::Invalid(format!(
                 "a {} cache needs heads whose length is a multiple of {}, and this model's is \
@@ -86,7 +91,7 @@ impl<'g> Scope<'g> {
             )));
         }
         let cache = self.state(name, shape.dtype, [shape.cells(), heads.extent(1), len]);
-        cache.set_rows(self.builder.cells, heads);
+        cache.set_rows(self.builder.inputs.cells, heads);
         Ok(cache)
     }
 }

@@ -33,10 +33,14 @@ impl<'g> Scope<'g> {
         let total: usize = outputs.iter().sum();
         let weight = self.weight(&format!("{name}.weight"), [total, x.extent(-1)])?;
         let bias = self.optional_weight(&format!("{name}.bias"), [total])?;
+        let full_name = self.full_name(&format!("{name}.weight"));
+        let update = self.builder.lora.factors(&full_name, x, total)?;
+        self.builder.findings.borrow_mut().adapted.extend(update.map(|_| full_name));
         let mut end = 0;
         Ok(outputs.map(|len| {
             end += len;
             let y = x.linear(weight.slice(0, end - len..end));
+            let y = update.map_or(y, |[low, b]| y + low.linear(b.slice(0, end - len..end)));
             bias.map_or(y, |bias| y + bias.slice(0, end - len..end))
         }))
     }

@@ -24,14 +24,14 @@ impl<'g> Scope<'g> {
             }
         }
         self.builder.findings.borrow_mut().vocabulary = vocabulary;
-        Ok(table.get_rows(self.builder.tokens))
+        Ok(table.get_rows(self.builder.inputs.tokens))
     }
 
     /// Learned position embeddings.
     pub fn position_vectors(self) -> Result<Tensor<'g>> {
         let table = self.table("position_embd.weight")?;
         self.builder.findings.borrow_mut().max_context = Some(table.extent(0));
-        Ok(table.get_rows(self.builder.positions))
+        Ok(table.get_rows(self.builder.inputs.positions))
     }
 
     /// BERT's vector for the first sentence of a pair, which a lone text counts as.

@@ -55,6 +55,6 @@ impl<'g> Scope<'g> {
             return ids;
         }
         let rows = builder.picked_rows().filter(|_| builder.picked.get());
-        rows.unwrap_or(builder.cells).unsqueeze(1).ge(0).select(ids, -1)
+        rows.unwrap_or(builder.inputs.cells).unsqueeze(1).ge(0).select(ids, -1)
     }
 }

@@ -15,8 +15,9 @@ use std::fmt::Display;
 pub(super) use attention::SelfAttention;
 pub(super) use dense::{geglu, swiglu};
 
+use super::lora::Lora;
 use super::settings::{Heads, Settings, Sizes};
-use super::step::{CacheShape, Rows, StepShape, port};
+use super::step::{CacheShape, Inputs, Rows, StepShape, port};
 use crate::dtype::{DType, Shape, TensorInfo};
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
@@ -29,6 +30,8 @@ pub(super) struct Findings {
     pub weights: HashSet<String>,
     /// The tensors that were folded into constants instead.
     pub folded: HashSet<String>,
+    /// The matrices that have a LoRA update.
+    pub adapted: HashSet<String>,
     pub state: Vec<TensorInfo>,
     pub unread_keys: Vec<String>,
     pub vocabulary: usize,
@@ -49,11 +52,8 @@ pub(super) struct Builder<'g> {
     sizes: Sizes,
     cache: CacheShape,
     step: StepShape,
-    tokens: Tensor<'g>,
-    positions: Tensor<'g>,
-    sequences: Tensor<'g>,
-    cells: Tensor<'g>,
-    ranges: Tensor<'g>,
+    inputs: Inputs<'g>,
+    lora: &'g Lora<'g>,
     /// Whether the rows that nobody wants have been dropped yet.
     picked: Cell<bool>,
     findings: RefCell<Findings>,
@@ -61,7 +61,8 @@ pub(super) struct Builder<'g> {
 
 impl<'g> Builder<'g> {
     pub fn new(
-        graph: &'g Graph,
+        inputs: Inputs<'g>,
+        lora: &'g Lora<'g>,
         file: &'g Gguf,
         settings: Settings<'g>,
         cache: CacheShape,
@@ -69,14 +70,11 @@ impl<'g> Builder<'g> {
     ) -> Result<Self> {
         Ok(Self {
             sizes: Sizes::read(&settings)?,
-            tokens: graph.input(port::TOKENS, DType::I32, [step.tokens]),
-            positions: graph.input(port::POSITIONS, DType::I32, [step.tokens]),
-            sequences: graph.input(port::SEQUENCES, DType::I32, [step.tokens]),
-            cells: graph.input(port::CELLS, DType::I32, [step.tokens]),
-            ranges: graph.input(port::RANGES, DType::I32, [step.tokens, 2]),
             picked: Cell::new(false),
             findings: RefCell::default(),
-            graph,
+            graph: inputs.tokens.graph(),
+            inputs,
+            lora,
             file,
             settings,
             cache,

@@ -121,11 +121,11 @@ impl<'g> Scope<'g> {
         let largest = &mut builder.findings.borrow_mut().largest_recurrent_state;
         *largest = shape.iter().product::<usize>().max(*largest);
 
-        let sources = builder.positions.gt(0).select(builder.sequences, -1);
+        let sources = builder.inputs.positions.gt(0).select(builder.inputs.sequences, -1);
         let results = (0..builder.step.tokens).map(|token| {
             let now = |tensor: Tensor<'g>| tensor.slice(0, token..=token);
             let (state, result) = advance(states.get_rows(now(sources)), &now);
-            states.set_rows(now(builder.sequences), state);
+            states.set_rows(now(builder.inputs.sequences), state);
             result
         });
         builder.graph.concat(&results.collect::<Vec<_>>(), 0)
