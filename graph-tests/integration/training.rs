@@ -10,7 +10,7 @@ use vkgraph::{TensorInfo, Weights};
 use crate::devices::vulkan;
 
 const GOLDEN: &str =
-    concat!(env!("CARGO_MANIFEST_DIR"), "/graph-tests/golden/training.safetensors");
+    concat!(env!("CARGO_MANIFEST_DIR"), "/graph-tests/golden/every_layer.safetensors");
 
 fn cpu() -> Device {
     Device::open(DeviceId::Cpu).unwrap()
@@ -26,7 +26,7 @@ fn assert_close(what: &str, got: &[f32], want: &[f32], tolerance: f32) {
     assert!(is_close && got.len() == want.len(), "{what}: {got:?}, not {want:?}");
 }
 
-/// The `Model` of `golden/training.py`.
+/// The `Model` of `golden/every_layer.py`.
 fn every_layer<'g>(net: &Module<'g>) -> Tensor<'g> {
     let images = net.graph().input("images", DType::F32, [2, 2, 4, 3]);
     let words = net.graph().input("words", DType::I32, [2, 3]);

@@ -7,12 +7,13 @@ rounded to the type that they are stored in, and all arithmetic is done in float
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-Operand = Tensor | tuple[int, ...]
+Operand: TypeAlias = Tensor | tuple[int, ...]
 
 
 def stored(tensor: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Trains a small model that has every layer of `vkgraph::nn`, for integration/training.rs.
 
-`python training.py` writes training.safetensors: the model's first state, the batches, and under
+`python every_layer.py` writes every_layer.safetensors: the first state, the batches, and under
 `trained.` the state after them.
 """
 
@@ -60,5 +60,4 @@ for run in range(6):
 
 tensors |= state(model, "trained.") | {"losses": torch.tensor(losses), "norms": torch.tensor(norms)}
 tensors["logits"] = model.eval()(images[0].double(), words[0]).detach().float()
-print(norms)
 save_file(tensors, Path(__file__).with_suffix(".safetensors"))
