@@ -33,6 +33,33 @@ fn prompts_are_those_of_transformers() {
     }
 }
 
+/// The answers are Jinja2's.
+#[test]
+fn slices_and_products_are_pythons() {
+    for (expression, expected) in [
+        ("''[::-1] ~ [][::-1]", "[]"),
+        ("'añob'[3:0:-1] ~ 'añob'[-9:9:2] ~ 'añob'[1:3:-1]", "boñao"),
+        ("([1, 2, 3] + [4])[-2::-2]", "[3, 1]"),
+        ("2 * 'ab' ~ [0] * 2 ~ 'x' * -1", "abab[0, 0]"),
+        ("12 / 4 * 2 ~ ' ' ~ 7 % 4 * 2 ** 2 ~ ' ' ~ -[3][0] * true", "6.0 12 -3"),
+        ("1 < 2 < 3 and 'a' not in 'b' 'c' and not 6 is not divisibleby 3", "True"),
+        ("'abc'.count('') ~ {'a': {'b': 1e3}}.a.b", "41000.0"),
+    ] {
+        let tokenizer = with_template("gpt-2", &format!("{{{{ {expression} }}}}"));
+        assert_eq!(tokenizer.render_chat(&[], &ChatOptions::default()).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_template_may_gather_a_long_conversation() {
+    let template = "{% set ns = namespace(all=[]) %}{% macro add(to, m) %}\
+                    {% set to.all = to.all + [dict(m, seen=true)] %}{% endmacro %}\
+                    {% for m in messages %}{{ add(ns, m) }}{% endfor %}{{ ns.all | length }}";
+    let messages = vec![Message::user("word ".repeat(200)); 1000];
+    let text = with_template("gpt-2", template).render_chat(&messages, &ChatOptions::default());
+    assert_eq!(text.unwrap(), "1000");
+}
+
 #[test]
 fn the_generation_prompt_can_be_left_out() {
     let tokenizer = with_template("qwen2", "a{% if add_generation_prompt %}b{% endif %}");
@@ -82,10 +109,10 @@ fn a_failing_template_is_an_error_and_never_a_fallback() {
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% if %}", "syntax error"),
         ("{{ 'a'.unheard_of() }}", "unheard_of"),
-        ("{% include 'other' %}", "not found"),
+        ("{% include 'other' %}", "needs another template"),
         ("{{ strftime_now('%Q') }}", "not a time format"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
-        ("{% for a in range(9999) %}{{ 'x' * 9999 }}{% endfor %}", "writes more than"),
+        ("{% for a in range(9999) %}{{ 'x' * 2000 }}{% endfor %}", "writes more than"),
         (forever, "steps"),
         (&"x".repeat(200_000), "longer than"),
         (&format!("{{{{ x{} }}}}", "+x".repeat(60_000)), "words and signs"),

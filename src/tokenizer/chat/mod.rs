@@ -1,7 +1,10 @@
 //! Conversations to prompts, through the model's Jinja template.
 
+mod budget;
+mod builtins;
 mod disguise;
 mod jinja;
+mod metering;
 mod python;
 mod source;
 

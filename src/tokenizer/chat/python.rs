@@ -6,7 +6,8 @@ use minijinja::{Error, Value};
 use super::jinja::invalid;
 
 const MAX_DEPTH: usize = 64;
-const MAX_INDENT: usize = 64;
+/// Of an indent or a separator, each of which is written for every element.
+const MAX_SPACING: usize = 16;
 
 /// Python's `str`.
 pub(super) fn str(value: &Value) -> Result<String, Error> {
@@ -25,15 +26,18 @@ pub(super) fn str(value: &Value) -> Result<String, Error> {
 pub(super) fn tojson(value: &Value, ascii: Option<Value>, named: Kwargs) -> Result<String, Error> {
     let ascii = ascii.or(named.get("ensure_ascii")?);
     let indent = named.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
-        Some(width) => " ".repeat(width.min(MAX_INDENT)),
+        Some(width) => " ".repeat(width.min(MAX_SPACING + 1)),
         None => indent.to_string(),
     });
-    let (comma, colon) = match named.get::<Option<Value>>("separators")? {
+    let (comma, colon): (String, String) = match named.get::<Option<Value>>("separators")? {
         Some(pair) => (pair.get_item_by_index(0)?.into(), pair.get_item_by_index(1)?.into()),
         None => (String::from(if indent.is_some() { "," } else { ", " }), String::from(": ")),
     };
     let sort_keys = named.get::<Option<Value>>("sort_keys")?.is_some_and(|flag| flag.is_true());
     named.assert_all_used()?;
+    if indent.iter().chain([&comma, &colon]).any(|spacing| spacing.len() > MAX_SPACING) {
+        return Err(invalid(format!("an indent or a separator is longer than {MAX_SPACING}")));
+    }
     let syntax =
         if ascii.is_some_and(|flag| flag.is_true()) { Syntax::AsciiJson } else { Syntax::Json };
     Style { syntax, indent, comma, colon, sort_keys }.value(value, 0)
@@ -103,28 +107,33 @@ impl Style {
             return quoted(text);
         }
         let json = serde_json::Value::from(text).to_string();
-        let escape = |unit: u16| match u8::try_from(unit) {
-            Ok(byte) if byte < 0x7F => char::from(byte).to_string(),
-            _ => format!("\\u{unit:04x}"),
-        };
-        if self.syntax == Syntax::AsciiJson {
-            json.encode_utf16().map(escape).collect()
-        } else {
-            json
+        if self.syntax == Syntax::Json {
+            return json;
         }
+        json.encode_utf16().fold(String::new(), |mut ascii, unit| {
+            match u8::try_from(unit) {
+                Ok(byte) if byte < 0x7F => ascii.push(byte.into()),
+                _ => ascii += &format!("\\u{unit:04x}"),
+            }
+            ascii
+        })
     }
 }
 
 /// A string as a Python literal.
 fn quoted(text: &str) -> String {
     let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
-    let escape = |c: char| match c {
-        '\t' | '\n' | '\r' | '\\' => c.escape_default().to_string(),
-        _ if c == quote => format!("\\{c}"),
-        _ if c.is_control() => format!("\\x{:02x}", u32::from(c)),
-        _ => c.to_string(),
-    };
-    format!("{quote}{}{quote}", text.chars().map(escape).collect::<String>())
+    let mut literal = String::from(quote);
+    for c in text.chars() {
+        match c {
+            '\t' | '\n' | '\r' | '\\' => literal.extend(c.escape_default()),
+            _ if c == quote => literal.extend(['\\', c]),
+            _ if c.is_control() => literal += &format!("\\x{:02x}", u32::from(c)),
+            _ => literal.push(c),
+        }
+    }
+    literal.push(quote);
+    literal
 }
 
 /// Rust changes to an exponent where Python does, but gives it no sign and no second digit.

@@ -1,0 +1,244 @@
+//! Bounds the memory and the time that a template's values cost.
+//!
+//! Work is counted in bytes copied. Whatever reads or makes a value pays first, so nothing large
+//! is ever allocated on credit. Operators get here through `metering.rs`.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use minijinja::value::ValueKind;
+use minijinja::{Error, Value};
+
+use super::jinja::invalid;
+
+const BASE_WORK: usize = 64 << 20;
+/// What each byte of the messages and the other variables adds.
+const WORK_PER_INPUT_BYTE: usize = 512;
+/// The weight of an element of a list, or a key or value of a dict, beside its text.
+const ITEM_BYTES: usize = 64;
+/// Going through a text by its characters, against copying it.
+const SLOW_PASS: usize = 16;
+const MAX_DEPTH: usize = 64;
+
+/// How the work of a filter, a test or a method depends on the value that it is applied to.
+#[derive(Clone, Copy)]
+pub(super) enum Cost {
+    /// It takes the value as a whole, or measures it.
+    Glance,
+    /// It goes through all of it.
+    Linear,
+    /// It uses its arguments once for each element or character, and does not look inside those.
+    PerItem,
+    /// Both of those.
+    Product,
+    Replace,
+    Format,
+    /// A number among its arguments says how much to add.
+    Padding,
+}
+
+/// The work that a rendering may still do. Clones share it.
+#[derive(Clone)]
+pub(super) struct Budget {
+    left: Arc<AtomicUsize>,
+    whole: usize,
+}
+
+impl Budget {
+    pub fn for_inputs<'v>(inputs: impl Iterator<Item = &'v Value>) -> Result<Self, Error> {
+        let unlimited = Self::of(usize::MAX);
+        let bytes = inputs.map(|input| unlimited.weigh(input, 1)).sum::<Result<usize, _>>()?;
+        Ok(Self::of(bytes.saturating_mul(WORK_PER_INPUT_BYTE).saturating_add(BASE_WORK)))
+    }
+
+    fn of(whole: usize) -> Self {
+        Self { left: Arc::new(whole.into()), whole }
+    }
+
+    pub fn spend(&self, count: usize, each: usize) -> Result<(), Error> {
+        let left = self.left.load(Ordering::Relaxed).checked_sub(count.saturating_mul(each));
+        let refusal = || invalid(format!("it handles more than {} bytes of values", self.whole));
+        self.left.store(left.ok_or_else(refusal)?, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Pays for `passes` over all that is in a value, and returns its weight in bytes.
+    pub fn weigh(&self, value: &Value, passes: usize) -> Result<usize, Error> {
+        self.weigh_at(0, value, passes)
+    }
+
+    fn weigh_at(&self, depth: usize, value: &Value, passes: usize) -> Result<usize, Error> {
+        if depth > MAX_DEPTH {
+            return Err(invalid(format!("values nest more than {MAX_DEPTH} deep")));
+        }
+        check_constant(value)?;
+        let mut weight = value.as_str().map_or(0, str::len) + ITEM_BYTES * usize::from(depth > 0);
+        self.spend(weight, passes)?;
+        if let ValueKind::Seq | ValueKind::Iterable | ValueKind::Map = value.kind() {
+            for item in value.try_iter().into_iter().flatten() {
+                weight += self.weigh_at(depth + 1, &item, passes)?;
+                if value.kind() == ValueKind::Map {
+                    weight += self.weigh_at(depth + 1, &value.get_item(&item)?, passes)?;
+                }
+            }
+        }
+        Ok(weight)
+    }
+
+    /// Pays for copying a text, or a list without what its elements hold.
+    pub fn copy(&self, value: Value, passes: usize) -> Result<Value, Error> {
+        let value = self.touch(value)?;
+        let list = || value.len().unwrap_or(0) * size_of::<Value>();
+        self.spend(value.as_str().map_or_else(list, str::len), passes).map(|()| value)
+    }
+
+    /// Pays for turning a value into text.
+    pub fn print(&self, value: &Value) -> Result<(), Error> {
+        self.weigh(value, if value.as_str().is_some() { 1 } else { SLOW_PASS }).map(drop)
+    }
+
+    /// Pays for finding a place in a value. A lazy sequence is worked out, once and for all.
+    pub fn touch(&self, value: Value) -> Result<Value, Error> {
+        self.spend(value.as_str().map_or(0, str::len), 1)?;
+        if value.kind() != ValueKind::Iterable {
+            return Ok(value);
+        }
+        let items = value.try_iter()?.map(|item| self.spend(1, ITEM_BYTES).map(|()| item));
+        items.collect::<Result<Vec<_>, _>>().map(Value::from)
+    }
+
+    /// Pays for `run`, which applies something to `subject` and `arguments`, and for its result.
+    pub fn call(
+        &self,
+        cost: Cost,
+        subject: &Value,
+        arguments: &[Value],
+        run: impl FnOnce() -> Result<Value, Error>,
+    ) -> Result<Value, Error> {
+        let weights = arguments.iter().map(|argument| self.weigh(argument, SLOW_PASS));
+        let weight = weights.sum::<Result<usize, _>>()?;
+        let text = subject.as_str();
+        match cost {
+            Cost::Glance => drop(self.touch(subject.clone())?),
+            Cost::PerItem => self.spend(self.count(subject)?, ITEM_BYTES)?,
+            _ => drop(self.weigh(subject, SLOW_PASS)?),
+        }
+        // At worst, anything is taken as its text, with every character escaped.
+        let length = || text.map_or_else(|| self.weigh(subject, 1).map(|n| 8 * n), |t| Ok(t.len()));
+        match cost {
+            Cost::Glance | Cost::Linear => {}
+            Cost::PerItem | Cost::Product => self.spend(self.count(subject)?, weight)?,
+            Cost::Replace => match text.zip(arguments.first().and_then(Value::as_str)) {
+                Some((text, old)) => self.spend(text.matches(old).count(), weight)?,
+                None => self.spend(length()?, weight)?,
+            },
+            Cost::Format => {
+                let text = text.unwrap_or_default();
+                let numbers = text.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse);
+                let field = numbers.max().unwrap_or(0_usize).saturating_add(weight + ITEM_BYTES);
+                self.spend(text.matches(['%', '{']).count() * SLOW_PASS, field)?;
+            }
+            Cost::Padding => {
+                let width = arguments.iter().map(largest_number).max().unwrap_or(0);
+                let lines = text.map_or_else(length, |text| Ok(text.matches('\n').count()))?;
+                self.spend(lines + ITEM_BYTES, width)?;
+            }
+        }
+        let result = self.touch(run()?)?;
+        if !matches!(cost, Cost::Glance) && result.kind() == ValueKind::Seq {
+            self.spend(result.len().unwrap_or(0), ITEM_BYTES)?;
+        }
+        Ok(result)
+    }
+
+    /// A bound on the elements or characters of a value.
+    fn count(&self, value: &Value) -> Result<usize, Error> {
+        let value = self.touch(value.clone())?;
+        Ok(value.as_str().map(str::len).or_else(|| value.len()).unwrap_or(0))
+    }
+
+    /// Python's `*`.
+    pub fn times(&self, left: Value, right: Value) -> Result<Value, Error> {
+        let is_number = |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool);
+        let (value, factor) = if is_number(&right) { (left, right) } else { (right, left) };
+        let kinds = format!("{} by {}", value.kind(), factor.kind());
+        let impossible = || invalid(format!("cannot multiply {kinds}"));
+        let whole = |number: &Value| match number.kind() {
+            ValueKind::Bool => Some(i128::from(number.is_true())),
+            _ => i128::try_from(number.clone()).ok().filter(|_| number.is_integer()),
+        };
+        if is_number(&value) && is_number(&factor) {
+            let real = |n: &Value| whole(n).map_or_else(|| n.clone().try_into(), |n| Ok(n as f64));
+            return match whole(&value).zip(whole(&factor)) {
+                Some((a, b)) => a.checked_mul(b).map(integer).ok_or_else(impossible),
+                None => Ok(Value::from(real(&value)? * real(&factor)?)),
+            };
+        }
+
+        let copies = whole(&factor).ok_or_else(impossible)?.max(0);
+        let (copies, value) = (copies.try_into().unwrap_or(usize::MAX), self.touch(value)?);
+        if let Some(text) = value.as_str() {
+            self.spend(copies, text.len().max(1))?;
+            return Ok(text.repeat(copies).into());
+        }
+        let len = value.len().filter(|_| value.kind() == ValueKind::Seq).ok_or_else(impossible)?;
+        self.spend(copies.saturating_add(1), len * ITEM_BYTES)?;
+        let items: Vec<_> = value.try_iter()?.collect();
+        Ok(items.into_iter().cycle().take(len * copies).collect())
+    }
+
+    /// Python's `value[start:stop:step]`.
+    pub fn slice(&self, value: Value, bounds: [Option<i64>; 3]) -> Result<Value, Error> {
+        let value = self.touch(value)?;
+        if let Some(text) = value.as_str() {
+            self.spend(text.len(), SLOW_PASS)?;
+            let chars: Vec<_> = text.chars().collect();
+            return Ok(
+                String::from_iter(positions(chars.len(), bounds)?.map(|at| chars[at])).into()
+            );
+        }
+        let len = match value.kind() {
+            ValueKind::Seq | ValueKind::Undefined | ValueKind::None => value.len().unwrap_or(0),
+            kind => return Err(invalid(format!("a {kind} cannot be sliced"))),
+        };
+        let item = |at| self.spend(1, ITEM_BYTES).and_then(|()| value.get_item_by_index(at));
+        positions(len, bounds)?.map(item).collect::<Result<Vec<_>, _>>().map(Value::from)
+    }
+}
+
+/// A namespace or a loop could grow after it was weighed, or come to hold itself and never be freed.
+pub(super) fn check_constant(value: &Value) -> Result<(), Error> {
+    let rust_type = value.as_object().map_or("", |object| object.type_name());
+    if rust_type.ends_with("::Namespace") || rust_type.ends_with("::Loop") {
+        return Err(invalid("a namespace or a loop is used as data".into()));
+    }
+    Ok(())
+}
+
+fn integer(number: i128) -> Value {
+    i64::try_from(number).map_or_else(|_| number.into(), Value::from)
+}
+
+/// Of an argument, or of the named arguments that it holds.
+fn largest_number(argument: &Value) -> usize {
+    let pairs = argument.as_object().and_then(|object| object.try_iter_pairs());
+    let values = pairs.into_iter().flatten().map(|(_, value)| value).chain([argument.clone()]);
+    values.filter_map(|value| usize::try_from(value).ok()).max().unwrap_or(0)
+}
+
+fn positions(
+    len: usize,
+    [start, stop, step]: [Option<i64>; 3],
+) -> Result<impl Iterator<Item = usize>, Error> {
+    let (len, step) = (len as i64, step.unwrap_or(1));
+    let (first, end) = match step {
+        0 => return Err(invalid("a slice's step is 0".into())),
+        1.. => (0, len),
+        _ => (len - 1, -1),
+    };
+    let place =
+        |at: i64| (if at < 0 { at + len } else { at }).clamp(first.min(end), first.max(end));
+    let (start, stop) = (start.map_or(first, place), stop.map_or(end, place));
+    let all = std::iter::successors(Some(start), move |at| at.checked_add(step));
+    Ok(all.take_while(move |at| stop.cmp(at) == step.cmp(&0)).map(|at| at as usize))
+}
