@@ -10,8 +10,11 @@ use serde_json::Value as Json;
 use super::config::Config;
 use super::pre_tokenizer::{self, WHOLE_WORDS};
 use crate::error::{Error, Result};
-use crate::files::read_json;
+use crate::files::read_json_within;
 use crate::gguf::{Metadata, Strings};
+
+/// The largest real `tokenizer.json` files have about 35 MB.
+const MAX_BYTES: usize = 128 << 20;
 
 /// The values of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, PartialEq)]
@@ -90,7 +93,7 @@ pub(super) fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) 
         let message = "there is no tokenizer.json; a tokenizer's `save_pretrained` writes one";
         return Err(Error::format(folder, message));
     }
-    let definition = Definition { path: path.clone(), ..read_json(&path)? };
+    let definition = Definition { path: path.clone(), ..read_json_within(&path, MAX_BYTES)? };
     let mut tokens = definition.tokens(config.size("vocab_size", None)?)?;
     let settings = Config::open_optional(&folder.join("tokenizer_config.json"))?;
 

@@ -31,13 +31,27 @@ pub(crate) fn map(path: &Path) -> Result<Mmap> {
     unsafe { Mmap::map(&file) }.map_err(Error::io(path))
 }
 
-/// Parses a JSON file.
+/// Parses a JSON file of settings or names. Parsed, it can take some 50 times its size.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    read_json_within(path, 32 << 20)
+}
+
+/// Parses a JSON file of at most `limit` bytes.
+pub(crate) fn read_json_within<T: DeserializeOwned>(path: &Path, limit: usize) -> Result<T> {
     let bytes = map(path)?;
+    if bytes.len() > limit {
+        let message = format!("{} bytes of JSON are over the limit of {limit}", bytes.len());
+        return Err(Error::format(path, message));
+    }
     serde_json::from_slice(&bytes).map_err(|cause| match impostor(&bytes) {
         Some(found) => Error::format(path, format!("this is not JSON but {found}")),
-        None => Error::format(path, cause.to_string()),
+        None => Error::format(path, json_complaint(&cause)),
     })
+}
+
+/// The parser quotes the file, at any length and with its control characters.
+fn json_complaint(cause: &serde_json::Error) -> String {
+    format!("{:.500}", cause.to_string()).replace(char::is_control, " ")
 }
 
 /// Says what a file is, if it is one of the things that people mistake for a model.

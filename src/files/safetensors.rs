@@ -7,15 +7,16 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use super::{TensorMap, cut_short, impostor, map, read_json};
+use super::{TensorMap, cut_short, impostor, json_complaint, map, read_json};
 use crate::dtype::{DType, Shape, TensorInfo, check_storable};
 use crate::error::{Error, Result};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
 
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Room for 200,000 tensors in one file. Parsing can take some 50 times a header's size.
+const MAX_HEADER_BYTES: u64 = 32 << 20;
+const MAX_NAME_BYTES: usize = 1 << 10;
 
 /// Mapped safetensors files. Their tensors' bytes need not be aligned.
 #[derive(Debug)]
@@ -93,6 +94,8 @@ impl Safetensors {
 
     fn add_shards(&mut self, index_path: &Path) -> Result<()> {
         let Index { weight_map } = read_json(index_path)?;
+        let mut names = weight_map.keys().chain(weight_map.values());
+        names.try_for_each(|name| check_name(index_path, name))?;
         for shard in weight_map.values().collect::<BTreeSet<_>>() {
             if Path::new(shard).file_name() != Some(shard.as_ref()) {
                 let message = format!("the shard {shard:?} is not a plain file name");
@@ -120,6 +123,12 @@ impl Safetensors {
         let mut tensors = Vec::new();
         for name in header.offset_keys() {
             let Some(stored) = header.info(&name) else { continue };
+            check_name(path, &name)?;
+            if stored.shape.len() > Shape::MAX_RANK {
+                let reason = format!("it has more than {} axes", Shape::MAX_RANK);
+                self.unreadable.insert(name, reason);
+                continue;
+            }
             let shape = Shape::from(&stored.shape[..]);
             let dtype = dtype_of(stored.dtype)
                 .and_then(|dtype| check_storable(dtype, &shape).map(|()| dtype));
@@ -133,20 +142,33 @@ impl Safetensors {
     }
 }
 
+fn check_name(path: &Path, name: &str) -> Result<()> {
+    if name.len() > MAX_NAME_BYTES {
+        return Err(Error::format(path, format!("a name is longer than {MAX_NAME_BYTES} bytes")));
+    }
+    Ok(())
+}
+
 /// The header, whose offsets agree with its shapes, and where the data starts.
 fn read_header(path: &Path, file: &[u8]) -> Result<(Metadata, u64)> {
     let len = file.first_chunk().map(|&len| u64::from_le_bytes(len));
-    let Some(len) = len.filter(|&len| len <= MAX_HEADER_BYTES) else {
+    let Some(len) = len.filter(|&len| len <= u32::MAX.into() && !file.starts_with(b"GGUF")) else {
         let found = impostor(file).or(file.starts_with(b"GGUF").then_some("GGUF"));
         let found = found.map(|found| format!(" but {found}")).unwrap_or_default();
         return Err(Error::format(path, format!("this is not a safetensors file{found}")));
     };
+    if len > MAX_HEADER_BYTES {
+        let message = format!("a header of {len} bytes is over the limit of {MAX_HEADER_BYTES}");
+        return Err(Error::format(path, message));
+    }
     let end = 8 + len;
     let json = file.get(8..end as usize);
     let json = json.ok_or_else(|| cut_short(path, "its header", end, file.len()))?;
     let header = serde_json::from_slice(json).map_err(|cause| {
-        let cause = cause.to_string();
-        Error::format(path, format!("the safetensors header is damaged: {}", cause.escape_debug()))
+        Error::format(
+            path,
+            format!("the safetensors header is damaged: {}", json_complaint(&cause)),
+        )
     })?;
     Ok((header, end))
 }

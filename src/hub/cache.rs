@@ -15,6 +15,7 @@ use std::{fs, io};
 
 use super::name::{ModelName, RepoFile, is_hash, is_safe_path};
 use crate::error::{Error, Result};
+use crate::files::write_atomically;
 
 pub(super) struct RepoCache {
     folder: PathBuf,
@@ -53,9 +54,11 @@ impl RepoCache {
     }
 
     pub fn set_main(&self, commit: &str, files: &[RepoFile]) -> Result<()> {
-        let write_listing = |path: &Path| fs::write(path, serde_json::to_vec(files)?);
-        replace(&self.listing_path(commit), write_listing)?;
-        replace(&self.ref_path(), |path| fs::write(path, commit))
+        let write = |path: &Path, text: &str| {
+            create_parent(path).and_then(|_| write_atomically(path, text.as_bytes()))
+        };
+        write(&self.listing_path(commit), &serde_json::json!(files).to_string())?;
+        write(&self.ref_path(), commit)
     }
 
     pub fn saved_listing(&self, commit: &str) -> Option<Vec<RepoFile>> {

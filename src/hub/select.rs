@@ -1,13 +1,13 @@
 //! Which files of a repository make up the model that was asked for.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::name::{ModelName, RepoFile};
 use crate::error::{Error, Result};
+use crate::files::read_json;
 
 /// Tried in this order when the name has no `:QUANT`.
 const DEFAULT_QUANTS: [&str; 8] =
@@ -80,10 +80,7 @@ fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let json = fs::read(index).map_err(Error::io(index))?;
-    let parsed: Index =
-        serde_json::from_slice(&json).map_err(|error| Error::format(index, error.to_string()))?;
-    Ok(parsed.weight_map.into_values().collect())
+    Ok(read_json::<Index>(index)?.weight_map.into_values().collect())
 }
 
 /// The whole GGUF file, or first part, that `name` means. `None` if it means a checkpoint.

@@ -34,7 +34,15 @@ impl<'m> Settings<'m> {
 
     /// Converters write 0 for what a model does not have, so 0 is `None` too.
     pub fn optional_count(&self, key: &'static str) -> Result<Option<usize>> {
-        match self.optional(key)? {
+        // Some converters give a count for each layer, even if all are the same.
+        let count = match self.optional::<Vec<usize>>(key) {
+            Ok(Some(counts)) if counts.iter().any(|&count| count != counts[0]) => {
+                return Err(self.error(key, "differs between layers, which is not supported"));
+            }
+            Ok(Some(counts)) => counts.first().copied(),
+            _ => self.optional(key)?,
+        };
+        match count {
             Some(count) if count > MAX_COUNT => {
                 Err(self.error(key, format!("is {count}: too large")))
             }

@@ -1,5 +1,7 @@
 //! Finds control and user-defined tokens in a text, before anything else looks at it.
 
+use std::collections::HashSet;
+
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
 use super::vocab::{Kind, Vocab};
@@ -25,17 +27,19 @@ impl Markers {
     /// With `swallow_space`, white space after a marker of a turn is dropped.
     pub fn new(vocab: &Vocab, swallow_space: bool) -> Result<Self> {
         let all = vocab.ids_of(Kind::Control).chain(vocab.ids_of(Kind::UserDefined));
-        let ids: Vec<_> = all.filter(|&id| !vocab.text(id).is_empty()).collect();
-        let texts = || ids.iter().map(|&id| vocab.text(id));
-        if texts().map(str::len).sum::<usize>() > MAX_MARKER_BYTES {
+        let mut ids: Vec<_> = all.filter(|&id| !vocab.text(id).is_empty()).collect();
+        if ids.iter().map(|&id| vocab.text(id).len()).sum::<usize>() > MAX_MARKER_BYTES {
             return Err(Error::Unsupported(format!(
                 "the vocabulary's special tokens have more than {MAX_MARKER_BYTES} bytes in all"
             )));
         }
+        // Building the searcher takes time quadratic in the copies of a pattern.
+        let mut seen = HashSet::new();
+        ids.retain(|&id| seen.insert(vocab.text(id)));
         let searcher = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .kind(Some(AhoCorasickKind::NoncontiguousNFA))
-            .build(texts())
+            .build(ids.iter().map(|&id| vocab.text(id)))
             .map_err(|error| Error::Unsupported(format!("too many special tokens: {error}")))?;
         Ok(Self { searcher, ids, swallow_space })
     }

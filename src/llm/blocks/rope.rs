@@ -53,24 +53,29 @@ impl Scope<'_> {
 
         let divisors = self.frequency_divisors(rope.frequencies().len(), original)?;
         let rope = rope.factors(|pair| divisors[pair]).magnitude(magnitude);
-        match settings.optional("rope.scaling.type")?.unwrap_or("linear") {
-            "none" => Ok(rope),
-            "linear" | "longrope" => Ok(rope.factors(|_| factor)),
+        let rope = match settings.optional("rope.scaling.type")?.unwrap_or("linear") {
+            "none" => rope,
+            "linear" | "longrope" => rope.factors(|_| factor),
             "yarn" if factor < 1.0 => {
-                Err(settings
-                    .error("rope.scaling.factor", format!("is {factor}, but YaRN stretches")))
+                let complaint = format!("is {factor}, but YaRN stretches");
+                return Err(settings.error("rope.scaling.factor", complaint));
             }
             "yarn" => {
                 let fast = settings.optional_positive("rope.scaling.yarn_beta_fast")?;
                 let slow = settings.optional_positive("rope.scaling.yarn_beta_slow")?;
                 let yarn = Yarn::new(base, factor, original);
-                Ok(rope.yarn(yarn.turns(fast.unwrap_or(32.0), slow.unwrap_or(1.0))))
+                rope.yarn(yarn.turns(fast.unwrap_or(32.0), slow.unwrap_or(1.0)))
             }
             other => {
                 let complaint = format!("is {other:?}, not none, linear, yarn or longrope");
-                Err(settings.error("rope.scaling.type", complaint))
+                return Err(settings.error("rope.scaling.type", complaint));
             }
+        };
+        if !rope.frequencies().iter().all(|frequency| frequency.is_finite()) {
+            let complaint = format!("is {base}, which with this scaling gives no finite rotation");
+            return Err(settings.error("rope.freq_base", complaint));
         }
+        Ok(rope)
     }
 
     /// What each pair's frequency is divided by: Llama 3 has one list, and LongRoPE has one for
