@@ -352,3 +352,38 @@ fn a_bad_weight_stops_the_conversion_and_leaves_the_old_file() {
     }
     assert_eq!(values(&checkpoint.convert(FileType::BF16).unwrap(), "output.weight")[100], 99840.0);
 }
+
+#[test]
+#[cfg(all(unix, feature = "cli"))]
+fn a_full_disk_or_a_kill_leaves_the_old_file_whole() {
+    use crate::process::{Cut, cut_short};
+
+    let checkpoint = Checkpoint::new("llama");
+    checkpoint.save();
+    fs::write(checkpoint.out(), "old").unwrap();
+    // Only a kill leaves the part that was written.
+    for (cut, entries) in [(Cut::FullDisk, 2), (Cut::Kill, 3)] {
+        cut_short(cut, |vkgraph| {
+            vkgraph.arg("convert").arg(checkpoint.folder()).arg("-o").arg(checkpoint.out());
+        });
+        assert_eq!(fs::read(checkpoint.out()).unwrap(), b"old");
+        assert_eq!(fs::read_dir(checkpoint.root.path()).unwrap().count(), entries);
+    }
+}
+
+#[test]
+fn fuzzed_settings_are_converted_or_refused() {
+    let names = Vec::from_iter(GOLDEN["cases"].as_object().unwrap().keys().map(String::as_str));
+    crate::fuzz::fuzz(30, |random, _| {
+        let mut checkpoint = Checkpoint::new(random.pick(&names));
+        for _ in 0..=random.below(2) {
+            let files = &mut checkpoint.files;
+            let json = if random.one_in(2) { &mut files["config.json"] } else { files };
+            crate::fuzz::readers::mutate_json(random, json);
+        }
+        // The mutations are for the files' contents, not for their names.
+        let Some(files) = checkpoint.files.as_object_mut() else { return Ok(()) };
+        files.retain(|name, _| name.ends_with(".json"));
+        checkpoint.convert(FileType::F16).map(drop)
+    });
+}

@@ -9,11 +9,15 @@ mod convert;
 mod custom;
 mod devices;
 mod faults;
+mod fuzz;
 mod groups;
 #[cfg(feature = "hub")]
 mod hub;
+#[cfg(all(target_os = "linux", feature = "tokenizer"))]
+mod limits;
 mod llm;
 mod ops;
+mod process;
 mod runtime;
 mod saved;
 #[cfg(feature = "cli")]

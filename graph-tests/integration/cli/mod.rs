@@ -239,3 +239,27 @@ fn names_from_a_file_cannot_steer_the_terminal() {
     let shown = stdout + &stderr;
     assert!(!shown.contains(['\u{1b}', '\u{7}']) && !shown.contains("\nforged"), "{shown}");
 }
+
+#[test]
+#[cfg(unix)]
+fn ctrl_c_stops_the_answer_and_not_the_chat() {
+    use std::io::Read;
+
+    // With no end token, only the signal can end the answer before the context does.
+    let mut model = Tiny::named("llama");
+    model.metadata.insert("tokenizer.ggml.eos_token_id", -1);
+    model.metadata.insert("tokenizer.ggml.token_type", [vec![2, 3], vec![1; 38]].concat());
+    let folder = Folder::with(&model);
+    let mut chat = folder.command("run model --seed 1 -c 100000 --device cpu").spawn().unwrap();
+    let (mut input, output) = (chat.stdin.take().unwrap(), chat.stdout.take().unwrap());
+    let mut output = std::io::BufReader::new(output).bytes().map(Result::unwrap);
+    for _ in 0..2 {
+        input.write_all(b"hello\n").unwrap();
+        assert_ne!(output.next().unwrap(), b'\n');
+        let interrupt = format!("kill -INT {}", chat.id());
+        assert!(Command::new("sh").args(["-c", &interrupt]).status().unwrap().success());
+        assert!(output.any(|byte| byte == b'\n'));
+    }
+    drop(input);
+    assert!(chat.wait().unwrap().success());
+}

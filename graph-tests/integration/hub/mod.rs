@@ -113,6 +113,40 @@ fn a_checkpoint_comes_with_just_what_conversion_reads() {
 }
 
 #[test]
+fn a_sentence_transformer_comes_with_its_pooling() {
+    let paths = ["1_Pooling/config.json", "config.json", "model.safetensors", "modules.json"];
+    let (server, cache) = (Server::of(Repo::of(&paths)), tempdir().unwrap());
+    let folder = fetch(&hub(&server, &cache), "owner/repo").unwrap();
+    for path in paths {
+        assert_eq!(fs::read(folder.join(path)).unwrap(), content(path));
+    }
+}
+
+#[test]
+#[cfg(all(unix, feature = "cli"))]
+fn a_full_disk_or_a_kill_leaves_the_old_revision_whole_and_the_new_one_resumable() {
+    use crate::process::{Cut, cut_short};
+
+    let new = content("new").repeat(100);
+    for cut in [Cut::FullDisk, Cut::Kill] {
+        let cache = tempdir().unwrap();
+        let old = repo_folder(&cache).join("snapshots").join("f".repeat(40)).join(GGUF);
+        fs::create_dir_all(old.parent().unwrap()).unwrap();
+        fs::write(&old, content(GGUF)).unwrap();
+        let server = Server::of(Repo(vec![(GGUF.into(), new.clone())]));
+        cut_short(cut, |vkgraph| {
+            vkgraph.args(["inspect", "owner/repo"]).env_clear().env("HF_ENDPOINT", server.url());
+            vkgraph.env("HF_HOME", cache.path()).env("HF_HUB_CACHE", cache.path());
+        });
+        assert_eq!(names(&repo_folder(&cache).join("blobs")), [hash(&new) + ".incomplete"]);
+        assert_fetches_gguf(&hub(&server, &cache).offline(true));
+
+        assert_eq!(fs::read(fetch(&hub(&server, &cache), "owner/repo").unwrap()).unwrap(), new);
+        assert!(server.downloads()[1].range_start().is_some());
+    }
+}
+
+#[test]
 fn what_another_program_cached_is_used_online_offline_and_when_the_hub_is_down() {
     let cache = tempdir().unwrap();
     let snapshot = repo_folder(&cache).join("snapshots").join(COMMIT);

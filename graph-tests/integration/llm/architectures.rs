@@ -1,24 +1,28 @@
 //! Each architecture gives llama.cpp's logits, in one batch and token by token.
 
 use vkgraph::llm::{Logits, Model, Session, SessionOptions};
+use vkgraph::{Options, Precision};
 
 use super::tiny::{Tiny, VOCABULARY};
 use super::{PEER_TOLERANCE, assert_close, devices, golden, tokens};
 use crate::devices::{SMALL_LIMITS, vulkan};
 
-fn check(name: &str) {
+fn check(name: &str, precision: Precision, tolerance: f32) {
     let model = Model::open(Tiny::named(name).keep_as(name)).unwrap();
     let (tokens, expected) = (tokens(), golden(name));
     for device in devices() {
+        let mut options = Options::default();
+        options.precision = precision;
+        let device = device.with_options(options);
         let mut session = Session::new(&model, &device, &SessionOptions::default()).unwrap();
         let what = |path| format!("{name} on {}, {path}", device.info().id);
         let at_once = session.feed(&tokens, Logits::All).unwrap();
-        assert_close(at_once, &expected, PEER_TOLERANCE, &what("in one batch"));
+        assert_close(at_once, &expected, tolerance, &what("in one batch"));
 
         session.truncate(0, 0).unwrap();
         for (&token, row) in tokens.iter().zip(expected.chunks(VOCABULARY)) {
             let logits = session.feed(&[token], Logits::Last).unwrap();
-            assert_close(logits, row, PEER_TOLERANCE, &what("token by token"));
+            assert_close(logits, row, tolerance, &what("token by token"));
         }
     }
 }
@@ -27,7 +31,7 @@ macro_rules! architectures {
     ($($name:ident)*) => {$(
         #[test]
         fn $name() {
-            check(&stringify!($name).replace('_', "-"));
+            check(&stringify!($name).replace('_', "-"), Precision::default(), PEER_TOLERANCE);
         }
     )*};
 }
@@ -35,6 +39,14 @@ macro_rules! architectures {
 architectures! {
     llama llama_linear llama_factors llama_yarn mixtral qwen2 qwen3 qwen3moe granite granitemoe
     granitemoe_shared gemma2 gemma3 phi3 phi3_long gpt2 gpt_oss mamba2 qwen35
+}
+
+/// The golden logits are for unrounded activations. By default both programs round them to 8 bits
+/// for quantized weights, which puts llama.cpp itself off by 0.089.
+#[test]
+fn gpt_oss_mxfp4() {
+    check("gpt-oss-mxfp4", Precision::Exact, PEER_TOLERANCE);
+    check("gpt-oss-mxfp4", Precision::default(), 0.089);
 }
 
 #[test]

@@ -4,7 +4,7 @@ mod architectures;
 #[cfg(feature = "tokenizer")]
 mod generation;
 mod lora;
-mod plans;
+pub mod plans;
 mod refusals;
 mod sessions;
 pub mod tiny;

@@ -11,7 +11,7 @@ use super::{cpu, options};
 const MODELS: [&str; 7] = ["llama", "qwen3", "qwen3moe", "granitemoe", "gemma2", "gpt-oss", "gpt2"];
 
 /// A GPU with every tier.
-fn large_gpu() -> Limits {
+pub fn large_gpu() -> Limits {
     let mut limits = Limits::default();
     (limits.max_bindings, limits.max_workgroup_size, limits.max_shared_bytes) =
         (32, 1024, 48 << 10);

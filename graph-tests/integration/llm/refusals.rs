@@ -36,8 +36,17 @@ fn files_that_contradict_themselves() {
         assert_refused(llama().set(key, value).open(), cause);
     }
     assert_refused(llama().set("rope.freq_base", f32::NAN).open(), "freq_base\" is NaN");
+    assert_refused(llama().set("rope.scaling.factor", 1e-44_f32).open(), "no finite rotation");
     assert_refused(llama().without("output_norm").open(), "\"output_norm.weight\" is missing");
     assert_refused(Tiny::named("mixtral").set("expert_used_count", 7_u32).open(), "only 6 experts");
+}
+
+#[test]
+fn a_count_may_be_given_for_each_layer_if_all_agree() {
+    let with_heads =
+        |counts: Vec<i32>| Tiny::named("granite").set("attention.head_count_kv", counts);
+    with_heads(vec![2, 2]).open().unwrap();
+    assert_refused(with_heads(vec![2, 4]).open(), "head_count_kv\" differs between layers");
 }
 
 #[test]

@@ -49,6 +49,7 @@ impl Tiny {
             "phi3-long" => Self::phi3(32),
             "gpt2" => Self::gpt2(),
             "gpt-oss" => Self::gpt_oss(),
+            "gpt-oss-mxfp4" => Self::gpt_oss().with_mxfp4_experts(),
             "mamba2" => Self::mamba2(),
             "qwen35" => Self::qwen35(),
             "bert" => Self::bert(),
@@ -120,6 +121,12 @@ impl Tiny {
             }
         }
         tiny
+    }
+
+    fn with_mxfp4_experts(mut self) -> Self {
+        let infos = self.tensors.iter_mut().map(|(info, ..)| info);
+        infos.filter(|info| info.shape.len() == 3).for_each(|info| info.dtype = DType::MXFP4);
+        self
     }
 
     fn mamba2() -> Self {
@@ -348,7 +355,12 @@ impl Tiny {
         };
         for (info, mean, deviation) in &self.tensors {
             let values = (0..info.shape.elements()).map(|_| mean + deviation * unit_deviation());
-            writer.write(&info.dtype.encode(&values.collect::<Vec<_>>()).unwrap()).unwrap();
+            let values: Vec<_> = values.collect();
+            let bytes = match info.dtype {
+                DType::MXFP4 => values.chunks(32).flat_map(|one| mxfp4(one, *deviation)).collect(),
+                dtype => dtype.encode(&values).unwrap(),
+            };
+            writer.write(&bytes).unwrap();
         }
         writer.finish().unwrap();
     }
@@ -368,4 +380,12 @@ impl Tiny {
         self.write(&path);
         Model::open(path)
     }
+}
+
+/// A block of about this deviation, with codes and one of two scales from the bits of `noise`.
+fn mxfp4(noise: &[f32], deviation: f32) -> Vec<u8> {
+    let byte = |index: usize| (noise[index].to_bits() >> 8) as u8;
+    // The 16 codes have a deviation of 2.9.
+    let exponent = ((deviation / 2.9).to_bits() >> 23) as u8 + byte(16) % 2;
+    [exponent].into_iter().chain((0..16).map(byte)).collect()
 }

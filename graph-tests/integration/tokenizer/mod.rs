@@ -12,7 +12,7 @@ use serde_json::Value as Json;
 use vkgraph::gguf::{Gguf, Metadata, Value, Writer};
 use vkgraph::tokenizer::{EncodeOptions, Tokenizer};
 
-static GOLDEN: LazyLock<Json> =
+pub static GOLDEN: LazyLock<Json> =
     LazyLock::new(|| serde_json::from_str(include_str!("../../golden/tokenizer.json")).unwrap());
 
 const MARKERS_ONLY: EncodeOptions = EncodeOptions::PLAIN.parse_special(true);
@@ -21,7 +21,7 @@ fn parse<T: DeserializeOwned>(json: &Json) -> T {
     T::deserialize(json).unwrap()
 }
 
-fn vocabulary(model: &str, golden: &Json) -> Metadata {
+pub fn vocabulary(model: &str, golden: &Json) -> Metadata {
     let mut metadata = Metadata::new();
     metadata.insert("tokenizer.ggml.model", model);
     metadata.insert("tokenizer.ggml.tokens", parse::<Vec<String>>(&golden["tokens"]));
@@ -29,7 +29,7 @@ fn vocabulary(model: &str, golden: &Json) -> Metadata {
     metadata
 }
 
-fn byte_level(family: &str) -> Metadata {
+pub fn byte_level(family: &str) -> Metadata {
     let mut metadata = vocabulary("gpt2", &GOLDEN["byte_level"]);
     metadata.insert("tokenizer.ggml.merges", parse::<Vec<String>>(&GOLDEN["byte_level"]["merges"]));
     metadata.insert("tokenizer.ggml.pre", family);
@@ -44,7 +44,7 @@ fn id(token: &str) -> u32 {
 }
 
 /// Model 0 has byte fallback and a space prefix, and model 1 has neither.
-fn sentencepiece(model: usize) -> Metadata {
+pub fn sentencepiece(model: usize) -> Metadata {
     let golden = &GOLDEN["sentencepiece"][model];
     let mut metadata = vocabulary("llama", golden);
     metadata.insert("tokenizer.ggml.scores", parse::<Vec<f32>>(&golden["scores"]));
@@ -59,7 +59,7 @@ fn try_load(metadata: &Metadata) -> vkgraph::Result<Tokenizer> {
     Tokenizer::from_gguf(&Gguf::open(path).unwrap())
 }
 
-fn load(metadata: &Metadata) -> Tokenizer {
+pub fn load(metadata: &Metadata) -> Tokenizer {
     try_load(metadata).unwrap()
 }
 
