@@ -34,7 +34,7 @@ mod vulkan;
 
 pub use dtype::{DType, Element, Shape, TensorInfo};
 pub use error::{Error, Result};
-pub use graph::{Attention, CustomOp, Graph, IntoTensor, Pairing, Scalar, Tensor};
+pub use graph::{Attention, CustomOp, Graph, IntoTensor, Pairing, Recurrence, Scalar, Tensor};
 pub use half::{bf16, f16};
 pub use limits::Limits;
 pub use ops::{
@@ -54,6 +54,7 @@ struct ReadmeExamples;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/custom-kernels.md")]
 #[doc = include_str!("../docs/saved-graphs.md")]
+#[doc = include_str!("../docs/sequences.md")]
 struct ExtendingExamples;
 
 #[cfg(doctest)]

@@ -83,7 +83,7 @@ fn ops_are_checked() {
         "linear", "(2, 1, 3) and (4, 5, 3)", x.unsqueeze(1).linear(g.full([4, 5, 3], 0.0));
         "matmul", "(2, 3) by (2, 3)", x.matmul(x);
         "expert_linear", "3 axes, not the shape (2, 3)", x.expert_linear(x, ids);
-        "attention", "3 axes, not the shape (2, 3)", x.attention(x, x, Attention::new());
+        "attention", "do not fit (..., T, H, D)", x.attention(x, x, Attention::new());
     }
 }
 

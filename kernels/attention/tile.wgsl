@@ -24,7 +24,6 @@ var<workgroup> key_tile: array<vec4<f32>, TILE_KEYS * KEY_PITCH>;
 var<workgroup> value_tile: array<vec4<f32>, TILE_KEYS * VALUE_PITCH>;
 var<workgroup> patches: array<vec4<f32>, TILE_ROWS * SCORE_PITCH>;
 
-var<private> key_head: u32;
 var<private> keys_in_flight: array<keys_Packed, KEY_LOADS>;
 var<private> values_in_flight: array<values_Packed, VALUE_LOADS>;
 
@@ -55,6 +54,10 @@ fn row_lane() -> u32 {
     return thread % SUBGROUP / SIDE;
 }
 
+fn first_own_key() -> u32 {
+    return row_lane() * LANE_OCTETS * 8u;
+}
+
 fn row_max(value: f32) -> f32 {
     var result = value;
     @unroll for (var bit = 0u; bit < countTrailingZeros(ROW_LANES); bit++) {
@@ -75,17 +78,17 @@ fn row_sum(value: f32) -> f32 {
 fn request(base: u32, end: u32) {
     @unroll for (var i = 0u; i < KEY_LOADS; i++) {
         let octet = i * THREADS + thread;
-        let start = keys_start(min(base + octet / (KEY_LEN / 8u), end - 1u) * KEY_HEADS + key_head);
+        let start = keys_start(cell_row(min(base + octet / (KEY_LEN / 8u), end - 1u)));
         keys_in_flight[i] = keys_fetch(start, octet * 8u % KEY_LEN / keys_RUN);
     }
     @unroll for (var i = 0u; i < VALUE_LOADS; i++) {
         let octet = i * THREADS + thread;
-        let start = values_start(min(base + octet / (VALUE_LEN / 8u), end - 1u) * KEY_HEADS + key_head);
+        let start = values_start(cell_row(min(base + octet / (VALUE_LEN / 8u), end - 1u)));
         values_in_flight[i] = values_fetch(start, octet * 8u % VALUE_LEN / values_RUN);
     }
 }
 
-fn commit() {
+fn commit(seen_keys: u32) {
     @unroll for (var i = 0u; i < KEY_LOADS; i++) {
         let cell = (i * THREADS + thread) / (KEY_LEN / 8u);
         let column = (i * THREADS + thread) * 8u % KEY_LEN;
@@ -100,33 +103,26 @@ fn commit() {
         if cell < TILE_KEYS {
             let packed = values_in_flight[i];
             let halves = values_halves(packed, column / values_RUN, column % values_RUN / 8u);
-            value_tile[cell * VALUE_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
+            let kept = select(halves, vec4(0u), MASKED && (seen_keys >> cell) % 2u == 0u);
+            value_tile[cell * VALUE_PITCH + column / 8u] = bitcast<vec4<f32>>(kept);
         }
     }
 }
 
-// The next run of keys from `cursor` on in which every key is seen by some row. Rows of different
-// sequences have gaps between their ranges, which cost no time this way.
-fn next_span(cursor: u32) -> vec2<u32> {
-    let own_start = max(range.x, cursor);
-    let start = group_min(select(NOWHERE, own_start, own_start < range.y));
-    return vec2(start, group_max(select(0u, range.y, range.x <= start)));
-}
-
 // Takes this lane's scores from the patch, and returns the largest of its row.
-fn read_scores(base: u32, end: u32) -> f32 {
-    let first = base + row_lane() * LANE_OCTETS * 8u;
+fn read_scores(row: u32, base: u32, end: u32) -> f32 {
+    let first = base + first_own_key();
     let stop = min(range.y, end);
     let sees_all = first >= range.x && first + LANE_OCTETS * 8u <= stop;
     @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
-        let dots = patches[patch_row() + row_lane() * LANE_OCTETS * 2u + quad] * dot_factor;
-        scores[quad] = vec4(capped(dots.x), capped(dots.y), capped(dots.z), capped(dots.w));
+        scores[quad] = capped_4(patches[patch_row() + row_lane() * LANE_OCTETS * 2u + quad] * dot_factor);
     }
-    if !sees_all {
+    if MASKED {
+        apply_mask(row);
+    } else if !sees_all {
         @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
-            let cells = vec4(first + quad * 4u) + vec4(0u, 1u, 2u, 3u);
-            let is_seen = (cells >= vec4(range.x)) & (cells < vec4(stop));
-            scores[quad] = select(vec4(from_bits(MINUS_INFINITY_BITS)), scores[quad], is_seen);
+            let is_seen = are_within(first + quad * 4u + QUAD, vec2(range.x, stop));
+            scores[quad] = hide(scores[quad], is_seen);
         }
     }
     var largest = -FLOAT_MAX;
@@ -158,13 +154,11 @@ fn by_row(value: f32) -> Sums {
 
 fn run(group: u32) {
     // Under a causal mask the last queries have the most keys, so they start first.
-    let tiles = div_ceil(QUERIES * GROUP_HEADS, TILE_ROWS);
-    key_head = group % KEY_HEADS;
-    let pair = (tiles - 1u - group / KEY_HEADS) * TILE_ROWS + subgroup * SIDE + thread % SIDE;
-    let is_live = pair / GROUP_HEADS < QUERIES;
-    let token = min(pair / GROUP_HEADS, QUERIES - 1u);
-    let row = token * all_heads() + key_head * GROUP_HEADS + pair % GROUP_HEADS;
-    range = visible(token);
+    let tile = div_ceil(all_pairs(), TILE_ROWS) - 1u - take_tile(group);
+    let pair = tile * TILE_ROWS + subgroup * SIDE + thread % SIDE;
+    let is_live = pair < all_pairs();
+    let row = pair_row(min(pair, all_pairs() - 1u));
+    range = visible(min(pair, all_pairs() - 1u) / GROUP_HEADS);
     let pitch = SCORE_PITCH;
 
     // The query is scaled into f16's range, and passes through the patch one fragment at a time.
@@ -188,13 +182,26 @@ fn run(group: u32) {
 
     var sums: array<Sums, VALUE_LEN / SIDE>;
     shift = -FLOAT_MAX;
-    for (var span = next_span(0u); span.x != NOWHERE; span = next_span(span.y)) {
-        request(span.x, span.y);
-        for (var base = span.x; base < span.y; base += TILE_KEYS) {
+    for (var span = next_span(range, 0u); span.x != NOWHERE; span = next_span(range, span.y)) {
+        // A mask is read in aligned quads.
+        let start = select(span.x, span.x / 4u * 4u, MASKED);
+        request(start, span.y);
+        if MASKED {
+            request_mask(row, start);
+        }
+        for (var base = start; base < span.y; base += TILE_KEYS) {
+            var seen_keys = 0u;
+            if MASKED {
+                seen_keys = settle_mask(base, span);
+            }
             workgroupBarrier();
-            commit();
+            commit(seen_keys);
             workgroupBarrier();
             request(base + TILE_KEYS, span.y);
+            if MASKED && seen_keys == 0u {
+                request_mask(row, base + TILE_KEYS);
+                continue;
+            }
 
             @unroll for (var n = 0u; n < TILE_KEYS / SIDE; n++) {
                 var dots = Sums();
@@ -208,8 +215,11 @@ fn run(group: u32) {
                 coopStoreT(fragment, corner, pitch);
             }
             subgroupBarrier();
-            let row_largest = read_scores(base, span.y);
+            let row_largest = read_scores(row, base, span.y);
             subgroupBarrier();
+            if MASKED {
+                request_mask(row, base + TILE_KEYS);
+            }
 
             if subgroupMax(u32(row_largest > shift + SLACK)) == 1u {
                 let decay = exp(shift - max(shift, row_largest));

@@ -26,7 +26,6 @@ var<workgroup> team_largest: array<vec4<f32>, TEAMS>;
 var<workgroup> team_totals: array<vec4<f32>, TEAMS>;
 var<workgroup> team_sums: array<array<vec4<f32>, HEADS * VALUE_QUADS>, TEAMS>;
 
-var<private> key_head: u32;
 var<private> first_row: u32; // of the queries and the output
 var<private> queries: array<array<mat2x4<f32>, HEADS>, KEY_OCTETS>;
 var<private> keys_in_flight: array<array<keys_Packed, KEY_OCTETS>, AHEAD>;
@@ -47,7 +46,7 @@ fn own_cell(base: u32, i: u32) -> u32 {
 
 fn request_keys(base: u32, end: u32) {
     @unroll for (var i = 0u; i < AHEAD; i++) {
-        let start = keys_start(min(own_cell(base, i), end - 1u) * KEY_HEADS + key_head);
+        let start = keys_start(cell_row(min(own_cell(base, i), end - 1u)));
         @unroll for (var octet = 0u; octet < KEY_OCTETS; octet++) {
             keys_in_flight[i][octet] = keys_fetch(start, own_column(octet, KEY_LEN) / keys_RUN);
         }
@@ -56,7 +55,7 @@ fn request_keys(base: u32, end: u32) {
 
 fn request_values(base: u32, end: u32) {
     @unroll for (var i = 0u; i < AHEAD; i++) {
-        let start = values_start(min(own_cell(base, i), end - 1u) * KEY_HEADS + key_head);
+        let start = values_start(cell_row(min(own_cell(base, i), end - 1u)));
         @unroll for (var octet = 0u; octet < VALUE_OCTETS; octet++) {
             values_in_flight[i][octet] = values_fetch(start, own_column(octet, VALUE_LEN) / values_RUN);
         }
@@ -78,7 +77,7 @@ fn scores_of(i: u32, cell: u32, end: u32) -> vec4<f32> {
         let score = capped(lanes_sum(dots[head]) * SCALE);
         let bias = mask((first_row + head) * CELLS + min(cell, end - 1u));
         if cell < end && bitcast<u32>(bias) != MINUS_INFINITY_BITS {
-            scores[head] = score + bias;
+            scores[head] = score + slope(first_row + head) * bias;
         }
     }
     return scores;
@@ -167,10 +166,11 @@ fn emit_item(item: u32, whole: Partial) {
 
 fn run(group: u32) {
     // The splits that a short range leaves idle come last, and end at once.
-    let jobs = QUERIES * all_heads() / HEADS;
+    let jobs = BATCHES * QUERIES * all_heads() / HEADS;
     let job = group % jobs;
     let split = group / jobs;
     first_row = job * HEADS;
+    batch = first_row / (QUERIES * all_heads()) % BATCHES;
     key_head = first_row % all_heads() / GROUP_HEADS;
     @unroll for (var i = 0u; i < KEY_OCTETS * HEADS; i++) {
         let row = first_row + i % HEADS;
@@ -178,7 +178,7 @@ fn run(group: u32) {
         queries[i / HEADS][i % HEADS] = mat2x4(query_quad(row, column), query_quad(row, column + 4u));
     }
 
-    let range = visible(first_row / all_heads());
+    let range = visible(first_row / all_heads() - batch * QUERIES);
     let rounds = div_ceil(range.y - range.x, ROUND_KEYS);
     let split_rounds = max(div_ceil(rounds, SPLITS), LEAST_ROUNDS);
     let busy_splits = max(div_ceil(rounds, split_rounds), 1u);

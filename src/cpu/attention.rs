@@ -14,77 +14,115 @@ use super::view::View;
 use super::{Call, parallel};
 use crate::error::Result;
 use crate::graph::expr::Real;
-use crate::graph::ir::Role;
+use crate::graph::ir::{Role, Scoring};
 use crate::options::Precision;
 
 /// The score of a key that a head does not see.
-const HIDDEN: f32 = f32::NEG_INFINITY;
+pub(super) const HIDDEN: f32 = f32::NEG_INFINITY;
 
 /// The cells that the fast kernels take at a time: few enough to stay in the cache for every head.
 const PANEL: usize = 64;
+
+/// What a query sees, and what becomes of its dot products. Rows and tokens count on through the
+/// batches.
+pub(super) struct Scores<'a> {
+    pub tokens: usize,
+    pub heads: usize,
+    pub cells: usize,
+    pub groups: usize,
+    scoring: Scoring,
+    ranges: Option<View<'a>>,
+    mask: Option<View<'a>>,
+}
+
+impl<'a> Scores<'a> {
+    pub fn new(call: &Call<'a>, scoring: Scoring) -> Self {
+        let [[tokens, heads, _], [cells, groups, _]] =
+            [Role::Query, Role::Keys].map(|role| call.node[role].shape().last_axes());
+        let (ranges, mask) = (call.optional(Role::Ranges), call.optional(Role::Mask));
+        Self { tokens, heads, cells, groups, scoring, ranges, mask }
+    }
+
+    pub fn visible(&self, token: usize) -> Range<usize> {
+        let Some(ranges) = &self.ranges else { return 0..self.cells };
+        let bound = |index| usize::try_from(ranges.int(index)).unwrap_or(0).min(self.cells);
+        bound(2 * token)..bound(2 * token + 1)
+    }
+
+    /// The row of the keys and values that a row of the queries reads at a cell.
+    pub fn key_row(&self, row: usize, cell: usize) -> usize {
+        let batch = row / (self.tokens * self.heads);
+        (batch * self.cells + cell) * self.groups + row % self.heads / (self.heads / self.groups)
+    }
+
+    /// Leaves `out` as it is if there is no mask.
+    pub fn read_mask(&self, row: usize, first_cell: usize, out: &mut [f32]) {
+        if let Some(mask) = &self.mask {
+            mask.read(row * self.cells + first_cell, out);
+        }
+    }
+
+    pub fn slope(&self, row: usize) -> f32 {
+        self.scoring.slopes.map_or(1.0, |slopes| slopes.of(row % self.heads))
+    }
+
+    pub fn capped(&self, dot: f32) -> f32 {
+        let scaled = dot * self.scoring.scale.get();
+        self.scoring.soft_cap.map(Real::get).map_or(scaled, |cap| cap * (scaled / cap).tanh())
+    }
+}
 
 pub(super) struct Attention<'a> {
     query: View<'a>,
     keys: View<'a>,
     values: View<'a>,
-    ranges: Option<View<'a>>,
-    mask: Option<View<'a>>,
     sinks: Option<View<'a>>,
+    scores: Scores<'a>,
     is_exact: bool,
-    scale: f32,
-    soft_cap: Option<f32>,
 }
 
 /// Heads of one query that share a key head, and the keys in its range.
 struct Task {
     /// Rows of the query, the mask and the output.
     heads: Range<usize>,
-    group: usize,
+    /// The row of the keys and values at cell 0.
+    first_key: usize,
     cells: Range<usize>,
 }
 
 impl<'a> Attention<'a> {
-    pub fn new(call: &Call<'a>, precision: Precision, scale: Real, soft_cap: Option<Real>) -> Self {
+    pub fn new(call: &Call<'a>, precision: Precision, scoring: Scoring) -> Self {
         Self {
             query: call.view(Role::Query),
             keys: call.view(Role::Keys),
             values: call.view(Role::Values),
-            ranges: call.optional(Role::Ranges),
-            mask: call.optional(Role::Mask),
             sinks: call.optional(Role::Sinks),
+            scores: Scores::new(call, scoring),
             is_exact: precision == Precision::Exact,
-            scale: scale.get(),
-            soft_cap: soft_cap.map(Real::get),
         }
     }
 
     pub fn run(&self, out: &mut [f32], log_sums: Option<&mut [f32]>) -> Result<()> {
         let mut unwanted = zeroed(if log_sums.is_some() { 0 } else { self.query.shape.rows() })?;
         let log_sums = log_sums.unwrap_or(&mut unwanted);
-        let (tokens, groups) = (self.query.shape[0], self.keys.shape[1]);
-        let (group_size, width) = (self.query.shape[1] / groups, self.values.shape[2]);
+        let Scores { heads: all_heads, groups, .. } = self.scores;
+        let (tokens, width) = (self.query.shape.rows() / all_heads, self.values.shape.row_len());
         // A group's heads go together to share what they read, unless that leaves threads idle.
-        let heads = if tokens * groups < 2 * rayon::current_num_threads() { 1 } else { group_size };
-        let longest = (0..tokens).map(|token| self.cells(token).len()).max().unwrap_or(0);
+        let is_narrow = tokens * groups < 2 * rayon::current_num_threads();
+        let heads = if is_narrow { 1 } else { all_heads / groups };
+        let longest = (0..tokens).map(|token| self.scores.visible(token).len()).max().unwrap_or(0);
 
         let tasks = out.par_chunks_mut(heads * width).zip(log_sums.par_chunks_mut(heads));
         let cost = longest * heads * if self.is_exact { width } else { width.div_ceil(6) };
         parallel::for_each(tasks, cost, heads * longest, |number, (out, log_sums), scores| {
-            let query_group = number * heads / group_size;
+            let row = number * heads;
             let task = Task {
-                heads: number * heads..(number + 1) * heads,
-                group: query_group % groups,
-                cells: self.cells(query_group / groups),
+                heads: row..row + heads,
+                first_key: self.scores.key_row(row, 0),
+                cells: self.scores.visible(row / all_heads),
             };
             self.attend(&task, &mut scores[..heads * task.cells.len()], out, log_sums)
         })
-    }
-
-    fn cells(&self, token: usize) -> Range<usize> {
-        let count = self.keys.shape[0];
-        let Some(ranges) = &self.ranges else { return 0..count };
-        let bound = |index| usize::try_from(ranges.int(index)).unwrap_or(0).min(count);
-        bound(2 * token)..bound(2 * token + 1)
     }
 
     /// `scores` has a row for each head, with a column for each cell.
@@ -95,7 +133,7 @@ impl<'a> Attention<'a> {
         out: &mut [f32],
         log_sums: &mut [f32],
     ) -> Result<()> {
-        let depth = self.query.shape[2];
+        let depth = self.query.shape.row_len();
         let mut queries = zeroed(task.heads.len() * depth)?;
         self.query.read(task.heads.start * depth, &mut queries);
         let dot_keys = if self.is_exact { Self::dot_keys } else { Self::dot_keys_fast };
@@ -104,9 +142,7 @@ impl<'a> Attention<'a> {
         let len = task.cells.len();
         let mut mask = zeroed(len)?;
         for (i, head) in task.heads.clone().enumerate() {
-            if let Some(view) = self.mask.as_ref().filter(|_| len > 0) {
-                view.read(head * self.keys.shape[0] + task.cells.start, &mut mask);
-            }
+            self.scores.read_mask(head, task.cells.start, &mut mask);
             log_sums[i] = self.weigh(head, &mask, &mut scores[i * len..][..len]);
         }
 
@@ -115,10 +151,10 @@ impl<'a> Attention<'a> {
     }
 
     fn dot_keys(&self, task: &Task, queries: &[f32], scores: &mut [f32]) -> Result<()> {
-        let (groups, depth) = (self.keys.shape[1], self.keys.shape[2]);
+        let [groups, depth] = self.keys.shape.last_axes();
         let mut key = zeroed(depth)?;
         for (column, cell) in task.cells.clone().enumerate() {
-            self.keys.read_row(cell * groups + task.group, &mut key);
+            self.keys.read_row(cell * groups + task.first_key, &mut key);
             for (head, query) in queries.chunks(depth).enumerate() {
                 scores[head * task.cells.len() + column] = exact_dot(query, &key) as f32;
             }
@@ -129,18 +165,18 @@ impl<'a> Attention<'a> {
     /// Turns a head's dot products into the weights of the values, leaving `HIDDEN` where it sees
     /// none. Returns the logarithm of the softmax's denominator.
     fn weigh(&self, head: usize, mask: &[f32], scores: &mut [f32]) -> f32 {
+        let slope = self.scores.slope(head);
         for (score, &mask) in scores.iter_mut().zip(mask) {
-            let scaled = *score * self.scale;
-            let capped = self.soft_cap.map_or(scaled, |cap| cap * (scaled / cap).tanh());
-            *score = if mask == HIDDEN { HIDDEN } else { capped + mask };
+            *score =
+                if mask == HIDDEN { HIDDEN } else { self.scores.capped(*score) + slope * mask };
         }
         let mut sink = [HIDDEN];
         if let Some(sinks) = &self.sinks {
-            sinks.read(head % self.query.shape[1], &mut sink);
+            sinks.read(head % self.scores.heads, &mut sink);
         }
         let most = maximum(&[maximum(scores), sink[0]]);
         if most == HIDDEN {
-            return HIDDEN;
+            return f32::MIN;
         }
         let mut total = f64::from((sink[0] - most).exp());
         for score in scores.iter_mut().filter(|score| **score != HIDDEN) {
@@ -153,10 +189,10 @@ impl<'a> Attention<'a> {
     }
 
     fn sum_values(&self, task: &Task, weights: &[f32], out: &mut [f32]) -> Result<()> {
-        let (groups, width) = (self.values.shape[1], self.values.shape[2]);
+        let [groups, width] = self.values.shape.last_axes();
         let (mut sums, mut value) = (zeroed::<f64>(out.len())?, zeroed(width)?);
         for (column, cell) in task.cells.clone().enumerate() {
-            self.values.read_row(cell * groups + task.group, &mut value);
+            self.values.read_row(cell * groups + task.first_key, &mut value);
             for (head, sums) in sums.chunks_mut(width).enumerate() {
                 let weight = weights[head * task.cells.len() + column];
                 if weight != HIDDEN {
@@ -171,7 +207,7 @@ impl<'a> Attention<'a> {
     }
 
     fn dot_keys_fast(&self, task: &Task, queries: &[f32], scores: &mut [f32]) -> Result<()> {
-        let (len, depth) = (task.cells.len(), self.keys.shape[2]);
+        let (len, depth) = (task.cells.len(), self.keys.shape.row_len());
         for_panels(&self.keys, task, |columns, keys| {
             let heads = queries.chunks(depth).zip(scores.chunks_mut(len));
             let mut products: SmallVec<[_; 8]> = heads
@@ -182,7 +218,7 @@ impl<'a> Attention<'a> {
     }
 
     fn sum_values_fast(&self, task: &Task, weights: &[f32], out: &mut [f32]) -> Result<()> {
-        let (len, width) = (task.cells.len(), self.values.shape[2]);
+        let (len, width) = (task.cells.len(), self.values.shape.row_len());
         out.fill(0.0);
         for_panels(&self.values, task, |columns, values| {
             for (weights, sums) in weights.chunks(len).zip(out.chunks_mut(width)) {
@@ -198,12 +234,12 @@ fn for_panels(
     task: &Task,
     mut visit: impl FnMut(Range<usize>, Panel<'_>),
 ) -> Result<()> {
-    let len = task.cells.len();
+    let (len, cell_axis) = (task.cells.len(), cache.shape.len() - 3);
     let mut scratch = zeroed(PANEL.min(len) * cache.float_panel_scratch())?;
     for start in (0..len).step_by(PANEL) {
-        let first = (task.cells.start + start) * cache.shape[1] + task.group;
+        let first = (task.cells.start + start) * cache.shape[cell_axis + 1] + task.first_key;
         let rows = PANEL.min(len - start);
-        visit(start..start + rows, cache.float_panel(first, 0, rows, &mut scratch));
+        visit(start..start + rows, cache.float_panel(first, cell_axis, rows, &mut scratch));
     }
     Ok(())
 }

@@ -5,6 +5,7 @@
 //! Otherwise matmul and attention use the kernels in `fast`; all else is the same code.
 
 mod attention;
+mod attention_gradient;
 mod conv;
 mod custom;
 mod elementwise;
@@ -14,7 +15,9 @@ mod matmul;
 mod memory;
 mod parallel;
 mod random;
+mod recurrent;
 mod rows;
+mod solve;
 mod view;
 
 use std::mem;
@@ -150,10 +153,18 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
         (Op::Matmul { norm: None, rope: None }, [out]) => {
             matmul::matmul(call, precision, typed(out))
         }
-        (Op::Attention { scale, soft_cap, .. }, [out, log_sums @ ..]) => {
-            let attention = attention::Attention::new(call, precision, *scale, *soft_cap);
+        (Op::Attention { scoring, .. }, [out, log_sums @ ..]) => {
+            let attention = attention::Attention::new(call, precision, *scoring);
             attention.run(typed(out), log_sums.first_mut().map(|sums| typed(sums)))
         }
+        (Op::AttentionGradient { scoring, of }, [out]) => {
+            attention_gradient::gradient(call, *scoring, *of, typed(out))
+        }
+        (Op::Recurrence { reads_first }, [results, states]) => {
+            let recurrence = recurrent::Recurrence::new(call, precision, *reads_first);
+            recurrence.run(typed(results), typed(states))
+        }
+        (Op::SolveTri, [out]) => solve::solve_tri(&call.view(Role::Weight), &x(), typed(out)),
         (op, _) => Err(Error::Internal(format!("the CPU cannot run {op:?}"))),
     }
 }

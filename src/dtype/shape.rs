@@ -40,6 +40,11 @@ impl Shape {
         self.iter().take(self.len().saturating_sub(1)).copied().chain([len]).collect()
     }
 
+    /// The innermost extents, with 1 for axes that it lacks.
+    pub(crate) fn last_axes<const COUNT: usize>(&self) -> [usize; COUNT] {
+        std::array::from_fn(|i| (self.len() + i).checked_sub(COUNT).map_or(1, |axis| self[axis]))
+    }
+
     /// The shape that both broadcast to under NumPy's rules.
     pub(crate) fn broadcast(&self, other: &Self) -> Option<Self> {
         let rank = self.len().max(other.len());

@@ -4,6 +4,7 @@
 //! Each family's file has the rules of its primitives. A rule gives the gradient of each operand in
 //! that operand's shape, and `view` carries it back to the value that the operand views.
 
+mod attention;
 mod conv;
 mod custom;
 mod elementwise;
@@ -68,6 +69,7 @@ fn apply_rule(step: &mut Backward<'_, '_>) -> Checked<()> {
         Op::Rope { pairing, .. } => rows::rope(step, pairing),
         Op::Matmul { .. } if node.has(Role::Ids) => matmul::experts(step),
         Op::Matmul { .. } => matmul::product(step),
+        Op::Attention { scoring, .. } => attention::attention(step, scoring),
         Op::Conv(ref sweeps) => conv::conv(step, **sweeps),
         _ => Err(format!("{} at {} has no gradient", node.op.name(), node.location)),
     }

@@ -1,18 +1,26 @@
 //! Scaled dot-product attention.
 
 use super::expr::Real;
-use super::ir::{Node, Op, Role, ValueType};
-use super::{Tensor, require};
-use crate::dtype::DType;
+use super::ir::{
+    Differentiated, Node, NodeId, Op, Operand, Role, Scoring, Slopes, Value, ValueType,
+};
+use super::{Checked, Graph, Tensor, require};
+use crate::dtype::{DType, Shape};
 
-/// The options of [`Tensor::attention`]. By default every query sees every key.
+/// The options of [`Tensor::attention`]. By default every query sees every key; each option that
+/// hides keys narrows that further.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Attention<'g> {
     scale: Option<f32>,
     soft_cap: Option<f32>,
     ranges: Option<Tensor<'g>>,
+    starts: Option<[Tensor<'g>; 2]>,
+    /// How many keys a query sees before its own, and after.
+    before: Option<usize>,
+    after: Option<usize>,
     mask: Option<Tensor<'g>>,
+    max_bias: f32,
     sinks: Option<Tensor<'g>>,
 }
 
@@ -32,8 +40,8 @@ impl<'g> Attention<'g> {
         Self { soft_cap: Some(cap), ..self }
     }
 
-    /// `I32` `(T, 2)`: query `t` sees the keys `ranges[t, 0]..ranges[t, 1]`, clamped to those
-    /// that exist.
+    /// `I32`, and broadcast to `(..., T, 2)`: query `t` sees the keys `ranges[t, 0]..ranges[t, 1]`,
+    /// clamped to those that exist.
     ///
     /// This expresses causal masks, sliding windows, packed sequences and padding. Only the keys
     /// in range cost time, so one program serves a cache at any fill.
@@ -41,68 +49,225 @@ impl<'g> Attention<'g> {
         Self { ranges: Some(ranges), ..self }
     }
 
-    /// Added to the scores, and broadcast to `(T, H, S)`. `-inf` hides a key.
+    /// No query sees a key after its own. The queries are the last tokens: of `T` queries and `S`
+    /// keys, query `t` has key `S - T + t`.
+    pub fn causal(self) -> Self {
+        Self { after: Some(0), ..self }
+    }
+
+    /// A query sees its own key, placed as in [`causal`](Self::causal), and at most this many
+    /// before and after it. A causal window of `w` tokens is `window(w - 1, 0)`.
+    pub fn window(self, before: usize, after: usize) -> Self {
+        let after = self.after.map_or(after, |earlier| earlier.min(after));
+        Self { before: Some(before), after: Some(after), ..self }
+    }
+
+    /// For `n` sequences that are packed end to end: where each one's queries and keys start, and
+    /// then where the last ones end. Both are `I32` `(n + 1)`, and ascend from 0.
+    ///
+    /// A query sees only its own sequence. For [`causal`](Self::causal) and
+    /// [`window`](Self::window), its own key is then the one at the same offset in the sequence.
+    pub fn sequences(self, query_starts: Tensor<'g>, key_starts: Tensor<'g>) -> Self {
+        Self { starts: Some([query_starts, key_starts]), ..self }
+    }
+
+    /// Added to the scores, and broadcast to `(..., T, H, S)`. `-inf` hides a key.
     pub fn mask(self, mask: Tensor<'g>) -> Self {
         Self { mask: Some(mask), ..self }
+    }
+
+    /// ALiBi: multiplies the [`mask`](Self::mask), which then holds negated distances, by a slope
+    /// for each head. With a power of two of heads, that of head `h` is
+    /// `2^(-max_bias × (h + 1) / H)`. Models use 8, and 0 makes every slope 1.
+    pub fn max_bias(self, max_bias: f32) -> Self {
+        Self { max_bias, ..self }
     }
 
     /// `(H)`: for each head one more score, which takes part in the softmax but has no value.
     pub fn sinks(self, sinks: Tensor<'g>) -> Self {
         Self { sinks: Some(sinks), ..self }
     }
+
+    fn scoring(&self, heads: usize, depth: usize) -> Checked<Scoring> {
+        let Self { soft_cap, max_bias, .. } = *self;
+        let scale = self.scale.unwrap_or((depth as f32).sqrt().recip());
+        require!(max_bias == 0.0 || self.mask.is_some(), "max_bias needs a mask to multiply");
+        let slopes = Slopes::new(max_bias, heads);
+        let scoring =
+            Scoring { scale: Real::new(scale), soft_cap: soft_cap.map(Real::new), slopes };
+        scoring.check(heads).map(|()| scoring)
+    }
+
+    /// The keys that the ranges, the sequences and the window all allow.
+    fn visible(
+        &self,
+        graph: &'g Graph,
+        tokens: usize,
+        cells: usize,
+    ) -> Checked<Option<Tensor<'g>>> {
+        if let Some(ranges) = self.ranges {
+            let ranges = graph.operand(ranges)?.integers("the ranges")?;
+            require!(ranges.shape().row_len() == 2, "the ranges are {}", ranges.shape());
+        }
+        if self.starts.is_none() && self.after.is_none() {
+            return Ok(self.ranges);
+        }
+        let reach = tokens.saturating_add(cells);
+        require!(reach < 1 << 29, "{tokens} queries and {cells} keys are too many for I32 ranges");
+        let (token, is_end) = (graph.arange(tokens).unsqueeze(-1), graph.arange(2));
+        let (own_key, sequence) = match self.starts {
+            None => (token + (cells as i32 - tokens as i32), None),
+            Some([query_starts, key_starts]) => {
+                let count = |starts| graph.operand(starts)?.integers("starts")?.extents("starts");
+                let ([a], [b]) = (count(query_starts)?, count(key_starts)?);
+                require!(a == b && a > 1, "there are {a} starts of queries and {b} of keys");
+                let number = query_starts.slice(0, 1..).le(token).sum(-1);
+                let keys = key_starts.get_rows(number + is_end);
+                (token - query_starts.get_rows(number) + keys.slice(1, ..1), Some(keys))
+            }
+        };
+        let window = self.after.map(|after| {
+            let [before, after] =
+                [self.before.unwrap_or(reach), after].map(|n| n.min(reach) as i32);
+            own_key + is_end.select(after + 1, -before)
+        });
+        let limits = [self.ranges, sequence, window].into_iter().flatten();
+        Ok(limits.reduce(|a, b| is_end.select(a.minimum(b), a.maximum(b))))
+    }
+}
+
+impl Scoring {
+    pub fn check(self, heads: usize) -> Checked<()> {
+        require!(self.scale.get().is_finite(), "the scale is {}", self.scale.get());
+        if let Some(cap) = self.soft_cap.map(Real::get) {
+            require!(cap.is_finite() && cap > 0.0, "the soft cap is {cap}");
+        }
+        let max_bias = self.slopes.map_or(0.0, |slopes| slopes.max_bias.get());
+        // Beyond this the least slope would be 0, and turn a mask's -inf into NaN.
+        require!((0.0..=100.0).contains(&max_bias), "max_bias is {max_bias}, outside 0 to 100");
+        require!(
+            self.slopes == Slopes::new(max_bias, heads),
+            "the slopes are not of {heads} heads"
+        );
+        Ok(())
+    }
+}
+
+impl Slopes {
+    /// There are none where all would be 1.
+    pub fn new(max_bias: f32, heads: usize) -> Option<Self> {
+        (max_bias != 0.0).then_some(Self { max_bias: Real::new(max_bias), heads, first_head: 0 })
+    }
+
+    /// The heads whose slopes halve at an even pace. Those of the others fall between them.
+    pub fn steep_heads(self) -> usize {
+        1 << self.heads.ilog2()
+    }
+
+    pub fn of(self, head: usize) -> f32 {
+        let (head, steep) = (self.first_head + head, self.steep_heads());
+        let steps = head.checked_sub(steep).map_or(head as f32 + 1.0, |late| late as f32 + 0.5);
+        (-self.max_bias.get() * steps / steep as f32).exp2()
+    }
+}
+
+impl Differentiated {
+    pub const ALL: [Self; 3] = [Self::Query, Self::Keys, Self::Values];
+
+    pub fn role(self) -> Role {
+        match self {
+            Self::Query => Role::Query,
+            Self::Keys => Role::Keys,
+            Self::Values => Role::Values,
+        }
+    }
+}
+
+impl Graph {
+    /// Output 1 of an attention node, which is given one if it has none yet.
+    pub(crate) fn log_sums_of(&self, id: NodeId) -> Tensor<'_> {
+        self.build("attention", |_| {
+            let node = &mut self.builder.borrow_mut().ir.nodes[id];
+            if let Op::Attention { log_sums: wanted @ false, .. } = &mut node.op {
+                *wanted = true;
+                let shape = &node.output().shape;
+                let shape = Shape::from(&shape[..shape.len() - 1]);
+                node.outputs.push(ValueType { dtype: DType::F32, shape });
+            }
+            Ok(Operand::whole(Value { node: id, output: 1 }, &node.outputs[1]))
+        })
+    }
+
+    pub(crate) fn attention_gradient<'g>(
+        &'g self,
+        scoring: Scoring,
+        of: Differentiated,
+        operands: &[(Role, Tensor<'g>)],
+    ) -> Tensor<'g> {
+        self.build("attention_gradient", |at| {
+            let inputs = operands.iter().map(|&(role, tensor)| Ok((role, tensor.operand()?)));
+            let (inputs, op) =
+                (inputs.collect::<Checked<_>>()?, Op::AttentionGradient { scoring, of });
+            let output = ValueType { dtype: DType::F32, shape: Shape::default() };
+            let mut node = Node::new(op, inputs, output, at);
+            node.outputs[0].shape = node[of.role()].shape().clone();
+            self.push(node)
+        })
+    }
 }
 
 impl<'g> Tensor<'g> {
-    /// Attention of queries `(T, H, D)` over `keys (S, G, D)` and `values (S, G, Dv)`, giving
-    /// `(T, H, Dv)`. Each of the `G` key heads serves `H / G` consecutive query heads.
+    /// Attention of queries `(..., T, H, D)` over `keys (..., S, G, D)` and
+    /// `values (..., S, G, Dv)`, giving `(..., T, H, Dv)`. The leading axes broadcast, and each of
+    /// the `G` key heads serves `H / G` consecutive query heads.
     ///
     /// Keys and values may be quantized. A query that sees no key gives zeros, and what is stored
     /// for a key that no query sees has no effect, even if it is NaN.
     #[track_caller]
     pub fn attention(self, keys: Self, values: Self, options: Attention<'g>) -> Self {
         let graph = self.graph;
-        graph.build("attention", |at| {
+        graph.composite("attention", || {
             let query = self.operand()?.floats("the queries")?;
             let keys = graph.operand(keys)?.floats_or_blocks("the keys")?;
             let values = graph.operand(values)?.floats_or_blocks("the values")?;
-            let [tokens, heads, depth] = query.extents("the queries")?;
-            let [cells, groups, key_depth] = keys.extents("the keys")?;
-            let [value_cells, value_groups, value_depth] = values.extents("the values")?;
-            require!(
-                key_depth == depth
-                    && (value_cells, value_groups) == (cells, groups)
-                    && heads.is_multiple_of(groups),
-                "queries {}, keys {} and values {} do not fit (T, H, D), (S, G, D) and (S, G, Dv) \
-                 with G dividing H",
-                query.shape(),
-                keys.shape(),
-                values.shape()
-            );
-            let scale = options.scale.unwrap_or((depth as f32).sqrt().recip());
-            require!(scale.is_finite(), "the scale is {scale}");
-            if let Some(cap) = options.soft_cap {
-                require!(cap.is_finite() && cap > 0.0, "the soft cap is {cap}");
-            }
+            let shapes = [query.shape(), keys.shape(), values.shape()];
+            let [[tokens, heads, depth], [cells, groups, _], [.., value_depth]] =
+                shapes.map(Shape::last_axes);
+            let batch = shapes.iter().try_fold(Shape::default(), |batch, shape| {
+                batch.broadcast(&shape[..shape.len().checked_sub(3)?].into())
+            });
+            let fits = keys.shape().row_len() == depth
+                && values.shape().last_axes() == [cells, groups, value_depth]
+                && heads.is_multiple_of(groups);
+            let Some(batch) = batch.filter(|_| fits) else {
+                let [query, keys, values] = shapes;
+                return Err(format!(
+                    "queries {query}, keys {keys} and values {values} do not fit (..., T, H, D), \
+                     (..., S, G, D) and (..., S, G, Dv) with G dividing H"
+                ));
+            };
+            let batched = |axes: &[usize]| batch.iter().chain(axes).copied().collect::<Shape>();
 
-            let mut inputs = vec![(Role::Query, query), (Role::Keys, keys), (Role::Values, values)];
-            if let Some(ranges) = options.ranges {
-                let ranges = graph.operand(ranges)?.integers("the ranges")?;
-                require!(ranges.shape().row_len() == 2, "the ranges are {}", ranges.shape());
-                inputs.push((Role::Ranges, ranges.broadcast(&[tokens, 2].into())?));
+            let mut inputs = vec![
+                (Role::Query, query.broadcast(&batched(&[tokens, heads, depth]))?),
+                (Role::Keys, keys.broadcast(&batched(&[cells, groups, depth]))?),
+                (Role::Values, values.broadcast(&batched(&[cells, groups, value_depth]))?),
+            ];
+            if let Some(ranges) = options.visible(graph, tokens, cells)? {
+                inputs.push((Role::Ranges, ranges.operand()?.broadcast(&batched(&[tokens, 2]))?));
             }
             if let Some(mask) = options.mask {
                 let mask = graph.operand(mask)?.floats("the mask")?;
-                inputs.push((Role::Mask, mask.broadcast(&[tokens, heads, cells].into())?));
+                inputs.push((Role::Mask, mask.broadcast(&batched(&[tokens, heads, cells]))?));
             }
             if let Some(sinks) = options.sinks {
                 let sinks = graph.operand(sinks)?.floats("the sinks")?;
                 inputs.push((Role::Sinks, sinks.broadcast(&[heads].into())?));
             }
-            let soft_cap = options.soft_cap.map(Real::new);
-            let op = Op::Attention { scale: Real::new(scale), soft_cap, log_sums: false };
-            let output =
-                ValueType { dtype: DType::F32, shape: [tokens, heads, value_depth].into() };
-            graph.push(Node::new(op, inputs, output, at))
+            let op = Op::Attention { scoring: options.scoring(heads, depth)?, log_sums: false };
+            let shape = batched(&[tokens, heads, value_depth]);
+            let output = ValueType { dtype: DType::F32, shape };
+            Ok(graph.build("attention", |at| graph.push(Node::new(op, inputs, output, at))))
         })
     }
 }

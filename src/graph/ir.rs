@@ -70,6 +70,15 @@ pub(crate) enum Role {
     Ranges,
     Mask,
     Sinks,
+    /// The gradient of attention's output.
+    Upstream,
+    /// For each row of attention's output: its log sum, and its dot product with `Upstream`.
+    Statistics,
+    Decay,
+    FeedbackQuery,
+    FeedbackKey,
+    /// The state before the first token.
+    Start,
     Cosines,
     Sines,
     /// Positions in `X`, in the order of `Ids`.
@@ -172,6 +181,31 @@ pub(crate) struct Sweep {
     pub padding: usize,
 }
 
+/// Attention's score is `scale × q·k`, soft-capped, plus the mask times its head's slope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Scoring {
+    pub scale: Real,
+    pub soft_cap: Option<Real>,
+    pub slopes: Option<Slopes>,
+}
+
+/// ALiBi's slopes for `heads` heads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Slopes {
+    pub max_bias: Real,
+    pub heads: usize,
+    /// Which of them is the node's head 0. Only splitting a node moves it.
+    pub first_head: usize,
+}
+
+/// The operand of attention whose gradient is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Differentiated {
+    Query,
+    Keys,
+    Values,
+}
+
 /// A primitive. Rows are along the last axis; `...` is any number of axes.
 ///
 /// Fields and roles marked "fused" are set by fusion rules only, as is an expression on any op
@@ -242,16 +276,34 @@ pub(crate) enum Op {
         norm: Option<Real>,
         rope: Option<HeadRope>,
     },
-    /// `Query (T, H, D)`, `Keys (S, G, D)` and `Values (S, G, Dv)` give `(T, H, Dv)`; head `h` reads
-    /// group `h / (H / G)`. A score is `scale × q·k`, soft-capped, plus `Mask (T, H, S)`. Query `t`
-    /// sees the keys `Ranges[t, 0]..Ranges[t, 1]` whose mask is not `-inf`, and never touches
-    /// others; with none it gives zeros. `Sinks (H)` are scores that have no value. With
-    /// `log_sums`, output 1 is `(T, H)`: the logarithm of each softmax's denominator.
+    /// `Query (..., T, H, D)`, `Keys (..., S, G, D)` and `Values (..., S, G, Dv)` give
+    /// `(..., T, H, Dv)`; head `h` reads group `h / (H / G)`. Query `t` sees the keys
+    /// `Ranges[..., t, 0]..Ranges[..., t, 1]` whose `Mask (..., T, H, S)` is not `-inf`, and never
+    /// touches others; with none it gives zeros. `Sinks (H)` are scores that have no value. With
+    /// `log_sums`, output 1 is `(..., T, H)`: the logarithm of each softmax's denominator, and the
+    /// lowest finite number where that is 0.
     Attention {
-        scale: Real,
-        soft_cap: Option<Real>,
+        scoring: Scoring,
         log_sums: bool,
     },
+    /// The gradient of one operand of `Attention`, in that operand's shape. It has the same operands
+    /// but for `Sinks`, and also `Upstream (..., T, H, Dv)` and `Statistics (..., T, H, 2)`.
+    AttentionGradient {
+        scoring: Scoring,
+        of: Differentiated,
+    },
+    /// For each token, `S = S diag(Decay) + (S FeedbackQuery) FeedbackKeyᵀ + Values Keysᵀ`, and
+    /// output 0 is `S Query`: with `reads_first`, of the `S` before that. `Values` and output 0 are
+    /// `(B, T, heads..., Dv)`, and the others `(B, T, heads..., Dk)`. The feedback is optional, and
+    /// its key is `Keys` by default. `S` begins as `Start (N, heads..., Dv, Dk)`, and entry `j` of
+    /// output 1 `(K, N, heads..., Dv, Dk)` is `S` before the last `j` tokens. `N` is `B`; or `B` is
+    /// 1, and `Ids (T)` name each token's `S`. An id out of range gives zeros.
+    Recurrence {
+        reads_first: bool,
+    },
+    /// The lower triangle of `Weight (..., n, n)`, times the result, is `X (..., n, k)`. `n` is at
+    /// most `MAX_EQUATIONS`.
+    SolveTri,
 }
 
 impl Op {
@@ -286,6 +338,9 @@ impl Op {
             Self::Rope { .. } => "rope",
             Self::Matmul { .. } => "matmul",
             Self::Attention { .. } => "attention",
+            Self::AttentionGradient { .. } => "attention_gradient",
+            Self::Recurrence { .. } => "recurrence",
+            Self::SolveTri => "solve_tri",
         }
     }
 }

@@ -14,9 +14,6 @@ use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 use crate::graph::{Graph, Tensor};
 
-/// A recurrence is unrolled into a few nodes for each token, so its steps are kept short.
-const MAX_RECURRENT_BATCH: usize = 32;
-
 const LEAST_CACHE: CacheShape = CacheShape { context: 1, sequences: 1, dtype: DType::F16 };
 
 /// A language model in a GGUF file. It holds no device memory, and clones share the file.
@@ -132,7 +129,6 @@ impl Model {
         let batch = match batch.min(cache.cells()) {
             // An encoder's tokens see those after them, so a text cannot be cut into steps.
             _ if self.is_encoder() => cache.context,
-            batch if self.is_recurrent() => batch.min(MAX_RECURRENT_BATCH),
             batch => batch,
         };
         Buckets { batch, fine, has_experts: self.findings.has_experts }

@@ -131,7 +131,7 @@ impl Placement {
         let per_token = 4 * (findings.widest + model.sizes.width);
         let values = buckets.batch * per_token
             + 2 * cache.sequences * model.vocabulary()
-            + 6 * findings.largest_recurrent_state;
+            + 2 * cache.sequences.min(buckets.batch) * findings.largest_recurrent_state;
         let memory = Memory {
             weights: weights.map(|info| device.footprint(info)).sum(),
             cache: findings.state.iter().map(|info| device.footprint(info)).sum(),

@@ -13,8 +13,10 @@ mod index;
 mod kernel;
 mod matmul;
 mod operand;
+mod recurrent;
 mod repeat;
 mod rows;
+mod solve;
 mod sort;
 mod split;
 mod top_k;
@@ -204,6 +206,9 @@ impl Lowerer<'_> {
             Op::TopK { k, routing } => self.top_k(node, k, routing),
             Op::Matmul { .. } => self.matmul(node),
             Op::Attention { .. } => self.attention(node),
+            Op::AttentionGradient { of, .. } => self.attention_gradient(node, of),
+            Op::Recurrence { reads_first } => self.recurrence(node, reads_first),
+            Op::SolveTri => self.solve_tri(node),
             _ => unreachable!("{} needs no kernel", node.op.name()),
         }?;
         self.keep(recording);

@@ -10,7 +10,8 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::{Expr, Step, StepId};
 use crate::graph::func::Func;
-use crate::graph::ir::{Node, Op, Operand, Role, ValueType};
+use crate::graph::ir::{Differentiated, Node, Op, Operand, Role, ValueType};
+use crate::graph::layout::Layout;
 
 /// Each piece is a dispatch, and may be a pipeline. Planning many more would look like a hang.
 const MAX_PIECES: u64 = 1 << 16;
@@ -32,13 +33,12 @@ enum Join {
     Sum,
     /// Each is attention over a part of the keys.
     Softmax,
+    /// The second goes on from the state that the first leaves.
+    Chain,
 }
 
 fn cuts(node: &Node) -> Vec<Cut> {
-    use Role::{
-        Destination, Ids, Keys, Mask, Query, Ranges, Rows, SecondDestination, Sinks, Values,
-        Weight, X,
-    };
+    use Role::{Destination, Ids, Rows, Weight, X};
     let apart =
         |axes: &[(Role, usize)]| Cut { axes: axes.to_vec(), positions: None, join: Join::Apart };
     let indexed = |axes: &[(Role, usize)], positions, join| Cut {
@@ -99,12 +99,11 @@ fn cuts(node: &Node) -> Vec<Cut> {
                 );
             }
         }
-        Op::Attention { .. } => {
-            let per_query =
-                |axis| [Query, Mask, Destination, SecondDestination].map(|role| (role, axis));
-            cuts.push(apart(&[&per_query(0)[..], &[(Ranges, 0)]].concat()));
-            cuts.push(apart(&[&[(Keys, 1), (Values, 1), (Sinks, 0)], &per_query(1)[..]].concat()));
-            cuts.push(indexed(&[(Keys, 0), (Values, 0), (Mask, 2)], Ranges, Join::Softmax));
+        Op::Attention { .. } | Op::AttentionGradient { .. } => cuts.extend(attention_cuts(node)),
+        Op::Recurrence { .. } => cuts.extend(recurrence_cuts(node)),
+        Op::SolveTri => {
+            cuts.extend((0..rank - 2).map(|axis| all_but(None, axis)));
+            cuts.push(all_but(Some(Weight), rank - 1));
         }
         _ => cuts.extend((0..rank - 1).map(|axis| all_but(None, axis))),
     }
@@ -115,6 +114,62 @@ fn cuts(node: &Node) -> Vec<Cut> {
         node[role].dtype.is_quantized() && axis + 1 == node[role].shape().len()
     };
     cuts.retain(|cut| cut.extent(node) > 1 && !cut.axes.iter().any(breaks_blocks));
+    cuts
+}
+
+fn attention_cuts(node: &Node) -> Vec<Cut> {
+    use Role::{
+        Destination, Keys, Mask, Query, Ranges, SecondDestination, Sinks, Statistics, Upstream,
+        Values,
+    };
+    let mut of_queries = vec![Query, Mask, Upstream, Statistics, SecondDestination];
+    let mut of_keys = vec![Keys, Values];
+    let (over_queries, over_keys, like_result) = match node.op {
+        Op::Attention { .. } => (Join::Apart, Join::Softmax, &mut of_queries),
+        Op::AttentionGradient { of: Differentiated::Query, .. } => {
+            (Join::Apart, Join::Sum, &mut of_queries)
+        }
+        _ => (Join::Sum, Join::Apart, &mut of_keys),
+    };
+    like_result.push(Destination);
+    let along = |roles: &[&[Role]], axis, also: Option<_>, join| {
+        let axes = roles.concat().into_iter().map(|role| (role, axis)).chain(also).collect();
+        Cut { axes, positions: None, join }
+    };
+    let tokens = node[Query].shape().len() - 3;
+    let batches =
+        (0..tokens).map(|axis| along(&[&of_queries, &of_keys, &[Ranges]], axis, None, Join::Apart));
+    let cells = along(&[&of_keys], tokens, Some((Mask, tokens + 2)), over_keys);
+    let others = [
+        along(&[&of_queries, &[Ranges]], tokens, None, over_queries),
+        along(&[&of_keys, &of_queries], tokens + 1, Some((Sinks, 0)), Join::Apart),
+        Cut { positions: Some(Ranges), ..cells },
+    ];
+    batches.chain(others).collect()
+}
+
+fn recurrence_cuts(node: &Node) -> Vec<Cut> {
+    use Role::{
+        Decay, Destination, FeedbackKey, FeedbackQuery, Ids, Keys, Query, SecondDestination, Start,
+        Values,
+    };
+    let cut = |axes: &[&[_]], join| Cut { axes: axes.concat(), positions: None, join };
+    let of_tokens = |axis| {
+        [Values, Destination, Query, Keys, Decay, FeedbackQuery, FeedbackKey].map(|it| (it, axis))
+    };
+    let of_states = |axis| [(Start, axis), (SecondDestination, axis + 1)];
+    let last = node[Values].shape().len() - 1;
+    let heads = (2..last).map(|axis| cut(&[&of_tokens(axis), &of_states(axis - 1)], Join::Apart));
+    let mut cuts: Vec<_> = heads.collect();
+    cuts.push(cut(&[&of_tokens(last)[..2], &of_states(last - 1)], Join::Apart));
+    cuts.push(match node.has(Ids) {
+        true => Cut { positions: Some(Ids), ..cut(&[&of_states(0)], Join::Sum) },
+        false => cut(&[&of_tokens(0), &of_states(0)], Join::Apart),
+    });
+    // A snapshot could fall in either half.
+    if node[SecondDestination].shape()[0] == 1 {
+        cuts.push(cut(&[&of_tokens(1), &[(Ids, 0)]], Join::Chain));
+    }
     cuts
 }
 
@@ -132,6 +187,14 @@ impl Cut {
             let ratio = whole.shape()[axis] / self.extent(node);
             let layout = whole.layout.slice(axis, range.start * ratio..range.end * ratio, 1);
             piece.set_input(role, whole.with_layout(layout));
+        }
+        if let Op::Attention { scoring, .. } | Op::AttentionGradient { scoring, .. } = &mut piece.op
+            && let Some(slopes) = &mut scoring.slopes
+            && let head_axis = node[Role::Query].shape().len() - 2
+            && self.axes.contains(&(Role::Query, head_axis))
+        {
+            let ratio = node[Role::Query].shape()[head_axis] / self.extent(node);
+            slopes.first_head += range.start * ratio;
         }
         let like_output = if node.has(Role::Rows) { Role::Arg(0) } else { Role::Destination };
         piece.outputs[0].shape = piece[like_output].shape().clone();
@@ -223,6 +286,13 @@ impl Lowerer<'_> {
                 self.compute(sum, &[&a, &b], &node[Role::Destination], node)
             }
             Join::Softmax => self.join_attention(node, halves),
+            Join::Chain => {
+                let shape = node[Role::Start].shape();
+                let state = self.scratch(DType::F32, [&[1], &shape[..]].concat());
+                halves[1].set_input(Role::Start, state.with_layout(Layout::contiguous(shape)));
+                halves[0].set_input(Role::SecondDestination, state);
+                halves.iter().try_for_each(|half| self.node(half))
+            }
         }
     }
 

@@ -19,6 +19,7 @@ mod norm;
 mod parts;
 mod pool;
 mod random;
+mod recurrent;
 mod resample;
 mod rope;
 mod sampling;

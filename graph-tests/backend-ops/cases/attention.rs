@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use vkgraph::DType::{self, BF16, F16, F32, Q4_0, Q8_0};
+use vkgraph::DType::{self, BF16, F16, F32, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 use vkgraph::{Attention, Tensor};
 
 use super::{CACHE_TYPES, INF, NAN};
 use crate::case::{Case, Suite};
 use crate::data::Fill;
+use crate::golden::golden;
 use crate::scene::Scene;
 
 /// Which keys each query sees.
@@ -26,10 +27,13 @@ pub enum Sight {
     Masked,
     /// A finite mask that differs between heads, and causal ranges.
     Biased,
+    /// A window, and a mask for each batch that hides every fifth key. Those hold NaN.
+    Sieved,
 }
 
 #[derive(Clone, Copy)]
 pub struct Problem {
+    pub batches: usize,
     pub queries: usize,
     pub cells: usize,
     pub groups: usize,
@@ -40,9 +44,11 @@ pub struct Problem {
     pub sight: Sight,
     pub sinks: bool,
     pub soft_cap: bool,
+    pub alibi: bool,
 }
 
 pub const BASE: Problem = Problem {
+    batches: 1,
     queries: 1,
     cells: 256,
     groups: 2,
@@ -52,6 +58,7 @@ pub const BASE: Problem = Problem {
     sight: Sight::All,
     sinks: false,
     soft_cap: false,
+    alibi: false,
 };
 
 impl Problem {
@@ -61,34 +68,55 @@ impl Problem {
         } else {
             "flash_attn_ext"
         };
-        let case = suite.case(op, self, move |s| s.output(self.build(s)));
+        let case = suite.case(op, self, move |s| {
+            let ([query, keys, values], options) = self.operands(s);
+            s.output(query.attention(keys, values, options));
+        });
         case.factors(self.types[0]).factors(self.types[1])
     }
 
-    fn build(self, s: &Scene) -> Tensor<'_> {
-        let Self { queries, cells, groups, sight, .. } = self;
+    /// The gradients of the queries, and of the keys and values unless they are quantized.
+    pub fn gradient_case(self, suite: &mut Suite) -> &mut Case {
+        let case = suite.case("flash_attn_ext", format!("gradients {self}"), move |s| {
+            let (operands @ [query, keys, values], options) = self.operands(s);
+            let result = query.attention(keys, values, options);
+            let weighted = result * s.floats(result.shape());
+            let loss = weighted.reshape([result.shape().elements()]).sum(0);
+            let variables: Vec<_> = operands.into_iter().filter(|x| x.dtype().is_float()).collect();
+            s.graph.gradients(loss, &variables).into_iter().for_each(|it| s.output(it));
+        });
+        case.factors(self.types[0]).factors(self.types[1]).stages(2)
+    }
+
+    /// The queries, keys and values, and the options.
+    fn operands(self, s: &Scene) -> ([Tensor<'_>; 3], Attention<'_>) {
+        let Self { batches, queries, cells, groups, sight, .. } = self;
         let heads = groups * self.group_size;
+        let batched = |axes: &[usize]| [&[batches][..usize::from(batches > 1)], axes].concat();
         let [keys, values] = [0, 1].map(|i| {
             let cell_len = groups * self.depths[i];
-            let dead = match sight {
-                Sight::Causal(live) => live * cell_len..cells * cell_len,
-                Sight::Masked => 0..cells / 2 * cell_len,
-                _ => 0..0,
+            let is_dead = move |cell: usize| match sight {
+                Sight::Causal(live) => cell >= live,
+                Sight::Masked => cell < cells / 2,
+                Sight::Sieved => cell.is_multiple_of(5),
+                _ => false,
             };
-            let fill = match dead.is_empty() {
-                true => Fill::Typical,
-                false => Fill::each(move |at, rng| match dead.contains(&at) {
+            let fill = match (0..cells).any(is_dead) {
+                true => Fill::each(move |at, rng| match is_dead(at / cell_len % cells) {
                     true => [NAN, INF, -INF][at / cell_len % 3],
                     false => rng.bell(),
                 }),
+                false => Fill::Typical,
             };
-            s.weight_of(self.types[i], [cells, groups, self.depths[i]], fill)
+            s.weight_of(self.types[i], batched(&[cells, groups, self.depths[i]]), fill)
         });
 
         let mut options = Attention::new();
         if !matches!(sight, Sight::All | Sight::Masked) {
-            let bound = move |at: usize, _: &mut _| self.range(at / 2)[at % 2];
-            options = options.ranges(s.ints([queries, 2], Fill::each(bound)));
+            let bound = move |at: usize, _: &mut _| {
+                self.range((at / 2 + at / 2 / queries) % queries)[at % 2]
+            };
+            options = options.ranges(s.ints(batched(&[queries, 2]), Fill::each(bound)));
         }
         if let Sight::Masked = sight {
             let hidden = move |at| at % cells < cells / 2 || at / cells == 1 || at % 7 == 0;
@@ -98,13 +126,20 @@ impl Problem {
         if let Sight::Biased = sight {
             options = options.mask(s.input(F32, [queries, heads, cells], Fill::bell(0.5)));
         }
+        if let Sight::Sieved = sight {
+            let fill = Fill::bell(0.5).with(-INF, move |at| (at % cells).is_multiple_of(5));
+            options = options.mask(s.input(F32, batched(&[1, 1, cells]), fill));
+        }
+        if self.alibi {
+            options = options.max_bias(3.0);
+        }
         if self.sinks {
             options = options.sinks(s.weight_of(F32, [heads], Fill::uniform(-2.0..6.0)));
         }
         if self.soft_cap {
             options = options.soft_cap(1.5).scale(0.8 / (self.depths[0] as f32).sqrt());
         }
-        s.floats([queries, heads, self.depths[0]]).attention(keys, values, options)
+        ([s.floats(batched(&[queries, heads, self.depths[0]])), keys, values], options)
     }
 
     fn range(self, query: usize) -> [f64; 2] {
@@ -113,6 +148,7 @@ impl Problem {
         match self.sight {
             Sight::Causal(live) => [0.0, causal_end(live)],
             Sight::Window(len) => [causal_end(self.cells) - len as f64, causal_end(self.cells)],
+            Sight::Sieved => [causal_end(self.cells) - 41.0, causal_end(self.cells)],
             Sight::Packed => {
                 let sequence = 3 * query / self.queries;
                 [sequence, sequence + 1].map(|bound| (bound * self.cells / 3) as f64)
@@ -138,6 +174,10 @@ impl fmt::Display for Problem {
         let Self { queries, cells, groups, group_size, depths, types, sight, .. } = self;
         write!(f, "{}/{} d={}/{} ", types[0], types[1], depths[0], depths[1])?;
         write!(f, "heads={groups}x{group_size} queries={queries} cells={cells} {sight:?}")?;
+        if self.batches > 1 {
+            write!(f, " batches={}", self.batches)?;
+        }
+        f.write_str(if self.alibi { " alibi" } else { "" })?;
         f.write_str(if self.sinks { " sinks" } else { "" })?;
         f.write_str(if self.soft_cap { " capped" } else { "" })
     }
@@ -207,7 +247,144 @@ pub fn add(suite: &mut Suite) {
     Problem { queries: 512, cells: 640, groups: 2, sight: Sight::Causal(600), ..model }
         .case(suite)
         .full();
+    many_queries(suite);
+    types_and_depths(suite);
     views(suite);
+    gradients(suite);
+    split(suite);
+    against_pytorch(suite);
+}
+
+/// The tiled kernels with masks, batches and slopes. `F32` takes the one in registers.
+fn many_queries(suite: &mut Suite) {
+    let sights = [Sight::Sieved, Sight::Masked, Sight::Biased, Sight::Stray, Sight::Packed];
+    for (i, sight) in sights.into_iter().enumerate() {
+        for (j, dtype) in [F16, F32, BF16].into_iter().enumerate() {
+            for (k, (batches, queries, cells)) in
+                [(3, 27, 101), (1, 70, 128), (2, 3, 90)].into_iter().enumerate()
+            {
+                let (alibi, types, depths) = (i < 3, [dtype; 2], [32, 48]);
+                let sizes = Problem { batches, queries, cells, group_size: 3, depths, ..BASE };
+                let problem =
+                    Problem { types, sight, alibi, sinks: i == 2, soft_cap: k == 1, ..sizes };
+                problem.case(suite).quick_if(j < 2 && i == k && i + j < 3);
+            }
+        }
+    }
+    let floats = Problem { queries: 130, cells: 150, group_size: 1, types: [F32; 2], ..BASE };
+    for depths in [[1, 1], [20, 9], [64, 64], [80, 80], [128, 128]] {
+        Problem { depths, ..floats }.case(suite).quick_if(depths[0] == 20);
+    }
+    // Every product of a query and a key, and every value, is beyond f16.
+    for (queries, dtype) in [(1, BF16), (70, BF16), (70, F32)] {
+        let name = format!("{dtype} beyond f16 queries={queries}");
+        let case = suite.case("flash_attn_ext", name, move |s| {
+            let [query, keys, values] =
+                [queries, 50, 50].map(|len| s.input(dtype, [len, 2, 32], Fill::bell(1e6)));
+            s.output(query.attention(keys, values, Attention::new().scale(1e-13)));
+        });
+        case.sums().quick_if(dtype == BF16);
+    }
+}
+
+fn types_and_depths(suite: &mut Suite) {
+    let types = [Q4_1, Q5_0, Q5_1, IQ4_NL, Q8_0, Q4_0, F16];
+    for (i, queries) in [2, 66].into_iter().enumerate() {
+        let small =
+            Problem { queries, cells: 100, sight: Sight::Causal(90), group_size: 2, ..BASE };
+        for (j, keys) in types.into_iter().enumerate() {
+            for (k, values) in types.into_iter().enumerate() {
+                let is_quick = (i, j, k) == (0, 0, 1) || (i, j, k) == (1, 3, 2);
+                Problem { types: [keys, values], ..small }.case(suite).quick_if(is_quick);
+            }
+        }
+        for depths in [[576, 512], [512, 512], [320, 256], [72, 72], [40, 40], [64, 576]] {
+            for dtype in [F16, F32, Q8_0] {
+                if depths[0] % dtype.block_len() == 0 {
+                    let problem = Problem { depths, types: [dtype; 2], groups: 1, ..small };
+                    problem.case(suite).quick_if(i == 0 && depths[0] == 576 && dtype == F16);
+                }
+            }
+        }
+    }
+}
+
+fn gradients(suite: &mut Suite) {
+    let small = Problem { queries: 37, cells: 75, group_size: 3, types: [F32; 2], ..BASE };
+    let sights = [Sight::Sieved, Sight::Stray, Sight::Causal(70), Sight::Packed, Sight::Masked];
+    for (i, sight) in sights.into_iter().enumerate() {
+        for (j, depths) in [[32, 16], [13, 22], [64, 64], [128, 128]].into_iter().enumerate() {
+            let (batches, alibi, sinks, soft_cap) = (2 - j % 2, i == 0, j == 1, j == 0);
+            let problem = Problem { batches, depths, sight, alibi, sinks, soft_cap, ..small };
+            problem.gradient_case(suite).quick_if(i == j && i < 2);
+        }
+    }
+    for types in [[F16; 2], [BF16; 2], [Q8_0, Q4_0], [F16, IQ4_NL]] {
+        let problem = Problem { queries: 70, types, sight: Sight::Window(30), ..small };
+        problem.gradient_case(suite).full();
+    }
+    Problem { queries: 1, cells: 1, ..small }.gradient_case(suite).terms(1.0).full();
+    Problem { queries: 300, cells: 300, sight: Sight::Window(90), ..small }
+        .gradient_case(suite)
+        .full();
+    Problem { queries: 9, depths: [576, 512], groups: 1, ..small }.gradient_case(suite).full();
+}
+
+/// Problems that must be cut along each of their axes.
+fn split(suite: &mut Suite) {
+    let biased =
+        Problem { sight: Sight::Biased, alibi: true, sinks: true, types: [F32; 2], ..BASE };
+    let long = Problem { batches: 2, queries: 3, cells: 12, depths: [16; 2], ..biased };
+    let wide = Problem { groups: 6, group_size: 2, cells: 3, depths: [32; 2], ..biased };
+    for problem in [long, wide] {
+        problem.case(suite).limits("max_binding_bytes=1024").quick_if(problem.batches == 1);
+        problem.gradient_case(suite).limits("max_binding_bytes=1024").full();
+    }
+}
+
+fn against_pytorch(suite: &mut Suite) {
+    const OP: &str = "flash_attn_ext";
+    fn attend<'g>([q, k, v]: [Tensor<'g>; 3], options: Attention<'g>) -> Vec<Tensor<'g>> {
+        vec![q.attention(k, v, options)]
+    }
+
+    let mut golden = golden!(suite, "attention");
+    golden.case(OP, "grouped batches", |qkv| attend(qkv, Attention::new())).sums();
+    golden.case(OP, "causal", |qkv| attend(qkv, Attention::new().causal())).sums();
+    golden.case(OP, "causal window", |qkv| attend(qkv, Attention::new().window(2, 0))).sums();
+    golden
+        .case(OP, "shared keys and padding", |[q, k, v, ranges]| {
+            attend([q, k, v], Attention::new().ranges(ranges))
+        })
+        .sums();
+    golden
+        .case(OP, "learned bias", |[q, k, v, bias]| attend([q, k, v], Attention::new().mask(bias)))
+        .sums();
+    golden
+        .case(OP, "alibi", |[q, k, v, mask]| {
+            attend([q, k, v], Attention::new().mask(mask).max_bias(8.0))
+        })
+        .sums();
+    golden
+        .case(OP, "cap, slopes and sinks", |[q, k, v, bias, sinks]| {
+            let options = Attention::new().causal().scale(0.7).soft_cap(1.5).sinks(sinks);
+            attend([q, k, v], options.mask(bias).max_bias(4.0))
+        })
+        .sums();
+    for name in ["plain", "causal"] {
+        golden
+            .case("flash_attn_varlen", name, move |[q, k, v, query_starts, key_starts]| {
+                let options = Attention::new().sequences(query_starts, key_starts);
+                attend([q, k, v], if name == "causal" { options.causal() } else { options })
+            })
+            .sums();
+    }
+    golden
+        .case("flash_attn_packed_qkv", "window of 5", |[packed, bounds]| {
+            let [q, k, v] = [0, 1, 2].map(|i| packed.slice(1, i..=i).reshape([10, 2, 4]));
+            vec![q.attention(k, v, Attention::new().ranges(bounds).window(2, 2)).reshape([10, 8])]
+        })
+        .sums();
 }
 
 fn views(suite: &mut Suite) {

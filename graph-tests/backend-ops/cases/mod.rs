@@ -18,6 +18,7 @@ mod moe;
 mod noise;
 mod perf;
 mod random;
+mod recurrent;
 mod rows;
 mod selection;
 mod sort;
@@ -51,6 +52,7 @@ pub fn all() -> Vec<Case> {
         moe::add,
         formats::add,
         attention::add,
+        recurrent::add,
         conv::add,
         spectral::add,
         gradients::add,

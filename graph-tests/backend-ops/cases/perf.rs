@@ -90,6 +90,13 @@ fn attention(suite: &mut Suite) {
             Problem { groups: 32, group_size: 1, ..problem }.case(suite);
         }
     }
+    Problem { queries: 512, cells: 4096, sight: Sight::Masked, ..model }.case(suite);
+    let whisper = Problem { queries: 1500, cells: 1500, groups: 6, group_size: 1, ..BASE };
+    let smol = Problem { queries: 512, cells: 512, groups: 3, group_size: 3, ..BASE };
+    for types in [[F16; 2], [F32; 2]] {
+        Problem { types, ..whisper }.case(suite);
+        Problem { types, sight: Sight::Causal(512), ..smol }.gradient_case(suite);
+    }
 }
 
 fn memory_bound(suite: &mut Suite) {

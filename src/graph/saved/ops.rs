@@ -8,9 +8,11 @@ use super::format::{List, Name, is_default};
 use super::values::{self, Number};
 use crate::dtype::DType;
 use crate::graph::Checked;
-use crate::graph::expr::{Expr, Step, StepId};
+use crate::graph::expr::{Expr, Real, Step, StepId};
 use crate::graph::func::Func;
-use crate::graph::ir::{Node, NormKind, Op, Pairing, Reduction, Role, Routing, Sweep};
+use crate::graph::ir::{
+    Differentiated, Node, NormKind, Op, Pairing, Reduction, Role, Routing, Scoring, Slopes, Sweep,
+};
 
 const MAX_STEPS: usize = 64;
 const MAX_VALUES: usize = 1 << 22;
@@ -27,6 +29,12 @@ const ROLES: &[Role] = &[
     Role::Ranges,
     Role::Mask,
     Role::Sinks,
+    Role::Upstream,
+    Role::Statistics,
+    Role::Decay,
+    Role::FeedbackQuery,
+    Role::FeedbackKey,
+    Role::Start,
     Role::Cosines,
     Role::Sines,
     Role::Destination,
@@ -85,9 +93,41 @@ pub(super) enum SavedOp {
         scale: Number,
         #[serde(skip_serializing_if = "Option::is_none")]
         soft_cap: Option<Number>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        alibi: Option<Alibi>,
         #[serde(default, skip_serializing_if = "is_default")]
         log_sums: bool,
     },
+    AttentionGradient {
+        of: Name,
+        scale: Number,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        soft_cap: Option<Number>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        alibi: Option<Alibi>,
+    },
+    Recurrence {
+        reads_first: bool,
+    },
+    SolveTri,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Alibi {
+    max_bias: Number,
+    heads: usize,
+}
+
+impl Alibi {
+    fn of(slopes: Slopes) -> Self {
+        Self { max_bias: slopes.max_bias.into(), heads: slopes.heads }
+    }
+}
+
+fn scoring(scale: Number, soft_cap: Option<Number>, alibi: Option<Alibi>) -> Scoring {
+    let slopes = alibi.and_then(|it| Slopes::new(Real::from(it.max_bias).get(), it.heads));
+    Scoring { scale: scale.into(), soft_cap: soft_cap.map(Into::into), slopes }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -145,11 +185,24 @@ impl SavedOp {
                 },
             },
             Op::Matmul { norm: _, rope: _ } => Self::Matmul,
-            Op::Attention { scale, soft_cap, log_sums } => Self::Attention {
-                scale: scale.into(),
-                soft_cap: soft_cap.map(Into::into),
-                log_sums,
-            },
+            Op::Attention { scoring: Scoring { scale, soft_cap, slopes }, log_sums } => {
+                Self::Attention {
+                    scale: scale.into(),
+                    soft_cap: soft_cap.map(Into::into),
+                    alibi: slopes.map(Alibi::of),
+                    log_sums,
+                }
+            }
+            Op::AttentionGradient { scoring: Scoring { scale, soft_cap, slopes }, of } => {
+                Self::AttentionGradient {
+                    scale: scale.into(),
+                    soft_cap: soft_cap.map(Into::into),
+                    alibi: slopes.map(Alibi::of),
+                    of: Name(of.role().to_string()),
+                }
+            }
+            Op::Recurrence { reads_first } => Self::Recurrence { reads_first },
+            Op::SolveTri => Self::SolveTri,
         })
     }
 
@@ -188,9 +241,16 @@ impl SavedOp {
                 norm: None,
             },
             Self::Matmul => Op::Matmul { norm: None, rope: None },
-            Self::Attention { scale, soft_cap, log_sums } => {
-                Op::Attention { scale: scale.into(), soft_cap: soft_cap.map(Into::into), log_sums }
+            Self::Attention { scale, soft_cap, alibi, log_sums } => {
+                Op::Attention { scoring: scoring(scale, soft_cap, alibi), log_sums }
             }
+            Self::AttentionGradient { scale, soft_cap, alibi, of: Name(name) } => {
+                let of = Differentiated::ALL.into_iter().find(|of| of.role().to_string() == name);
+                let of = of.ok_or_else(|| format!("{name:?} is not query, keys or values"))?;
+                Op::AttentionGradient { scoring: scoring(scale, soft_cap, alibi), of }
+            }
+            Self::Recurrence { reads_first } => Op::Recurrence { reads_first },
+            Self::SolveTri => Op::SolveTri,
         };
         Ok((op, Expr::result()))
     }

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use super::expr;
 use crate::dtype::DType::{self, F32, I32};
 use crate::dtype::Shape;
-use crate::graph::expr::{Expr, Real};
-use crate::graph::ir::{Node, Op, Operand, Reduction, Role, Routing, Sweep, ValueType};
+use crate::graph::expr::Expr;
+use crate::graph::ir::{Node, Op, Operand, Reduction, Role, Routing, Scoring, Sweep, ValueType};
+use crate::graph::solve::MAX_EQUATIONS;
 use crate::graph::{Checked, require};
 
 /// The views of the node's operands are known to be sound.
@@ -125,8 +126,26 @@ impl<'a> Rule<'a> {
             }
             Op::Matmul { norm: None, rope: None } => self.matmul(),
             Op::Rope { .. } | Op::Matmul { .. } => Err("it is fused".to_owned()),
-            Op::Attention { scale, soft_cap, log_sums } => {
-                self.attention(scale, soft_cap, log_sums)
+            Op::Attention { scoring, log_sums } => {
+                let results = self.attention(scoring)?;
+                self.optional(Role::Sinks, Kind::Floats, &results.last_axes::<2>()[..1])?;
+                let log_sums = log_sums.then(|| of(F32, &results[..results.len() - 1]));
+                Ok([of(F32, results)].into_iter().chain(log_sums).collect())
+            }
+            Op::AttentionGradient { scoring, of: operand } => {
+                let results = self.attention(scoring)?;
+                self.shaped(Role::Upstream, Kind::Floats, &results)?;
+                self.shaped(Role::Statistics, Kind::Floats, &results.with_row_len(2))?;
+                Ok(vec![of(F32, self.node[operand.role()].shape())])
+            }
+            Op::Recurrence { reads_first: _ } => self.recurrence(),
+            Op::SolveTri => {
+                let x = self.take(Role::X, Kind::Floats)?.shape();
+                let [rows, _] = x.last_axes();
+                let fits = x.len() >= 2 && rows <= MAX_EQUATIONS;
+                require!(fits, "{x} is not a matrix of at most {MAX_EQUATIONS} rows");
+                self.shaped(Role::Weight, Kind::Floats, &x.with_row_len(rows))?;
+                Ok(vec![of(F32, x)])
             }
         }
     }
@@ -248,20 +267,42 @@ impl<'a> Rule<'a> {
         fits.then(|| vec![of(F32, shape)]).ok_or_else(misfit)
     }
 
-    fn attention(&mut self, scale: Real, soft_cap: Option<Real>, log_sums: bool) -> Results {
-        require!(scale.get().is_finite(), "the scale is {scale:?}");
-        if let Some(cap) = soft_cap.map(Real::get) {
-            require!(cap.is_finite() && cap > 0.0, "the soft cap is {cap}");
-        }
-        let [tokens, heads, depth] = self.extents(Role::Query, Kind::Floats)?;
-        let [cells, groups, value_depth] = self.extents(Role::Values, Kind::Encoded)?;
+    /// Takes what attention and its gradients share. Returns the shape of attention's result.
+    fn attention(&mut self, scoring: Scoring) -> Checked<Shape> {
+        let query = self.take(Role::Query, Kind::Floats)?.shape();
+        require!(query.len() >= 3, "query must have at least 3 axes, not the shape {query}");
+        let (batch, [tokens, heads, depth]) = (&query[..query.len() - 3], query.last_axes());
+        scoring.check(heads)?;
+        let values = self.left.get(&Role::Values);
+        let [cells, groups, value_depth] = values.map_or([1; 3], |it| it.shape().last_axes());
         require!(heads.is_multiple_of(groups), "{groups} key heads cannot serve {heads} heads");
-        self.shaped(Role::Keys, Kind::Encoded, &[cells, groups, depth])?;
-        self.optional(Role::Ranges, Kind::Ints, &[tokens, 2])?;
-        self.optional(Role::Mask, Kind::Floats, &[tokens, heads, cells])?;
-        self.optional(Role::Sinks, Kind::Floats, &[heads])?;
-        let log_sums = log_sums.then(|| of(F32, [tokens, heads]));
-        Ok([of(F32, [tokens, heads, value_depth])].into_iter().chain(log_sums).collect())
+        let batched = |axes: &[usize]| [batch, axes].concat();
+        self.shaped(Role::Values, Kind::Encoded, &batched(&[cells, groups, value_depth]))?;
+        self.shaped(Role::Keys, Kind::Encoded, &batched(&[cells, groups, depth]))?;
+        self.optional(Role::Ranges, Kind::Ints, &batched(&[tokens, 2]))?;
+        self.optional(Role::Mask, Kind::Floats, &batched(&[tokens, heads, cells]))?;
+        Ok(query.with_row_len(value_depth))
+    }
+
+    fn recurrence(&mut self) -> Results {
+        let values = self.take(Role::Values, Kind::Floats)?.shape();
+        let start = self.take(Role::Start, Kind::Floats)?.shape();
+        let rank = values.len();
+        let fits = rank >= 3 && start.len() == rank && start[1..rank - 1] == values[2..];
+        require!(fits, "the start {start} does not fit the values {values}");
+        let keys = values.with_row_len(start.row_len());
+        for role in [Role::Query, Role::Keys, Role::Decay] {
+            self.shaped(role, Kind::Floats, &keys)?;
+        }
+        if self.node.has(Role::FeedbackQuery) {
+            self.shaped(Role::FeedbackQuery, Kind::Floats, &keys)?;
+            self.optional(Role::FeedbackKey, Kind::Floats, &keys)?;
+        }
+        self.optional(Role::Ids, Kind::Ints, &values[1..2])?;
+        let batch = if self.node.has(Role::Ids) { 1 } else { start[0] };
+        require!(values[0] == batch, "the values {values} are not a batch of {batch}");
+        let snapshots = self.node.outputs.get(1).and_then(|states| states.shape.first());
+        Ok(vec![of(F32, values), of(F32, [&[*snapshots.unwrap_or(&1)], &start[..]].concat())])
     }
 }
 

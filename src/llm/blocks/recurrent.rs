@@ -1,9 +1,9 @@
 //! Layers that carry a state of fixed size from token to token, instead of a cache that grows.
 
-use super::Scope;
+use super::{Builder, Scope};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::Tensor;
+use crate::graph::{Recurrence, Tensor};
 
 /// The extents of a recurrent layer, under the keys that Mamba introduced.
 struct Extents {
@@ -16,6 +16,44 @@ struct Extents {
     groups: usize,
 }
 
+/// The runs of consecutive tokens that sequences have in a step. There is a place for as many as
+/// there could be. Every layer derives the same, so they are computed once.
+struct Runs<'g> {
+    /// Each token's run, or -1 for padding.
+    of_tokens: Tensor<'g>,
+    /// Each run's first and last token.
+    first: Tensor<'g>,
+    last: Tensor<'g>,
+    /// The row of the state that each run reads. At the start of a text it is -1, which is zeros.
+    sources: Tensor<'g>,
+    /// The row that it writes. For an empty run it is -1, which is nowhere.
+    targets: Tensor<'g>,
+}
+
+impl<'g> Runs<'g> {
+    fn new(builder: &Builder<'g>) -> Self {
+        let (graph, sequences) = (builder.graph, builder.inputs.sequences);
+        let positions = builder.inputs.positions;
+        let (tokens, held) = (builder.step.tokens, builder.cache.sequences);
+        if tokens == 1 {
+            let (zero, sources) = (graph.arange(1), positions.gt(0).select(sequences, -1));
+            return Self { of_tokens: zero, first: zero, last: zero, sources, targets: sequences };
+        }
+        let matches =
+            |rows: Tensor<'g>, columns| rows.unsqueeze(-1).equals(columns).cast(DType::F32);
+        let count = tokens.min(held);
+        let owners = if held <= tokens { graph.arange(held) } else { sequences };
+        let of_tokens = matches(sequences, owners).argmax().reshape([tokens]);
+        let of_tokens = sequences.lt(0).select(-1, of_tokens);
+        let members = matches(graph.arange(count), of_tokens);
+        let first = members.argmax().reshape([count]);
+        let len = members.sum(-1).cast(DType::I32).reshape([count]);
+        let targets = len.gt(0).select(owners, -1);
+        let sources = positions.get_rows(first).gt(0).select(targets, -1);
+        Self { of_tokens, first, last: first + len - 1, sources, targets }
+    }
+}
+
 impl<'g> Scope<'g> {
     /// Mamba-2's state space layer: `S = S·exp(Δ·A) + Δ·x ⊗ B`, and `y = S·C + D·x`.
     pub fn state_space(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
@@ -26,22 +64,16 @@ impl<'g> Scope<'g> {
             self.stacked_linear("ssm_in", x, [inner, inner + 2 * keys, heads])?;
         let mixed = self.causal_convolution(mixed)?.silu();
 
-        // The axes are (token, group, head of the group, value, key).
-        let members = heads / groups;
-        let per_head = |name| Ok(self.weight(name, [heads, 1])?.reshape([groups, members, 1, 1]));
-        let [rate, skip]: [Result<Tensor<'g>>; 2] = ["ssm_a", "ssm_d"].map(per_head);
-        let input = mixed.slice(1, ..inner).reshape([tokens, groups, members, head_len, 1]);
+        let [rate, skip] = [self.weight("ssm_a", [heads, 1])?, self.weight("ssm_d", [heads, 1])?];
+        let input = mixed.slice(1, ..inner).reshape([1, tokens, heads, head_len]);
         let [writer, reader] = [inner, inner + keys]
-            .map(|at| mixed.slice(1, at..at + keys).reshape([tokens, groups, 1, 1, key_len]));
-        let delta = (delta + self.weight("ssm_dt.bias", [heads])?).softplus();
-        let delta = delta.reshape([tokens, groups, members, 1, 1]);
-        let (decay, written) = ((delta * rate?).exp(), delta * input);
-        let y = self.scan("ssm_state", &[groups, members, head_len, key_len], |state, now| {
-            let state = state * now(decay) + now(written) * now(writer);
-            (state, (state * now(reader)).sum(-1))
+            .map(|at| mixed.slice(1, at..at + keys).reshape([1, tokens, groups, key_len]));
+        let delta = delta + self.weight("ssm_dt.bias", [heads])?;
+        let y = self.recur([heads, head_len, key_len], |recurrence| {
+            input.ssm_scan(delta, rate, writer, reader, recurrence)
         });
 
-        let y = (y + input * skip?).reshape([tokens, inner]) * gate.silu();
+        let y = (y + input * skip).reshape([tokens, inner]) * gate.silu();
         let eps = self.settings().positive("attention.layer_norm_rms_epsilon")?;
         let gain = self.weight("ssm_norm.weight", [groups, inner / groups])?;
         let y = y.reshape([tokens, groups, inner / groups]).rms_norm(eps) * gain;
@@ -55,24 +87,19 @@ impl<'g> Scope<'g> {
         self.note_width(2 * (inner + keys));
         let mixed = self.causal_convolution(self.linear("attn_qkv", x, 2 * keys + inner)?)?.silu();
 
-        // The axes are (token, head of the group, group, value, key).
-        let members = heads / groups;
         let eps = self.settings().positive("attention.layer_norm_rms_epsilon")?;
+        let scale = (key_len as f32).sqrt().recip();
         let [query, key] = [0, keys].map(|at| {
-            let vectors = mixed.slice(1, at..at + keys).reshape([tokens, 1, groups, 1, key_len]);
-            vectors.rms_norm(eps / key_len as f32) / (key_len as f32).sqrt()
+            let vectors = mixed.slice(1, at..at + keys).reshape([1, tokens, groups, key_len]);
+            vectors.rms_norm(eps / key_len as f32) * scale
         });
-        let query = query / (key_len as f32).sqrt();
-        let value = mixed.slice(1, 2 * keys..).reshape([tokens, members, groups, head_len, 1]);
+        let value = mixed.slice(1, 2 * keys..).reshape([1, tokens, heads, head_len]);
         let delta = self.linear("ssm_alpha", x, heads)? + self.weight("ssm_dt.bias", [heads])?;
-        let decay = (delta.softplus() * self.weight("ssm_a", [heads])?).exp();
-        let [decay, beta] = [decay, self.linear("ssm_beta", x, heads)?.sigmoid()]
-            .map(|per_head| per_head.reshape([tokens, members, groups, 1, 1]));
-        let y = self.scan("ssm_state", &[members, groups, head_len, key_len], |state, now| {
-            let state = state * now(decay);
-            let surprise = now(value) - (state * now(key)).sum(-1);
-            let state = state + now(beta) * surprise * now(key);
-            (state, (state * now(query)).sum(-1))
+        let log_decay = delta.softplus() * self.weight("ssm_a", [heads])?;
+        let log_decay = log_decay.reshape([1, tokens, heads, 1]);
+        let beta = self.linear("ssm_beta", x, heads)?.sigmoid();
+        let y = self.recur([heads, head_len, key_len], |recurrence| {
+            query.gated_delta_net(key, value, log_decay, beta, scale, recurrence)
         });
 
         let y = self.rms_norm("ssm_norm", y.reshape([tokens, heads, head_len]))?;
@@ -98,36 +125,48 @@ impl<'g> Scope<'g> {
     fn causal_convolution(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
         let (taps, channels) = (self.settings().count("ssm.conv_kernel")?, x.extent(1));
         let weight = self.weight("ssm_conv1d.weight", [channels, taps])?;
-        let y = self.scan("conv_state", &[channels, taps], |window, now| {
-            let window = x.graph().concat(&[window, now(x).unsqueeze(-1)], -1).slice(-1, 1..);
-            (window, (window * weight).sum(-1).reshape([1, channels]))
-        });
+        self.note_width(taps * channels);
+        let (graph, runs) = (x.graph(), Runs::new(self.builder));
+        let states = self.recurrent_state("conv_state", &[taps, channels]);
+
+        // A token's window reaches back through its own run, and then into that run's history.
+        let earlier_rows = runs.sources.extent(0) * taps;
+        let history = states.get_rows(runs.sources).reshape([earlier_rows, channels]);
+        let run = runs.of_tokens.unsqueeze(-1);
+        let place =
+            graph.arange(x.extent(0)).unsqueeze(-1) + graph.arange(taps) - (taps as i32 - 1);
+        let in_run = place - runs.first.get_rows(run);
+        let rows =
+            in_run.ge(0).select(place + earlier_rows as i32, (run + 1) * taps as i32 + in_run);
+        let windows = graph.concat(&[history, x], 0).get_rows(rows);
+        states.set_rows(runs.targets, windows.get_rows(runs.last));
+
+        let term = |tap| windows.slice(1, tap..=tap) * weight.transpose(0, 1).slice(0, tap..=tap);
+        let y = (1..taps).fold(term(0), |sum, tap| sum + term(tap)).reshape(x.shape());
         Ok(self.optional_weight("ssm_conv1d.bias", [channels])?.map_or(y, |bias| y + bias))
     }
 
-    /// Unrolls a recurrence over the step's tokens, and joins what they yield.
-    ///
-    /// `advance` takes the state of a token's sequence, and a function that cuts that token out of
-    /// a tensor. It returns the new state and the token's result. A sequence's first token reads
-    /// row -1, which is zeros, and padding also writes there, which is nowhere.
-    fn scan(
+    /// Gives `op` the states of the step's sequences, and keeps those that it returns.
+    fn recur(
         self,
-        name: &str,
-        shape: &[usize],
-        advance: impl Fn(Tensor<'g>, &dyn Fn(Tensor<'g>) -> Tensor<'g>) -> (Tensor<'g>, Tensor<'g>),
+        shape: [usize; 3],
+        op: impl FnOnce(Recurrence<'g>) -> (Tensor<'g>, Tensor<'g>),
     ) -> Tensor<'g> {
-        let builder = self.builder;
-        let states = self.state(name, DType::F32, [&[builder.cache.sequences], shape].concat());
-        let largest = &mut builder.findings.borrow_mut().largest_recurrent_state;
-        *largest = shape.iter().product::<usize>().max(*largest);
+        let (runs, states) = (Runs::new(self.builder), self.recurrent_state("ssm_state", &shape));
+        let recurrence = Recurrence::new(states.get_rows(runs.sources));
+        let is_single = self.builder.step.tokens == 1;
+        let (y, new) =
+            op(if is_single { recurrence } else { recurrence.sequences(runs.of_tokens) });
+        states.set_rows(runs.targets, new);
+        y
+    }
 
-        let sources = builder.inputs.positions.gt(0).select(builder.inputs.sequences, -1);
-        let results = (0..builder.step.tokens).map(|token| {
-            let now = |tensor: Tensor<'g>| tensor.slice(0, token..=token);
-            let (state, result) = advance(states.get_rows(now(sources)), &now);
-            states.set_rows(now(builder.inputs.sequences), state);
-            result
-        });
-        builder.graph.concat(&results.collect::<Vec<_>>(), 0)
+    /// A tensor of this shape for each sequence.
+    fn recurrent_state(self, name: &str, shape: &[usize]) -> Tensor<'g> {
+        let states =
+            self.state(name, DType::F32, [&[self.builder.cache.sequences], shape].concat());
+        let largest = &mut self.builder.findings.borrow_mut().largest_recurrent_state;
+        *largest = shape.iter().product::<usize>().max(*largest);
+        states
     }
 }

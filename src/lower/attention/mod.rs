@@ -1,4 +1,6 @@
-//! Attention: tiles on cooperative matrices for many queries, else one query at a time.
+//! Attention: tiles for many queries, on cooperative matrices or in `f32`, else one query at a time.
+
+mod panels;
 
 use super::epilogue::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size, wgsl};
@@ -8,19 +10,22 @@ use super::{Cost, Lowerer, formats};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::Real;
-use crate::graph::ir::{Node, Op, Role};
+use crate::graph::ir::{Node, Op, Role, Scoring, Slopes};
 use crate::limits::Limits;
 use crate::options::Precision;
 
 /// Up to here the queries may well belong to different sequences, which a tile would take one
 /// after another; and a few tiles cannot fill a device.
 const FEW_QUERIES: usize = 64;
+/// With fewer in each batch, most of a tile would be idle.
+const LEAST_TILE_QUERIES: usize = 16;
 /// The workgroup that merges the splits of a range reads them all.
 const MAX_SPLITS: u32 = 32;
 
 struct Problem<'a> {
     node: &'a Node,
     limits: &'a Limits,
+    batches: usize,
     queries: usize,
     cells: usize,
     key_heads: usize,
@@ -31,37 +36,51 @@ struct Problem<'a> {
 
 impl<'a> Problem<'a> {
     fn new(node: &'a Node, limits: &'a Limits) -> Self {
-        let [query, keys, values] =
-            [Role::Query, Role::Keys, Role::Values].map(|role| node[role].shape());
+        let [[queries, heads, key_len], [cells, key_heads, _], [.., value_len]] =
+            [Role::Query, Role::Keys, Role::Values].map(|role| node[role].shape().last_axes());
         Self {
             node,
             limits,
-            queries: query[0],
-            cells: keys[0],
-            key_heads: keys[1],
-            group_heads: query[1] / keys[1],
-            key_len: keys[2] as u32,
-            value_len: values[2] as u32,
+            batches: node[Role::Query].shape().rows() / (queries * heads),
+            queries,
+            cells,
+            key_heads,
+            group_heads: heads / key_heads,
+            key_len: key_len as u32,
+            value_len: value_len as u32,
         }
     }
 
+    /// The rows of the queries that read one key head.
+    fn pairs(&self) -> usize {
+        self.queries * self.group_heads
+    }
+
     fn rows(&self) -> usize {
-        self.queries * self.key_heads * self.group_heads
+        self.batches * self.key_heads * self.pairs()
+    }
+
+    /// In a row of an operand.
+    fn octets(&self, role: Role) -> u64 {
+        self.node[role].shape().row_len().div_ceil(8) as u64
     }
 
     /// Names the problem in a key of `Tuning`.
     fn describe(&self) -> String {
-        let Self { queries, key_heads, group_heads, key_len, value_len, .. } = self;
+        let Self { batches, queries, key_heads, group_heads, key_len, value_len, .. } = self;
         let (keys, values) = (self.node[Role::Keys].dtype, self.node[Role::Values].dtype);
+        let batches = if *batches > 1 { format!("{batches}x") } else { String::new() };
+        let masked = if self.node.has(Role::Mask) { " masked" } else { "" };
         format!(
-            "{keys}x{key_len} {values}x{value_len} heads={key_heads}x{group_heads} queries={queries}"
+            "{keys}x{key_len} {values}x{value_len} heads={key_heads}x{group_heads} \
+             queries={batches}{queries}{masked}"
         )
     }
 
     /// `rows_per_pass` rows share one reading of a key head.
     fn cost(&self, rows_per_pass: usize) -> Cost {
         let cache = device_bytes(&self.node[Role::Keys]) + device_bytes(&self.node[Role::Values]);
-        let passes = (self.queries * self.group_heads).div_ceil(rows_per_pass);
+        let passes = self.pairs().div_ceil(rows_per_pass);
         let row_len = f64::from(self.key_len + self.value_len);
         Cost {
             flops: 2.0 * self.rows() as f64 * self.cells as f64 * row_len,
@@ -69,18 +88,32 @@ impl<'a> Problem<'a> {
         }
     }
 
-    /// Includes `problem.wgsl` with its constants and all operands.
+    /// The operands as the kernels that keep their queries in registers read them.
+    fn read_queries_and_cache(&self, kernel: &mut Kernel<'_>) -> Result<()> {
+        kernel.size("KEY_LEN", self.key_len).size("VALUE_LEN", self.value_len);
+        kernel.read_rows("query", &self.node[Role::Query], self.key_len as usize)?;
+        kernel.read_matrices(&[("keys", &self.node[Role::Keys])])?;
+        kernel.read_matrices(&[("values", &self.node[Role::Values])])?;
+        Ok(())
+    }
+
+    /// Includes `problem.wgsl` with its constants and operands, and the destinations.
     fn declare(&self, kernel: &mut Kernel<'_>) -> Result<()> {
         let node = self.node;
-        let Op::Attention { scale, soft_cap, .. } = node.op else { unreachable!("not attention") };
+        let (Op::Attention { scoring, .. } | Op::AttentionGradient { scoring, .. }) = node.op
+        else {
+            unreachable!("not attention")
+        };
+        let Scoring { scale, soft_cap, slopes } = scoring;
         kernel.include(wgsl!("attention/problem"));
-        kernel.size("KEY_LEN", self.key_len).size("VALUE_LEN", self.value_len);
-        kernel.set("QUERIES", self.queries).set("CELLS", self.cells);
+        kernel.set("BATCHES", self.batches).set("QUERIES", self.queries).set("CELLS", self.cells);
         kernel.set("KEY_HEADS", self.key_heads).set("GROUP_HEADS", self.group_heads);
         kernel.set("SCALE", scale.get()).set("SOFT_CAP", soft_cap.map_or(0.0, Real::get));
-        kernel.read_rows("query", &node[Role::Query], self.key_len as usize)?;
-        kernel.read_matrices(&[("keys", &node[Role::Keys])])?;
-        kernel.read_matrices(&[("values", &node[Role::Values])])?;
+        kernel.set("MAX_BIAS", slopes.map_or(0.0, |slopes| slopes.max_bias.get()));
+        kernel.set("STEEP_HEADS", slopes.map_or(1, Slopes::steep_heads));
+        kernel.set("FIRST_HEAD", slopes.map_or(0, |slopes| slopes.first_head));
+        kernel.set("MASKED", node.has(Role::Mask));
+        kernel.read_or("mask", node.input(Role::Mask), self.cells, ("f32", "0.0"))?;
         kernel.read_or(
             "ranges",
             node.input(Role::Ranges),
@@ -97,7 +130,7 @@ impl<'a> Problem<'a> {
             Some(log_sums) => _ = kernel.write("second_destination", log_sums),
             None => splice!(kernel, "fn second_destination_store(index: u32, value: f32) {{}}"),
         }
-        kernel.emit(node, Results::floats(1), self.value_len as usize)?;
+        kernel.emit(node, Results::floats(1), node.output().shape.row_len())?;
         Ok(())
     }
 
@@ -109,6 +142,8 @@ impl<'a> Problem<'a> {
         let shared_bytes = cache_tiles + subgroups * side * (4 * keys + 16) + 256;
         let can_run = row_lanes >= 1
             && keys >= side.max(8 * row_lanes)
+            // One word tells which keys of a tile a mask shows.
+            && (keys <= u32::BITS || !self.node.has(Role::Mask))
             && self.key_len.is_multiple_of(side.max(4 * row_lanes))
             && self.value_len.is_multiple_of(side)
             && subgroups * subgroup <= self.limits.max_workgroup_size
@@ -149,46 +184,58 @@ impl<'a> Problem<'a> {
     }
 }
 
+impl Kernel<'_> {
+    /// Includes `spans.wgsl`.
+    fn find_spans(&mut self, threads: u32) {
+        self.include(wgsl!("attention/spans"));
+        self.team("group_min", threads, Combine::Min, "u32");
+        self.team("group_max", threads, Combine::Max, "u32");
+    }
+}
+
 impl Lowerer<'_> {
     pub(super) fn attention(&mut self, node: &Node) -> Result<()> {
         let problem = Problem::new(node, self.limits);
-        let allows_f16 = |role| match node[role].dtype {
+        let suits_tiles = problem.batches * problem.queries > FEW_QUERIES
+            && problem.queries >= LEAST_TILE_QUERIES;
+        if suits_tiles
+            && (self.cooperative_attention(&problem)? || self.float_tile_attention(&problem)?)
+        {
+            return Ok(());
+        }
+        self.vector_attention(&problem)
+    }
+
+    /// Returns whether it did.
+    fn cooperative_attention(&mut self, problem: &Problem<'_>) -> Result<bool> {
+        let allows_f16 = |role| match problem.node[role].dtype {
             DType::F16 => true,
             dtype => dtype.is_quantized() && !formats::has_wide_range(dtype),
         };
-        // A matrix product cannot skip a masked cell, whose contents must have no effect.
-        let suits_tiles = problem.queries > FEW_QUERIES
-            && self.options.precision != Precision::Exact
+        let may_round = self.options.precision != Precision::Exact
             && allows_f16(Role::Keys)
-            && allows_f16(Role::Values)
-            && !node.has(Role::Mask);
-        if let Some(side) = self.limits.coopmat.filter(|_| suits_tiles) {
-            let key = format!("attention/tile {}", problem.describe());
-            let tiles = combinations([&[2, 4, 8], &[16, 32, 64]]);
-            let variants = || ranked(tiles, |tile| problem.tile_penalty(side, tile));
-            if let Some(([subgroups, keys], tunable)) =
-                self.choose(key, ["subgroups", "keys"], variants)
-            {
-                let threads = subgroups * subgroup_size(self.limits);
-                let mut kernel = Kernel::new(self, wgsl!("attention/tile"), threads);
-                kernel.tunable(tunable);
-                kernel.use_coopmat(side);
-                kernel.size("TILE_KEYS", keys);
-                kernel.team("group_min", threads, Combine::Min, "u32").team(
-                    "group_max",
-                    threads,
-                    Combine::Max,
-                    "u32",
-                );
-                problem.declare(&mut kernel)?;
-                let tile_rows = (subgroups * side) as usize;
-                let groups =
-                    problem.key_heads * (problem.queries * problem.group_heads).div_ceil(tile_rows);
-                let draft = kernel.finish(groups, problem.cost(tile_rows));
-                return self.launch(node, draft);
-            }
-        }
-        self.vector_attention(&problem)
+            && allows_f16(Role::Values);
+        let Some(side) = self.limits.coopmat.filter(|_| may_round) else { return Ok(false) };
+        let key = format!("attention/tile {}", problem.describe());
+        let tiles = combinations([&[2, 4, 8], &[16, 32, 64]]);
+        let variants = || ranked(tiles, |tile| problem.tile_penalty(side, tile));
+        let Some(([subgroups, keys], tunable)) = self.choose(key, ["subgroups", "keys"], variants)
+        else {
+            return Ok(false);
+        };
+
+        let threads = subgroups * subgroup_size(self.limits);
+        let mut kernel = Kernel::new(self, wgsl!("attention/tile"), threads);
+        kernel.tunable(tunable);
+        kernel.use_coopmat(side);
+        kernel.size("TILE_KEYS", keys).find_spans(threads);
+        kernel.include(wgsl!("attention/tile_mask")).team("group_or", threads, Combine::Or, "u32");
+        problem.read_queries_and_cache(&mut kernel)?;
+        problem.declare(&mut kernel)?;
+        let tile_rows = (subgroups * side) as usize;
+        let groups = problem.batches * problem.key_heads * problem.pairs().div_ceil(tile_rows);
+        let draft = kernel.finish(groups, problem.cost(tile_rows));
+        self.launch(problem.node, draft).map(|()| true)
     }
 
     fn vector_attention(&mut self, problem: &Problem<'_>) -> Result<()> {
@@ -225,8 +272,7 @@ impl Lowerer<'_> {
         kernel.size("LANES", lanes).size("HEADS", heads).size("AHEAD", ahead);
         kernel.set("SPLITS", splits).set("LEAST_ROUNDS", LEAST_SPLIT_KEYS.div_ceil(round_keys));
         kernel.team("lanes_sum", lanes, Combine::Sum, "f32");
-        kernel.declare("MASKED", "bool", node.has(Role::Mask));
-        kernel.read_or("mask", node.input(Role::Mask), problem.cells, ("f32", "0.0"))?;
+        problem.read_queries_and_cache(&mut kernel)?;
         problem.declare(&mut kernel)?;
         if let Some((parts, arrivals)) = &scratch {
             kernel.include(wgsl!("attention/splits"));

@@ -1,0 +1,18 @@
+// The dot products of this thread's rows of an own panel with its four rows of a walked one.
+
+fn SELF() -> Block {
+    var dots: Block;
+    for (var octet = 0u; octet < SELF_OCTETS; octet++) {
+        var walked: array<mat2x4<f32>, 4>;
+        @unroll for (var j = 0u; j < 4u; j++) {
+            walked[j] = SELF_walked(walked_places()[j], octet);
+        }
+        @unroll for (var r = 0u; r < EACH; r++) {
+            let own = SELF_own(own_place(r), octet);
+            @unroll for (var j = 0u; j < 4u; j++) {
+                dots[r][j] = add_dot(add_dot(dots[r][j], own[0], walked[j][0]), own[1], walked[j][1]);
+            }
+        }
+    }
+    return dots;
+}

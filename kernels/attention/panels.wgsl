@@ -1,0 +1,68 @@
+// The frame of attention and its gradients in f32 register tiles, for any device.
+//
+// A workgroup has OWN rows of the result, and walks the other side of the score matrix WALKED rows
+// at a time. Both sides are panels. A team of LANES threads has EACH of the own rows: a lane makes
+// their weights for four walked rows, and then adds up all walked rows in its own columns.
+
+const TEAMS = THREADS / LANES;
+const OWN = TEAMS * EACH;
+const WALKED = LANES * 4u;
+const LANE_OCTETS = (SUMMED_OCTETS + LANES - 1u) / LANES;
+// One quad of padding puts neighbouring teams in different banks.
+const WEIGHT_PITCH = LANES + 1u;
+
+// A thread's part of the score matrix.
+alias Block = array<vec4<f32>, EACH>;
+
+var<workgroup> weight_tile: array<vec4<f32>, OWN * WEIGHT_PITCH>;
+var<private> sums: array<array<mat2x4<f32>, LANE_OCTETS>, EACH>;
+
+fn own_place(r: u32) -> u32 {
+    return r * TEAMS + thread / LANES;
+}
+
+fn walked_places() -> vec4<u32> {
+    return thread % LANES + QUAD * LANES;
+}
+
+fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+// Makes the requested rows the walked panels, and requests those after `base`.
+fn advance(base: u32, end: u32) {
+    workgroupBarrier();
+    commit_walked();
+    workgroupBarrier();
+    request_walked(base + WALKED, end);
+}
+
+fn add_weighted(weights: Block) {
+    @unroll for (var r = 0u; r < EACH; r++) {
+        weight_tile[own_place(r) * WEIGHT_PITCH + thread % LANES] = weights[r];
+    }
+    workgroupBarrier();
+    for (var lane = 0u; lane < LANES; lane++) {
+        var theirs: Block;
+        @unroll for (var r = 0u; r < EACH; r++) {
+            theirs[r] = weight_tile[own_place(r) * WEIGHT_PITCH + lane];
+        }
+        @unroll for (var i = 0u; i < 4u * LANE_OCTETS; i++) {
+            let octet = min(i / 4u * LANES + thread % LANES, SUMMED_OCTETS - 1u);
+            let term = summed(lane + i % 4u * LANES, octet);
+            @unroll for (var r = 0u; r < EACH; r++) {
+                // What a masked cell holds may be NaN, which a weight of 0 would not silence.
+                if !MASKED || magnitude_bits(theirs[r][i % 4u]) != 0u {
+                    sums[r][i / 4u] += term * theirs[r][i % 4u];
+                }
+            }
+        }
+    }
+}
+
+fn emit_sums(r: u32, row: u32, factor: f32) {
+    @unroll for (var i = 0u; i < LANE_OCTETS * 2u; i++) {
+        let column = (i / 2u * LANES + thread % LANES) * 8u + i % 2u * 4u;
+        emit_quad(row, column, sums[r][i / 2u][i % 2u] * factor);
+    }
+}

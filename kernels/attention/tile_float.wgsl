@@ -1,0 +1,65 @@
+// Flash attention in f32: `panels.wgsl` with (query, head) pairs as the own rows, walking the keys.
+
+// The components of these vectors are the thread's rows.
+var<private> rows: vec4<u32>;
+var<private> largest: vec4<f32>;
+var<private> totals: vec4<f32>;
+var<private> row_ranges: array<vec2<u32>, EACH>;
+
+fn attend(cells: vec4<u32>, end: u32) {
+    var biases: Block;
+    @unroll for (var r = 0u; r < EACH; r++) {
+        biases[r] = biases_of(rows[r], cells);
+    }
+    var scores = key_dots();
+    var raised = largest;
+    @unroll for (var r = 0u; r < EACH; r++) {
+        let is_in_range = are_within(cells, vec2(row_ranges[r].x, min(row_ranges[r].y, end)));
+        let biased = capped_4(scores[r] * SCALE) + slope(rows[r]) * biases[r];
+        scores[r] = hide(biased, is_in_range & are_shown(biases[r]));
+        raised[r] = max(raised[r], max4(scores[r]));
+    }
+    raised = lanes_max(raised);
+
+    let decay = exp(largest - raised);
+    largest = raised;
+    @unroll for (var r = 0u; r < EACH; r++) {
+        scores[r] = exp(scores[r] - largest[r]);
+        totals[r] = totals[r] * decay[r] + sum4(scores[r]);
+        @unroll for (var octet = 0u; octet < LANE_OCTETS; octet++) {
+            sums[r][octet] *= decay[r];
+        }
+    }
+    add_weighted(scores);
+}
+
+fn run(group: u32) {
+    // Under a causal mask the last queries have the most keys, so they start first.
+    let first = (div_ceil(all_pairs(), OWN) - 1u - take_tile(group)) * OWN;
+    request_own(first, all_pairs());
+    commit_own();
+    @unroll for (var r = 0u; r < EACH; r++) {
+        let pair = min(first + own_place(r), all_pairs() - 1u);
+        rows[r] = pair_row(pair);
+        row_ranges[r] = visible(pair / GROUP_HEADS);
+    }
+
+    largest = vec4(-FLOAT_MAX);
+    let range = visible(min(first + thread % OWN, all_pairs() - 1u) / GROUP_HEADS);
+    for (var span = next_span(range, 0u); span.x != NOWHERE; span = next_span(range, span.y)) {
+        request_walked(span.x, span.y);
+        for (var base = span.x; base < span.y; base += WALKED) {
+            advance(base, span.y);
+            attend(base + walked_places(), span.y);
+        }
+    }
+
+    @unroll for (var r = 0u; r < EACH; r++) {
+        totals[r] = lanes_sum(totals[r]);
+    }
+    @unroll for (var r = 0u; r < EACH; r++) {
+        if first + own_place(r) < all_pairs() {
+            emit_sums(r, rows[r], conclude(rows[r], largest[r], totals[r], thread % LANES == 0u));
+        }
+    }
+}

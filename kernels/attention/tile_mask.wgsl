@@ -1,0 +1,36 @@
+// The mask in `tile.wgsl`. A matrix product cannot skip a cell, and a weight of 0 would not silence
+// a NaN in it. So the workgroup finds out which keys of a tile any of its rows sees, and stages
+// zeros for the other values. Where there is none, it skips the tile.
+
+// For this lane's keys: what is added to their scores, or -inf where they are hidden.
+var<private> biases: array<vec4<f32>, LANE_OCTETS * 2u>;
+
+fn request_mask(row: u32, base: u32) {
+    @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
+        let first = base + first_own_key() + quad * 4u;
+        if CELLS % 4u == 0u {
+            biases[quad] = mask_quad(row, first);
+        } else {
+            biases[quad] = biases_of(row, first + QUAD);
+        }
+    }
+}
+
+// Hides what is out of range too. Returns one bit for each key of the tile that some row sees.
+fn settle_mask(base: u32, span: vec2<u32>) -> u32 {
+    let own_span = vec2(max(range.x, span.x), min(range.y, span.y));
+    var bits = vec4(0u);
+    @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
+        let keys = first_own_key() + quad * 4u + QUAD;
+        let is_seen = are_within(base + keys, own_span) & are_shown(biases[quad]);
+        biases[quad] = hide(biases[quad], is_seen);
+        bits |= vec4<u32>(is_seen) << keys;
+    }
+    return group_or(bits.x | bits.y | bits.z | bits.w);
+}
+
+fn apply_mask(row: u32) {
+    @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
+        scores[quad] = hide(scores[quad] + slope(row) * biases[quad], are_shown(biases[quad]));
+    }
+}
