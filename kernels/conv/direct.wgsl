@@ -1,5 +1,5 @@
 // Convolution with too few filters in a group to fill a tile, such as a depthwise one. It stages
-// nothing: a thread sums one position for 4 × FILTER_QUADS filters, CHUNK taps at a time.
+// nothing: a thread sums SPOTS positions for 4 × FILTER_QUADS filters, CHUNK taps at a time.
 
 override GROUPS: u32;
 override CHANNELS: u32;
@@ -16,9 +16,10 @@ fn depth() -> u32 {
     return CHANNELS * TAPS_D * TAPS_H * TAPS_W;
 }
 
-fn patch_value(image: u32, corner: vec3<u32>, k: u32) -> f32 {
+fn patch_value(image: u32, position: u32, k: u32) -> f32 {
     let taps = TAPS_D * TAPS_H * TAPS_W;
     let extents = vec3(IN_D, IN_H, IN_W);
+    let corner = window_corner(min(position, positions() - 1u)) - vec3(PAD_D, PAD_H, PAD_W);
     let at = corner + tap_offset(k % taps);
     let plane = image * CHANNELS + min(k / taps, CHANNELS - 1u);
     let value = x(plane * IN_D * IN_H * IN_W + flat_index(min(at, extents - 1u), IN_H, IN_W));
@@ -39,29 +40,35 @@ fn load_chunk(group: u32, first_filter: u32, first_k: u32) {
 
 fn run(workgroup: u32) {
     let filter_blocks = div_ceil(FILTERS, BLOCK);
-    let position_blocks = div_ceil(positions(), THREADS);
+    let position_blocks = div_ceil(positions(), SPOTS * THREADS);
     let first_filter = workgroup % filter_blocks * BLOCK;
-    let position = workgroup / filter_blocks % position_blocks * THREADS + thread;
+    let first_position = workgroup / filter_blocks % position_blocks * SPOTS * THREADS + thread;
     let image = workgroup / filter_blocks / position_blocks;
-    let corner = window_corner(min(position, positions() - 1u)) - vec3(PAD_D, PAD_H, PAD_W);
 
-    var sums: array<vec4<f32>, FILTER_QUADS>;
+    var sums: array<array<vec4<f32>, FILTER_QUADS>, SPOTS>;
     for (var first_k = 0u; first_k < depth(); first_k += CHUNK) {
-        var values: array<f32, CHUNK>;
-        @unroll for (var k = 0u; k < CHUNK; k++) {
-            values[k] = patch_value(image, corner, first_k + k);
+        var values: array<f32, SPOTS * CHUNK>;
+        @unroll for (var i = 0u; i < SPOTS * CHUNK; i++) {
+            values[i] = patch_value(image, first_position + i / CHUNK * THREADS, first_k + i % CHUNK);
         }
         load_chunk(image % GROUPS, first_filter, first_k);
         workgroupBarrier();
-        @unroll for (var i = 0u; i < CHUNK * FILTER_QUADS; i++) {
-            sums[i % FILTER_QUADS] += values[i / FILTER_QUADS] * chunk[i];
+        @unroll for (var i = 0u; i < SPOTS * CHUNK; i++) {
+            @unroll for (var quad = 0u; quad < FILTER_QUADS; quad++) {
+                sums[i / CHUNK][quad] += values[i] * chunk[i % CHUNK * FILTER_QUADS + quad];
+            }
         }
-        workgroupBarrier();
+        if CHUNK < depth() {
+            workgroupBarrier();
+        }
     }
 
-    @unroll for (var f = 0u; f < BLOCK; f++) {
+    @unroll for (var i = 0u; i < SPOTS * BLOCK; i++) {
+        let f = i % BLOCK;
+        let position = first_position + i / BLOCK * THREADS;
         if f < FILTERS && first_filter + f < FILTERS && position < positions() {
-            emit((image * FILTERS + first_filter + f) * positions() + position, sums[f / 4u][f % 4u]);
+            let row = image * FILTERS + first_filter + f;
+            emit(row * positions() + position, sums[i / BLOCK][f / 4u][f % 4u]);
         }
     }
 }

@@ -23,11 +23,3 @@ fn run(group: u32) {
 fn part_end() -> u32 {
     return min((part + 1u) * PART_LEN, LEN);
 }
-
-// Replaces the elements of a quad that lie past the row's end.
-fn padded(quad: vec4<f32>, column: u32, filler: f32) -> vec4<f32> {
-    if LEN % 4u == 0u {
-        return quad;
-    }
-    return select(vec4(filler), quad, vec4(column) + vec4(0u, 1u, 2u, 3u) < vec4(LEN));
-}

@@ -143,16 +143,25 @@ impl Lowerer<'_> {
         // A software driver would unroll a long chunk slowly, and gain nothing.
         let longest = if subgroup_size(self.limits) >= 32 { 32 } else { 9 };
         let chunk = problem.depth().div_ceil(problem.depth().div_ceil(longest));
+        let (images, cores) =
+            (problem.samples * problem.groups, self.limits.compute_units as usize);
+        let is_large = positions >= 4 * threads as usize && images * positions >= 8192 * cores;
+        let spots: usize = if is_large && chunk <= 9 { 4 } else { 1 };
 
         let mut kernel = Kernel::new(self, wgsl!("conv/direct"), threads);
         problem.declare(&mut kernel);
-        kernel.size("FILTER_QUADS", quads).size("CHUNK", chunk).set("GROUPS", problem.groups);
+        kernel
+            .size("FILTER_QUADS", quads)
+            .size("CHUNK", chunk)
+            .size("SPOTS", spots)
+            .set("GROUPS", problem.groups);
         kernel.set("CHANNELS", problem.channels).set("FILTERS", problem.filters);
         kernel.set_axes("PAD", problem.sweeps.map(|sweep| sweep.padding));
         kernel.read("x", &node[Role::X])?.read("weight", &node[Role::Weight])?;
         kernel.emit(node, Results::floats(1), positions)?;
-        let blocks = problem.filters.div_ceil(4 * quads) * positions.div_ceil(threads as usize);
-        let draft = kernel.finish(problem.samples * problem.groups * blocks, problem.cost(node));
+        let blocks =
+            problem.filters.div_ceil(4 * quads) * positions.div_ceil(spots * threads as usize);
+        let draft = kernel.finish(images * blocks, problem.cost(node));
         self.launch(node, draft)
     }
 

@@ -81,7 +81,9 @@ impl<'a> Lowerer<'a> {
         key_type: &str,
     ) -> Result<RowKernel<'a>> {
         let rows = x.shape().elements() / len;
-        let threads = threads_up_to(team.max(128), self.limits);
+        // A GPU starts only so many workgroups in a second.
+        let is_huge = rows * parts * team as usize >= 1 << 22;
+        let threads = threads_up_to(team.max(if is_huge { 256 } else { 128 }), self.limits);
         let mut kernel = Kernel::new(self, file, threads);
         kernel.include(wgsl!("rows/rows")).size("TEAM", team).set("ROWS", rows).set("LEN", len);
         kernel.set("PARTS", parts).set("PART_LEN", part_len);
@@ -157,7 +159,12 @@ impl Lowerer<'_> {
         };
         let x = &node[Role::X];
         let len = x.shape().row_len();
-        let RowKernel { mut kernel, groups, .. } = self.row_kernel(file, x, len, "f32")?;
+        let RowKernel { mut kernel, team, groups } = self.row_kernel(file, x, len, "f32")?;
+        if !matches!(node.op, Op::Rope { .. }) {
+            kernel
+                .include(wgsl!("rows/bursts"))
+                .size("BURST", len.div_ceil(4 * team as usize).min(8));
+        }
         match node.op {
             Op::Norm { kind, eps } => {
                 kernel.set("EPS", eps.get()).set("CENTERS", kind == NormKind::Layer);

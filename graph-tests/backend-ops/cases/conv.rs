@@ -25,6 +25,7 @@ const PROBLEMS: &[Problem] = &[
     ("conv_2d", &[3, 4, 190, 190], &[2, 4, 188, 188], [1, 0, 1, 1]),
     ("conv_2d", &[1, 9, 2, 2], &[9, 9, 1, 1], [3, 5, 1, 1]),
     ("conv_2d_dw", &[1, 40, 33, 17], &[80, 1, 7, 7], [2, 3, 2, 40]),
+    ("conv_2d_dw", &[2, 33, 131, 130], &[33, 1, 3, 3], [1, 1, 1, 33]),
     ("conv_3d", &[2, 40, 3, 10, 9], &[70, 40, 3, 3, 3], [1, 1, 1, 1]),
     ("conv_transpose_2d", &[2, 24, 6, 6], &[24, 17, 3, 3], [1, 1, 2, 1]),
 ];
@@ -53,6 +54,7 @@ pub fn add(suite: &mut Suite) {
         variations(suite, problem, i == 0);
     }
     TIMED.iter().for_each(|&problem| _ = plain(suite, problem, F16).set(Set::Perf));
+    [TIMED[4], TIMED[6]].into_iter().for_each(|problem| chained(suite, problem));
 }
 
 fn name((_, x, filters, [stride, padding, dilation, groups]): Problem) -> String {
@@ -73,6 +75,24 @@ fn plain(suite: &mut Suite, problem: Problem, dtype: DType) -> &mut Case {
             s.output(apply(problem, s.floats(x), s.weight(dtype, filters)));
         })
         .factors(dtype)
+}
+
+/// Timestamps between its dispatches would lengthen a short convolution.
+fn chained(suite: &mut Suite, problem: Problem) {
+    const LINKS: usize = 64;
+    let (op, x, filters, _) = problem;
+    let case = suite.case(op, format!("chained f16 {}", name(problem)), move |s| {
+        let (filters, depth) = (s.weight(F16, filters), filters[1..].iter().product::<usize>());
+        let buffers = [(); 2].map(|()| s.state(F32, [1 << 20]));
+        let start = |buffer: usize, shape: &[usize]| {
+            buffers[buffer].slice(0, ..shape.iter().product::<usize>()).reshape(shape)
+        };
+        for i in 0..LINKS {
+            let y = apply(problem, start(i % 2, x), filters) / (depth as f32).sqrt();
+            start(1 - i % 2, &y.shape()).assign(y);
+        }
+    });
+    case.set(Set::Perf).links = Some(LINKS);
 }
 
 fn variations(suite: &mut Suite, problem: Problem, quick: bool) {

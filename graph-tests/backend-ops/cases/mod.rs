@@ -4,6 +4,7 @@
 //! family's choices, and `--full` takes their product.
 
 mod attention;
+mod blocks;
 mod conv;
 mod elementwise;
 mod formats;
@@ -54,6 +55,7 @@ pub fn all() -> Vec<Case> {
         attention::add,
         recurrent::add,
         conv::add,
+        blocks::add,
         spectral::add,
         gradients::add,
         training::add,
