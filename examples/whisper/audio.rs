@@ -30,19 +30,24 @@ pub fn read(path: &Path) -> Outcome<Vec<f32>> {
     Ok(if spec.sample_rate as usize == RATE { mono } else { resample(&mono, spec.sample_rate) })
 }
 
-/// With a sinc in a Hann window.
+/// With a windowed sinc, which is long because the features see 80 dB below the peak.
 fn resample(samples: &[f32], rate: u32) -> Vec<f32> {
-    const ZEROS: f64 = 16.0;
+    const ZEROS: f64 = 96.0;
+    const POINTS_EACH: f64 = 4096.0;
+    let point = |i: usize| {
+        let angle = PI * (i as f64 + 0.5) / POINTS_EACH;
+        angle.sin() / angle * (angle / ZEROS / 2.0).cos().powi(4)
+    };
+    let sinc: Vec<f64> = (0..=(ZEROS * POINTS_EACH) as usize + 1).map(point).collect();
     let step = f64::from(rate) / RATE as f64;
-    let cutoff = 0.97 / step.max(1.0);
+    let cutoff = 0.955 / step.max(1.0);
     let at = |center: f64| {
         let [start, end] = [-ZEROS, ZEROS].map(|zeros| (center + zeros / cutoff).ceil() as usize);
-        let term = |tap: usize| {
-            let angle = PI * (tap as f64 - center) * cutoff;
-            let sinc = if angle == 0.0 { 1.0 } else { angle.sin() / angle };
-            f64::from(samples[tap]) * cutoff * sinc * (0.5 + 0.5 * (angle / ZEROS).cos())
-        };
-        (start..end.min(samples.len())).map(term).sum::<f64>() as f32
+        let weight =
+            |tap: usize| sinc[((tap as f64 - center).abs() * cutoff * POINTS_EACH) as usize];
+        let terms =
+            (start..end.min(samples.len())).map(|tap| f64::from(samples[tap]) * weight(tap));
+        (cutoff * terms.sum::<f64>()) as f32
     };
     (0..(samples.len() as f64 / step) as usize).map(|i| at(i as f64 * step)).collect()
 }
