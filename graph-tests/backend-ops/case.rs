@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use vkgraph::{DType, Device, Plan};
+use vkgraph::{DType, Device, Limits, Plan};
 
 use crate::compare::Tolerance;
 use crate::golden::Golden;
@@ -35,6 +35,8 @@ pub struct Case {
     /// The most dispatches and milliseconds.
     segments: (usize, f64),
     fusions: Vec<&'static str>,
+    declined: Vec<&'static str>,
+    dispatches: Option<usize>,
 }
 
 #[derive(Default)]
@@ -62,6 +64,8 @@ impl Suite {
             limits: String::new(),
             segments: (usize::MAX, f64::INFINITY),
             fusions: Vec::new(),
+            declined: Vec::new(),
+            dispatches: None,
         })
     }
 }
@@ -134,6 +138,18 @@ impl Case {
         self
     }
 
+    /// No fusion rule whose name starts like this may match.
+    pub fn declines(&mut self, prefix: &'static str) -> &mut Self {
+        self.declined.push(prefix);
+        self
+    }
+
+    /// The plan has so many dispatches, on a device with bindings enough for ggml's fusions.
+    pub fn dispatches(&mut self, count: usize) -> &mut Self {
+        self.dispatches = Some(count);
+        self
+    }
+
     pub fn scene(&self) -> Scene {
         let scene = Scene::new(&self.name, self.set == Set::Perf);
         (self.build)(&scene);
@@ -148,8 +164,16 @@ impl Case {
         Ok(device.with_limits(&self.limits)?.with_options(options))
     }
 
-    pub fn check_fusions(&self, plan: &Plan) -> Result<(), String> {
+    pub fn check_fusions(&self, plan: &Plan, limits: &Limits) -> Result<(), String> {
         let fired: Vec<&str> = plan.fusions().map(|(rule, _)| rule).collect();
+        let is_declined = |rule: &&&str| self.declined.iter().any(|it| rule.starts_with(it));
+        if let Some(rule) = fired.iter().find(is_declined) {
+            return Err(format!("the fusion rule {rule} must not match"));
+        }
+        let (found, wanted) = (plan.dispatches(), self.dispatches);
+        if let Some(wanted) = wanted.filter(|&it| it != found && limits.max_bindings >= 12) {
+            return Err(format!("{found} dispatches are left by {fired:?}, not {wanted}"));
+        }
         let is_missing = |prefix: &&&str| !fired.iter().any(|rule| rule.starts_with(**prefix));
         match self.fusions.iter().find(is_missing) {
             Some(prefix) => Err(format!("no fusion rule named {prefix}* matched, only {fired:?}")),

@@ -53,7 +53,12 @@ enum Mode {
         variants: Option<usize>,
     },
     /// Counts, for each op, the cases that the device can compile
-    Support(Common),
+    Support {
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        options: support::Options,
+    },
     /// Runs work that is too large for one buffer or one submission, and times the submissions
     Stress {
         #[command(flatten)]
@@ -158,7 +163,7 @@ fn main() -> ExitCode {
         Mode::Test { common, options } => test::run(&common, &options),
         Mode::Grad { common, options } => grad::run(&common, &options),
         Mode::Perf { common, variants } => perf::run(&common, variants),
-        Mode::Support(common) => support::run(&common),
+        Mode::Support { common, options } => support::run(&common, &options),
         Mode::Stress { common, options } => stress::run(&common, &options),
         Mode::Soak { common, options } => soak::run(&common, &options),
     };

@@ -96,6 +96,12 @@ pub fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
     FAMILIES.iter().flat_map(|(family, names)| names.split(' ').map(move |name| (*family, name)))
 }
 
+/// How the op is written with vkgraph, as Markdown. `spellings.tsv` has a line for each op.
+pub fn spelling(op: &str) -> &'static str {
+    let mut rows = include_str!("spellings.tsv").lines().filter_map(|line| line.split_once('\t'));
+    rows.find(|(name, _)| *name == op).map_or("", |(_, spelling)| spelling)
+}
+
 pub fn parse(name: &str) -> Result<&'static str, String> {
     let found = all().map(|(_, op)| op).chain([RANDOM]).find(|op| op.eq_ignore_ascii_case(name));
     found.ok_or_else(|| "there is no such op; `backend-ops support` lists them".to_owned())

@@ -217,7 +217,7 @@ impl Variant {
             compare(&results).map_err(|error| format!("without guards, {error}"))?;
         }
         if self.device.options().fusion {
-            case.check_fusions(plan)?;
+            case.check_fusions(plan, self.device.limits())?;
         }
         Ok(used)
     }

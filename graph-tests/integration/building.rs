@@ -1,7 +1,9 @@
 //! Building errors name the op, the shapes and the caller's line.
 
 use vkgraph::DType::{F16, F32, F64, I32, Q4_0, Q4_K};
-use vkgraph::{Attention, Error, Graph, Pairing, Rope, Weights};
+use vkgraph::Interpolation::{Cubic, Nearest};
+use vkgraph::Padding::{Circular, Constant, Reflect};
+use vkgraph::{Attention, Conv, Error, Graph, Pairing, Pool, Rope, Weights, Yarn};
 
 use crate::devices::cpu;
 
@@ -64,12 +66,13 @@ fn ops_are_checked() {
         "add", "(2, 3) and (4) do not broadcast", x + ids;
         "maximum", "(2, 3) and (4) do not broadcast", x.clamp(ids, 1);
         "concat", "another graph", g.concat(&[x, other.full([2, 3], 1.0)], 0);
-        "cast", "F32 (2, 3) to Q4_0", x.cast(Q4_0);
+        "cast", "F32 (2, 3) to Q4_K", x.cast(Q4_K);
+        "cast", "not whole blocks of 32", x.cast(Q4_0);
         "get_rows", "the ids must be I32, not F32 (2, 3)", x.get_rows(x);
         "take_along_rows", "(2, 3) and the ids (4)", x.take_along_rows(ids);
         "assign", "only state", x.assign(x);
         "assign", "(2, 3) to (3, 2)", g.state("s", F32, [3, 2]).assign(x);
-        "assign", "broadcast view", g.state("s", F32, [3]).broadcast_to([2, 3]).assign(x);
+        "assign", "a broadcast", g.state("s", F32, [3]).broadcast_to([2, 3]).assign(x);
         "assign", "not Q4_K", g.state("s", Q4_K, [256]).assign(g.full([1], 0.0));
         "set_rows", "(2, 3) to (4, 3)", g.state("s", F32, [9, 3]).set_rows(ids, x);
         "sum", "(2, 3) has no axis 2", x.sum(2);
@@ -84,6 +87,51 @@ fn ops_are_checked() {
         "matmul", "(2, 3) by (2, 3)", x.matmul(x);
         "expert_linear", "3 axes, not the shape (2, 3)", x.expert_linear(x, ids);
         "attention", "do not fit (..., T, H, D)", x.attention(x, x, Attention::new());
+    }
+}
+
+#[test]
+fn composite_ops_are_checked() {
+    let rope = || Rope::new(Pairing::Halves, 2, 1e4);
+    let (sections, late) = (rope().sections([1, 1]), rope().offset(9));
+    let squeezed = rope().yarn(Yarn::new(1e4, 0.0, 64));
+    let (wide, padded) = (Pool::new([3, 3]), Pool::new([2]).padding([2]));
+    errors! { |g, x, ids|
+        "leaky_relu", "the slope is NaN", x.leaky_relu(f32::NAN);
+        "snake", "in mul, (2, 3) and (4) do not broadcast", x.snake(ids, ids);
+        "swiglu_oai", "the limit is -1", x.swiglu_oai(x, 1.702, -1.0);
+        "chunk", "axis -1 of (2, 3) has no 2 equal parts", x.chunk::<2>(-1);
+        "pad", "(2, 3) has fewer than 3 axes", x.pad([[1, 1]; 3], Circular);
+        "pad", "cannot reflect 0 and 3 elements of axis 1", x.pad([[0, 3]], Reflect);
+        "pad", "do not fit in I32", x.pad([[usize::MAX, 1]], Circular);
+        "pad", "cannot pad I32 with 0.5", ids.pad([[1, 1]], Constant(0.5));
+        "roll", "(4) has fewer than 2 axes", ids.roll([isize::MIN, 1]);
+        "repeat", "a count of [0] is 0", x.repeat([0]);
+        "repeat", "too many elements", x.repeat([usize::MAX, usize::MAX]);
+        "tril", "(4) has no axis -2", ids.tril(0);
+        "quantize_q8_1", "not whole blocks of 32", x.quantize_q8_1();
+        "as_strided_scatter", "overlap itself", x.as_strided_scatter(x, [1, 1], 0);
+        "as_strided_scatter", "element 6 is outside", x.as_strided_scatter(x, [3, 1], 1);
+        "group_norm", "(2, 3) has no 4 groups", x.group_norm(4, 1e-5);
+        "l2_norm", "eps is -1", x.l2_norm(-1.0);
+        "softmax_with_sinks", "(4) to (2, 1)", x.softmax_with_sinks(ids);
+        "alibi_slopes", "0 heads", g.alibi_slopes(0, 8.0);
+        "max_pool", "a window of 3 reaches past the padded (2, 3)", x.max_pool(&wide);
+        "avg_pool", "the padding 2 is not less", x.avg_pool(&padded);
+        "interpolate", "an extent of [0] is 0", x.interpolate([0], Nearest);
+        "interpolate", "a is NaN", x.interpolate([5], Cubic { a: f32::NAN, align_corners: true });
+        "im2col", "does not fit axis 2", x.unsqueeze(0).im2col([4], &Conv::new());
+        "col2im_1d", "not windows of 0", x.col2im_1d(0, 1, 0);
+        "col2im_1d", "leaves nothing of 4 outputs", x.col2im_1d(3, 1, 2);
+        "ssm_conv", "(2, 3) and the weight (3, 2)", x.ssm_conv(x.transpose(0, 1));
+        "fwht", "not a power of two", x.fwht();
+        "sinkhorn", "0 iterations", x.sinkhorn(0, 1e-6);
+        "mix_streams", "(2, 3) and the mixing (3, 2)", x.mix_streams(x.transpose(0, 1));
+        "lightning_indexer", "the queries must have 4 axes", x.lightning_indexer(x, x);
+        "timestep_embedding", "the length 1", x.timestep_embedding(1, 1e4);
+        "rope", "a stream for each", g.full([1, 1, 2], 0.0).rope(ids.reshape([4, 1]), &sections);
+        "rope", "9..2 is empty", g.full([4, 1, 2], 0.0).rope(ids, &late);
+        "rope", "a frequency is not finite", g.full([4, 1, 2], 0.0).rope(ids, &squeezed);
     }
 }
 

@@ -41,6 +41,11 @@ fn the_fast_cpu_kernels_agree_with_the_reference() {
 }
 
 #[test]
+fn the_cpu_agrees_with_pytorch() {
+    passes("cpu", &["--full", "--case", "golden"], 200);
+}
+
+#[test]
 fn vulkan_agrees_with_the_reference() {
     passes(&vulkan_id(), &["-o", "swiglu,kv_cache_append,acc,layer_norm"], 6);
 }

@@ -8,15 +8,16 @@ mod conformance;
 mod convert;
 mod custom;
 mod devices;
+mod edges;
 mod faults;
 mod fuzz;
+mod fusions;
 mod groups;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(all(target_os = "linux", feature = "tokenizer"))]
 mod limits;
 mod llm;
-mod ops;
 mod process;
 mod runtime;
 mod saved;

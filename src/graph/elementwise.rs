@@ -223,14 +223,14 @@ impl<'g> Tensor<'g> {
     }
 
     /// Converts to a float type, rounding to nearest, or to `I32`, rounding towards zero with
-    /// saturation and NaN to 0. Quantized tensors are decoded.
+    /// saturation and NaN to 0, or to the blocks of `Q8_0` or `Q4_0`. Quantized tensors are decoded.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         self.graph.build("cast", |at| {
             let x = self.operand()?;
             require!(
-                dtype.is_float() || dtype == DType::I32,
-                "cannot cast {} to {dtype}; to quantize, assign it to a state tensor",
+                dtype.is_float() || matches!(dtype, DType::I32 | DType::Q8_0 | DType::Q4_0),
+                "cannot cast {} to {dtype}; of the quantized types only Q8_0 and Q4_0 are written",
                 x.describe()
             );
             let expr = conversion(x.dtype, dtype);

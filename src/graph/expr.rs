@@ -42,6 +42,13 @@ pub(crate) enum Step {
     /// Rounds to `F32`, `F16` or `BF16`, or to `I32` towards zero with saturation and NaN to 0.
     Cast(DType, StepId),
     Apply(Func, SmallVec<[StepId; 3]>),
+    /// Fused: an element of entry `id` of `Role::Table(table)`, or 0 if there is no such entry.
+    /// `start` is the row-major index of the same element of entry 0.
+    Lookup {
+        table: u8,
+        id: StepId,
+        start: StepId,
+    },
 }
 
 /// A straight-line program whose last step is its value.
@@ -78,7 +85,7 @@ impl Expr {
         &self.steps[usize::from(id)]
     }
 
-    /// Appends `other`, with `leaf` choosing what each `Arg` and `Result` of it becomes.
+    /// Appends `other`, with `leaf` choosing what each `Arg`, `Result` and `Lookup` becomes.
     pub fn inline(
         &mut self,
         other: &Self,
@@ -89,6 +96,9 @@ impl Expr {
             let at = |id: &StepId| moved[usize::from(*id)];
             let id = match step {
                 Step::Result(_) | Step::Arg(_) => leaf(self, step),
+                Step::Lookup { table, id, start } => {
+                    leaf(self, &Step::Lookup { table: *table, id: at(id), start: at(start) })
+                }
                 Step::Float(_) | Step::Int(_) => self.push(step.clone()),
                 Step::Cast(dtype, x) => self.push(Step::Cast(*dtype, at(x))),
                 Step::Apply(func, args) => {
@@ -100,12 +110,12 @@ impl Expr {
         moved[moved.len() - 1]
     }
 
-    /// For each step, whether it is an integer. `leaf_is_int` answers for `Arg` and `Result`.
+    /// For each step, whether it is an integer. `leaf_is_int` answers for those that read.
     pub fn integer_steps(&self, leaf_is_int: impl Fn(&Step) -> bool) -> Vec<bool> {
         let mut is_int: Vec<bool> = Vec::with_capacity(self.steps.len());
         for step in &self.steps {
             is_int.push(match step {
-                Step::Result(_) | Step::Arg(_) => leaf_is_int(step),
+                Step::Result(_) | Step::Arg(_) | Step::Lookup { .. } => leaf_is_int(step),
                 Step::Float(_) => false,
                 Step::Int(_) => true,
                 Step::Cast(dtype, _) => *dtype == DType::I32,
@@ -122,6 +132,7 @@ impl fmt::Display for Expr {
         let name = |step: &Step| match step {
             Step::Apply(func, _) => Some(format!("{func:?}").to_lowercase()),
             Step::Cast(dtype, _) => Some(dtype.to_string().to_lowercase()),
+            Step::Lookup { .. } => Some("lookup".to_owned()),
             _ => None,
         };
         f.write_str(&self.steps.iter().filter_map(name).collect::<Vec<_>>().join("+"))

@@ -103,6 +103,8 @@ pub(crate) enum Role {
     Mix,
     /// Fused: added to the scores that `TopK` ranks, but not to those that it returns.
     Bias,
+    /// Fused: the `X` of a `Gather` that has become a step of the node's expression.
+    Table(u8),
     /// In lowering, where every node has a `Destination`: the same for output 1.
     SecondDestination,
 }

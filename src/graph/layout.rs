@@ -121,6 +121,41 @@ impl Layout {
             .then(|| Self::from_axes(shape.iter().copied().zip(strides), self.offset))
     }
 
+    /// This is a view of a packed copy of `source`. Gives a view, of some shape, that visits the
+    /// same elements in the same order without the copy, if strides can express that.
+    pub fn through(&self, source: &Self) -> Option<Self> {
+        // An index into the copy has a digit for each run of the source, innermost first. Steps add
+        // up like strides as long as no digit carries.
+        let runs: SmallVec<[Run; 4]> = source.runs().into_iter().rev().collect();
+        let digits = |mut index: usize| -> Axes {
+            let digit = |run: &Run| {
+                let digit = index % run.extent;
+                index /= run.extent;
+                digit
+            };
+            runs.iter().map(digit).collect()
+        };
+        let distance = |digits: &Axes| -> usize {
+            digits.iter().zip(&runs).map(|(digit, run)| digit * run.stride).sum()
+        };
+        let mut reach = digits(self.offset);
+        let offset = source.offset + distance(&reach);
+        let mut axes = SmallVec::<[_; 4]>::new();
+        for Run { mut extent, mut stride } in self.runs().into_iter().rev() {
+            while extent > 1 {
+                let step = digits(stride);
+                let lowest = step.iter().zip(&runs).find(|(digit, _)| **digit > 0);
+                let turn = lowest.map(|(digit, run)| run.extent / digit);
+                let part = turn.filter(|&it| it > 1 && extent.is_multiple_of(it)).unwrap_or(extent);
+                reach.iter_mut().zip(&step).for_each(|(reach, digit)| *reach += (part - 1) * digit);
+                axes.push((part, distance(&step)));
+                (extent, stride) = (extent / part, stride * part);
+            }
+        }
+        let carries = reach.iter().zip(&runs).any(|(&reach, run)| reach >= run.extent);
+        (!carries).then(|| Self::from_axes(axes.into_iter().rev(), offset))
+    }
+
     /// The same elements in the same order under another shape, if strides can express that.
     pub fn reshape(&self, shape: &Shape) -> Option<Self> {
         let mut runs = self.runs().into_iter();
@@ -159,6 +194,21 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn a_view_through_another_finds_the_same_elements(
+            source in prop::collection::vec((1..5usize, 0..30usize), 0..4),
+            view in prop::collection::vec((1..7usize, 0..9usize), 0..3),
+            offset in 0..9usize,
+        ) {
+            let (source, view) = (Layout::from_axes(source, 3), Layout::from_axes(view, offset));
+            let whole = Layout::contiguous(&[source.shape.elements()].into());
+            prop_assert!(whole.through(&source).is_some_and(|it| it.same_order(&source)));
+            if view.span().end <= source.shape.elements() && let Some(direct) = view.through(&source) {
+                let indirect = visited(&view).into_iter().map(|index| source.locate(index));
+                prop_assert_eq!(visited(&direct), indirect.collect::<Vec<_>>());
+            }
+        }
+
         #[test]
         fn reshape_keeps_the_order(
             extents in prop::array::uniform3(1..5usize),

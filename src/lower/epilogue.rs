@@ -50,6 +50,11 @@ impl Kernel<'_> {
         for (a, arg) in args.iter().enumerate() {
             self.read(&format!("arg{a}"), arg)?;
         }
+        for (role, table) in &node.inputs {
+            if let Role::Table(number) = role {
+                self.define_lookup(&format!("table{number}"), table)?;
+            }
+        }
         self.define_epilogue(node, &args, results);
         self.write("destination", destination);
         let entry_len = self.define_destination_index(node)?;
@@ -142,10 +147,27 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
         Ok(entry_len)
     }
 
+    /// Defines `name_lookup(id, start)`. It loads whatever the id, so that nothing diverges.
+    fn define_lookup(&mut self, name: &str, table: &Operand) -> Result<()> {
+        let (ty, len) = (number(table.dtype), table.shape()[2..].iter().product::<usize>());
+        self.read(name, table)?;
+        let entries = self.declare(format_args!("{name}_ENTRIES"), "u32", table.shape()[1]);
+        let len = self.declare(format_args!("{name}_ENTRY_LEN"), "u32", len);
+        splice!(
+            self,
+            "fn {name}_lookup(id: i32, start: i32) -> {ty} {{
+    let exists = u32(id) < {entries};
+    return select({ty}(), {name}(u32(start) + select(0u, u32(id), exists) * {len}), exists);
+}}"
+        );
+        Ok(())
+    }
+
     /// Defines `epilogue(results..., args...)`, and `epilogue_4(index, results...)`.
     fn define_epilogue(&mut self, node: &Node, args: &[&Operand], results: Results) {
         let is_int = node.expr.integer_steps(|leaf| match *leaf {
             Step::Arg(a) => args[usize::from(a)].dtype == DType::I32,
+            Step::Lookup { table, .. } => node[Role::Table(table)].dtype == DType::I32,
             _ => results.dtype == DType::I32,
         });
         let mut body = String::new();
@@ -154,6 +176,9 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
             let value = match *step {
                 Step::Result(r) => format!("r{r}"),
                 Step::Arg(a) => format!("a{a}"),
+                Step::Lookup { table, id, start } => {
+                    format!("table{table}_lookup(s{id}, s{start})")
+                }
                 Step::Float(value) => self.declare(format_args!("LITERAL{s}"), ty, value.get()),
                 Step::Int(value) => {
                     self.declare(format_args!("LITERAL{s}"), ty, value.cast_unsigned())

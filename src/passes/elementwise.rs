@@ -10,7 +10,7 @@ use crate::graph::func::Func;
 use crate::graph::ir::{Node, NodeId, NormKind, Op, Operand, Role, Routing};
 
 /// Longer expressions save nothing more, and are slow to compile.
-const MAX_STEPS: usize = 96;
+pub(super) const MAX_STEPS: usize = 96;
 
 pub(super) fn chain(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     absorb(graph, root, |producer| (producer.op == Op::Map).then_some("elementwise_chain"))
@@ -41,7 +41,10 @@ fn absorb(
     rule_name: impl Fn(&Node) -> Option<&'static str>,
 ) -> Option<Rewrite> {
     let consumer = graph.node(root);
-    private_producers(graph, root).into_iter().find_map(|id| {
+    let mut producers = private_producers(graph, root);
+    // A lookup can still join the expression later, which no other op can.
+    producers.sort_by_key(|&id| graph.node(id).op == Op::Gather);
+    producers.into_iter().find_map(|id| {
         let producer = graph.node(id);
         let name = rule_name(producer)?;
         graph.propose(name, root, &[id], compose(consumer, &[(id, producer)])?)
@@ -61,7 +64,7 @@ pub(super) fn private_producers(graph: &Rewriter<'_>, root: NodeId) -> Vec<NodeI
     ids
 }
 
-fn is_arg(role: Role) -> bool {
+pub(super) fn is_arg(role: Role) -> bool {
     matches!(role, Role::Arg(_))
 }
 
@@ -76,16 +79,12 @@ pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<
     let mut expr = Expr::default();
     let mut values: Vec<(NodeId, StepId)> = Vec::new();
     for (index, &(id, producer)) in (0..).zip(producers) {
-        let mut value = expr.inline(&producer.expr, |expr, leaf| match *leaf {
+        let value = expr.inline(&producer.expr, |expr, leaf| match *leaf {
             Step::Arg(arg) => args.read(expr, &producer[Role::Arg(arg)]),
             Step::Result(result) => expr.push(Step::Result(result + index)),
             _ => unreachable!("a leaf is an argument or a result"),
         });
-        // The store that is fused away would have rounded.
-        if let dtype @ (DType::F16 | DType::BF16) = producer.output().dtype {
-            value = expr.push(Step::Cast(dtype, value));
-        }
-        values.push((id, value));
+        values.push((id, rounded_like(producer, &mut expr, value)));
     }
     let last = expr.inline(&consumer.expr, |expr, leaf| {
         let Step::Arg(arg) = *leaf else { unreachable!("a Map has no result") };
@@ -101,20 +100,35 @@ pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<
 
     let (_, first) = producers[0];
     let others = first.inputs.iter().chain(&consumer.inputs).filter(|(role, _)| !is_arg(*role));
-    let args = (0..).map(Role::Arg).zip(args.0.into_iter().map(|(operand, _)| operand));
     let mut outputs = first.outputs.clone();
     outputs[0].dtype = consumer.output().dtype;
-    let inputs = others.cloned().chain(args).collect();
+    if outputs[0].dtype.is_quantized() && !consumer.writes_state() {
+        // Blocks are laid out by rows.
+        outputs[0].shape = consumer.output().shape.clone();
+    }
+    let inputs = others.cloned().chain(args.into_inputs()).collect();
     let (op, location) = (first.op.clone(), first.location);
     Some(Node { op, inputs, expr, outputs, location, fusions: Vec::new() })
 }
 
+/// `value` as the store of `producer`, which is fused away, would have rounded it.
+pub(super) fn rounded_like(producer: &Node, expr: &mut Expr, value: StepId) -> StepId {
+    match producer.output().dtype {
+        dtype @ (DType::F16 | DType::BF16) => expr.push(Step::Cast(dtype, value)),
+        _ => value,
+    }
+}
+
 /// The distinct operands of an expression under construction, with the step that reads each.
 #[derive(Default)]
-struct Arguments(Vec<(Operand, StepId)>);
+pub(super) struct Arguments(Vec<(Operand, StepId)>);
 
 impl Arguments {
-    fn read(&mut self, expr: &mut Expr, operand: &Operand) -> StepId {
+    pub fn into_inputs(self) -> impl Iterator<Item = (Role, Operand)> {
+        (0..).map(Role::Arg).zip(self.0.into_iter().map(|(operand, _)| operand))
+    }
+
+    pub fn read(&mut self, expr: &mut Expr, operand: &Operand) -> StepId {
         let is_same = |known: &Operand| {
             known.value == operand.value && known.layout.same_order(&operand.layout)
         };

@@ -39,6 +39,12 @@ fn first_outputs_read(node: &Node) -> impl Iterator<Item = NodeId> + '_ {
     values.filter(|value| value.output == 0).map(|value| value.node)
 }
 
+/// Leaves a source that nothing reads, which no rule matches.
+pub(super) fn erase(node: &mut Node) {
+    (node.op, node.expr) = (Op::Iota, Expr::result());
+    node.inputs.clear();
+}
+
 impl<'a> Rewriter<'a> {
     pub fn new(ir: Ir, can_run: &'a dyn Fn(&Node) -> bool) -> Self {
         let mut reads = vec![0; ir.nodes.len()];
@@ -76,7 +82,9 @@ impl<'a> Rewriter<'a> {
     /// The node that computes the output 0 of which `operand` is any view.
     pub fn viewed(&self, operand: &Operand) -> Option<(NodeId, &Node)> {
         let Value { node: id, output } = operand.value;
-        (output == 0 && self.is_computed[id]).then(|| (id, self.node(id)))
+        // An expression cannot round to blocks, so what is quantized stays stored.
+        (output == 0 && self.is_computed[id] && !operand.dtype.is_quantized())
+            .then(|| (id, self.node(id)))
     }
 
     /// Applies the rules at each node in turn, until none matches there.
@@ -143,6 +151,7 @@ impl<'a> Rewriter<'a> {
     ) -> bool {
         let updates_in_place = || {
             fused.op == Op::Map
+                && matches!(role, Role::Arg(_))
                 && !fused.has(Role::Rows)
                 && operand.layout.same_order(&fused[Role::Destination].layout)
         };
@@ -166,10 +175,7 @@ impl<'a> Rewriter<'a> {
         let mut dead: SmallVec<[NodeId; 8]> = absorbed.into_iter().chain([root]).collect();
         while let Some(id) = dead.pop() {
             let inputs: SmallVec<[NodeId; 8]> = first_outputs_read(self.node(id)).collect();
-            // What is left is a source that nothing reads, which no rule matches.
-            let node = &mut self.ir.nodes[id];
-            (node.op, node.expr) = (Op::Iota, Expr::result());
-            node.inputs.clear();
+            erase(&mut self.ir.nodes[id]);
             for input in inputs {
                 self.reads[input] -= 1;
                 let may_matter = !self.is_computed[input] || self.node(input).outputs.len() > 1;

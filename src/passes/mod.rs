@@ -2,10 +2,12 @@
 
 mod elementwise;
 mod engine;
+mod inline;
 mod matmul;
 mod norm;
 pub(crate) mod partition;
 mod routing;
+mod selection;
 mod simplify;
 #[cfg(test)]
 mod tests;
@@ -18,8 +20,9 @@ pub(crate) use simplify::simplify;
 use crate::graph::ir::{Ir, Node, Value};
 
 /// Each phase is one sweep over the nodes. Patterns of plain ops come before the chains that
-/// would swallow their parts, and chains are complete before they become epilogues.
-const PHASES: [&[Rule]; 3] = [
+/// would swallow their parts, and chains are complete before they become epilogues. What is
+/// left then may be computed more than once.
+const PHASES: [&[Rule]; 4] = [
     &[
         routing::softmax_before,
         routing::biased_choice,
@@ -29,11 +32,12 @@ const PHASES: [&[Rule]; 3] = [
     ],
     &[elementwise::chain],
     &[matmul::glu, elementwise::epilogue, norm::into_rope, norm::into_matmul, matmul::into_rope],
+    &[inline::short_sum, inline::ids, inline::argument],
 ];
 
 /// Fuses nodes wherever `can_run` accepts the result. Also counts the sites of each rule.
 pub(crate) fn fuse(ir: Ir, can_run: &dyn Fn(&Node) -> bool) -> (Ir, BTreeMap<&'static str, usize>) {
-    let (ir, sites) = rewrite(ir, can_run).finish();
+    let (ir, sites) = rewrite(ir, can_run);
     (simplify::remove_dead(ir), sites)
 }
 
@@ -42,20 +46,25 @@ pub(crate) fn stored_values(
     ir: Ir,
     can_run: &dyn Fn(&Node) -> bool,
 ) -> impl Iterator<Item = Value> {
-    let (ir, _) = rewrite(ir, can_run).finish();
-    let computed = ir.nodes.into_iter().enumerate().filter(|(_, node)| !node.op.is_source());
-    computed.flat_map(|(id, node)| {
+    let output_counts: Vec<usize> = ir.nodes.iter().map(|node| node.outputs.len()).collect();
+    let (ir, _) = rewrite(ir, can_run);
+    let added = ir.nodes.len() - output_counts.len();
+    let nodes = ir.nodes.into_iter().skip(added).zip(output_counts).enumerate();
+    nodes.filter(|(_, (node, _))| !node.op.is_source()).flat_map(|(id, (node, outputs))| {
         // Output 0 of such a node may have become that of a later one.
         let has_moved = node.outputs.len() > 1 && !node.fusions.is_empty();
-        (u8::from(has_moved)..node.outputs.len() as u8)
-            .map(move |output| Value { node: id, output })
+        (u8::from(has_moved)..outputs as u8).map(move |output| Value { node: id, output })
     })
 }
 
-fn rewrite(ir: Ir, can_run: &dyn Fn(&Node) -> bool) -> Rewriter<'_> {
-    let mut rewriter = Rewriter::new(ir, can_run);
+/// Leaves every node in its place, behind any that it adds in front.
+fn rewrite(mut ir: Ir, can_run: &dyn Fn(&Node) -> bool) -> (Ir, BTreeMap<&'static str, usize>) {
+    let sorts = selection::select_instead_of_sorting(&mut ir);
+    let mut rewriter = Rewriter::new(inline::with_counter(ir), can_run);
     for rules in PHASES {
         rewriter.sweep(rules);
     }
-    rewriter
+    let (ir, mut sites) = rewriter.finish();
+    sites.extend((sorts > 0).then_some((selection::RULE, sorts)));
+    (ir, sites)
 }

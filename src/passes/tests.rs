@@ -5,7 +5,7 @@ use std::fmt::Write;
 use insta::assert_snapshot;
 
 use super::{fuse, simplify};
-use crate::dtype::DType::{F16, F32, I32};
+use crate::dtype::DType::{F16, F32, I32, Q8_0};
 use crate::dtype::{Shape, TensorInfo};
 use crate::graph::expr::{Step, StepId};
 use crate::graph::ir::{Ir, Node, Op, Operand, Role, Routing, Value};
@@ -34,7 +34,8 @@ fn listing(ir: &Ir) -> String {
     let mut text = String::new();
     for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
         let mut result = op_name(&node.op);
-        let operands = node.inputs.iter().filter(|(role, _)| !matches!(role, Role::Arg(_)));
+        let operands =
+            node.inputs.iter().filter(|(role, _)| !matches!(role, Role::Arg(_) | Role::Table(_)));
         let operands = operands.map(|(role, operand)| format!(" {role:?}={}", view(operand)));
         result.extend(operands);
         if node.op == Op::Map || node.expr.steps.len() > 1 {
@@ -67,6 +68,10 @@ fn formula(node: &Node, step: StepId, view: &dyn Fn(&Operand) -> String) -> Stri
         Step::Result(result) => format!("r{result}"),
         Step::Arg(arg) => view(&node[Role::Arg(*arg)]),
         Step::Float(value) => format!("{value:?}"),
+        Step::Lookup { table, id, start } => {
+            let [id, start] = [id, start].map(|step| formula(node, *step, view));
+            format!("{}<{id} from {start}>", view(&node[Role::Table(*table)]))
+        }
         Step::Int(value) => value.to_string(),
         Step::Cast(dtype, x) => format!("{dtype}({})", formula(node, *x, view)),
         Step::Apply(func, args) => {
@@ -205,6 +210,50 @@ fn chains() {
 }
 
 #[test]
+fn views_lookups_and_short_sums() {
+    fn long(x: Tensor<'_>) -> Tensor<'_> {
+        (0..13).fold(x, |x, _| x.sin())
+    }
+    fn ids(g: &Graph) -> Tensor<'_> {
+        g.input("ids", I32, [3])
+    }
+    let [view, lookup, sum] = ["elementwise_view", "elementwise_lookup", "elementwise_sum"];
+    let cases = [
+        fires(view, "broadcast", |g| y(input(g, "a", [8]).exp() * x(g))),
+        fires(view, "transposed", |g| y((x(g) + input(g, "a", [8])).transpose(0, 1).exp())),
+        fires(view, "two parts, rounded", |g| {
+            let [a, b] = x(g).cast(F16).chunk(-1);
+            y(a * b);
+        }),
+        fires(view, "into an epilogue", |g| y(x(g).softmax() * input(g, "a", [8]).exp())),
+        declines(view, "it is an output", |g| y(also(input(g, "a", [8]).exp()) * x(g))),
+        declines(view, "a dear value would be computed often", |g| {
+            y(long(input(g, "a", [8])) * input(g, "z", [1 << 20, 8]));
+        }),
+        declines(view, "strides cannot express it", |g| {
+            y((x(g) + input(g, "a", [8])).reshape([16]).slice(0, 3..13).exp());
+        }),
+        fires(lookup, "an expert's bias", |g| {
+            y(experts(g, "ids") + input(g, "bias", [5, 4]).get_rows(g.input("ids", I32, [2, 3])));
+        }),
+        fires(lookup, "computed ids", |g| y(x(g).roll([3]))),
+        declines(lookup, "the ids are an output", |g| y(x(g).get_rows(also(ids(g) + 1)))),
+        declines(lookup, "the entries are long", |g| {
+            y(input(g, "table", [2, 1 << 16]).get_rows(ids(g) + 1));
+        }),
+        declines(lookup, "the table is quantized", |g| {
+            y(g.input("table", Q8_0, [2, 32]).get_rows(ids(g)).transpose(0, 1).exp());
+        }),
+        fires(sum, "of products", |g| y((x(g) * input(g, "a", [2, 1])).sum(0).tanh())),
+        declines(sum, "it is long", |g| y(x(g).reshape([16]).sum(0))),
+        declines("elementwise", "blocks would not be rounded", |g| {
+            y(input(g, "z", [32]).cast(Q8_0).cast(F32));
+        }),
+    ];
+    assert_snapshot!(cases.concat());
+}
+
+#[test]
 fn state_hazards() {
     let rule = "elementwise";
     let cases = [
@@ -212,6 +261,9 @@ fn state_hazards() {
         fires(rule, "a write after the last reader", |g| {
             y(state(g).exp() + 1.0);
             state(g).assign(x(g));
+        }),
+        declines(rule, "a lookup would read what it overwrites", |g| {
+            state(g).assign(state(g).get_rows(g.input("ids", I32, [2])));
         }),
         declines(rule, "the state changes in between", |g| {
             let old = state(g).exp();
@@ -399,6 +451,34 @@ fn routers() {
             let weights = choose(x(g));
             y(weights.sum(-1) / weights);
         }),
+    ];
+    assert_snapshot!(cases.concat());
+}
+
+#[test]
+fn routers_that_sort() {
+    fn route<'g>(scores: Tensor<'g>, order: Tensor<'g>) {
+        let ids = order.slice(-1, ..3);
+        scores.graph().output("ids", ids);
+        y(scores.take_along_rows(ids));
+    }
+    let rule = "argsort_top_k";
+    let cases = [
+        fires(rule, "as ggml writes it", |g| {
+            route(x(g).softmax(), x(g).softmax().argsort_descending())
+        }),
+        fires(rule, "other scores are gathered", |g| route(x(g).exp(), x(g).argsort_descending())),
+        fires(rule, "later places", |g| y(x(g).argsort_descending().slice(-1, 2..5))),
+        declines(rule, "the sort ascends", |g| route(x(g), x(g).argsort())),
+        declines(rule, "the sort is an output", |g| route(x(g), also(x(g).argsort_descending()))),
+        declines(rule, "the last place is read", |g| {
+            route(x(g), x(g).argsort_descending());
+            g.output("last", x(g).argsort_descending().slice(-1, 7..));
+        }),
+        declines(rule, "a view runs across rows", |g| {
+            y(x(g).argsort_descending().reshape([16]).slice(0, 6..10));
+        }),
+        declines(rule, "integers are sorted", |g| route(x(g), x(g).cast(I32).argsort_descending())),
     ];
     assert_snapshot!(cases.concat());
 }

@@ -8,6 +8,7 @@ use vkgraph::Tensor;
 use super::{FLOAT_TYPES, INF, NAN, dims};
 use crate::case::Suite;
 use crate::data::Fill;
+use crate::golden::golden;
 use crate::scene::Scene;
 
 type Unary = for<'g> fn(Tensor<'g>) -> Tensor<'g>;
@@ -19,11 +20,23 @@ const EXTREMES: &[f64] = &[
     45.0, -45.0, 89.0, -89.0, 100.0, -100.0, 200.0, -200.0, 1e5, -1e5, 1e30, -1e30, NAN,
 ];
 
+const HALVES: &[f64] =
+    &[0.5, -0.5, 2.5, -2.5, 0.49999997, -1.0, 8388607.5, 8388609.0, -3e9, INF, -INF, NAN];
+
+fn gelu_quick(x: Tensor<'_>) -> Tensor<'_> {
+    x * (x * 1.702).sigmoid()
+}
+
 /// Each function with ordinary arguments, and the hard ones for which Vulkan defines a result.
 const UNARY: &[(&str, Unary, Range<f64>, &[f64])] = &[
     ("neg", |x| -x, -4.0..4.0, &[0.0, INF, -INF, NAN, 3e38]),
     ("abs", |x| x.abs(), -4.0..4.0, &[0.0, INF, -INF, NAN, -3e38]),
     ("floor", |x| x.floor(), -9.0..9.0, &[-0.5, -1.0, 8388607.5, -3e9, 1e30, INF, NAN]),
+    ("ceil", |x| x.ceil(), -9.0..9.0, HALVES),
+    ("trunc", |x| x.trunc(), -9.0..9.0, HALVES),
+    ("round", |x| x.round(), -9.0..9.0, HALVES),
+    ("sgn", |x| x.sign(), -4.0..4.0, &[0.0, 1e-30, INF, -INF, NAN]),
+    ("expm1", |x| x.expm1(), -4.0..4.0, &[0.0, 1e-30, -1e-6, 0.34, -0.36, -INF, 30.0, NAN]),
     ("sqr", |x| x * x, -4.0..4.0, &[1e19, -1e20, NAN]),
     ("sqrt", |x| x.sqrt(), 0.0..9.0, &[0.0, 1e-30, 1e30, INF]),
     ("rsqrt", |x| x.rsqrt(), 0.01..9.0, &[1e-30, 1e30, 4.0]),
@@ -35,6 +48,12 @@ const UNARY: &[(&str, Unary, Range<f64>, &[f64])] = &[
     ("clamp", |x| x.clamp(-0.5, 2), -4.0..4.0, &[INF, -INF, NAN]),
     ("step", |x| x.gt(0), -4.0..4.0, &[0.0, 1e-30, INF, -INF, NAN]),
     ("relu", |x| x.relu(), -4.0..4.0, &[0.0, INF, -INF, NAN]),
+    ("leaky_relu", |x| x.leaky_relu(0.125), -4.0..4.0, EXTREMES),
+    ("elu", |x| x.elu(1.5), -4.0..4.0, EXTREMES),
+    ("hardsigmoid", |x| x.hardsigmoid(), -4.0..4.0, EXTREMES),
+    ("hardswish", |x| x.hardswish(), -4.0..4.0, EXTREMES),
+    ("xielu", |x| x.xielu(0.3, -0.8, 0.5, -1e-6), -4.0..4.0, EXTREMES),
+    ("gelu_quick", gelu_quick, -4.0..4.0, EXTREMES),
     ("tanh", |x| x.tanh(), -4.0..4.0, EXTREMES),
     ("sigmoid", |x| x.sigmoid(), -9.0..9.0, EXTREMES),
     ("silu", |x| x.silu(), -9.0..9.0, EXTREMES),
@@ -61,7 +80,10 @@ const GATES: &[(&str, Binary)] = &[
     ("reglu", |a, b| a.relu() * b),
     ("geglu", |a, b| a.gelu() * b),
     ("geglu_erf", |a, b| a.gelu_erf() * b),
+    ("geglu_quick", |a, b| gelu_quick(a) * b),
     ("swiglu", |a, b| a.silu() * b),
+    ("swiglu_oai", |a, b| a.swiglu_oai(b, 1.702, 0.75)),
+    ("swiglu_clamp", |a, b| a.minimum(0.75).silu() * b.clamp(-0.75, 0.75)),
 ];
 
 const BROADCASTS: &[(&[usize], &[usize])] = &[
@@ -77,13 +99,15 @@ const BROADCASTS: &[(&[usize], &[usize])] = &[
 ];
 
 pub fn add(suite: &mut Suite) {
+    functions_against_pytorch(suite);
+    arithmetic_against_pytorch(suite);
     unary(suite);
     arithmetic(suite);
     choices(suite);
     for (i, &(op, gate)) in GATES.iter().enumerate() {
         suite.case(op, "halves of a row", move |s| {
-            let x = s.floats([5, 2 * 37]);
-            s.output(gate(x.slice(1, ..37), x.slice(1, 37..)));
+            let [a, b] = s.floats([5, 2 * 37]).chunk(-1);
+            s.output(gate(a, b));
         });
         suite
             .case(op, "f16", move |s| {
@@ -103,6 +127,52 @@ pub fn add(suite: &mut Suite) {
     });
 }
 
+/// The device meets these functions in the other cases, so PyTorch's answers are in the full set.
+fn functions_against_pytorch(suite: &mut Suite) {
+    let mut golden = golden!(suite, "elementwise");
+    for &(op, function, ..) in UNARY {
+        golden.case(op, "", move |[x]| vec![function(x)]).full();
+        if !matches!(op, "floor" | "ceil" | "trunc" | "round" | "clamp" | "xielu") {
+            golden.case(op, "wide", move |[x]| vec![function(x)]).full();
+        }
+    }
+    for &(op, gate) in GATES {
+        match op {
+            "swiglu_oai" | "swiglu_clamp" => golden.case(op, "", move |[a, b]| vec![gate(a, b)]),
+            _ => golden.case(op, "both ways", move |[x]| {
+                let [a, b] = x.chunk(-1);
+                vec![gate(a, b), gate(b, a)]
+            }),
+        }
+        .full();
+    }
+    golden.case("snake", "", |[x, alpha, beta]| vec![x.snake(alpha, beta)]).sums();
+    golden
+        .case("snake", "tiny divisors", |[x, beta]| vec![x.snake(x.graph().full([], 0.5), beta)])
+        .sums();
+}
+
+fn arithmetic_against_pytorch(suite: &mut Suite) {
+    let mut golden = golden!(suite, "elementwise");
+    for &(op, function) in ARITHMETIC {
+        golden.case(op, "", move |[x, y]| vec![function(x, y)]).full();
+    }
+    golden.case("add", "tiled", |[a, b]| vec![a + b.repeat([2, 2])]);
+    golden.case("sub", "from a number", |[x]| vec![2.0 - x]).full();
+    golden.case("add1", "", |[x, y]| vec![x + y]).full();
+    golden.case("add", "integers", |[i]| vec![(-(i * 3 - 4)).abs().clamp(1, 4) + i]).full();
+    golden.case("div", "integers", |[i]| vec![i / 2]).full();
+    golden.case("clamp", "minimum and maximum", |[x, y]| vec![x.minimum(y), x.maximum(y)]).full();
+    golden
+        .case("step", "comparisons", |[x]| vec![x.lt(0), x.le(0), x.gt(0), x.ge(0), x.equals(0)])
+        .full();
+    golden.case("masked_fill", "select", |[mask, x, y]| vec![mask.select(x, y)]).full();
+    golden.case("fill", "", |[x]| vec![x.graph().full(x.shape(), 1.5)]).full();
+    golden
+        .case("arange", "", |[x]| vec![x.graph().arange(5), x.graph().arange(5) * 0.75 - 1.0])
+        .full();
+}
+
 fn unary(suite: &mut Suite) {
     for (i, (op, function, range, hard)) in UNARY.iter().enumerate() {
         for (j, &dtype) in FLOAT_TYPES.iter().enumerate() {
@@ -116,7 +186,7 @@ fn unary(suite: &mut Suite) {
                     });
                     s.output(function(s.input(dtype, [7, 143], fill)));
                 })
-                .through(if *op == "scale" { dtype } else { F32 })
+                .through(if matches!(*op, "scale" | "gelu_quick") { dtype } else { F32 })
                 .quick_if(j == 0 || i % 8 == j);
         }
         suite
@@ -206,8 +276,8 @@ fn choices(suite: &mut Suite) {
     }
     suite
         .case("diag_mask_inf", "from positions", |s| {
-            let future = s.graph.arange(21).gt(s.graph.arange(17).unsqueeze(-1) + 4);
-            s.output(future.select(f32::NEG_INFINITY, s.floats([2, 17, 21])));
+            let is_seen = s.graph.full([17, 21], 1.0).tril(4);
+            s.output(is_seen.select(s.floats([2, 17, 21]), f32::NEG_INFINITY));
         })
         .exact();
 }

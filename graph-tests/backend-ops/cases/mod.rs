@@ -9,6 +9,7 @@ mod conv;
 mod elementwise;
 mod formats;
 mod fusion;
+mod ggml_fusions;
 mod gradients;
 mod images;
 mod index;
@@ -17,14 +18,20 @@ mod limits;
 mod matmul;
 mod moe;
 mod noise;
+mod norm;
 mod perf;
+mod products;
 mod random;
 mod recurrent;
+mod rope;
 mod rows;
 mod selection;
+mod shape;
 mod sort;
 mod sources;
+mod spatial;
 mod spectral;
+mod sweep;
 mod training;
 mod view;
 
@@ -46,11 +53,16 @@ pub fn all() -> Vec<Case> {
     let families = [
         elementwise::add,
         view::add,
+        shape::add,
         index::add,
         rows::add,
+        norm::add,
+        rope::add,
         sort::add,
         matmul::add,
         moe::add,
+        products::add,
+        spatial::add,
         formats::add,
         attention::add,
         recurrent::add,
@@ -64,6 +76,7 @@ pub fn all() -> Vec<Case> {
         images::add,
         noise::add,
         fusion::add,
+        ggml_fusions::add,
         limits::add,
         random::add,
         perf::add,
@@ -96,7 +109,10 @@ fn whole_blocks(dtype: DType, len: usize) -> usize {
 mod tests {
     use std::collections::HashSet;
 
+    use vkgraph::{Options, Plan};
+
     use crate::case::Set;
+    use crate::support::ample_limits;
 
     #[test]
     fn every_case_builds_under_a_name_of_its_own() {
@@ -117,6 +133,15 @@ mod tests {
             };
             let json = save(&case.scene().graph);
             assert!(json == save(&vkgraph::Graph::from_json(&json).unwrap()), "{}", case.name);
+        }
+    }
+
+    #[test]
+    fn plans_are_fused_as_their_cases_say() {
+        for case in super::all().iter().filter(|case| case.name.contains("ggml fusion")) {
+            let plan = Plan::new(&case.scene().graph, &ample_limits(), &Options::default());
+            let outcome = case.check_fusions(&plan.unwrap(), &ample_limits());
+            outcome.unwrap_or_else(|error| panic!("{}: {error}", case.name));
         }
     }
 

@@ -259,7 +259,7 @@ impl SavedOp {
 impl SavedStep {
     fn of(step: &Step) -> Self {
         match *step {
-            Step::Result(_) => unreachable!("a map has no result of its own"),
+            Step::Result(_) | Step::Lookup { .. } => unreachable!("only fusion makes such a step"),
             Step::Arg(arg) => Self::Arg(arg),
             Step::Float(value) => Self::Float(value.into()),
             Step::Int(value) => Self::Int(value),

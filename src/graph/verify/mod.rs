@@ -25,12 +25,15 @@ pub(super) fn verify(ir: &Ir) -> Checked<()> {
     let mut names = HashSet::new();
     for (name, value) in &ir.outputs {
         require!(names.insert(name), "two outputs are named {name:?}");
-        verifier.stored(*value).map_err(|message| format!("output {name:?}: {message}"))?;
+        let of =
+            verifier.stored(*value).map_err(|message| format!("output {name:?}: {message}"))?;
+        let dtype = of.dtype;
         require!(
             !ir.nodes[verifier.storage[value.node]].op.is_source(),
             "output {name:?} is not computed; copy node {} with a map",
             value.node
         );
+        require!(!dtype.is_encoded(), "output {name:?} is {dtype}; cast it to a float type");
     }
     Ok(())
 }

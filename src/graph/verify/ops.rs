@@ -201,15 +201,15 @@ impl<'a> Rule<'a> {
         }
         let is_int = expr::check(&self.node.expr, &args_are_ints)?;
         require!(is_int == (*dtype == I32), "its last step must be cast to give {dtype}");
+        let is_writable = |it: DType| !it.is_encoded() || matches!(it, DType::Q8_0 | DType::Q4_0);
         if !self.node.writes_state() {
-            require!(!dtype.is_encoded(), "only state can be written as {dtype}");
+            require!(is_writable(*dtype), "{dtype} cannot be written");
             return Ok(vec![self.declared.clone()]);
         }
 
         let destination = self.take(Role::Destination, Kind::Any)?;
         let (dtype, mut shape) = (destination.dtype, destination.shape().clone());
-        let is_writable = !dtype.is_encoded() || matches!(dtype, DType::Q8_0 | DType::Q4_0);
-        require!(is_writable, "{dtype} cannot be written");
+        require!(is_writable(dtype), "{dtype} cannot be written");
         // Splitting a write by rows goes by its first argument.
         require!(!args_are_ints.is_empty(), "a write must have an arg0");
         if self.node.has(Role::Rows) {
