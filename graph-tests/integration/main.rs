@@ -10,8 +10,8 @@ mod custom;
 mod devices;
 mod edges;
 mod faults;
-mod fuzz;
 mod fusions;
+mod fuzz;
 mod groups;
 #[cfg(feature = "hub")]
 mod hub;

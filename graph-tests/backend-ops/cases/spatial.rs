@@ -48,6 +48,14 @@ fn pools(suite: &mut Suite) {
         golden.case("pool_2d", format!("mean {name}"), move |[x]| vec![x.avg_pool(&pool)]).sums();
     }
     let mut golden = golden!(suite, "spatial");
+    for (name, size) in [("3 by 2", [3, 2]), ("4 by 5", [4, 5])] {
+        let pool = Pool::new(size).padding([1]);
+        let name = format!("max of ties {name}");
+        golden
+            .case("pool_2d", name, move |[x]| <[_; 2]>::from(x.max_pool(&pool)).into())
+            .exact()
+            .full();
+    }
     let pool = Pool::new([3, 3]).stride([2]).padding([1]).counts_padding(false);
     golden.case("pool_2d", "mean without padding", move |[x]| vec![x.avg_pool(&pool)]).sums();
     for (name, size) in [("max", 3), ("max of a long window", 40)] {

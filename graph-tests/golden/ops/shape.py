@@ -84,11 +84,13 @@ def assigned(x: Tensor, y: Tensor) -> Tensor:
     return x
 
 
-def accumulated(x: Tensor, y: Tensor) -> Tensor:
-    return x.as_strided_scatter(x.as_strided((2, 3), (10, 1), 6) + y, (2, 3), (10, 1), 6)
+def scattered(x: Tensor, y: Tensor, strides: tuple[int, int], offset: int, adds: bool) -> Tensor:
+    """`as_strided_scatter`, whose own gradient for `x` disagrees with finite differences."""
+    places = torch.arange(x.numel()).as_strided(y.shape, strides, offset)
+    return x.flatten().index_put((places,), y, accumulate=adds).view_as(x)
 
 
 g.case("set", "in place", [(5, 4), (3, 1)], assigned)
-g.case("set", "", [X, (3, 2)], lambda x, y: x.as_strided_scatter(y, (3, 2), (2, 11), 4), grad=True)
-g.case("acc", "", [X, (2, 3)], accumulated, grad=True)
+g.case("set", "", [X, (3, 2)], lambda x, y: scattered(x, y, (2, 11), 4, False), grad=True)
+g.case("acc", "", [X, (2, 3)], lambda x, y: scattered(x, y, (10, 1), 6, True), grad=True)
 g.save(__file__)

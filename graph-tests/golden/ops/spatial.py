@@ -16,8 +16,15 @@ for name, window in {"3 by 2": ((3, 2), (2, 1), 1), "4 by 5": ((4, 5), (1, 2), 2
     g.case(
         "pool_2d",
         f"max {name}",
-        [TIES],
+        [torch.randperm(60).reshape(IMAGE) - 70.0],
         lambda x, w=window: F.max_pool2d(x, *w, return_indices=True),
+        grad=True,
+    )
+    g.case(
+        "pool_2d",
+        f"max of ties {name}",
+        [TIES],
+        lambda x, w=window: F.max_pool2d(x, w[0], padding=1, return_indices=True),
         grad=True,
     )
     g.case("pool_2d", f"mean {name}", [IMAGE], lambda x, w=window: F.avg_pool2d(x, *w), grad=True)
@@ -32,7 +39,7 @@ for name, size in {"max": 3, "max of a long window": 40}.items():
     g.case(
         "pool_1d",
         name,
-        [torch.randint(-9, 0, (2, 45)).float()],
+        [torch.randperm(90).reshape(2, 45) - 99.0],
         lambda x, k=size: F.max_pool1d(x, k, 3, 1, return_indices=True),
         grad=True,
     )
