@@ -85,6 +85,7 @@ pub fn brackets(op: &str, forward: &Golden, reference: &Device) -> Outcome<Vec<B
 
     let mut brackets = Vec::new();
     for (variable, (position, wanted)) in forward.gradients.iter().enumerate() {
+        let counts: Vec<_> = (0..center.len()).map(|it| flows(forward, it, *position)).collect();
         let name = program.inputs()[*position].name.clone();
         let mut x: Vec<f32> = forward.inputs[*position].values.iter().map(|&x| x as f32).collect();
         let finite = wanted.values.iter().filter(|it| it.is_finite());
@@ -97,7 +98,7 @@ pub fn brackets(op: &str, forward: &Golden, reference: &Device) -> Outcome<Vec<B
                 let step = f64::from(x[index] - original);
                 program.set(&name, &x)?;
                 program.compute()?;
-                let (rise, noise) = rise(&center, &data.read(&mut program)?);
+                let (rise, noise) = rise(&center, &data.read(&mut program)?, &counts);
                 let slack = noise / step.abs() + SLACK * typical.max(wanted.values[index].abs());
                 slopes.extend([rise / step - slack, rise / step + slack]);
                 x[index] = original;
@@ -116,12 +117,21 @@ pub fn brackets(op: &str, forward: &Golden, reference: &Device) -> Outcome<Vec<B
     Ok(brackets)
 }
 
-/// The change in the weighted sum of the outputs, and how much of it their rounding may be.
-fn rise(before: &[Readback], after: &[Readback]) -> (f64, f64) {
+/// Whether an output has a gradient for an input. An integer or a detached statistic has none.
+fn flows(forward: &Golden, output: usize, input: usize) -> bool {
+    let scene = Scene::new("", false);
+    let inputs = forward.declare_inputs(&scene);
+    let y = (forward.build)(&inputs)[output];
+    scene.graph.gradients(y.reshape([y.shape().elements()]).sum(0), &[inputs[input]]);
+    scene.graph.check().is_ok()
+}
+
+/// The change in the weighted sum of the outputs that count, and how much of it may be rounding.
+fn rise(before: &[Readback], after: &[Readback], counts: &[bool]) -> (f64, f64) {
     let (mut rise, mut noise) = (0.0, 0.0);
     for (output, (before, after)) in before.iter().zip(after).enumerate() {
         let precision = match before.info.dtype {
-            DType::I32 => continue,
+            _ if !counts[output] => continue,
             DType::F16 => 1.0 / 1024.0,
             DType::BF16 => 1.0 / 128.0,
             _ => f64::from(f32::EPSILON),
