@@ -102,8 +102,6 @@ struct Lowerer<'a> {
     choices: variant::Choices,
     preparations: matmul::Preparations,
     originals: repeat::Originals,
-    /// How often the current node has been halved.
-    halvings: u32,
 }
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
@@ -122,7 +120,6 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
         choices: variant::Choices::default(),
         preparations: matmul::Preparations::default(),
         originals: repeat::Originals::default(),
-        halvings: 0,
     };
     for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
         lowerer.limits = &limits_left[id];
@@ -185,11 +182,10 @@ impl Lowerer<'_> {
             return self.concat(node, axis);
         }
         if let Some((role, _)) = node.inputs.iter().find(|(_, x)| self.must_split(x)) {
-            if self.lowered.launches.len().max(1 << self.halvings) >= MAX_DISPATCHES {
+            if self.lowered.launches.len() >= MAX_DISPATCHES {
                 return Err(too_much_work(format_args!("{} at {}", node.op.name(), node.location)));
             }
-            self.halvings += 1;
-            return self.split(node, *role).map(|()| self.halvings -= 1);
+            return self.split(node, *role);
         }
         let Some(recording) = self.repeat_or_record("whole", node, []) else { return Ok(()) };
         match node.op {

@@ -6,7 +6,7 @@ use super::operand::{self, device_bytes};
 use super::variant::{combinations, distance, ranked};
 use super::{Cost, Lowerer};
 use crate::dtype::DType;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::expr::Expr;
 use crate::graph::ir::{Node, Operand, Role};
 use crate::graph::layout::Layout;
@@ -23,6 +23,9 @@ const VECTORS: [(&str, Role); 5] = [
 
 /// The floats that a thread may hold of the state and of the tokens in flight.
 const REGISTERS: f64 = 128.0;
+
+/// A team keeps a row of the state in registers, and drivers crash on far too many of those.
+const MAX_KEY_LEN: usize = 4096;
 
 #[derive(Clone, Copy)]
 struct Problem {
@@ -74,6 +77,12 @@ impl Lowerer<'_> {
     pub(super) fn recurrence(&mut self, node: &Node, reads_first: bool) -> Result<()> {
         let (problem, limits) = (Problem::new(node), self.limits);
         let Problem { sequences, tokens, heads, value_len, key_len, vectors } = problem;
+        if key_len > MAX_KEY_LEN {
+            return Err(Error::Unsupported(format!(
+                "recurrence at {}: keys of {key_len} elements are over the limit of {MAX_KEY_LEN}",
+                node.location
+            )));
+        }
         let present = || VECTORS.into_iter().filter(|(_, role)| node.has(*role));
         let excess = node.inputs.len().saturating_sub(limits.max_bindings as usize);
         let stacked: Vec<_> = present().take(if excess > 0 { excess + 1 } else { 0 }).collect();
