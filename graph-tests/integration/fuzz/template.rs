@@ -18,7 +18,7 @@ const GRAMMAR: [(char, &str); 7] = [
          {% for V in E %}B{% endfor %};{% for i in range(40) %}B{% endfor %};{# B #};\
          {% for V in E recursive %}B{{ loop(E) }}{% endfor %};{% filter F %}B{% endfilter %};\
          {% macro f(a=E) %}B{% endmacro %};{% raw %}B{% endraw %};{% set a, b = E %};\
-         {% for V in E %}{{ loop.changed(E) }}{{ loop.cycle(*A) }}B{% break %}{% endfor %}",
+         {% for V in E %}{{ loop.changed(E) }}{{ loop.cycle(A, *A) }}B{% break %}{% endfor %}",
     ),
     (
         'E',

@@ -19,6 +19,8 @@ const ITEM_BYTES: usize = 64;
 /// Going through a text by its characters, against copying it.
 const SLOW_PASS: usize = 16;
 const MAX_DEPTH: usize = 64;
+/// Rust's formatting, which MiniJinja passes it to, panics above 65,535.
+const MAX_PRECISION: usize = 10_000;
 
 /// How the work of a filter, a test or a method depends on the value that it is applied to.
 #[derive(Clone, Copy)]
@@ -134,8 +136,16 @@ impl Budget {
             },
             Cost::Format => {
                 let text = text.unwrap_or_default();
-                let numbers = text.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse);
-                let field = numbers.max().unwrap_or(0_usize).saturating_add(weight + ITEM_BYTES);
+                let largest = |text: &str| {
+                    let numbers = text.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse);
+                    numbers.max().unwrap_or(0_usize)
+                };
+                let leading =
+                    |text: &str| text.split(|c: char| !c.is_ascii_digit()).next().map(largest);
+                if text.split('.').skip(1).any(|after| leading(after) > Some(MAX_PRECISION)) {
+                    return Err(invalid(format!("a precision is more than {MAX_PRECISION}")));
+                }
+                let field = largest(text).saturating_add(weight + ITEM_BYTES);
                 self.spend(text.matches(['%', '{']).count() * SLOW_PASS, field)?;
             }
             Cost::Padding => {

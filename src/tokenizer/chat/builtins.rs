@@ -129,8 +129,12 @@ fn test_table() -> impl IntoIterator<Item = (Cost, &'static str, Value)> {
 
 fn function_table() -> impl IntoIterator<Item = (Cost, &'static str, Value)> {
     let raise = |message: String| Err::<Value, _>(invalid(message));
+    // MiniJinja's arithmetic overflows on larger numbers.
+    let range = |first: i32, end: Option<i32>, step: Option<i32>| {
+        functions::range(first as isize, end.map(|n| n as isize), step.map(|n| n as isize))
+    };
     table! {
-        Glance: "range" => functions::range;
+        Glance: "range" => range;
         Linear: "dict" => functions::dict, "namespace" => functions::namespace,
             "raise_exception" => raise, "strftime_now" => strftime_now;
     }

@@ -229,6 +229,10 @@ impl<'a> Rewriter<'a> {
             if self.eat(".") {
                 code = match self.name()? {
                     index if is_number(index) => format!("({code} | _touch) . {index}"),
+                    // MiniJinja divides by their number.
+                    "cycle" if matches!(self.tokens, ["(", ")" | "*" | "**", ..]) => {
+                        return Err("`cycle` needs its values listed".into());
+                    }
                     attribute => format!("{code} . {attribute}"),
                 };
             } else if self.eat("(") {
