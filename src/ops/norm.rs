@@ -1,6 +1,7 @@
 //! Norms over other groups of elements than rows, and what attention adds to a softmax.
 
 use crate::dtype::DType;
+use crate::graph::ir::Slopes;
 use crate::graph::{Graph, Tensor, require};
 
 impl Tensor<'_> {
@@ -71,12 +72,8 @@ impl Graph {
     pub fn alibi_slopes(&self, heads: usize, max_bias: f32) -> Tensor<'_> {
         self.composite("alibi_slopes", || {
             require!((1..=1 << 16).contains(&heads), "{heads} heads are not 1 to 65536");
-            require!(max_bias.is_finite() && max_bias >= 0.0, "max_bias is {max_bias}");
-            let power = 1 << heads.ilog2();
-            let slope = |head: usize| {
-                let half_steps = if head < power { 2 * head + 2 } else { 2 * (head - power) + 1 };
-                (-f64::from(max_bias) * half_steps as f64 / (2 * power) as f64).exp2() as f32
-            };
+            require!((0.0..=100.0).contains(&max_bias), "max_bias is {max_bias}, outside 0 to 100");
+            let slope = |head| Slopes::new(max_bias, heads).map_or(1.0, |slopes| slopes.of(head));
             Ok(self.constant(&(0..heads).map(slope).collect::<Vec<_>>(), [heads]))
         })
     }
