@@ -4,7 +4,7 @@
 //! Every op is continuous and keeps values near 1, so that rounding errors stay small.
 
 use vkgraph::DType::{F32, I32};
-use vkgraph::{Attention, Conv, Pairing, Rope, Shape, Tensor};
+use vkgraph::{Attention, Conv, Pairing, Recurrence, Rope, Shape, Tensor};
 
 use crate::case::Suite;
 use crate::data::{Fill, Rng};
@@ -198,7 +198,10 @@ impl<'g> Builder<'g> {
             (0, &[tokens, slots, _]) => {
                 x.expert_linear(weight(&[3, rows, len]), scene.ints([tokens, slots], Fill::ids(4)))
             }
-            (1, &[_, _, _]) => x.attention(x.tanh(), x, Attention::new()),
+            (1, &[.., _, _, _]) => {
+                let options = self.rng.pick(&[Attention::new(), Attention::new().causal()]);
+                x.attention(x.tanh(), x, options)
+            }
             (2, _) => x.linear(weight(&[rows, len])).sigmoid() * x.linear(weight(&[rows, len])),
             _ => x.linear(weight(&[rows, len])),
         }
@@ -209,8 +212,23 @@ impl<'g> Builder<'g> {
         let (scene, x) = (self.scene, self.with_short_rows(x));
         let len = x.extent(-1);
         let rows = x.shape().elements() / len;
-        match self.rng.below(2) {
+        // No tight binding holds the matrices of the first two.
+        match self.rng.below(4).max(if self.is_tight || len > 17 { 2 } else { 0 }) {
             0 => {
+                let x = x.reshape([1, rows, 1, len]).tanh();
+                let start = Recurrence::new(scene.floats([1, 1, len, len]));
+                let scale = (len as f32).recip();
+                let (results, state) = x.gated_linear_attn(x, x, x.sigmoid(), scale, start);
+                self.tensors.push(state.tanh());
+                results
+            }
+            1 => {
+                let diagonal = Fill::each(move |i, rng| {
+                    rng.bell() * 0.2 / len as f64 + f64::from(i % (len + 1) == 0)
+                });
+                scene.weight_of(F32, [len, len], diagonal).solve_tri(x.reshape([len, rows]))
+            }
+            2 => {
                 let channels = self.rng.pick(&[1, x.extent(0).min(rows)]);
                 let deviation = (3.0 * channels as f64).powf(-0.5);
                 let filters = scene.weight_of(F32, [2, channels, 3], Fill::bell(deviation));

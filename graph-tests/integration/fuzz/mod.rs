@@ -4,6 +4,7 @@
 //! number.
 
 pub mod draft;
+mod graph;
 mod model;
 pub mod readers;
 #[cfg(feature = "tokenizer")]

@@ -4,11 +4,23 @@ use std::collections::HashMap;
 
 use serde_json::Value as Json;
 use vkgraph::DType::{self, BF16, F16, F32, I8, I32, Q4_0, Q8_0};
-use vkgraph::{Attention, Conv, Device, Graph, Pairing, Program, Result, TensorInfo, bf16, f16};
+use vkgraph::{
+    Attention, Conv, Device, Graph, Pairing, Program, Recurrence, Result, TensorInfo, bf16, f16,
+};
 
 /// No two use one name, so they can share a graph.
-pub const SAMPLES: &[fn(&Graph)] =
-    &[functions, constants, rows, products, attention, lookups, state, convolution];
+pub const SAMPLES: &[fn(&Graph)] = &[
+    functions,
+    constants,
+    rows,
+    products,
+    attention,
+    lookups,
+    state,
+    convolution,
+    gradients,
+    recurrent,
+];
 
 fn functions(g: &Graph) {
     let (x, n) = (g.input("x", F32, [2, 3]), g.input("n", I32, [3]));
@@ -79,6 +91,24 @@ fn convolution(g: &Graph) {
     let filters = g.weight(&TensorInfo::new("filters", I8, [4, 1, 2, 3]));
     let conv = Conv::new().stride([2, 1]).dilation([1, 2]).padding([1, 2]).groups(2);
     g.output("convolution", g.input("image", F32, [1, 2, 5, 6]).conv(filters, &conv).relu());
+}
+
+fn gradients(g: &Graph) {
+    let (query, cache) = (g.input("batch", F32, [2, 3, 2, 4]), g.input("context", F32, [5, 1, 4]));
+    let options = Attention::new().causal().mask(g.input("distances", F32, [5])).max_bias(8.0);
+    let loss = query.attention(cache, cache, options).reshape([48]).sum(0);
+    let gradients = g.gradients(loss, &[query, cache]);
+    g.output("of batch", gradients[0]);
+    g.output("of context", gradients[1]);
+}
+
+fn recurrent(g: &Graph) {
+    let x = g.input("sequence", F32, [1, 3, 2, 4]);
+    let from = Recurrence::new(g.input("start", F32, [2, 2, 4, 4])).snapshots(2);
+    let from = from.sequences(g.constant(&[1, 0, 1], [3]));
+    let (results, states) = x.rwkv_wkv7(x, x, x.sigmoid(), x, x, from);
+    g.output("results", results);
+    g.output("solved", states.exp().solve_tri(results.slice(1, ..2).transpose(-1, -2)));
 }
 
 /// The inputs, weights or state that a saved graph declares, with made-up contents.
