@@ -200,13 +200,15 @@ fn with_probes(ir: &Ir, is_watched: &dyn Fn(Value) -> bool, are_given: bool) -> 
             }
             watched.push(value);
             let name = port_name(value);
+            // Neither state nor blocks can be outputs, so the CPU goes on with its own.
+            let is_read_back = node.writes_state() || of.dtype.is_quantized();
             if let Some(mut probe) = copy {
-                if node.writes_state() {
+                if is_read_back {
                     probe = Value::first(push(&mut probed, read_back(&node, probe)));
                 }
                 probed.outputs.push((name.clone(), probe));
             }
-            if are_given && !node.writes_state() {
+            if are_given && !is_read_back {
                 let input =
                     Node::new(Op::Input(name.into()), Vec::new(), of.clone(), node.location);
                 moved.insert(value, Value::first(push(&mut probed, input)));
@@ -221,9 +223,12 @@ fn push(ir: &mut Ir, node: Node) -> NodeId {
     ir.nodes.len() - 1
 }
 
-/// A node that reads what `write` has put in this version of its state.
+/// A node that reads what `write` has put in this version of its state, or in its own value.
 fn read_back(write: &Node, version: Value) -> Node {
-    let view = Operand { value: version, ..write[Role::Destination].clone() };
+    let view = match write.input(Role::Destination) {
+        Some(destination) => Operand { value: version, ..destination.clone() },
+        None => Operand::whole(version, write.output()),
+    };
     let dtype = if view.dtype == DType::I32 { DType::I32 } else { DType::F32 };
     let shape = &write.output().shape;
     let Some(rows) = write.input(Role::Rows) else {

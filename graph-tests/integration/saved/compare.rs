@@ -1,6 +1,6 @@
 //! Comparing every node with the CPU. A custom op whose two versions differ plays the bad driver.
 
-use vkgraph::DType::{F16, F32};
+use vkgraph::DType::{F16, F32, Q8_0};
 use vkgraph::{CustomOp, Device, Divergence, Graph, Options, Tensor};
 
 use super::samples::{SAMPLES, tensors};
@@ -73,6 +73,14 @@ fn an_error_that_only_fusion_lets_through_is_found_in_the_state() {
     cache.set_rows(graph.constant(&[1], [1]), small.minimum(0.0));
     let found = compare(&vulkan(), &graph).unwrap();
     assert!(found.needs_fusion && found.index == 2 && found.cpu == -1.0, "{found}");
+}
+
+#[test]
+fn a_quantized_value_is_compared_as_floats() {
+    let graph = Graph::new();
+    let rows = graph.input("x", F32, [4, 1]).broadcast_to([4, 32]).cast(Q8_0);
+    graph.output("y", rows.cast(F32).sum(1));
+    assert!(compare(&vulkan(), &graph).is_none());
 }
 
 #[test]
