@@ -54,9 +54,12 @@ struct ReadmeExamples;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/custom-kernels.md")]
 #[doc = include_str!("../docs/saved-graphs.md")]
-#[doc = include_str!("../docs/sequences.md")]
 struct ExtendingExamples;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/training.md")]
 struct TrainingExamples;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/sequences.md")]
+struct SequenceExamples;

@@ -3,7 +3,7 @@
 use vkgraph::DType::{F16, F32, F64, I32, Q4_0, Q4_K};
 use vkgraph::Interpolation::{Cubic, Nearest};
 use vkgraph::Padding::{Circular, Constant, Reflect};
-use vkgraph::{Attention, Conv, Error, Graph, Pairing, Pool, Rope, Weights, Yarn};
+use vkgraph::{Attention, Conv, Error, Graph, Pairing, Pool, Recurrence, Rope, Weights, Yarn};
 
 use crate::devices::cpu;
 
@@ -87,6 +87,7 @@ fn ops_are_checked() {
         "matmul", "(2, 3) by (2, 3)", x.matmul(x);
         "expert_linear", "3 axes, not the shape (2, 3)", x.expert_linear(x, ids);
         "attention", "do not fit (..., T, H, D)", x.attention(x, x, Attention::new());
+        "solve_tri", "(2, 3) and (2, 3) do not fit", x.solve_tri(x);
     }
 }
 
@@ -136,6 +137,28 @@ fn composite_ops_are_checked() {
 }
 
 #[test]
+fn recurrences_are_checked() {
+    fn error(steps: &[usize], options: for<'g> fn(&'g Graph) -> Recurrence<'g>) -> String {
+        let g = Graph::new();
+        let x = g.full(steps, 0.0);
+        let _ = x.rwkv_wkv7(x, x, x, x, x, options(&g));
+        g.check().unwrap_err().to_string()
+    }
+    fn from_zeros(g: &Graph) -> Recurrence<'_> {
+        Recurrence::new(g.full([2, 3, 4, 4], 0.0))
+    }
+
+    for (error, part) in [
+        (error(&[5, 3, 4], from_zeros), "the values must have 4 axes"),
+        (error(&[2, 5, 3, 8], from_zeros), "the state is (2, 3, 4, 4), but must fit (2, 3, 8, 8)"),
+        (error(&[2, 5, 3, 4], |g| from_zeros(g).snapshots(0)), "there must be at least one"),
+        (error(&[2, 5, 3, 4], |g| from_zeros(g).sequences(g.arange(5))), "the sequence ids (5)"),
+    ] {
+        assert!(error.starts_with(&format!("rwkv_wkv7: {part}")), "{error}");
+    }
+}
+
+#[test]
 fn attention_is_checked() {
     fn attend<'g>(g: &'g Graph, heads: usize, options: Attention<'g>) -> String {
         let cache = g.full([7, 2, 8], 0.0);
@@ -144,13 +167,16 @@ fn attention_is_checked() {
     }
 
     type Options = for<'g> fn(&'g Graph) -> Attention<'g>;
-    let wrong: [(usize, Options, &str); 6] = [
+    let wrong: [(usize, Options, &str); 9] = [
         (3, |_| Attention::new(), "queries (5, 3, 8), keys (7, 2, 8)"),
         (4, |_| Attention::new().scale(f32::INFINITY), "the scale is inf"),
         (4, |_| Attention::new().soft_cap(0.0), "the soft cap is 0"),
         (4, |g| Attention::new().ranges(g.arange(5)), "the ranges are (5)"),
         (4, |g| Attention::new().mask(g.full([5, 7], 0.0)), "cannot broadcast (5, 7) to (5, 4, 7)"),
         (4, |g| Attention::new().sinks(g.full([2], 0.0)), "cannot broadcast (2) to (4)"),
+        (4, |_| Attention::new().max_bias(8.0), "max_bias needs a mask"),
+        (4, |g| Attention::new().mask(g.full([7], 0.0)).max_bias(-1.0), "max_bias is -1"),
+        (4, |g| Attention::new().sequences(g.arange(3), g.arange(2)), "there are 3 starts"),
     ];
     for (heads, options, part) in wrong {
         let g = Graph::new();

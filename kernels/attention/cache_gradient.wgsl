@@ -20,7 +20,8 @@ fn add_pairs(first_cell: u32, pairs: vec4<u32>, end: u32) {
     @unroll for (var j = 0u; j < 4u; j++) {
         queries[j] = query_of(pairs[j], end);
         @unroll for (var r = 0u; r < EACH; r++) {
-            weights[r][j] = mask(queries[j].row * CELLS + min(first_cell + own_place(r), CELLS - 1u));
+            let cell = min(first_cell + own_place(r), CELLS - 1u);
+            weights[r][j] = mask(queries[j].row * CELLS + cell);
         }
     }
     let of_keys = key_dots();

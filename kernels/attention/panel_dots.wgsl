@@ -10,7 +10,8 @@ fn SELF() -> Block {
         @unroll for (var r = 0u; r < EACH; r++) {
             let own = SELF_own(own_place(r), octet);
             @unroll for (var j = 0u; j < 4u; j++) {
-                dots[r][j] = add_dot(add_dot(dots[r][j], own[0], walked[j][0]), own[1], walked[j][1]);
+                let halfway = add_dot(dots[r][j], own[0], walked[j][0]);
+                dots[r][j] = add_dot(halfway, own[1], walked[j][1]);
             }
         }
     }

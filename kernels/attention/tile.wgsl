@@ -115,7 +115,8 @@ fn read_scores(row: u32, base: u32, end: u32) -> f32 {
     let stop = min(range.y, end);
     let sees_all = first >= range.x && first + LANE_OCTETS * 8u <= stop;
     @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
-        scores[quad] = capped_4(patches[patch_row() + row_lane() * LANE_OCTETS * 2u + quad] * dot_factor);
+        let dots = patches[patch_row() + row_lane() * LANE_OCTETS * 2u + quad];
+        scores[quad] = capped_4(dots * dot_factor);
     }
     if MASKED {
         apply_mask(row);
@@ -172,8 +173,8 @@ fn run(group: u32) {
     @unroll for (var k = 0u; k < KEY_LEN / SIDE; k++) {
         for (var octet = row_lane(); octet < SIDE / 8u; octet += ROW_LANES) {
             let column = k * SIDE + octet * 8u;
-            let values = mat2x4(query_quad(row, column), query_quad(row, column + 4u)) * query_scale;
-            patches[patch_row() + octet] = bitcast<vec4<f32>>(pack_octet(values));
+            let values = mat2x4(query_quad(row, column), query_quad(row, column + 4u));
+            patches[patch_row() + octet] = bitcast<vec4<f32>>(pack_octet(values * query_scale));
         }
         subgroupBarrier();
         queries[k] = coopLoadT<Left>(&patches[patch_start()], SCORE_PITCH);
@@ -234,7 +235,8 @@ fn run(group: u32) {
             subgroupBarrier();
 
             @unroll for (var k = 0u; k < TILE_KEYS / SIDE; k++) {
-                let weights = coopLoadT<Left>(&patches[patch_start() + k * (SIDE / 8u)], SCORE_PITCH);
+                let corner = patch_start() + k * (SIDE / 8u);
+                let weights = coopLoadT<Left>(&patches[corner], SCORE_PITCH);
                 @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
                     let at = k * SIDE * VALUE_PITCH + n * (SIDE / 8u);
                     let fragment = coopLoadT<Right>(&value_tile[at], VALUE_PITCH);

@@ -57,7 +57,8 @@ fn request_values(base: u32, end: u32) {
     @unroll for (var i = 0u; i < AHEAD; i++) {
         let start = values_start(cell_row(min(own_cell(base, i), end - 1u)));
         @unroll for (var octet = 0u; octet < VALUE_OCTETS; octet++) {
-            values_in_flight[i][octet] = values_fetch(start, own_column(octet, VALUE_LEN) / values_RUN);
+            let run = own_column(octet, VALUE_LEN) / values_RUN;
+            values_in_flight[i][octet] = values_fetch(start, run);
         }
     }
 }
@@ -69,7 +70,8 @@ fn scores_of(i: u32, cell: u32, end: u32) -> vec4<f32> {
         let column = own_column(octet, KEY_LEN);
         let key = keys_octet(keys_in_flight[i][octet], column / keys_RUN, column % keys_RUN / 8u);
         @unroll for (var head = 0u; head < HEADS; head++) {
-            dots[head] += dot(key[0], queries[octet][head][0]) + dot(key[1], queries[octet][head][1]);
+            let own = queries[octet][head];
+            dots[head] += dot(key[0], own[0]) + dot(key[1], own[1]);
         }
     }
     var scores = vec4(from_bits(MINUS_INFINITY_BITS));
@@ -175,7 +177,8 @@ fn run(group: u32) {
     @unroll for (var i = 0u; i < KEY_OCTETS * HEADS; i++) {
         let row = first_row + i % HEADS;
         let column = (i / HEADS * LANES + thread % LANES) * 8u;
-        queries[i / HEADS][i % HEADS] = mat2x4(query_quad(row, column), query_quad(row, column + 4u));
+        let octet = mat2x4(query_quad(row, column), query_quad(row, column + 4u));
+        queries[i / HEADS][i % HEADS] = octet;
     }
 
     let range = visible(first_row / all_heads() - batch * QUERIES);

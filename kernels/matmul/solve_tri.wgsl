@@ -40,7 +40,8 @@ fn run(group: u32) {
         let last = triangle[row_start(row) + row / 4u];
         let is_before = vec4(0u, 1u, 2u, 3u) < vec4(row % 4u);
         known += select(vec4(0.0), last * unknowns[row / 4u], is_before);
-        unknowns[row / 4u][row % 4u] = (unknowns[row / 4u][row % 4u] - sum4(known)) / last[row % 4u];
+        let rest = unknowns[row / 4u][row % 4u] - sum4(known);
+        unknowns[row / 4u][row % 4u] = rest / last[row % 4u];
     }
     if column < COLUMNS {
         @unroll for (var row = 0u; row < ROWS; row++) {

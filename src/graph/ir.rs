@@ -288,8 +288,8 @@ pub(crate) enum Op {
         scoring: Scoring,
         log_sums: bool,
     },
-    /// The gradient of one operand of `Attention`, in that operand's shape. It has the same operands
-    /// but for `Sinks`, and also `Upstream (..., T, H, Dv)` and `Statistics (..., T, H, 2)`.
+    /// The gradient of one operand of `Attention`, in its shape. It has the same operands but for
+    /// `Sinks`, and also `Upstream (..., T, H, Dv)` and `Statistics (..., T, H, 2)`.
     AttentionGradient {
         scoring: Scoring,
         of: Differentiated,

@@ -59,7 +59,7 @@ impl<'g> Recurrence<'g> {
         Self { sequences: Some(ids), ..self }
     }
 
-    /// Gives the results `(B, T, H, Dv)` and the states `(B, H, Dv, Dk)`, with the heads as one axis.
+    /// Gives the results `(B, T, H, Dv)` and the states `(B, H, Dv, Dk)`: the heads are one axis.
     pub(crate) fn run(self, update: &Update<'g>) -> Checked<(Tensor<'g>, Tensor<'g>)> {
         let graph = self.start.graph;
         let floats = |tensor, what| graph.operand(tensor)?.floats(what);

@@ -110,7 +110,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// The gated delta net of queries `q`, with a state `(B, H, Dv, Dk)`. For each token,
-    /// `S = S diag(exp(log_decay))`, then `S += beta (v - S k) kᵀ`, and the result is `scale × S q`.
+    /// `S = S diag(exp(log_decay))`, then `S += beta (v - S k) kᵀ`, giving `scale × S q`.
     ///
     /// Queries and keys are `(B, T, G, Dk)`, and head `h` reads group `h mod G`. `values` is
     /// `(B, T, H, Dv)`, `log_decay` is `(B, T, H, 1 or Dk)`, and `beta` is `(B, T, H)`. ggml's

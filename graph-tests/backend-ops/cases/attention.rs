@@ -101,7 +101,8 @@ impl Problem {
                 Sight::Sieved => cell.is_multiple_of(5),
                 _ => false,
             };
-            let fill = match (0..cells).any(is_dead) {
+            // There is no encoder for IQ4_NL.
+            let fill = match self.types[i] != IQ4_NL && (0..cells).any(is_dead) {
                 true => Fill::each(move |at, rng| match is_dead(at / cell_len % cells) {
                     true => [NAN, INF, -INF][at / cell_len % 3],
                     false => rng.bell(),
@@ -267,13 +268,13 @@ fn many_queries(suite: &mut Suite) {
                 let sizes = Problem { batches, queries, cells, group_size: 3, depths, ..BASE };
                 let problem =
                     Problem { types, sight, alibi, sinks: i == 2, soft_cap: k == 1, ..sizes };
-                problem.case(suite).quick_if(j < 2 && i == k && i + j < 3);
+                problem.case(suite).quick_if(j < 2 && i + k == 0);
             }
         }
     }
     let floats = Problem { queries: 130, cells: 150, group_size: 1, types: [F32; 2], ..BASE };
     for depths in [[1, 1], [20, 9], [64, 64], [80, 80], [128, 128]] {
-        Problem { depths, ..floats }.case(suite).quick_if(depths[0] == 20);
+        Problem { depths, ..floats }.case(suite).full();
     }
     // Every product of a query and a key, and every value, is beyond f16.
     for (queries, dtype) in [(1, BF16), (70, BF16), (70, F32)] {
@@ -283,7 +284,7 @@ fn many_queries(suite: &mut Suite) {
                 [queries, 50, 50].map(|len| s.input(dtype, [len, 2, 32], Fill::bell(1e6)));
             s.output(query.attention(keys, values, Attention::new().scale(1e-13)));
         });
-        case.sums().quick_if(dtype == BF16);
+        case.sums().quick_if(dtype == BF16 && queries > 1);
     }
 }
 
@@ -294,7 +295,7 @@ fn types_and_depths(suite: &mut Suite) {
             Problem { queries, cells: 100, sight: Sight::Causal(90), group_size: 2, ..BASE };
         for (j, keys) in types.into_iter().enumerate() {
             for (k, values) in types.into_iter().enumerate() {
-                let is_quick = (i, j, k) == (0, 0, 1) || (i, j, k) == (1, 3, 2);
+                let is_quick = (i, j, k) == (0, 3, 2);
                 Problem { types: [keys, values], ..small }.case(suite).quick_if(is_quick);
             }
         }
@@ -302,7 +303,7 @@ fn types_and_depths(suite: &mut Suite) {
             for dtype in [F16, F32, Q8_0] {
                 if depths[0] % dtype.block_len() == 0 {
                     let problem = Problem { depths, types: [dtype; 2], groups: 1, ..small };
-                    problem.case(suite).quick_if(i == 0 && depths[0] == 576 && dtype == F16);
+                    problem.case(suite).full();
                 }
             }
         }
@@ -316,7 +317,7 @@ fn gradients(suite: &mut Suite) {
         for (j, depths) in [[32, 16], [13, 22], [64, 64], [128, 128]].into_iter().enumerate() {
             let (batches, alibi, sinks, soft_cap) = (2 - j % 2, i == 0, j == 1, j == 0);
             let problem = Problem { batches, depths, sight, alibi, sinks, soft_cap, ..small };
-            problem.gradient_case(suite).quick_if(i == j && i < 2);
+            problem.gradient_case(suite).quick_if(i + j == 0);
         }
     }
     for types in [[F16; 2], [BF16; 2], [Q8_0, Q4_0], [F16, IQ4_NL]] {

@@ -128,13 +128,13 @@ pub fn add(suite: &mut Suite) {
             Problem { lens: [20, 6], tokens: 150, sequences: 4, is_packed: true, ..base },
         ];
         for (j, problem) in problems.into_iter().enumerate() {
-            problem.case(suite).quick_if(i == j);
+            problem.case(suite).quick_if(i == j && matches!(i, 2 | 4));
         }
     }
     let small = Problem { op: "rwkv_wkv7", lens: [8; 2], heads: 2, ..BASE };
     for (i, problem) in [
         Problem { tokens: 24, ..small },
-        Problem { tokens: 3, sequences: 3, snapshots: Some(2), ..small },
+        Problem { lens: [4; 2], sequences: 4, snapshots: Some(2), ..small },
         Problem { tokens: 20, sequences: 3, is_packed: true, ..small },
         Problem {
             op: "gated_delta_net",

@@ -106,7 +106,9 @@ def delta_net(*operands: Tensor) -> list[Tensor]:
 for name, decays in [("by head", 1), ("by element", K)]:
     unit_keys = F.normalize(torch.randn(B, T, 2, K), dim=-1)
     gates = [-torch.rand(B, T, H, decays), torch.rand(B, T, H)]
-    g.case("gated_delta_net", name, [(B, T, 2, K), unit_keys, VALUES, *gates, (B, H, V, K)], delta_net)
+    g.case(
+        "gated_delta_net", name, [(B, T, 2, K), unit_keys, VALUES, *gates, (B, H, V, K)], delta_net
+    )
 
 for name, shape, rhs in [("batches", (2, 1, 7, 7), (3, 7, 5)), ("in blocks", (70, 70), (70, 2))]:
     matrix = torch.randn(shape) / shape[-1] + torch.diag(1 + torch.rand(shape[-1]))

@@ -52,8 +52,14 @@ fn sequences_join_and_leave_and_get_the_logits_that_they_would_alone() {
             (options.sequences, options.context) = (6, Some(tokens.len()));
         });
         let mut held = [0; 6];
-        let steps =
-            [[9, 0, 3, 0, 0, 0], [1, 4, 1, 2, 1, 0], [11, 1, 0, 1, 1, 2], [2, 1, 1, 1, 1, 1]];
+        // The second step has fewer tokens than there are sequences.
+        let steps = [
+            [9, 0, 3, 0, 0, 0],
+            [0, 0, 2, 0, 0, 1],
+            [1, 4, 1, 2, 1, 0],
+            [11, 1, 0, 1, 1, 2],
+            [2, 1, 1, 1, 1, 1],
+        ];
         for lens in steps {
             if held[0] == tokens.len() {
                 session.truncate(0, 0).unwrap();

@@ -6,7 +6,9 @@ pub mod samples;
 
 use serde_json::Value as Json;
 use vkgraph::DType::{F16, F32, I32};
-use vkgraph::{CustomOp, Graph, Limits, Options, Plan, Program, Weights, f16};
+use vkgraph::{
+    Attention, CustomOp, Graph, Limits, Options, Plan, Program, Recurrence, Weights, f16,
+};
 
 use crate::devices::cpu;
 use samples::{SAMPLES, computed};
@@ -38,6 +40,24 @@ fn a_file_of_version_1_means_what_it_always_did() {
     let run = |graph| outputs(computed(graph, &file, &cpu()).unwrap());
     assert_eq!(run(&loaded), run(&all_samples()));
     assert!(loaded.to_json().unwrap() == VERSION_1);
+}
+
+#[test]
+fn recurrences_and_the_gradients_of_attention_are_kept() {
+    let g = Graph::new();
+    let [q, k, v] = ["q", "k", "v"].map(|name| g.input(name, F32, [1, 3, 2, 4]));
+    let options = Attention::new().causal().mask(g.input("mask", F32, [3])).max_bias(8.0);
+    let loss = q.attention(k, v, options).reshape([24]).sum(0);
+    g.output("gradients", g.concat(&g.gradients(loss, &[q, k, v]), 0));
+    let recurrence = Recurrence::new(g.full([2, 2, 4, 4], 0.5)).sequences(g.arange(3));
+    let (results, states) = q.rwkv_wkv7(k, v, q, k, v, recurrence.snapshots(2));
+    g.output("results", results);
+    g.output("solved", states.exp().solve_tri(states));
+
+    let text = g.to_json().unwrap();
+    let file = serde_json::from_str(&text).unwrap();
+    let run = |graph| outputs(computed(graph, &file, &cpu()).unwrap());
+    assert_eq!(run(&Graph::from_json(&text).unwrap()), run(&g));
 }
 
 #[test]

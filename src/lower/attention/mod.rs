@@ -1,4 +1,4 @@
-//! Attention: tiles for many queries, on cooperative matrices or in `f32`, else one query at a time.
+//! Attention: tiles for many queries, on cooperative matrices or in `f32`, else one at a time.
 
 mod panels;
 
