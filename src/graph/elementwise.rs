@@ -223,7 +223,7 @@ impl<'g> Tensor<'g> {
     }
 
     /// Converts to a float type, rounding to nearest, or to `I32`, rounding towards zero with
-    /// saturation and NaN to 0, or to the blocks of `Q8_0` or `Q4_0`. Quantized tensors are decoded.
+    /// saturation and NaN to 0, or to `Q8_0` or `Q4_0`. Quantized tensors are decoded.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         self.graph.build("cast", |at| {

@@ -203,7 +203,8 @@ mod tests {
             let (source, view) = (Layout::from_axes(source, 3), Layout::from_axes(view, offset));
             let whole = Layout::contiguous(&[source.shape.elements()].into());
             prop_assert!(whole.through(&source).is_some_and(|it| it.same_order(&source)));
-            if view.span().end <= source.shape.elements() && let Some(direct) = view.through(&source) {
+            let is_inside = view.span().end <= source.shape.elements();
+            if is_inside && let Some(direct) = view.through(&source) {
                 let indirect = visited(&view).into_iter().map(|index| source.locate(index));
                 prop_assert_eq!(visited(&direct), indirect.collect::<Vec<_>>());
             }

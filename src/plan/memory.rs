@@ -171,9 +171,11 @@ impl Placer<'_> {
                 let buffer = plan.buffers.len() + buffer;
                 places.0[id] = Some((Place::Buffer(buffer), start + fence));
                 if let Some(lifetime) = lifetimes[id].filter(|_| is_guarded) {
-                    let end = start
-                        + fence
-                        + (self.tensors.bank(id).gguf.len() as u64).next_multiple_of(4);
+                    let bank = self.tensors.bank(id);
+                    // Quantized rows are padded on the device.
+                    let is_padded = bank.info.dtype.is_quantized();
+                    let len = if is_padded { bank.bytes() } else { bank.gguf.len() as u64 };
+                    let end = start + fence + len.next_multiple_of(4);
                     let owner = &self.launches[lifetime.launch].label;
                     let guard = |bytes| Guard { buffer, bytes, owner: owner.clone() };
                     plan.guards.extend([guard(start..start + fence), guard(end..end + fence)]);
