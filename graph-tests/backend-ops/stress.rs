@@ -2,6 +2,7 @@
 //!
 //! The CPU reference would take minutes at these sizes, so the data is made to have cheap answers.
 
+use std::cell::OnceCell;
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -154,6 +155,12 @@ impl Table {
     }
 }
 
+fn load(device: &Device, tables: &[&Table]) -> Outcome<Weights> {
+    let bytes: Vec<_> = tables.iter().map(|table| table.bytes()).collect();
+    let tensors = tables.iter().zip(&bytes).map(|(table, bytes)| (table.info.clone(), &bytes[..]));
+    Ok(device.load_slices(tensors)?)
+}
+
 /// From -7 to 7, which f16 holds exactly.
 fn small_integers(rng: &mut Rng, len: usize) -> Vec<f32> {
     (0..len).map(|_| rng.below(15) as f32 - 7.0).collect()
@@ -179,7 +186,7 @@ impl Bench<'_> {
     fn trial(
         &mut self,
         (op, detail): (&str, String),
-        weights: &Weights,
+        weights: impl FnOnce(&Device) -> Outcome<Weights>,
         build: impl for<'g> FnOnce(&'g Graph) -> Tensor<'g>,
         check: impl FnOnce(&[f32]) -> f64,
     ) -> Outcome {
@@ -190,7 +197,7 @@ impl Bench<'_> {
         }
         let graph = Graph::new();
         graph.output("y", build(&graph).cast(F32));
-        let mut program = self.device.compile(&graph, weights)?;
+        let mut program = self.device.compile(&graph, &weights(&self.device)?)?;
         program.compute()?;
         let (first_run, first) = (Segments::of(&program), program.get::<f32>("y")?);
 
@@ -213,13 +220,6 @@ impl Bench<'_> {
         if self.common.json { Ok(()) } else { print(report) }
     }
 
-    fn load(&self, tables: &[&Table]) -> Outcome<Weights> {
-        let bytes: Vec<_> = tables.iter().map(|table| table.bytes()).collect();
-        let tensors =
-            tables.iter().zip(&bytes).map(|(table, bytes)| (table.info.clone(), &bytes[..]));
-        Ok(self.device.load_slices(tensors)?)
-    }
-
     /// 5 GiB through every op that must take them.
     fn large_tensor(&mut self, dtype: DType) -> Outcome {
         const LEN: usize = 4096;
@@ -227,7 +227,11 @@ impl Bench<'_> {
         let row_bytes = TensorInfo::new("", dtype, [LEN]).bytes();
         let rows = self.size((5_u64 << 30).div_ceil(row_bytes as u64) as usize, 1.0, EXPERTS);
         let table = Table::new("table", dtype, &[rows, LEN])?;
-        let (weights, info) = (self.load(&[&table])?, &table.info);
+        let (loaded, info) = (OnceCell::new(), &table.info);
+        let weights = |device: &Device| -> Outcome<Weights> {
+            let weights = loaded.get().cloned().map_or_else(|| load(device, &[&table]), Ok)?;
+            Ok(loaded.get_or_init(|| weights).clone())
+        };
         let gib = info.bytes() as f64 / f64::from(1 << 30);
         let name = |op, detail: &str| (op, format!("{dtype} {gib:.3} GiB {detail}"));
 
@@ -238,7 +242,7 @@ impl Bench<'_> {
         for tokens in [1, 8] {
             self.trial(
                 name("mul_mat", &format!("tokens={tokens}")),
-                &weights,
+                weights,
                 |g| g.constant(&x[..tokens * LEN], [tokens, LEN]).linear(g.weight(info)),
                 |y| tolerance_used(y, |at| dots[at / rows][table.kind(at % rows)]),
             )?;
@@ -247,7 +251,7 @@ impl Bench<'_> {
         let (experts, each) = ([15, 0, 12], rows / EXPERTS);
         self.trial(
             name("mul_mat_id", "3 of 16 experts"),
-            &weights,
+            weights,
             |g| {
                 let matrices = g.weight(info).reshape([EXPERTS, each, LEN]);
                 let ids = g.constant(&experts, [1, 3]);
@@ -262,7 +266,7 @@ impl Bench<'_> {
         let ids: Vec<i32> = (0..=100).rev().map(|step| ((rows - 1) * step / 100) as i32).collect();
         self.trial(
             name("get_rows", "101 rows"),
-            &weights,
+            weights,
             |g| g.weight(info).get_rows(g.constant(&ids, [ids.len()])),
             |y| {
                 let row = |at: usize| &table.values[table.kind(ids[at / LEN] as usize)];
@@ -277,7 +281,7 @@ impl Bench<'_> {
         let sum: f64 = x[..LEN].iter().copied().map(f64::from).sum();
         self.trial(
             name("scale", "through scratch into state"),
-            &weights,
+            weights,
             |g| {
                 let state = g.state("state", dtype, [rows, LEN]);
                 state.assign(g.weight(info) * 2.0);
@@ -326,7 +330,7 @@ impl Bench<'_> {
         };
         self.trial(
             ("flash_attn_ext", format!("{queries} queries over {cells} keys")),
-            &self.load(&[&query, &keys, &values])?,
+            |device| load(device, &[&query, &keys, &values]),
             |g| {
                 let [query, keys, values] = [&query, &keys, &values].map(|it| g.weight(&it.info));
                 query.attention(keys, values, Attention::new().scale(SCALE))
@@ -347,7 +351,7 @@ impl Bench<'_> {
         let sources: Vec<_> = (0..side).map(|at| (0..LINKS).fold(at, |at, _| order[at])).collect();
         self.trial(
             ("mul_mat", format!("{LINKS} in a chain, of {side}x{side}x{side}")),
-            &self.device.load_slices(tensors)?,
+            |device| Ok(device.load_slices(tensors)?),
             |g| (0..LINKS).fold(g.weight(&x.info), |x, _| x.linear(g.weight(&info))),
             |y| tolerance_used(y, |at| x.values[x.kind(at / side)][sources[at % side]].into()),
         )

@@ -126,17 +126,20 @@ impl Pace {
         is_late
     }
 
-    /// Takes the time of each piece of a whole run. A dispatch counts as slow as its slowest piece.
-    pub fn learn<'a>(&mut self, plan: &Plan, times: impl IntoIterator<Item = (&'a Piece, f64)>) {
+    /// Takes the time of a whole run, and of each piece. A dispatch is as slow as its slowest piece.
+    pub fn learn<'a>(
+        &mut self,
+        plan: &Plan,
+        whole_ms: f64,
+        times: impl IntoIterator<Item = (&'a Piece, f64)>,
+    ) {
         self.expected_ms.clone_from(&self.estimated_ms);
-        let mut total = 0.0;
         for (piece, ms) in times {
             let all = plan.dispatches[piece.dispatch].groups.len() as f64;
             let expected = &mut self.expected_ms[piece.dispatch];
             *expected = expected.max(HEADROOM * ms * all / piece.groups.len() as f64);
-            total += ms;
         }
-        self.measured_ms = Some(total);
+        self.measured_ms = Some(whole_ms);
     }
 
     /// Whether a run of so many submissions, which was not timed and took `ms` by the host's clock,
@@ -203,7 +206,7 @@ mod tests {
                 planned.flat_map(|(at, it)| groups(&self.pace.piece(at, it.groups.clone())));
             assert!(done.iter().flat_map(groups).eq(planned), "each workgroup runs once, in order");
             let pieces: Vec<_> = done.iter().map(|piece| (piece, self.time(piece))).collect();
-            self.pace.learn(&self.plan, pieces);
+            self.pace.learn(&self.plan, times.iter().sum(), pieces);
             times
         }
     }

@@ -247,7 +247,7 @@ impl Program {
         if self.recording.timing != Timing::Off {
             self.collect_times(stints)?;
             let times = self.times.pieces.iter().map(|(piece, time)| (piece, ms(*time)));
-            self.pace.learn(&self.linked.plan, times);
+            self.pace.learn(&self.linked.plan, ms(self.times.segments.iter().sum()), times);
             (self.due, self.is_stale) = (Timing::Off, true);
         } else if was_pending
             && self.linked.context.adapter.timestamp_bits > 0

@@ -2,7 +2,7 @@
 //! of it to a few kilobytes.
 
 use vkgraph::DType::{F16, F32, Q4_0, Q4_K, Q8_0};
-use vkgraph::{DType, Pairing, Rope};
+use vkgraph::{Conv, DType, Pairing, Rope};
 
 use super::attention::{BASE, Problem, Sight};
 use super::moe::Experts;
@@ -57,6 +57,12 @@ fn by_rows(suite: &mut Suite, rows: usize) {
     suite.case("soft_max", "split", move |s| s.output(s.floats([rows, 50]).softmax())).full();
     suite.case("sum_rows", "split", move |s| s.output(s.floats([rows, 130]).sum(-1))).sums().full();
     suite.case("top_k", "split", move |s| s.output(s.floats([rows, 60]).top_k(20).1)).full();
+    suite
+        .case("im2col", "split", move |s| {
+            s.output(s.floats([1, 2, rows, 16]).im2col([3, 3], &Conv::new().padding([1, 1])));
+        })
+        .exact()
+        .full();
     suite
         .case("rope", "split", move |s| {
             let rope = Rope::new(Pairing::Halves, 32, 1e4);
