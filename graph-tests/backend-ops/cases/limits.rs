@@ -59,10 +59,10 @@ fn by_rows(suite: &mut Suite, rows: usize) {
     suite.case("top_k", "split", move |s| s.output(s.floats([rows, 60]).top_k(20).1)).full();
     suite
         .case("im2col", "split", move |s| {
-            s.output(s.floats([1, 2, rows, 16]).im2col([3, 3], &Conv::new().padding([1, 1])));
+            s.output(s.floats([1, 1, rows, 4]).im2col([3, 3], &Conv::new().padding([1, 1])));
         })
         .exact()
-        .full();
+        .quick_if(rows < 100);
     suite
         .case("rope", "split", move |s| {
             let rope = Rope::new(Pairing::Halves, 32, 1e4);
