@@ -45,6 +45,8 @@ struct Report {
     /// The largest error, as a share of what is allowed.
     tolerance_used: Option<f64>,
     error: Option<String>,
+    /// Under `--limits`, the clear error that a row or an image too large for a binding must get.
+    refusal: Option<String>,
     command: String,
 }
 
@@ -89,7 +91,7 @@ pub fn run_cases(common: &Common, options: &Options, cases: &[Case]) -> Outcome 
         }
         drop(sender);
         for report in receiver.into_iter().flatten() {
-            if !common.json && (options.verbose || report.error.is_some()) {
+            if !common.json && (options.verbose || report.tolerance_used.is_none()) {
                 print(&report)?;
             }
             reports.push(report);
@@ -98,12 +100,16 @@ pub fn run_cases(common: &Common, options: &Options, cases: &[Case]) -> Outcome 
     })?;
 
     let failed = reports.iter().filter(|report| report.error.is_some()).count();
-    let passed = reports.len() - failed;
+    let refused = reports.iter().filter(|report| report.refusal.is_some()).count();
+    let passed = reports.len() - failed - refused;
     if common.json {
         reports.sort_by(|a, b| a.case.cmp(&b.case));
-        print(json!({ "passed": passed, "failed": failed, "results": reports }))?;
+        print(
+            json!({ "passed": passed, "failed": failed, "refused": refused, "results": reports }),
+        )?;
     } else {
-        print(format_args!("{passed} passed, {failed} failed"))?;
+        let refusals = if refused > 0 { format!(", {refused} refused") } else { String::new() };
+        print(format_args!("{passed} passed, {failed} failed{refusals}"))?;
     }
     match (passed, failed) {
         (0, 0) => Err("no case ran; `backend-ops support` lists the ops that have some".into()),
@@ -167,14 +173,20 @@ impl Tester<'_> {
         let full = if case.set == Set::Full { " --full" } else { "" };
         let mode = if case.differentiates.is_some() { "grad" } else { "test" };
         let device = self.common.device_arguments(&self.device);
+        let tolerance_used = outcome.as_ref().ok().copied();
+        let error = outcome.err().map(|error| error.to_string());
+        let is_lowered =
+            self.common.limits.as_ref().is_some_and(|it| it.contains("max_binding_bytes"));
+        let refusal = error.clone().filter(|it| is_lowered && it.contains("not fit in a binding"));
         Report {
             op: case.op,
             case: name.clone(),
             command: format!("backend-ops {mode} {device}{full} --tier {tier} --case '{name}'"),
             tier,
             seconds: started.elapsed().as_secs_f64(),
-            tolerance_used: outcome.as_ref().ok().copied(),
-            error: outcome.err().map(|error| error.to_string()),
+            tolerance_used,
+            error: error.filter(|_| refusal.is_none()),
+            refusal,
         }
     }
 }
@@ -235,6 +247,9 @@ fn survive<T>(work: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 impl std::fmt::Display for Report {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { case, tier, seconds, command, .. } = self;
+        if let Some(refusal) = &self.refusal {
+            return write!(f, "refused {case} [{tier}]: {refusal}");
+        }
         match &self.error {
             Some(error) => {
                 let error = error.replace('\n', "\n  ");

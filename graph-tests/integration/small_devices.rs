@@ -19,6 +19,7 @@ fn pass(variables: &[(&str, &OsStr)], limits: &str, cases: &[&str]) {
 const SUBGROUP_CASES: &[&str] = &[
     "mul_mat f32 33x256 tokens=33",
     "flash_attn_ext f16/f16 d=64/64 heads=2x4 queries=1 cells=256 all",
+    "mul_mat f16 33x1 tokens=64",
     "topk_moe softmax: 4 of 22x8",
 ];
 
@@ -38,4 +39,14 @@ fn kernels_are_right_at_subgroup_sizes_4_8_and_16() {
     for width in ["128", "256", "512"] {
         pass(&[("LP_NATIVE_VECTOR_WIDTH", width.as_ref())], "", SUBGROUP_CASES);
     }
+}
+
+#[test]
+fn a_row_that_cannot_fit_is_refused_and_listed() {
+    let arguments =
+        ["test", "--tier", "native", "--limits", SMALL_LIMITS, "--device", &vulkan_id()];
+    let selection = ["-o", "norm", "--case", "norm of "];
+    let (code, stdout, _) = backend_ops_with(&[], &[&arguments[..], &selection].concat());
+    assert!(code == 0 && stdout.ends_with(" passed, 0 failed, 1 refused\n"), "{stdout}");
+    assert!(stdout.contains("(1, 20011) cannot be split further"), "{stdout}");
 }

@@ -226,6 +226,20 @@ impl Lowerer<'_> {
         Some(len - span.start % len).filter(|&distance| distance < span.len())
     }
 
+    /// Whether the least piece of an input is too large only for the gaps in it, as a column is.
+    fn is_too_sparse(&self, node: &Node, role: Role) -> bool {
+        let operand = &node[role];
+        let axes = cuts(node).into_iter().flat_map(|cut| cut.axes).filter(|(has, _)| *has == role);
+        let least =
+            axes.fold(operand.layout.clone(), |layout, (_, axis)| layout.slice(axis, 0..1, 1));
+        let fits = |layout| operand::least_pieces(&operand.with_layout(layout), self.limits) == 1;
+        !matches!(role, Role::Destination | Role::SecondDestination)
+            && !operand.dtype.is_quantized()
+            && !operand.layout.is_contiguous()
+            && fits(Layout::contiguous(&least.shape))
+            && !fits(least)
+    }
+
     pub(super) fn split(&mut self, node: &Node, role: Role) -> Result<()> {
         let (operand, limits) = (&node[role], self.limits);
         let refusal = |reason: &str| {
@@ -236,6 +250,12 @@ impl Lowerer<'_> {
         // A sparse view, such as a column, has fewer pieces than its span suggests.
         if pieces.min(operand.shape().elements() as u64) > MAX_PIECES {
             return Err(refusal(&format!("takes over {MAX_PIECES} bindings of {binding} bytes")));
+        }
+        if self.is_too_sparse(node, role) {
+            let (mut node, dense) = (node.clone(), self.scratch(operand.dtype, operand.shape()));
+            self.compute(Expr::copy(), &[operand], &dense, &node)?;
+            node.set_input(role, dense);
+            return self.node(&node);
         }
         let gain = |cut: &Cut| {
             let &(_, axis) = cut.axes.iter().find(|(has, _)| *has == role)?;

@@ -221,7 +221,11 @@ impl Adapter {
             (count, _) => Cores::Nvidia(count),
         };
         let is_nvidia = matches!(cores, Cores::Nvidia(_));
-        let coopmat = self.matrix_side(report).filter(|_| f16 && subgroup_size.is_some());
+        // Lavapipe offers its matrices with wider subgroups too, and then crashes on them.
+        let is_sound = |side| self.kind != Kind::Software || subgroup_size == Some(side);
+        let coopmat = self
+            .matrix_side(report)
+            .filter(|&side| f16 && subgroup_size.is_some() && is_sound(side));
         let (compute_units, flops_per_second, bytes_per_second) = choice::speed(self.kind, cores);
         let memory = choice::memory_type(Usage::Device, self.kind, &self.memory_types);
         Limits {

@@ -161,18 +161,21 @@ impl Linked {
     /// Dispatches each pipeline once with no workgroup to run. Some drivers finish building it
     /// only then, which would pass for a slow kernel.
     pub fn warm_up(&self) -> Result<()> {
-        let mut commands = Commands::new(&self.context, 1)?;
-        commands.record(0, "the first use of the kernels".to_owned(), |recorder| {
-            let mut is_warm = vec![false; self.pipelines.len()];
-            for (dispatch, planned) in self.plan.dispatches.iter().enumerate() {
-                if !std::mem::replace(&mut is_warm[planned.pipeline], true) {
-                    recorder.barrier(Party::device(), Party::KERNELS);
-                    self.dispatch(recorder, &Piece { dispatch, groups: 0..0, grid: [1; 3] });
-                }
+        let mut is_warm = vec![false; self.pipelines.len()];
+        let mut commands = Commands::new(&self.context, is_warm.len().max(1))?;
+        for (dispatch, planned) in self.plan.dispatches.iter().enumerate() {
+            if std::mem::replace(&mut is_warm[planned.pipeline], true) {
+                continue;
             }
-            recorder.barrier(Party::KERNELS, Party::device());
-        })?;
-        commands.submit(0)?;
+            // Each is a submission of its own, since together they could pass for a hang.
+            let work = format!("the first use of {}", planned.label);
+            commands.record(planned.pipeline, work, |recorder| {
+                recorder.barrier(Party::device(), Party::KERNELS);
+                self.dispatch(recorder, &Piece { dispatch, groups: 0..0, grid: [1; 3] });
+                recorder.barrier(Party::KERNELS, Party::device());
+            })?;
+            commands.submit(planned.pipeline)?;
+        }
         commands.wait_for_all().map(drop)
     }
 

@@ -30,6 +30,11 @@ pub fn add(suite: &mut Suite) {
         products(suite, rows);
         suite.cases[first..].iter_mut().for_each(restrict);
     }
+    suite
+        .case("soft_max", "of columns that span many bindings", |s| {
+            s.output(s.floats([300, 8]).transpose(0, 1).softmax());
+        })
+        .limits("max_binding_bytes=4096");
     segments(suite);
     real_sizes(suite);
 }

@@ -52,8 +52,9 @@ fn gpt_oss_mxfp4() {
 #[test]
 fn a_model_with_experts_runs_on_a_small_device() {
     let device = vulkan().with_limits(SMALL_LIMITS).unwrap();
-    let model = Tiny::named("qwen3moe").open().unwrap();
-    let mut session = Session::new(&model, &device, &SessionOptions::default()).unwrap();
+    let mut session = super::session("qwen3moe", &device, |options| {
+        (options.context, options.batch) = (Some(64), 32);
+    });
     let (tokens, expected) = (tokens(), golden("qwen3moe"));
     let (prompt, last) = expected.split_at(20 * VOCABULARY);
     assert_close(
