@@ -21,7 +21,7 @@ const VERSION: u64 = 1;
 pub(crate) const MAX_BYTES: usize = 64 << 20;
 
 impl Graph {
-    /// The graph as JSON, which [`from_json`](Self::from_json) of this and all later versions reads.
+    /// The graph as JSON, for [`from_json`](Self::from_json) of this or any later version.
     ///
     /// It holds constants, but only the names of weights and state. A graph with a
     /// [`CustomOp`](crate::CustomOp) cannot be saved. `docs/saved-graphs.md` has the format.
