@@ -1,6 +1,7 @@
 //! Matrix times a few vectors.
 
 use super::Product;
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::Real;
 use crate::graph::ir::{HeadRope, Node, Pairing, Role};
@@ -155,6 +156,10 @@ impl<'a> Problem<'a> {
         let is_tall = is_single && all_rows * lanes as usize >= 3 * wave;
         // Each read of the activations should serve more rows where there are more of them.
         let has_two_rows = is_tall || is_single && self.tokens > 2 && to_fill <= 32;
+        // F32 is all loads, two for each run. Staging matters little, and an even spread much.
+        if self.product.dtype == DType::F32 && is_long && self.tokens == 1 && !is_tall {
+            return Variant { threads: 512, lanes: most, rows: 1, ahead: 2 };
+        }
         Variant {
             threads: if is_long && !has_two_rows || self.has_whole_heads() { 1024 } else { 512 },
             lanes: if is_tall {
