@@ -141,6 +141,10 @@ fn storage_step(dtype: DType, row: &[f64], column: usize) -> f64 {
     match dtype {
         DType::Q8_0 => peak * (1.0 / 127.0 + relative_step(DType::F16)),
         DType::Q4_0 => peak * (1.0 / 8.0 + relative_step(DType::F16)),
+        DType::Q4_1 => peak * (2.0 / 15.0 + 3.0 * relative_step(DType::F16)),
+        DType::Q5_0 => peak * (1.0 / 16.0 + relative_step(DType::F16)),
+        DType::Q5_1 => peak * (2.0 / 31.0 + 3.0 * relative_step(DType::F16)),
+        DType::IQ4_NL => peak * (24.0 / 127.0 + relative_step(DType::F16)),
         DType::F16 => peak.max(vkgraph::f16::MIN_POSITIVE.into()) * relative_step(dtype),
         _ => peak * relative_step(dtype),
     }

@@ -152,6 +152,9 @@ impl Fill {
             }
             Self::Typical if dtype == DType::I32 => Self::bell(20.0).bytes(info, rng),
             Self::Typical if dtype == DType::I8 => Self::bell(42.0).bytes(info, rng),
+            _ if dtype == DType::I64 => {
+                Ok(indices.flat_map(|i| (self.element(i, rng) as i64).to_le_bytes()).collect())
+            }
             _ if dtype == DType::I8 => {
                 Ok(indices.map(|i| (self.element(i, rng) as i8).cast_unsigned()).collect())
             }

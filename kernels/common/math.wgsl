@@ -80,6 +80,11 @@ fn unpack_i8(word: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
 }
 
+fn narrow_i64(words: vec2<u32>) -> i32 {
+    let halves = bitcast<vec2<i32>>(words);
+    return select((halves.y >> 31u) ^ 0x7fffffff, halves.x, halves.y == (halves.x >> 31u));
+}
+
 fn saturate_to_i32(x: f32) -> i32 {
     let inside = i32(clamp(x, -2147483648.0, 2147483520.0));
     return select(select(inside, 2147483647, x >= 2147483648.0), 0, is_nan(x));

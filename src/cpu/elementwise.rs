@@ -21,7 +21,7 @@ pub(super) fn map(call: &Call<'_>, out: &mut [u8]) -> Result<()> {
     let args: SmallVec<[View<'_>; 3]> =
         (0..=u8::MAX).map_while(|arg| call.optional(Role::Arg(arg))).collect();
     let is_int = expr.integer_steps(
-        |leaf| matches!(leaf, Step::Arg(arg) if args[usize::from(*arg)].dtype == DType::I32),
+        |leaf| matches!(leaf, Step::Arg(arg) if args[usize::from(*arg)].dtype.is_integer()),
     );
     let (dtype, elements) = (output.dtype, output.shape.elements());
     let tiles = out.par_chunks_mut(dtype.bytes(TILE));

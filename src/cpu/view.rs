@@ -98,6 +98,12 @@ impl<'a> View<'a> {
     pub fn read_words(&self, start: usize, out: &mut [u32]) {
         match self.dtype {
             DType::I32 => self.read_bytes(start, bytemuck::cast_slice_mut(out)),
+            DType::I64 => self.strides.pieces(start, out.len(), |bytes, place| {
+                for (word, wide) in out[place].iter_mut().zip(self.bytes[bytes].as_chunks().0) {
+                    *word =
+                        i64::from_le_bytes(*wide).clamp(i32::MIN.into(), i32::MAX.into()) as u32;
+                }
+            }),
             _ => self.read(start, bytemuck::cast_slice_mut(out)),
         }
     }

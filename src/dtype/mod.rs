@@ -95,7 +95,18 @@ impl DType {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)
     }
 
-    /// Whether ops read it as `f32`, but give no result of this type.
+    /// Whether a node can store its result in it.
+    pub(crate) const fn is_writable(self) -> bool {
+        use DType::{I32, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+        self.is_float() || matches!(self, I32 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL)
+    }
+
+    /// Whether expressions read it as `i32`. `I64` saturates, and only a cast may read it.
+    pub(crate) const fn is_integer(self) -> bool {
+        matches!(self, Self::I32 | Self::I64)
+    }
+
+    /// Whether ops read it as `f32`, but do not compute in it.
     pub(crate) const fn is_encoded(self) -> bool {
         self.is_quantized() || matches!(self, Self::I8)
     }
@@ -141,4 +152,4 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32);
+elements!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32, i64 => I64);

@@ -114,10 +114,12 @@ impl Graph {
     }
 }
 
+pub(super) const WRITABLE_BLOCKS: &str = "Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 and IQ4_NL";
+
 /// The expression that takes its argument from one type to another. Storing does the rounding.
 pub(super) fn conversion(from: DType, to: DType) -> Expr {
     let mut expr = Expr::copy();
-    match (from == DType::I32, to == DType::I32) {
+    match (from.is_integer(), to == DType::I32) {
         (true, false) => expr.push(Step::Cast(DType::F32, 0)),
         (false, true) => expr.push(Step::Cast(DType::I32, 0)),
         _ => 0,
@@ -223,14 +225,17 @@ impl<'g> Tensor<'g> {
     }
 
     /// Converts to a float type, rounding to nearest, or to `I32`, rounding towards zero with
-    /// saturation and NaN to 0, or to `Q8_0` or `Q4_0`. Quantized tensors are decoded.
+    /// saturation and NaN to 0, or to a type of caches: `Q4_0`, `Q4_1`, `Q5_0`, `Q5_1`, `Q8_0` or
+    /// `IQ4_NL`. Quantized tensors are decoded.
+    ///
+    /// No other op reads `I64`, and this one only to make `I32` of it, with saturation.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         self.graph.build("cast", |at| {
             let x = self.operand()?;
             require!(
-                dtype.is_float() || matches!(dtype, DType::I32 | DType::Q8_0 | DType::Q4_0),
-                "cannot cast {} to {dtype}; of the quantized types only Q8_0 and Q4_0 are written",
+                dtype.is_writable(),
+                "cannot cast {} to {dtype}; of the quantized types only {WRITABLE_BLOCKS} are written",
                 x.describe()
             );
             let expr = conversion(x.dtype, dtype);

@@ -2,7 +2,7 @@
 
 use std::panic::Location;
 
-use super::elementwise::conversion;
+use super::elementwise::{WRITABLE_BLOCKS, conversion};
 use super::ir::{Node, Op, Operand, Role, ValueType};
 use super::tensor::axis_of;
 use super::{Checked, Graph, Tensor, require};
@@ -48,8 +48,8 @@ impl Graph {
             "a broadcast or overlapping view cannot be written"
         );
         require!(
-            !dtype.is_encoded() || matches!(dtype, DType::Q8_0 | DType::Q4_0),
-            "of the quantized types only Q8_0 and Q4_0 can be written, not {dtype}"
+            dtype.is_writable(),
+            "{dtype} cannot be written; of the quantized types, {WRITABLE_BLOCKS} can"
         );
         // Nothing may read what the same dispatch overwrites.
         let detach =

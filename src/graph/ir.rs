@@ -420,6 +420,16 @@ impl Node {
         self.has(Role::Destination)
     }
 
+    /// Of the nodes of an unfused graph, only a plain copy to `I32` may read `I64`.
+    pub fn check_wide_integers(&self) -> Result<(), &'static str> {
+        let is_narrowing = self.op == Op::Map
+            && self.expr == Expr::copy()
+            && self.inputs.len() == 1
+            && self.output().dtype == DType::I32;
+        let reads_wide = self.inputs.iter().any(|(_, operand)| operand.dtype == DType::I64);
+        if reads_wide && !is_narrowing { Err("cast I64 to I32 first") } else { Ok(()) }
+    }
+
     /// Describes output 0 under a name.
     pub fn info(&self, name: &str) -> TensorInfo {
         TensorInfo::new(name, self.output().dtype, &self.output().shape)

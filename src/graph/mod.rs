@@ -189,8 +189,8 @@ impl Graph {
         self.build(op.name(), |at| {
             let TensorInfo { dtype, shape, .. } = info;
             require!(
-                dtype.is_float() || dtype.is_encoded() || *dtype == DType::I32,
-                "{info}: graphs compute on F32, F16, BF16, I8, I32 and quantized types only"
+                dtype.is_float() || dtype.is_encoded() || dtype.is_integer(),
+                "{info}: graphs compute on F32, F16, BF16, I8, I32, I64 and quantized types only"
             );
             let output = ValueType { dtype: *dtype, shape: shape.clone() };
             let known = self.builder.borrow().named_sources.get(&op).copied();
@@ -245,6 +245,7 @@ impl Graph {
         for output in &node.outputs {
             check_storable(output.dtype, &output.shape)?;
         }
+        node.check_wide_integers()?;
         let builder = &mut *self.builder.borrow_mut();
         let id = builder.ir.nodes.len();
         let written = node.input(Role::Destination).map(|state| state.value.node);

@@ -48,7 +48,10 @@ impl Lowerer<'_> {
         let mut kernel = Kernel::new(self, file, threads);
         kernel.emit(node, Results::NONE, count)?;
         if dtype.is_quantized() {
-            kernel.size("BITS", if *dtype == DType::Q8_0 { 8u32 } else { 4 });
+            let is_affine = matches!(dtype, DType::Q4_1 | DType::Q5_1);
+            let scale_bytes = if is_affine { 4 } else { 2 };
+            kernel.size("BITS", (dtype.block_bytes() - scale_bytes) / 4);
+            kernel.set("IS_AFFINE", is_affine).set("IS_NONLINEAR", *dtype == DType::IQ4_NL);
             kernel.set("BLOCKS", count / per_thread);
             kernel.set("ROW_BLOCKS", node[Role::Destination].shape().row_len() / per_thread);
         }

@@ -166,8 +166,8 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
     /// Defines `epilogue(results..., args...)`, and `epilogue_4(index, results...)`.
     fn define_epilogue(&mut self, node: &Node, args: &[&Operand], results: Results) {
         let is_int = node.expr.integer_steps(|leaf| match *leaf {
-            Step::Arg(a) => args[usize::from(a)].dtype == DType::I32,
-            Step::Lookup { table, .. } => node[Role::Table(table)].dtype == DType::I32,
+            Step::Arg(a) => args[usize::from(a)].dtype.is_integer(),
+            Step::Lookup { table, .. } => node[Role::Table(table)].dtype.is_integer(),
             _ => results.dtype == DType::I32,
         });
         let mut body = String::new();

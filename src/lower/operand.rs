@@ -69,7 +69,7 @@ pub(super) fn is_aligned(layout: &Layout, count: usize) -> bool {
 
 /// The WGSL type in which an operand's elements are computed on.
 pub(super) fn number(dtype: DType) -> &'static str {
-    if dtype == DType::I32 { "i32" } else { "f32" }
+    if dtype.is_integer() { "i32" } else { "f32" }
 }
 
 /// The same as a type of tensor.
@@ -170,6 +170,11 @@ impl Kernel<'_> {
             );
             let one = format!("unpack_{half}({name}_words[at / 2u] >> (at % 2u * 16u)).x");
             (one, format!("{name}_unpack_4({name}_pairs[at / 4u])"))
+        } else if dtype == DType::I64 {
+            self.declare_buffer(name, operand, false);
+            let [one, b, c, d] =
+                [0, 1, 2, 3].map(|k| format!("narrow_i64({name}_pairs[at + {k}u])"));
+            (one.clone(), format!("vec4({one}, {b}, {c}, {d})"))
         } else if dtype == DType::I8 {
             self.declare_buffer(name, operand, false);
             (

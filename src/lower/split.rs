@@ -252,7 +252,8 @@ impl Lowerer<'_> {
             return Err(refusal(&format!("takes over {MAX_PIECES} bindings of {binding} bytes")));
         }
         if self.is_too_sparse(node, role) {
-            let (mut node, dense) = (node.clone(), self.scratch(operand.dtype, operand.shape()));
+            let dtype = if operand.dtype.is_integer() { DType::I32 } else { operand.dtype };
+            let (mut node, dense) = (node.clone(), self.scratch(dtype, operand.shape()));
             self.compute(Expr::copy(), &[operand], &dense, &node)?;
             node.set_input(role, dense);
             return self.node(&node);

@@ -1,6 +1,6 @@
 //! Reading by index, and writing state.
 
-use vkgraph::DType::{F16, F32, I32, IQ2_S, Q4_0, Q8_0};
+use vkgraph::DType::{F16, F32, I32, I64, IQ2_S, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 
 use super::{CACHE_TYPES, COMMON_TYPES, dims, weight_types, whole_blocks};
 use crate::case::Suite;
@@ -66,7 +66,17 @@ fn get_rows(suite: &mut Suite) {
 }
 
 fn set_rows(suite: &mut Suite) {
-    for &dtype in CACHE_TYPES.iter().chain(&[I32]) {
+    suite
+        .case("set_rows", "i64 ids", |s| {
+            // The low words of the large ones would be in range.
+            let wide =
+                Fill::cycle(&[3.0, -1.0, 4_294_967_301.0, 0.0, -4_294_967_295.0, 9.0, 3e9, 7.0]);
+            let ids = s.input(I64, [8], wide).cast(I32);
+            s.state(F16, [11, 8]).set_rows(ids, s.floats([8, 8]));
+            s.output(ids);
+        })
+        .exact();
+    for &dtype in CACHE_TYPES.iter().chain(&[I32, Q4_1, Q5_0, Q5_1, IQ4_NL]) {
         // Odd rows of a 16-bit type share words with their neighbours.
         let len = whole_blocks(dtype, 33);
         suite
@@ -111,7 +121,7 @@ fn set_rows(suite: &mut Suite) {
 }
 
 fn assign(suite: &mut Suite) {
-    for &dtype in CACHE_TYPES.iter().chain(&[I32]) {
+    for &dtype in CACHE_TYPES.iter().chain(&[I32, Q4_1, Q5_0, Q5_1, IQ4_NL]) {
         let len = whole_blocks(dtype, 65);
         suite
             .case("cpy", format!("into {dtype} state"), move |s| {

@@ -105,13 +105,14 @@ pub(crate) fn encode(dtype: DType, values: &[f32], out: &mut [u8]) -> Result<()>
         DType::Q5_0 => each(values, out, pack::q5_0),
         DType::Q5_1 => each(values, out, pack::q5_1),
         DType::Q8_0 => each(values, out, pack::q8_0),
+        DType::IQ4_NL => each(values, out, pack::iq4_nl),
         DType::Q4_K => each(values, out, pack::q4_k),
         DType::Q5_K => each(values, out, pack::q5_k),
         DType::Q6_K => each(values, out, pack::q6_k),
         _ => {
             return Err(Error::Unsupported(format!(
                 "cannot encode {dtype}, only F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, \
-                 Q5_K and Q6_K"
+                 Q5_K, Q6_K and IQ4_NL"
             )));
         }
     }
@@ -134,7 +135,7 @@ impl DType {
     /// Rounds `values` to whole blocks of this type.
     ///
     /// This works for `F32`, `F16`, `BF16`, `Q4_0`, `Q4_1`, `Q5_0`, `Q5_1`, `Q8_0`, `Q4_K`,
-    /// `Q5_K` and `Q6_K`. The other types can only be decoded.
+    /// `Q5_K`, `Q6_K` and `IQ4_NL`. The other types can only be decoded.
     ///
     /// ```
     /// use vkgraph::DType;

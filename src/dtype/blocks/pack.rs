@@ -4,6 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
+use super::codebooks::IQ4;
 use super::fit::{self, peak, reciprocal};
 use super::unpack::{Packing, packing};
 
@@ -29,7 +30,7 @@ fn starting_with<const BYTES: usize>(scales: &[f32]) -> [u8; BYTES] {
     block
 }
 
-// The 32-element formats round exactly as ggml does, so that a quantized cache holds the same
+// The linear 32-element formats round exactly as ggml does, so that a quantized cache holds the same
 // bytes everywhere.
 
 /// Maps the value of the largest magnitude to `-zero`, the longer end of the range.
@@ -80,6 +81,18 @@ pub(super) fn q8_0(values: &[f32; 32]) -> [u8; 34] {
     let inverse = reciprocal(d);
     let mut block = starting_with(&[d]);
     block[2..].copy_from_slice(&values.map(|value| (value * inverse).round() as i8 as u8));
+    block
+}
+
+/// Maps the value of the largest magnitude to the lowest level, and the others to the nearest.
+pub(super) fn iq4_nl(values: &[f32; 32]) -> [u8; 18] {
+    let d = peak(values) / f32::from(IQ4[0]);
+    let field = |value: f32| {
+        let borders = IQ4.windows(2).map(|pair| f32::from(pair[0]) + f32::from(pair[1]));
+        borders.filter(|&border| value * reciprocal(d) * 2.0 >= border).count() as u8
+    };
+    let mut block = starting_with(&[d]);
+    put_fields(&mut block[2..], packing(4, 16), &values.map(field), 0);
     block
 }
 

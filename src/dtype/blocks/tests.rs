@@ -88,6 +88,14 @@ fn k_quants_lose_no_more_than_those_of_ggml() {
 }
 
 #[test]
+fn iq4_nl_keeps_its_own_levels_and_rounds_to_the_nearest() {
+    let levels: Vec<f32> = super::codebooks::IQ4.repeat(2).into_iter().map(f32::from).collect();
+    let mut nudged: Vec<f32> = levels.iter().map(|level| level + 4.0).collect();
+    nudged[0] = levels[0];
+    assert_eq!(round_trip(DType::IQ4_NL, &nudged), levels);
+}
+
+#[test]
 fn k_quants_fit_flat_one_sided_and_tiny_blocks() {
     let ramp = |start: f32, step: f32| (0..256).map(|i| start + step * i as f32).collect();
     let cases: [Vec<f32>; 6] = [

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 use super::ir::{Ir, Node, NodeId, Op, Operand, Role, Value, ValueType};
 use super::layout::Layout;
 use super::{Checked, require};
-use crate::dtype::{DType, check_storable};
+use crate::dtype::check_storable;
 
 pub(super) fn verify(ir: &Ir) -> Checked<()> {
     let mut verifier = Verifier { ir, storage: Vec::new(), latest: Vec::new() };
@@ -54,6 +54,7 @@ impl Verifier<'_> {
             let checked = self.stored(operand.value).and_then(|of| check_view(operand, of));
             checked.map_err(|message| format!("{role}: {message}"))?;
         }
+        node.check_wide_integers()?;
         ops::check(node)?;
 
         let id = self.storage.len();
@@ -98,7 +99,7 @@ pub(super) fn no_result(node: NodeId, output: u8) -> String {
 }
 
 pub(super) fn check_type(ValueType { dtype, shape }: &ValueType) -> Checked<()> {
-    let is_read = dtype.is_float() || dtype.is_encoded() || *dtype == DType::I32;
+    let is_read = dtype.is_float() || dtype.is_encoded() || dtype.is_integer();
     require!(is_read, "graphs do not compute on {dtype}");
     check_storable(*dtype, shape)
 }

@@ -197,19 +197,18 @@ impl<'a> Rule<'a> {
         let ValueType { dtype, shape } = self.declared;
         let mut args_are_ints = Vec::new();
         for role in (0..u8::MAX).map(Role::Arg).take_while(|role| self.node.has(*role)) {
-            args_are_ints.push(self.shaped(role, Kind::Any, shape)?.dtype == I32);
+            args_are_ints.push(self.shaped(role, Kind::Any, shape)?.dtype.is_integer());
         }
         let is_int = expr::check(&self.node.expr, &args_are_ints)?;
         require!(is_int == (*dtype == I32), "its last step must be cast to give {dtype}");
-        let is_writable = |it: DType| !it.is_encoded() || matches!(it, DType::Q8_0 | DType::Q4_0);
         if !self.node.writes_state() {
-            require!(is_writable(*dtype), "{dtype} cannot be written");
+            require!(dtype.is_writable(), "{dtype} cannot be written");
             return Ok(vec![self.declared.clone()]);
         }
 
         let destination = self.take(Role::Destination, Kind::Any)?;
         let (dtype, mut shape) = (destination.dtype, destination.shape().clone());
-        require!(is_writable(dtype), "{dtype} cannot be written");
+        require!(dtype.is_writable(), "{dtype} cannot be written");
         // Splitting a write by rows goes by its first argument.
         require!(!args_are_ints.is_empty(), "a write must have an arg0");
         if self.node.has(Role::Rows) {
