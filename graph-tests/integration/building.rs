@@ -3,7 +3,10 @@
 use vkgraph::DType::{F16, F32, F64, I32, Q4_0, Q4_K};
 use vkgraph::Interpolation::{Cubic, Nearest};
 use vkgraph::Padding::{Circular, Constant, Reflect};
-use vkgraph::{Attention, Conv, Error, Graph, Pairing, Pool, Recurrence, Rope, Weights, Yarn};
+use vkgraph::{
+    Attention, Conv, Error, Graph, GridSample, Pairing, Pool, Recurrence, Rope, Stft, Tensor,
+    UpFirDn, Weights, Yarn,
+};
 
 use crate::devices::cpu;
 
@@ -156,6 +159,75 @@ fn recurrences_are_checked() {
     ] {
         assert!(error.starts_with(&format!("rwkv_wkv7: {part}")), "{error}");
     }
+}
+
+#[test]
+fn signal_ops_are_checked() {
+    const HUGE: usize = usize::MAX;
+    errors! { |g, x, ids|
+        "fft", "(..., n, 2), not (2, 3)", x.fft();
+        "rfft", "longer than the limit", g.full([1 << 40], 0.0).rfft();
+        "irfft", "3 bins do not make a row of 6", x.transpose(0, 1).irfft(6);
+        "stft", "a window of 4 does not fit frames of 3", x.stft(ids, &Stft::new(3, 1));
+        "stft", "3 samples are too few for frames of 6", x.stft(ids, &Stft::new(6, 1));
+        "stft", "the hop is 0", x.stft(ids, &Stft::new(4, 0));
+        "stft", "does not fit in I32", x.stft(ids, &Stft::new(HUGE, HUGE));
+        "istft", "a hop of 5 leaves gaps", g.full([1, 3, 2], 0.0).istft(ids, &Stft::new(4, 5), 9);
+        "istft", "the length is 0", g.full([1, 3, 2], 0.0).istft(ids, &Stft::new(4, 2), 0);
+        "complex_abs", "(..., 2), not (2, 3)", x.complex_abs();
+        "gather", "the ids (4) do not fit (2, 3)", x.gather(0, ids);
+        "index", "3 indices for (2, 3)", x.index(&[ids; 3]);
+        "index", "the ids must be I32, not F32 (2, 3)", x.index(&[x]);
+        "nonzero", "the capacity is 0", x.nonzero(0);
+        "nonzero", "does not fit in I32", x.nonzero(HUGE);
+        "randn", "the seed must be I32", x.randn([2]);
+        "randn_truncated", "from 1 to NaN is empty", ids.randn_truncated([2], 1.0, f32::NAN);
+        "randn_truncated", "(0) is empty", ids.randn_truncated([0], 0.0, 1.0);
+        "advance_seed", "must be (4), not (3)", g.arange(3).advance_seed(1);
+        "sample_logits", "the temperature is -1", x.sample_logits(ids, -1.0, 0, 1.0);
+        "sample_logits", "top_p is 2", x.sample_logits(ids, 1.0, 0, 2.0);
+        "segment_softmax_stats", "no segment", ids.segment_softmax_stats(g.arange(1));
+        "vq_encode", "(2, 3) does not fit codewords of 2", x.vq_encode(x.transpose(0, 1));
+        "fsq_quantize", "1 levels are not 2 to", x.fsq_quantize(&[3, 1, 3]);
+        "fsq_quantize", "exceed I32", x.fsq_quantize(&[1 << 24; 3]);
+        "lstm", "hidden weight must be (12, 3), not (2, 3)", x.unsqueeze(0).lstm(x, x, None, None);
+        "batch_norm", "the mean must be (3), not (4)", x.batch_norm(ids, ids, ids, ids, 0.0);
+        "batch_norm_train", "one value", x.slice(0, 1..).batch_norm_train(x, x, x, x, 0.1, 0.0);
+    }
+}
+
+#[test]
+fn image_ops_are_checked() {
+    fn ones<const RANK: usize>(g: &Graph, shape: [usize; RANK]) -> Tensor<'_> {
+        g.full(shape, 1.0)
+    }
+    fn image(g: &Graph) -> Tensor<'_> {
+        ones(g, [1, 2, 4, 6])
+    }
+    fn attend<'g>(g: &'g Graph, levels: &[[usize; 2]]) -> String {
+        let (locations, weights) = (ones(g, [1, 1, 4, 1, 3, 2]), ones(g, [1, 1, 4, 1, 3]));
+        let _ = image(g).ms_deform_attn(levels, locations, weights);
+        g.check().unwrap_err().to_string()
+    }
+
+    let (conv, grid, fir) = (Conv::new(), GridSample::new(), UpFirDn::new());
+    errors! { |g, x, ids|
+        "grid_sample", "must be (1, 2, 4, 2)", image(&g).grid_sample(image(&g), &grid);
+        "deform_conv", "(1, 48, 1, 1)", image(&g).deform_conv(image(&g), image(&g), None, &conv);
+        "modulated_conv", "be (1, 2)", image(&g).modulated_conv(image(&g), x, None, &conv);
+        "upfirdn", "a factor is 0", image(&g).upfirdn(x, &fir.down([1, 0]));
+        "upfirdn", "too large", image(&g).upfirdn(x, &fir.padding([[isize::MIN; 2]; 2]));
+        "upfirdn", "2 taps reach past", image(&g).upfirdn(x, &fir.padding([[-3, 0]; 2]));
+        "window_partition", "4 does not divide the sides [4, 6]", image(&g).window_partition(4);
+        "window_reverse", "not whole images of 4", ones(&g, [6, 1, 2, 2]).window_reverse(4, 4);
+        "pixel_shuffle", "does not divide 2 channels", image(&g).pixel_shuffle(usize::MAX);
+        "pixel_unshuffle", "0 does not divide", image(&g).pixel_unshuffle(0);
+        "adaptive_avg_pool", "[1, 0] is 0", x.adaptive_avg_pool([1, 0]);
+        "adaptive_avg_pool", "do not fit in I32", x.adaptive_avg_pool([usize::MAX]);
+    }
+    assert!(attend(&Graph::new(), &[[3, 1]]).contains("have 3 cells, not 2"));
+    assert!(attend(&Graph::new(), &[[usize::MAX; 2]]).contains("sides must be 1 to"));
+    assert!(attend(&Graph::new(), &[]).contains("the weights must be (1, 1, 4, 0, 3)"));
 }
 
 #[test]

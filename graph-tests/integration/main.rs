@@ -3,6 +3,7 @@
 mod building;
 #[cfg(feature = "cli")]
 mod cli;
+mod composites;
 #[cfg(feature = "cli")]
 mod conformance;
 mod convert;

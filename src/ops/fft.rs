@@ -145,8 +145,8 @@ impl Transform {
         Ok(y.reshape([rows, count / radix, rounds * done, self.parts]))
     }
 
-    /// Bluestein's form for any length: since `jk = (j² + k² - (k - j)²) / 2`, the transform is a
-    /// convolution with a chirp, and that can be taken at a length with small factors.
+    /// Bluestein's form for any length: since `jk = (j² + k² - (k - j)²) / 2`, the transform is
+    /// a convolution with a chirp, and that can be taken at a length with small factors.
     fn by_convolution<'g>(self, x: Tensor<'g>) -> Checked<Tensor<'g>> {
         let [_, len, _] = x.dims("the rows")?;
         let padded = (len + self.bins - 1).next_power_of_two();

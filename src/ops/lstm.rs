@@ -10,9 +10,9 @@ impl Tensor<'_> {
     /// One layer and direction of PyTorch's `LSTM` on `(T, B, I)`. Gives every hidden state
     /// `(T, B, H)`, then the last hidden state and the last cell, both `(B, H)`.
     ///
-    /// `input_weight (4 * H, I)`, `hidden_weight (4 * H, H)` and `bias (4 * H)`, the sum of PyTorch's
-    /// two, hold the gates in the order input, forget, cell, output. `initial` is the hidden state
-    /// and the cell to start from, instead of zeros.
+    /// `input_weight (4 * H, I)`, `hidden_weight (4 * H, H)` and `bias (4 * H)`, the sum of
+    /// PyTorch's two, hold the gates in the order input, forget, cell, output. `initial` is the
+    /// hidden state and the cell to start from, instead of zeros.
     ///
     /// The steps are unrolled, with two dependent dispatches each. Feed a long sequence in chunks.
     #[track_caller]

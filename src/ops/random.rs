@@ -27,7 +27,7 @@ impl Tensor<'_> {
         })
     }
 
-    /// Standard normal numbers from this seed, which is that of [`rand_uniform`](Self::rand_uniform).
+    /// Standard normal numbers from this seed, as for [`rand_uniform`](Self::rand_uniform).
     ///
     /// Element `i` is `sqrt(-2 ln(1 - u)) cos(2π v)`, from the first two words of its block.
     #[track_caller]

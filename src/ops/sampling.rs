@@ -95,8 +95,8 @@ impl Tensor<'_> {
     /// cell's `I32` prediction, its score and its confidence, all `(C, T)`.
     ///
     /// With guidance, `T` unconditional rows follow the others. The confidence is the largest
-    /// log-probability. The score ranks the cells to unmask, and is `-inf` where a cell is not open.
-    /// Noise takes up to `C * T * V` counters of the seed.
+    /// log-probability. The score ranks the cells to unmask, and is `-inf` where a cell is not
+    /// open. Noise takes up to `C * T * V` counters of the seed.
     #[track_caller]
     pub fn masked_diffusion_scores(
         self,

@@ -1,7 +1,6 @@
 //! The short-time Fourier transform, and complex arithmetic.
 
 use super::Padding;
-use super::parts::add_up;
 use crate::dtype::DType;
 use crate::graph::{Checked, Tensor, require};
 
@@ -101,10 +100,12 @@ impl Tensor<'_> {
         let overlap = len.div_ceil(hop);
         let (hops, padded) = (frames + overlap - 1, frames + 2 * (overlap - 1));
         let x = self.zero_extended(2, 0, overlap * hop).zero_extended(1, overlap - 1, padded);
-        let x = x.reshape([rows, padded, overlap, hop]);
-        // Hop `t` of the signal is piece `j` of frame `t - j`.
-        let piece = |j: usize| x.slice(2, j..=j).slice(1, overlap - 1 - j..).slice(1, ..hops);
-        Ok(add_up((0..overlap).map(piece)).reshape([rows, hops * hop]))
+        x.checked_shape()?;
+        // Hop `t` of the signal sums piece `j` of frame `t - j`: a frame on, and a piece back.
+        let frame = overlap * hop;
+        let strides = [padded * frame, frame, 1, frame - hop];
+        let pieces = x.as_strided([rows, hops, hop, overlap], strides, frame - hop);
+        Ok(pieces.sum(-1).reshape([rows, hops * hop]))
     }
 
     /// The product of complex tensors `(..., 2)`, broadcast.

@@ -136,7 +136,8 @@ impl Tensor<'_> {
         })
     }
 
-    /// RAFT's upsampling: `(N, C, H, W)` and `logits (N, 9, k, k, H, W)` give `(N, C, H * k, W * k)`.
+    /// RAFT's upsampling: `(N, C, H, W)` and `logits (N, 9, k, k, H, W)` give
+    /// `(N, C, H * k, W * k)`.
     ///
     /// Each new pixel mixes the 3 by 3 old ones around it by the softmax of its logits. Past the
     /// border, the edge repeats.

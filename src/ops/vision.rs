@@ -43,7 +43,8 @@ impl Tensor<'_> {
         })
     }
 
-    /// Spreads channels over space: `(N, C * factor², H, W)` gives `(N, C, H * factor, W * factor)`.
+    /// Spreads channels over space: `(N, C * factor², H, W)` gives
+    /// `(N, C, H * factor, W * factor)`.
     #[track_caller]
     pub fn pixel_shuffle(self, factor: usize) -> Self {
         self.graph().composite("pixel_shuffle", || {

@@ -1,7 +1,7 @@
 //! The cases that are timed, at the sizes of models of 7 to 30 billion parameters.
 
 use vkgraph::DType::{F16, F32, Q4_0, Q4_K, Q6_K, Q8_0};
-use vkgraph::{DType, Pairing, Rope};
+use vkgraph::{DType, GridSample, Pairing, Rope, Stft};
 
 use super::attention::{BASE, Problem, Sight};
 use super::moe::Experts;
@@ -15,6 +15,7 @@ pub fn add(suite: &mut Suite) {
     weight_types().for_each(|dtype| chained_product(suite, dtype));
     attention(suite);
     memory_bound(suite);
+    composites(suite);
     suite.cases[first..].iter_mut().for_each(|case| case.set = Set::Perf);
 }
 
@@ -138,4 +139,24 @@ fn memory_bound(suite: &mut Suite) {
     }
     suite.case("argmax", "1x151936", |s| s.output(s.floats([1, 151_936]).argmax()));
     suite.case("top_k", "40 of 1x151936", |s| s.output(s.floats([1, 151_936]).top_k(40).1));
+}
+
+/// Ops of many dispatches, at the sizes of Whisper and GroundingDINO.
+fn composites(suite: &mut Suite) {
+    suite.case("fft", "4096x512", |s| s.output(s.floats([4096, 512, 2]).fft()));
+    suite.case("stft", "30 s of speech", |s| {
+        s.output(s.floats([480_000]).stft(s.floats([400]), &Stft::new(400, 160)));
+    });
+    suite.case("grid_sample_2d", "64x256x256", |s| {
+        let grid = s.input(F32, [1, 256, 256, 2], Fill::uniform(-1.0..1.0));
+        s.output(s.floats([1, 64, 256, 256]).grid_sample(grid, &GridSample::new()));
+    });
+    for queries in [900, 13_294] {
+        suite.case("ms_deform_attn", format!("queries={queries}"), move |s| {
+            let levels = [[100, 100], [50, 50], [25, 25], [13, 13]];
+            let locations = s.input(F32, [1, queries, 8, 4, 4, 2], Fill::uniform(0.0..1.0));
+            let weights = s.floats([1, queries, 8, 4, 4]);
+            s.output(s.floats([1, 13_294, 8, 32]).ms_deform_attn(&levels, locations, weights));
+        });
+    }
 }
