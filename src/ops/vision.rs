@@ -3,7 +3,7 @@
 use super::parts::require_shape;
 use super::{first_listed_axis, position};
 use crate::dtype::{DType, Shape};
-use crate::graph::{Checked, Tensor, require};
+use crate::graph::{Attention, Checked, Tensor, require};
 
 /// How many tiles of `size` each side has.
 fn tiles(sides: [usize; 2], size: usize) -> Checked<[usize; 2]> {
@@ -100,6 +100,50 @@ impl Tensor<'_> {
                     sums / (end - start).reshape([to].into_iter().chain(later).collect::<Shape>());
             }
             Ok(pooled.to(DType::F32))
+        })
+    }
+
+    /// Self-attention over grids with the decomposed relative positions of SAM and ViTDet.
+    /// Queries, keys and values are `(N, rows, columns, heads, D)`, and so is the result.
+    ///
+    /// The score is `scale * q·k + q·vertical[dy + rows - 1] + q·horizontal[dx + columns - 1]`,
+    /// where `(dy, dx)` is the query's place less the key's. No matrix of scores is stored.
+    #[track_caller]
+    pub fn decomposed_rel_pos_attention(
+        self,
+        keys: Self,
+        values: Self,
+        vertical: Self,
+        horizontal: Self,
+        scale: f32,
+    ) -> Self {
+        self.graph().composite("decomposed_rel_pos_attention", || {
+            let (g, shape) = (self.graph(), self.dims("the queries")?);
+            let [samples, rows, columns, heads, depth] = shape;
+            require_shape(keys, "the keys", &shape)?;
+            require_shape(values, "the values", &shape)?;
+            super::require_finite("the scale", scale)?;
+
+            // Each query gains its term for every row and column. Each key gains a 1 for its own,
+            // counted backwards, so that a query's terms are a window of its products.
+            let mut parts = [vec![self.to(DType::F32) * scale], vec![keys.to(DType::F32)]];
+            for (axis, table) in [(1, vertical), (2, horizontal)] {
+                let (len, offsets) = (shape[axis], 2 * shape[axis] - 1);
+                require_shape(table, "a table of positions", &[offsets, depth])?;
+                let widened = [samples, rows, columns, heads, len];
+                let mut strides =
+                    [rows * columns * heads, columns * heads, heads, 1, 0].map(|n| n * offsets);
+                (strides[axis], strides[4]) = (strides[axis] + 1, 1);
+                parts[0].push(self.linear(table).as_strided(widened, strides, 0));
+                let mut along = [1; 5];
+                along[axis] = len;
+                let is_own = (g.arange(len).reshape(along) + g.arange(len)).equals(len as i32 - 1);
+                parts[1].push(is_own.cast(DType::F32).broadcast_to(widened));
+            }
+            let [queries, keys] = parts.map(|parts| g.concat(&parts, -1));
+            let [queries, keys, values] = [queries, keys, values]
+                .map(|x| x.reshape([samples, rows * columns, heads, x.extent(-1)]));
+            Ok(queries.attention(keys, values, Attention::new().scale(1.0)).reshape(shape))
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Layers of networks: norms, linear maps, attention, the LSTM, and the parts of a diffusion model.
 
 use vkgraph::DType::{BF16, F16, F32, Q8_0};
-use vkgraph::{Attention, Conv, Pairing, Tensor};
+use vkgraph::{Attention, Conv, Padding, Pairing, Tensor};
 
 use super::sources::{in_state, with_strided_twins};
 use crate::case::Suite;
@@ -16,9 +16,12 @@ pub fn add(suite: &mut Suite) {
 
 fn norms(suite: &mut Suite) {
     let mut golden = golden!(suite, "layers");
+    let affine = golden
+        .case("layer_norm", "affine", |[x, gain, bias]| vec![x.layer_norm(1e-5) * gain + bias]);
+    affine.sums().full();
     let with_statistics = golden.case("layer_norm", "with statistics", |[x, gain, bias]| {
-        let mean = x.detach().mean(-1);
-        let deviations = x.detach() - mean;
+        let mean = x.mean(-1);
+        let deviations = x - mean;
         let scale = ((deviations * deviations).mean(-1) + 1e-5).rsqrt();
         vec![x.layer_norm(1e-5) * gain + bias, mean, scale]
     });
@@ -35,6 +38,11 @@ fn norms(suite: &mut Suite) {
         });
         training.sums().quick_if(name == "images");
     }
+    let alone = golden.case("batch_norm_train", "result alone", |[x, gain, bias]| {
+        let [mean, variance] = ["mean", "variance"].map(|name| x.graph().state(name, F32, [3]));
+        vec![x.batch_norm_train(mean, variance, gain, bias, 0.1, 1e-5)]
+    });
+    alone.sums().full();
 
     let fused = suite.case("batch_norm", "after a convolution", |s| {
         let y = s.floats([2, 3, 9, 7]).conv(s.floats([5, 3, 3, 3]), &Conv::new());
@@ -42,7 +50,7 @@ fn norms(suite: &mut Suite) {
             [(); 4].map(|()| s.weight_of(F16, [5], Fill::uniform(0.1..2.0)));
         s.output(y.batch_norm(mean, variance, gain, bias, 1e-5).relu());
     });
-    fused.sums().fuses("elementwise_chain").full();
+    fused.sums().fuses("conv_epilogue").full();
     for (dtype, shape) in [(F16, [1, 3, 4099]), (BF16, [67, 5, 3])] {
         let case = suite.case("batch_norm_train", format!("{dtype} off centre"), move |s| {
             let x = s.input(dtype, shape, Fill::uniform(4.0..8.0));
@@ -105,6 +113,10 @@ fn attention(suite: &mut Suite) {
         vec![Projections(w, b).attend(x, context, only_valid(valid))]
     });
     cross.sums();
+    let causal = golden.case("multi_head_attention", "causal", |[x, w, b, valid]| {
+        vec![Projections(w, b).attend(x, x, only_valid(valid).causal()) * valid.unsqueeze(1)]
+    });
+    causal.sums().full();
     let mapped = golden.case("attention_with_map", "", |[x, context, w, b, bias]| {
         let [q, k, v] = Projections(w, b).heads(x, context).map(|it| it.transpose(0, 1));
         let map = (q.linear(k) * 0.5 + bias).softmax();
@@ -133,6 +145,21 @@ fn attention(suite: &mut Suite) {
 
 fn positions(suite: &mut Suite) {
     let mut golden = golden!(suite, "layers");
+    let whole = golden.case("attention_decomposed_rel_pos", "", |[qkv, vertical, horizontal]| {
+        let [q, k, v] = qkv.chunk(0).map(|x| x.reshape([2, 2, 3, 2, 4]));
+        vec![q.decomposed_rel_pos_attention(k, v, vertical, horizontal, 0.4)]
+    });
+    whole.sums();
+    let windows =
+        golden.case("attention_decomposed_rel_pos", "windows", |[qkv, vertical, horizontal]| {
+            let planes = qkv.reshape([3, 3, 5, 4]).permute([0, 3, 1, 2]);
+            let tiles = planes.pad([[0, 1]; 2], Padding::Constant(0.0)).window_partition(2);
+            let [q, k, v] = tiles.permute([0, 2, 3, 1]).unsqueeze(3).chunk(0);
+            let y = q.decomposed_rel_pos_attention(k, v, vertical, horizontal, 0.4);
+            let y = y.reshape([6, 2, 2, 4]).permute([0, 3, 1, 2]).window_reverse(4, 6);
+            vec![y.slice(2, ..3).slice(3, ..5).permute([0, 2, 3, 1]).unsqueeze(3)]
+        });
+    windows.sums().full();
     let skewed = golden.case("rel_pos_bias_xl", "", |[q, p]| {
         let products = q.transpose(0, 1).linear(p.transpose(0, 1));
         vec![products.as_strided([2, 4, 4], [4 * 7, 7 - 1, 1], 4 - 1)]
@@ -160,6 +187,18 @@ fn positions(suite: &mut Suite) {
         vec![x.rotate_pairs(table.slice(1, ..1), table.slice(1, 1..), Pairing::Adjacent)]
     });
     sections.sums();
+
+    let large = suite.case("attention_decomposed_rel_pos", "9x11 f16", |s| {
+        let [q, k, v] = [(); 3].map(|()| s.input(F16, [1, 9, 11, 3, 16], Fill::bell(0.5)));
+        s.output(q.decomposed_rel_pos_attention(
+            k,
+            v,
+            s.floats([17, 16]),
+            s.floats([21, 16]),
+            0.25,
+        ));
+    });
+    large.factors(F16).full();
 }
 
 fn lstm(suite: &mut Suite) {

@@ -10,15 +10,13 @@ from torch import Tensor, rand, randint, tensor
 
 g = Goldens()
 
+normed = [(3, 7), (7,), (7,)]
+g.case("layer_norm", "affine", normed, lambda x, *affine: F.layer_norm(x, [7], *affine), grad=True)
 g.case(
     "layer_norm",
     "with statistics",
-    [(3, 7), (7,), (7,)],
-    lambda x, gain, bias: [
-        F.layer_norm(x, [7], gain, bias),
-        *(it.detach() for it in torch.native_layer_norm(x, [7], gain, bias, 1e-5)[1:]),
-    ],
-    grad=True,
+    normed,
+    lambda x, *affine: torch.native_layer_norm(x, [7], *affine, 1e-5),
 )
 g.case(
     "l2_norm_additive_eps",
@@ -37,7 +35,14 @@ def train(x: Tensor, mean: Tensor, variance: Tensor, gain: Tensor, bias: Tensor)
 for name, x in {"images": torch.randn(2, 3, 2, 5), "rows": torch.randn(6, 3) + 2}.items():
     operands = [x, torch.randn(3), rand(3) + 0.1, torch.randn(3), torch.randn(3)]
     g.case("batch_norm", name, operands, partial(F.batch_norm, eps=1e-3))
-    g.case("batch_norm_train", name, operands, train, grad=[0, 3, 4] if x.ndim > 2 else False)
+    g.case("batch_norm_train", name, operands, train)
+g.case(
+    "batch_norm_train",
+    "result alone",
+    [(2, 3, 2, 5), (3,), (3,)],
+    lambda x, gain, bias: F.batch_norm(x, None, None, gain, bias, True),
+    grad=True,
+)
 
 
 def activations(x: Tensor, w: Tensor, b: Tensor) -> list[Tensor]:
