@@ -47,7 +47,13 @@ g.case(
 
 def activations(x: Tensor, w: Tensor, b: Tensor) -> list[Tensor]:
     r = F.linear(x, w, b)
-    return [r.relu(), F.gelu(r, approximate="tanh"), F.gelu(r), F.silu(r), r * (1.702 * r).sigmoid()]
+    return [
+        r.relu(),
+        F.gelu(r, approximate="tanh"),
+        F.gelu(r),
+        F.silu(r),
+        r * (1.702 * r).sigmoid(),
+    ]
 
 
 def gated(x: Tensor, w: Tensor, b: Tensor) -> list[Tensor]:

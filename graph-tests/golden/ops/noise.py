@@ -109,7 +109,9 @@ g.case("masked_diffusion_scores", "", [(5, 2, 7), tokens, seed], partial(scores,
 g.case("masked_diffusion_scores", "noisy", [(10, 2, 7), tokens, seed], partial(scores, noisy=True))
 
 
-def commit(tokens: Tensor, steps: Tensor, new: Tensor, places: Tensor, step: Tensor) -> list[Tensor]:
+def commit(
+    tokens: Tensor, steps: Tensor, new: Tensor, places: Tensor, step: Tensor
+) -> list[Tensor]:
     chosen = torch.isin(torch.arange(10), places[:4])
     return [torch.where(chosen, new, tokens), torch.where(chosen, step, steps)]
 

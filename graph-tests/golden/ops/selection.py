@@ -34,7 +34,9 @@ g.case("sequence_to_nchw", "", [(20, 3)], lambda x: x.reshape(2, 2, 5, 3).permut
 
 for axis, shape in enumerate([(5, 3, 5), (2, 7, 3), (3, 2, 6)]):
     ids = randint(0, axis + 3, shape)
-    g.case("gather", f"axis {axis}", [(3, 4, 5), ids], lambda x, i, a=axis: x.gather(a, i), axis == 1)
+    g.case(
+        "gather", f"axis {axis}", [(3, 4, 5), ids], lambda x, i, a=axis: x.gather(a, i), axis == 1
+    )
 
 
 def or_zero(ids: Tensor, low: int, high: int, values: Tensor) -> Tensor:
@@ -71,7 +73,9 @@ for name, (x, capacity) in {
     "without room": (sparse, 3),
     "of zeros": (torch.zeros(5, dtype=torch.int32), 2),
 }.items():
-    g.case("nonzero", name, [x], lambda x, n=capacity: [x.nonzero_static(size=n), x.count_nonzero()])
+    g.case(
+        "nonzero", name, [x], lambda x, n=capacity: [x.nonzero_static(size=n), x.count_nonzero()]
+    )
 g.case("read_scalar", "", [(3, 4)], lambda x: x[2, 1])
 g.case("slot_mask", "", [torch.rand(4, 6)], lambda x: x.flatten()[2:21:3] > 0.5)
 

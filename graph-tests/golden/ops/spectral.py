@@ -57,7 +57,10 @@ axes = torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.0, 2.0], [-3.0, 0.0], [0.0, -1.0
 g.case("complex_mul", "", [(3, 5, 2), (5, 2)], lambda a, b: parts(joined(a) * joined(b)), grad=True)
 g.case("complex_abs", "", [with_zero], lambda x: joined(x).abs(), grad=True)
 g.case(
-    "complex_angle", "", [torch.cat([axes, torch.randn(20, 2)])], lambda x: joined(x).angle()[:, None]
+    "complex_angle",
+    "",
+    [torch.cat([axes, torch.randn(20, 2)])],
+    lambda x: joined(x).angle()[:, None],
 )
 g.case(
     "complex_from_polar",
