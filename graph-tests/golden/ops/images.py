@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch import Tensor, rand, tensor
 from torchvision.ops import deform_conv2d
 from torchvision.transforms.functional import normalize
 from transformers.models.grounding_dino.modeling_grounding_dino import MultiScaleDeformableAttention
-from transformers.models.swin.modeling_swin import window_partition, window_reverse
+from transformers.models.swin import modeling_swin
 
 g = Goldens()
 
@@ -126,17 +127,18 @@ g.case("bias_act", "", [(2, 3, 2, 3), (3, 1, 1)], lambda x, b: bias_act(x + b), 
 filters = [rand(3, 3) / 4, rand(3, 3)]
 g.case("filtered_lrelu", "", [(1, 2, 3, 4), (2, 1, 1), *filters], filtered_lrelu, grad=[0, 1])
 
+swin: Any = modeling_swin
 g.case(
     "window_partition",
     "",
     [(2, 2, 4, 6)],
-    lambda x: window_partition(x.permute(0, 2, 3, 1), 2).permute(0, 3, 1, 2),
+    lambda x: swin.window_partition(x.permute(0, 2, 3, 1), 2).permute(0, 3, 1, 2),
 )
 g.case(
     "window_reverse",
     "",
     [(12, 2, 2, 2)],
-    lambda x: window_reverse(x.permute(0, 2, 3, 1), 2, 4, 6).permute(0, 3, 1, 2),
+    lambda x: swin.window_reverse(x.permute(0, 2, 3, 1), 2, 4, 6).permute(0, 3, 1, 2),
 )
 g.case("pixel_unshuffle", "", [(2, 2, 4, 6)], lambda x: F.pixel_unshuffle(x, 2))
 g.case(
