@@ -63,3 +63,7 @@ struct TrainingExamples;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/sequences.md")]
 struct SequenceExamples;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/signals.md")]
+struct SignalExamples;

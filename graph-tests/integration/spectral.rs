@@ -65,7 +65,12 @@ fn every_length_is_transformed() {
 
 #[test]
 fn a_stream_gives_the_bits_of_the_whole_signal() {
-    let (n_fft, hop, frames) = (30, 7, 301);
+    // Direct stages, and Bluestein's way.
+    [30, 37].into_iter().for_each(stream);
+}
+
+fn stream(n_fft: usize) {
+    let (hop, frames) = (7, 301);
     let (signal, stft) = (noise(n_fft + (frames - 1) * hop), Stft::new(n_fft, hop).center(false));
     for device in [cpu(), vulkan()] {
         let bits = |first: usize, count: usize| -> Vec<u32> {
