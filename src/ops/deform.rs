@@ -1,12 +1,12 @@
 //! Ops that read images between their pixels, at places that are data.
 
-use super::parts::{add_up, require_shape};
+use super::parts::require_shape;
 use super::{Conv, position};
-use crate::dtype::{DType, Shape};
+use crate::dtype::DType;
 use crate::graph::{Checked, Tensor, require};
 
-/// Looked-up taps may take as much memory as the image does, or else this many elements.
-const LEAST_TAP_BUDGET: usize = 1 << 18;
+/// Samples may take as much memory as the image or the result does, or else this many elements.
+const LEAST_SAMPLE_BUDGET: usize = 1 << 18;
 /// Beyond this, `f32` has no place between two pixels.
 const MAX_SIDE: usize = 1 << 22;
 
@@ -54,7 +54,7 @@ impl Tensor<'_> {
             let places = if options.border { places.clamp(0.0, sides - 1.0) } else { places };
             let first = g.arange(samples).reshape([samples, 1, 1, 1]) * position(height * width)?;
             let taps = Taps::bilinear(places, Axes::XThenY, sides, first, 1)?;
-            let sums = taps.sum(pixels, 4)?.reshape([samples, rows, columns, channels]);
+            let sums = taps.sum(pixels, 1)?.reshape([samples, rows, columns, channels]);
             Ok(sums.permute([0, 3, 1, 2]))
         })
     }
@@ -82,16 +82,15 @@ impl Tensor<'_> {
             }
             require!(end == cells, "the levels {levels:?} have {end} cells, not {cells}");
 
-            // The axes that are summed come first: (L, P, N, Q, heads, 2).
             let g = self.graph();
-            let sides = g.constant(&sides, [levels.len(), 1, 1, 1, 1, 2]);
-            let places = locations.permute([3, 4, 0, 1, 2, 5]) * sides - 0.5;
-            let rows = g.arange(samples * cells * heads);
-            let first = rows.as_strided([samples, 1, heads, 1], [cells * heads, 0, 1, 0], 0)
-                + g.constant(&starts, [levels.len(), 1, 1, 1, 1, 1]) * heads as i32;
+            let sides = g.constant(&sides, [levels.len(), 1, 2]);
+            let rows = g.arange(samples * cells * heads).reshape([samples, cells, heads, 1, 1, 1]);
+            let starts = g.constant(&starts, [levels.len(), 1, 1]);
+            let first = rows.slice(1, ..1) + starts * heads as i32;
+            let places = locations * sides - 0.5;
             let mut taps = Taps::bilinear(places, Axes::XThenY, sides, first, heads as i32)?;
-            taps.weights = taps.weights * weights.permute([3, 4, 0, 1, 2]).unsqueeze(-1);
-            let sums = taps.sum(self, 4 * levels.len() * points)?;
+            taps.weights = taps.weights * weights.unsqueeze(-1);
+            let sums = taps.sum(self, levels.len() * points)?;
             Ok(sums.reshape([samples, queries, heads * depth]))
         })
     }
@@ -147,7 +146,7 @@ impl Tensor<'_> {
                 sampled.weights = sampled.weights * by_output(mask, 1);
             }
             let pixels = self.reshape([samples * parts, channels / parts, height * width]);
-            let matrix = sampled.sum(pixels.transpose(1, 2), 4)?;
+            let matrix = sampled.sum(pixels.transpose(1, 2), 1)?;
 
             let (groups, depth) = (channels / group_channels, taps * group_channels);
             let matrix = matrix.reshape([samples * outputs, taps, groups, group_channels]);
@@ -172,14 +171,14 @@ enum Axes {
     YThenX,
 }
 
-/// Pixels to look up and their weights, with the axes to be summed first. -1 is no pixel.
+/// Pixels to look up and their weights, both `(..., 4)`. -1 is no pixel.
 struct Taps<'g> {
     pixels: Tensor<'g>,
     weights: Tensor<'g>,
 }
 
 impl<'g> Taps<'g> {
-    /// The four pixels around each of `places (..., 2)`, as `(4, ..., 1)`.
+    /// The four pixels around each of `places (..., 2)`.
     ///
     /// `sides (..., 2)` and the number of the `first (..., 1)` pixel describe each place's image,
     /// whose pixels are numbered `step` apart.
@@ -190,16 +189,14 @@ impl<'g> Taps<'g> {
         first: Tensor<'g>,
         step: i32,
     ) -> Checked<Self> {
-        let (g, shape) = (places.graph(), places.checked_shape()?.with_row_len(1));
-        let by_corner: Shape = [4].into_iter().chain(shape.iter().map(|_| 1)).collect();
-        let shape = Shape::from([&[4], &shape[..]].concat());
+        let (g, shape) = (places.graph(), places.checked_shape()?.with_row_len(4));
         // Operands at the shape of the result let all that follows fuse.
         let pair = |of: Tensor<'g>| {
             let [a, b] = [0, 1].map(|at| of.slice(-1, at..=at).broadcast_to(&shape));
             if axes == Axes::XThenY { [a, b] } else { [b, a] }
         };
         let [right, below] = [[0.0_f32, 1.0, 0.0, 1.0], [0.0, 0.0, 1.0, 1.0]]
-            .map(|is_next| g.constant(&is_next, &by_corner));
+            .map(|is_next| g.constant(&is_next, [4]));
 
         // Even an infinite place has only zeros around it, and NaN stays NaN.
         let places = places.maximum(-2.0).minimum(MAX_SIDE as f32 + 1.0);
@@ -214,28 +211,28 @@ impl<'g> Taps<'g> {
         Ok(Self { pixels: is_inside.select((row * width + column) * step + first, -1), weights })
     }
 
-    /// The weighted sums of `count` taps each, from `image (pixels..., C)`: `(sums, C)`.
+    /// Samples `image (pixels..., C)`, and adds up each `count` consecutive samples: `(sums, C)`.
     ///
-    /// All taps at once would take `count` times the result's memory. So they are looked up in
-    /// passes, and each adds to the last in its epilogue.
+    /// The four taps of a sample fuse. But all samples at once would take `count` times the
+    /// result's memory, so that is made in parts.
     fn sum(self, image: Tensor<'g>, count: usize) -> Checked<Tensor<'g>> {
-        let (shape, sums) =
-            (image.checked_shape()?, self.pixels.checked_shape()?.elements() / count);
+        let (shape, sums) = (image.checked_shape()?, self.pixels.checked_shape()?.rows() / count);
         position(shape.rows())?;
-        require!(count <= 1 << 16, "{count} taps for each result are too many");
+        require!(count <= 1 << 16, "{count} samples for each result are too many");
         let is_packed = image.operand()?.layout.is_contiguous();
         let image = if is_packed { image } else { image.contiguous() };
         let table = image.reshape([shape.rows(), shape.row_len()]);
 
-        let room = shape.elements().max(LEAST_TAP_BUDGET) / sums / shape.row_len();
-        let at_once = (1..=room.min(count)).rfind(|&n| count.is_multiple_of(n)).unwrap_or(1);
-        let pixels = self.pixels.reshape([count, sums]);
-        let weights = self.weights.reshape([count, sums, 1]);
-        let pass = |first: usize| {
-            let taps = first..first + at_once;
-            table.get_rows(pixels.slice(0, taps.clone())) * weights.slice(0, taps)
+        let room = shape.rows().max(sums).max(LEAST_SAMPLE_BUDGET / shape.row_len());
+        let at_once = sums.div_ceil((sums * count).div_ceil(room));
+        let pixels = self.pixels.reshape([sums, count, 4]);
+        let weights = self.weights.reshape([sums, count, 4, 1]);
+        let part = |first: usize| {
+            let own = first..sums.min(first + at_once);
+            let taps = table.get_rows(pixels.slice(0, own.clone())) * weights.slice(0, own);
+            if count > 1 { taps.sum(2).sum(1) } else { taps.sum(2) }
         };
-        let partial = add_up((0..count).step_by(at_once).map(pass));
-        Ok(if at_once > 1 { partial.sum(0) } else { partial })
+        let parts: Vec<_> = (0..sums).step_by(at_once).map(part).collect();
+        Ok(if let [whole] = parts[..] { whole } else { image.graph().concat(&parts, 0) })
     }
 }

@@ -58,18 +58,18 @@ fn between_pixels(suite: &mut Suite) {
         s.output(s.input(F16, [3, 5, 13, 6], Fill::Typical).grid_sample(grid, &plain));
     });
     unbounded.sums().full();
-    let passes = suite.case("grid_sample_2d", "a tap at a time", move |s| {
+    let large = suite.case("grid_sample_2d", "33 channels", move |s| {
         let grid = s.input(F32, [1, 67, 65, 2], round_places(-1.1, 1.1));
         s.output(s.floats([1, 33, 9, 11]).grid_sample(grid, &plain));
     });
-    passes.sums().full();
-    let passes = suite.case("ms_deform_attn", "in passes", |s| {
-        let locations = s.input(F32, [2, 101, 4, 3, 4, 2], round_places(-0.1, 1.1));
+    large.sums().full();
+    let parts = suite.case("ms_deform_attn", "in parts", |s| {
+        let locations = s.input(F32, [2, 203, 4, 3, 4, 2], round_places(-0.1, 1.1));
         let values = s.input(BF16, [2, 9 * 13 + 5 * 7 + 1, 4, 16], Fill::Typical);
-        let weights = s.floats([2, 101, 4, 12]).softmax().reshape([2, 101, 4, 3, 4]);
+        let weights = s.floats([2, 203, 4, 12]).softmax().reshape([2, 203, 4, 3, 4]);
         s.output(values.ms_deform_attn(&[[9, 13], [5, 7], [1, 1]], locations, weights));
     });
-    passes.sums().full();
+    parts.sums().full();
     let far = suite.case("deform_conv_2d", "f16 far outside", |s| {
         let offsets = round_places(-3.0, 3.0).with(6e4, |at| at % 53 == 0);
         let offsets = s.input(F16, [1, 36, 9, 11], offsets);
