@@ -31,7 +31,7 @@ impl Tensor<'_> {
                 layout.axes().zip(packed).filter(|((len, _), _)| *len > 1).collect();
             axes.sort_by_key(|&((_, stride), _)| Reverse(stride));
             let mut rest = self.graph().arange(shape.elements()) - offset as i32;
-            let mut source = rest * 0;
+            let mut source = self.graph().arange(1);
             for ((len, stride), step) in axes {
                 let place = rest.floor_div(stride as i32).clamp(0, len as i32 - 1);
                 (rest, source) = (rest - place * stride as i32, source + place * step as i32);
