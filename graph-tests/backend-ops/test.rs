@@ -13,6 +13,7 @@ use serde_json::json;
 use vkgraph::{Device, DeviceId, Plan, Precision};
 
 use crate::case::{Case, Set};
+use crate::data::Rng;
 use crate::grad::{Bracket, brackets};
 use crate::scene::{Data, Readback, Scene};
 use crate::tier::Tier;
@@ -27,6 +28,9 @@ pub struct Options {
     /// Only these tiers, separated by commas
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     tier: Vec<Tier>,
+    /// Runs each case on only one of those, which its name chooses
+    #[arg(long)]
+    one_tier: bool,
     /// How many cases run at once [default: one for each core]
     #[arg(short, long, value_name = "N")]
     jobs: Option<NonZeroUsize>,
@@ -165,6 +169,9 @@ impl Tester<'_> {
         let wanted = &self.options.tier;
         variants
             .retain(|it| wanted.is_empty() || it.tiers.iter().any(|tier| wanted.contains(tier)));
+        if self.options.one_tier && variants.len() > 1 {
+            variants = vec![variants.swap_remove(Rng::new(&case.name).below(variants.len()))];
+        }
         Ok(variants)
     }
 

@@ -204,7 +204,7 @@ fn image_ops_are_checked() {
     fn image(g: &Graph) -> Tensor<'_> {
         ones(g, [1, 2, 4, 6])
     }
-    fn attend<'g>(g: &'g Graph, levels: &[[usize; 2]]) -> String {
+    fn attend(g: &Graph, levels: &[[usize; 2]]) -> String {
         let (locations, weights) = (ones(g, [1, 1, 4, 1, 3, 2]), ones(g, [1, 1, 4, 1, 3]));
         let _ = image(g).ms_deform_attn(levels, locations, weights);
         g.check().unwrap_err().to_string()

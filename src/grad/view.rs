@@ -185,7 +185,7 @@ impl<'g> Share<'g> {
         let grid = [all_tries, len];
         let mut attempt = graph.arange(all_tries).unsqueeze(1).broadcast_to(grid);
         let mut rest = graph.arange(len).broadcast_to(grid) - offset as i32;
-        let (mut place, mut misses) = (rest * 0, rest * 0);
+        let [mut place, mut misses] = [graph.arange(1).broadcast_to(grid); 2];
         for (&Run { extent, stride }, &tries) in runs.iter().zip(&tries) {
             let (extent, stride, tries) = (extent as i32, stride as i32, tries as i32);
             let later = attempt.floor_div(tries);

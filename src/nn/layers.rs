@@ -120,7 +120,7 @@ impl<'g> Module<'g> {
     /// `nn.MultiheadAttention` of `x (T, E)` over `context (S, E)`, or of batches `(N, T, E)` and
     /// `(N, S, E)`. For self-attention, pass `x` twice.
     ///
-    /// A batch is attended to as `N × heads` heads, so a mask broadcasts to `(T, N × heads, S)`.
+    /// A mask broadcasts to `(N, T, heads, S)`.
     #[track_caller]
     pub fn attention(
         &self,
@@ -139,7 +139,7 @@ impl<'g> Module<'g> {
                 "{shape} and {other} do not fit (T, E) and (S, E), or (N, T, E) and (N, S, E)"
             );
             require!(width.is_multiple_of(heads), "{shape} does not divide into {heads} heads");
-            let (samples, tokens) = (shape.rows() / shape[rank - 2], shape[rank - 2]);
+            let samples = shape.rows() / shape[rank - 2];
 
             let xavier = Init::Uniform((1.5 / width as f32).sqrt());
             let weight = self.parameter("in_proj_weight", [3 * width, width], xavier);
@@ -148,14 +148,13 @@ impl<'g> Module<'g> {
                 let (rows, len) = (part * width..(part + 1) * width, x.extent(-2));
                 let y = x.linear(weight.slice(0, rows.clone()));
                 let y = bias.map_or(y, |bias| y + bias.slice(0, rows));
-                let by_token = y.reshape([samples, len, width]).transpose(0, 1);
-                by_token.reshape([len, samples * heads, width / heads])
+                y.reshape([samples, len, heads, width / heads])
             });
-            let mixed = queries.attention(keys, values, options).reshape([tokens, samples, width]);
+            let mixed = queries.attention(keys, values, options);
 
             let out = self.at("out_proj");
             let weight = out.parameter("weight", [width, width], Init::fan_in(width));
-            Ok(out.biased(mixed.transpose(0, 1).reshape(&shape).linear(weight), &[width], ZEROS))
+            Ok(out.biased(mixed.reshape(&shape).linear(weight), &[width], ZEROS))
         })
     }
 
