@@ -256,7 +256,8 @@ fn what_cannot_be_trained_is_a_building_error() {
     fn loss<'g>(net: &Module<'g>, x: Tensor<'g>) -> Tensor<'g> {
         (x * net.parameter("w", [32], Init::Normal(1.0))).sum(0)
     }
-    let attempts: [(Attempt, &str); 14] = [
+    let attempts: [(Attempt, &str); 15] = [
+        (|_, x| gradient(x.cast(DType::Q4_0).cast(DType::F32).sum(0), x), "quantizing at"),
         (|_, x| gradient(x, x), "the loss must be one float, not F32 (32)"),
         (|_, x| gradient(x.graph().full([], 1.0), x), "path to variable 0 (\"x\", F32 (32))"),
         (|_, x| gradient(x.detach().sum(0), x), "no differentiable path"),

@@ -3,9 +3,9 @@
 use super::Backward;
 use super::view::{self, Share};
 use crate::dtype::Shape;
+use crate::graph::Checked;
 use crate::graph::ir::Role;
 use crate::graph::layout::Layout;
-use crate::graph::{Checked, require};
 
 pub(super) fn gather(step: &mut Backward<'_, '_>) -> Checked<()> {
     let rows = step.node[Role::X].shape()[1];
@@ -24,7 +24,6 @@ pub(super) fn segment_sum(step: &mut Backward<'_, '_>) -> Checked<()> {
 pub(super) fn write(step: &mut Backward<'_, '_>) -> Checked<()> {
     let (node, graph, dy) = (step.node, step.graph(), step.dy());
     let place = &node[Role::Destination];
-    require!(place.dtype.is_float(), "quantizing at {} has no gradient", node.location);
     let rows = node.has(Role::Rows).then(|| step.input(Role::Rows));
     step.give(Role::Arg(0), |_| {
         let at_place = view::seen_through(dy, &place.layout);

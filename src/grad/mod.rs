@@ -54,6 +54,9 @@ impl Graph {
 fn apply_rule(step: &mut Backward<'_, '_>) -> Checked<()> {
     let node = step.node;
     match node.op {
+        _ if node.output().dtype.is_quantized() => {
+            Err(format!("quantizing at {} has no gradient", node.location))
+        }
         Op::Map if node.writes_state() => index::write(step),
         Op::Map => elementwise::map(step),
         Op::Concat { axis } => view::concat(step, axis),
