@@ -51,6 +51,18 @@ fn vulkan_agrees_with_the_reference() {
 }
 
 #[test]
+fn gradients_agree_with_pytorch_and_with_finite_differences() {
+    let gpu = vulkan_id();
+    let some = "view,slice,set_rows,cross_entropy_loss,conv_2d_dw";
+    for selection in [&["cpu"][..], &[gpu.as_str(), "--tier", "native", "-o", some]] {
+        let (code, stdout, stderr) = backend_ops(&[&["grad", "--device"], selection].concat());
+        assert_eq!(code, 0, "{stdout}{stderr}");
+    }
+    let (code, _, stderr) = backend_ops(&["grad", "--device", "cpu", "-o", "argsort"]);
+    assert!(code == 1 && stderr.contains("no case ran"), "{stderr}");
+}
+
+#[test]
 fn random_graphs_agree_with_the_reference() {
     passes(&vulkan_id(), &["-o", "random", "--tier", "native"], 12);
 }
