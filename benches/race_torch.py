@@ -60,7 +60,9 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
 
     # The defaults of these configurations are ResNet-50 and Whisper-tiny.
-    resnet: Any = ResNetForImageClassification(ResNetConfig(num_labels=1000))
+    labels = {label: str(label) for label in range(1000)}
+    config = ResNetConfig(id2label=labels)
+    resnet: Any = ResNetForImageClassification(config)  # type: ignore[no-untyped-call]
     whisper: Any = WhisperForConditionalGeneration(WhisperConfig())
     races = [
         ("ResNet-50", resnet, resnet, (1, 3, 224, 224)),

@@ -14,7 +14,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoProcessor, ResNetForImageClassification, WhisperForConditionalGeneration
+from transformers import (
+    ResNetForImageClassification,
+    WhisperForConditionalGeneration,
+    WhisperProcessor,
+)
 from transformers.image_utils import load_image
 from transformers.models.convnext.image_processing_pil_convnext import ConvNextImageProcessorPil
 
@@ -28,7 +32,7 @@ def output(*command: str | Path) -> bytes:
 def same_text(examples: Path, file: Path, flags: list[str]) -> bool:
     raw = output("sox", "-V1", file, "-t", "f32", "-r", "16000", "-c", "1", "-")
     samples = np.frombuffer(raw, np.float32)
-    processor: Any = AutoProcessor.from_pretrained(WHISPER)
+    processor: Any = WhisperProcessor.from_pretrained(WHISPER)
     model: Any = WhisperForConditionalGeneration.from_pretrained(WHISPER)
     is_long = len(samples) > 30 * 16000
     whole = {"truncation": False, "padding": "longest"} if is_long else {}

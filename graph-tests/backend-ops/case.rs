@@ -164,11 +164,16 @@ impl Case {
         Ok(device.with_limits(&self.limits)?.with_options(options))
     }
 
-    pub fn check_fusions(&self, plan: &Plan, limits: &Limits) -> Result<(), String> {
+    /// `largest` is the size of the largest tensor that the case starts from.
+    pub fn check_fusions(&self, plan: &Plan, limits: &Limits, largest: u64) -> Result<(), String> {
         let fired: Vec<&str> = plan.fusions().map(|(rule, _)| rule).collect();
         let is_declined = |rule: &&&str| self.declined.iter().any(|it| rule.starts_with(it));
         if let Some(rule) = fired.iter().find(is_declined) {
             return Err(format!("the fusion rule {rule} must not match"));
+        }
+        // A node that `--limits` splits is not fused.
+        if self.limits.is_empty() && largest > limits.max_binding_bytes {
+            return Ok(());
         }
         let (found, wanted) = (plan.dispatches(), self.dispatches);
         if let Some(wanted) = wanted.filter(|&it| it != found && limits.max_bindings >= 12) {

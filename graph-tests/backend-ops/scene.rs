@@ -118,6 +118,10 @@ impl Data {
         self.0.iter().filter(move |(is, ..)| *is == kind).map(|(_, info, bytes)| (info, &bytes[..]))
     }
 
+    pub fn largest(&self) -> u64 {
+        self.0.iter().map(|(.., bytes)| bytes.len() as u64).max().unwrap_or(0)
+    }
+
     pub fn bytes(&self) -> usize {
         self.0.iter().map(|(.., bytes)| bytes.len()).sum()
     }

@@ -236,7 +236,7 @@ impl Variant {
             compare(&results).map_err(|error| format!("without guards, {error}"))?;
         }
         if self.device.options().fusion {
-            case.check_fusions(plan, self.device.limits())?;
+            case.check_fusions(plan, self.device.limits(), data.largest())?;
         }
         Ok(used)
     }

@@ -13,6 +13,11 @@ fn is_nan(x: f32) -> bool {
     return magnitude_bits(x) > INFINITY_BITS;
 }
 
+// Without this test, a driver may turn a comparison and a choice into `min`, which drops NaN.
+fn is_ordered(x: f32, y: f32) -> bool {
+    return max(magnitude_bits(x), magnitude_bits(y)) <= INFINITY_BITS;
+}
+
 // A function, because WGSL rejects a constant that is not finite.
 fn from_bits(bits: u32) -> f32 {
     return bitcast<f32>(bits);

@@ -6,7 +6,8 @@ override PARTS: u32;
 fn run(group: u32) {
     const BURST = 4u;
     var largest = vec4(0.0);
-    for (var first = group * BURST * THREADS * 4u; first < COUNT; first += PARTS * BURST * THREADS * 4u) {
+    const STEP = BURST * THREADS * 4u;
+    for (var first = group * STEP; first < COUNT; first += PARTS * STEP) {
         @unroll for (var i = 0u; i < BURST; i++) {
             let sizes = abs(x_quad(0u, first + (i * THREADS + thread) * 4u));
             let is_finite = bitcast<vec4<u32>>(sizes) < vec4(INFINITY_BITS);

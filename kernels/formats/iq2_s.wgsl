@@ -10,7 +10,8 @@ struct IQ2_S {
 fn decode_iq2_s(packed: IQ2_S, chunk: u32) -> Chunk {
     let code = packed.codes >> (chunk % 2u * 16u);
     let entries = iq2_s_grid_at(four_indices(packed.words.x, code, 10u));
-    return iq2_chunk(entries, packed.words.y, f16_in(packed.factors, chunk / 8u), two_nibbles(code >> 8u));
+    let factor = f16_in(packed.factors, chunk / 8u);
+    return iq2_chunk(entries, packed.words.y, factor, two_nibbles(code >> 8u));
 }
 
 // For each operand:

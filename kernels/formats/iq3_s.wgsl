@@ -14,7 +14,8 @@ fn decode_iq3_s(packed: IQ3_S, chunk: u32) -> Chunk {
     let low = iq3_s_grid_at(four_indices(packed.indices.x, last_bits, 9u));
     let high = iq3_s_grid_at(four_indices(packed.indices.y, last_bits >> 4u, 9u));
     let scale = vec2((packed.scales >> (chunk % 8u * 4u)) & 15u);
-    return signed_chunk(low, high, packed.signs, odd_multiples(f16_in(packed.factors, chunk / 8u), scale));
+    let factor = f16_in(packed.factors, chunk / 8u);
+    return signed_chunk(low, high, packed.signs, odd_multiples(factor, scale));
 }
 
 // For each operand:

@@ -8,7 +8,12 @@ fn iq4_quad(bytes: u32, shift: u32) -> u32 {
 }
 
 fn iq4_half(bytes: vec4<u32>, shift: u32) -> vec4<u32> {
-    return vec4(iq4_quad(bytes.x, shift), iq4_quad(bytes.y, shift), iq4_quad(bytes.z, shift), iq4_quad(bytes.w, shift));
+    return vec4(
+        iq4_quad(bytes.x, shift),
+        iq4_quad(bytes.y, shift),
+        iq4_quad(bytes.z, shift),
+        iq4_quad(bytes.w, shift),
+    );
 }
 
 fn iq4_chunk(nibbles: vec4<u32>, scale: f32) -> Chunk {

@@ -26,7 +26,8 @@ fn SELF_largest_scale(start: u32) -> f32 {
     for (var i = 0u; i < div_ceil(SELF_LEN, 16u * 32u); i++) {
         let bytes = SELF_load16(start, 16u, i);
         // Words compare by their top bytes first.
-        largest = max(largest, max(max(bytes, bytes << vec4(8u)), max(bytes << vec4(16u), bytes << vec4(24u))));
+        largest = max(largest, max(bytes, bytes << vec4(8u)));
+        largest = max(largest, max(bytes << vec4(16u), bytes << vec4(24u)));
     }
     return mxfp4_unit(max(max(largest.x, largest.y), max(largest.z, largest.w)) >> 24u);
 }

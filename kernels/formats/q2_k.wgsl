@@ -8,9 +8,11 @@ struct Q2_K {
 }
 
 fn decode_q2_k(packed: Q2_K, chunk: u32) -> Chunk {
-    let nibbles = vec4<f32>((vec4(packed.scales >> (chunk % 2u * 16u)) >> vec4(0u, 4u, 8u, 12u)) & vec4(15u));
+    let scales = packed.scales >> (chunk % 2u * 16u);
+    let nibbles = vec4<f32>((vec4(scales) >> vec4(0u, 4u, 8u, 12u)) & vec4(15u));
     let factors = unpack2x16float(packed.factors);
-    return Chunk(bit_pairs(packed.pairs.x), bit_pairs(packed.pairs.y), factors.x * nibbles.xz, -factors.y * nibbles.yw);
+    let low = bit_pairs(packed.pairs.x);
+    return Chunk(low, bit_pairs(packed.pairs.y), factors.x * nibbles.xz, -factors.y * nibbles.yw);
 }
 
 // For each operand:

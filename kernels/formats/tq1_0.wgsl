@@ -23,7 +23,8 @@ fn leading_trits(bytes: vec4<u32>, powers: vec4<u32>) -> vec4<u32> {
 fn decode_tq1_0(packed: TQ1_0, chunk: u32) -> Chunk {
     let shift = chunk % 4u * 8u;
     // The powers of 3 for each chunk's halves, a byte each.
-    let powers = (select(vec2(0x1b090301u), vec2(0x51090151u, 0x001b0351u), chunk % 8u >= 4u) >> vec2(shift)) & vec2(255u);
+    let table = select(vec2(0x1b090301u), vec2(0x51090151u, 0x001b0351u), chunk % 8u >= 4u);
+    let powers = (table >> vec2(shift)) & vec2(255u);
     let is_last = chunk % 8u == 7u;
     let high_bytes = select(packed.high, vec4(packed.last), is_last);
     let high = leading_trits(high_bytes, select(vec4(powers.y), vec4(1u, 3u, 9u, 27u), is_last));

@@ -19,7 +19,8 @@ fn commit_weights(step: u32, buffer: u32) {
         if loads_weights(i) {
             let at = buffer + loaded_row(i) * PITCH + thread % STEP_RUNS * WEAVE;
             @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
-                let halves = tile_halves(weights_in_flight[i], loaded_run(step), octet, row_factor(loaded_row(i)));
+                let factor = row_factor(loaded_row(i));
+                let halves = tile_halves(weights_in_flight[i], loaded_run(step), octet, factor);
                 tiles[at + octet % WEAVE + octet / WEAVE * 8u] = bitcast<vec4<f32>>(halves);
             }
         }

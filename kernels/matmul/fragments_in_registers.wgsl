@@ -33,8 +33,9 @@ fn with_element(matrix: Right, index: u32, value: f16) -> Right {
 }
 
 fn weight_fragment(step: u32, buffer: u32, r: u32, k: u32) -> Right {
-    let upper = tile_halves(weights_in_use[2u * r], loaded_run(step), k / 2u, row_factor(loaded_row(2u * r)));
-    let lower = tile_halves(weights_in_use[2u * r + 1u], loaded_run(step), k / 2u, row_factor(loaded_row(2u * r + 1u)));
+    let factors = vec2(row_factor(loaded_row(2u * r)), row_factor(loaded_row(2u * r + 1u)));
+    let upper = tile_halves(weights_in_use[2u * r], loaded_run(step), k / 2u, factors.x);
+    let lower = tile_halves(weights_in_use[2u * r + 1u], loaded_run(step), k / 2u, factors.y);
     let words = select(vec4(upper.xy, lower.xy), vec4(upper.zw, lower.zw), k % 2u == 1u);
     var matrix: Right;
     matrix = with_element(with_element(matrix, 0u, as_halves(words.x).x), 1u, as_halves(words.x).y);

@@ -10,7 +10,8 @@ fn team_scan(value: Number) -> vec2<Number> {
     partial_sums[thread] = sum;
     workgroupBarrier();
     for (var distance = 1u; distance < TEAM; distance *= 2u) {
-        sum += select(Number(), partial_sums[half + thread - min(distance, member)], member >= distance);
+        let behind = partial_sums[half + thread - min(distance, member)];
+        sum += select(Number(), behind, member >= distance);
         half = THREADS - half;
         partial_sums[half + thread] = sum;
         workgroupBarrier();

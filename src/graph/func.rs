@@ -77,8 +77,10 @@ functions! {
         int x.min(y), "min(x, y)";
     Max(x, y): if x > y || x.is_nan() { x } else { y }, "select(y, x, x > y || is_nan(x))",
         int x.max(y), "max(x, y)";
-    Less(x, y): f32::from(x < y), "f32(x < y)", int i32::from(x < y), "i32(x < y)";
-    LessEqual(x, y): f32::from(x <= y), "f32(x <= y)", int i32::from(x <= y), "i32(x <= y)";
+    Less(x, y): f32::from(x < y), "f32((x < y) & is_ordered(x, y))",
+        int i32::from(x < y), "i32(x < y)";
+    LessEqual(x, y): f32::from(x <= y), "f32((x <= y) & is_ordered(x, y))",
+        int i32::from(x <= y), "i32(x <= y)";
     Equal(x, y): f32::from(x == y), "f32(x == y)", int i32::from(x == y), "i32(x == y)";
     Select(x, y, z): if x == 0.0 { z } else { y }, "select(y, z, x == 0.0)",
         int if x == 0 { z } else { y }, "select(y, z, x == 0)";

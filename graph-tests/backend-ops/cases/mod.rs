@@ -4,7 +4,6 @@
 //! family's choices, and `--full` takes their product.
 
 mod attention;
-mod blocks;
 mod conv;
 mod elementwise;
 mod formats;
@@ -17,6 +16,7 @@ mod layers;
 mod limits;
 mod matmul;
 mod moe;
+mod networks;
 mod noise;
 mod norm;
 mod perf;
@@ -67,7 +67,7 @@ pub fn all() -> Vec<Case> {
         attention::add,
         recurrent::add,
         conv::add,
-        blocks::add,
+        networks::add,
         spectral::add,
         gradients::add,
         training::add,

@@ -1,5 +1,7 @@
 """Attention with each of its options, from scaled_dot_product_attention where that has them."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from harness import Goldens
@@ -100,7 +102,7 @@ for name, causal in [("plain", False), ("causal", True)]:
         "flash_attn_varlen",
         name,
         [*PACKED, *STARTS],
-        lambda *operands, causal=causal: varlen(*operands, causal=causal),
+        partial(varlen, causal=causal),
         grad=True,
     )
 

@@ -8,7 +8,7 @@ use crate::case::Suite;
 use crate::golden::golden;
 
 pub fn add(suite: &mut Suite) {
-    let mut golden = golden!(suite, "blocks");
+    let mut golden = golden!(suite, "networks");
     golden
         .case("window_partition", "swin block", |[x, vector]| vec![swin(x, &Layers::new(vector))])
         .sums()
