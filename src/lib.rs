@@ -47,23 +47,25 @@ pub use runtime::{
     DispatchTime, Divergence, Profile, Program, State, Weights, interop,
 };
 
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct ReadmeExamples;
+/// Compiles and runs the code in the manual.
+#[cfg(all(doctest, feature = "cli"))]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident = $path:literal),* $(,)?) => {$(
+            #[doc = include_str!($path)]
+            struct $name;
+        )*};
+    }
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/custom-kernels.md")]
-#[doc = include_str!("../docs/saved-graphs.md")]
-struct ExtendingExamples;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/training.md")]
-struct TrainingExamples;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/sequences.md")]
-struct SequenceExamples;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/signals.md")]
-struct SignalExamples;
+    pages! {
+        Readme = "../README.md",
+        CustomKernels = "../docs/custom-kernels.md",
+        Hub = "../docs/hub.md",
+        Models = "../docs/models.md",
+        SavedGraphs = "../docs/saved-graphs.md",
+        Sequences = "../docs/sequences.md",
+        Signals = "../docs/signals.md",
+        Text = "../docs/text.md",
+        Training = "../docs/training.md",
+    }
+}

@@ -84,9 +84,33 @@ impl<'a> View<'a> {
 
     /// Fills `out` with the elements from `start` on.
     pub fn read(&self, start: usize, out: &mut [f32]) {
+        // Broadcasts and transposes are common, and a piece for each element is slow.
+        match (self.dtype, self.strides.inner.stride) {
+            (_, 1) => {}
+            (DType::F32, _) => return self.read_spaced(start, out, f32::from_le_bytes),
+            (DType::F16, _) => {
+                return self.read_spaced(start, out, |bytes| f16::from_le_bytes(bytes).to_f32());
+            }
+            _ => {}
+        }
         self.strides.pieces(start, out.len(), |bytes, place| {
             decode(self.dtype, &self.bytes[bytes], &mut out[place]);
         });
+    }
+
+    fn read_spaced<const SIZE: usize>(
+        &self,
+        mut start: usize,
+        mut out: &mut [f32],
+        decode: impl Fn([u8; SIZE]) -> f32,
+    ) {
+        let (elements, stride) = (self.bytes.as_chunks().0, self.strides.inner.stride);
+        while !out.is_empty() {
+            let (at, spaced) = self.strides.locate(start);
+            let (run, rest) = out.split_at_mut(spaced.min(out.len()));
+            run.iter_mut().enumerate().for_each(|(i, x)| *x = decode(elements[at + i * stride]));
+            (start, out) = (start + run.len(), rest);
+        }
     }
 
     /// Fills `out` with a whole row.
