@@ -36,6 +36,8 @@ pub struct Limits {
     /// Whether 16 × 16 cooperative matrices spread over 32 lanes as on NVIDIA's tensor cores.
     /// Vulkan leaves that open, so a device that is opened confirms it by a trial.
     pub known_matrix_layout: bool,
+    /// Whether a CPU stands in for the GPU. Its driver is slow to compile large tables.
+    pub is_software: bool,
     /// How many workgroups it takes to give each core one: streaming multiprocessors, compute
     /// units or Xe cores.
     pub compute_units: u32,
@@ -61,6 +63,7 @@ impl Default for Limits {
             int_dot: false,
             coopmat: None,
             known_matrix_layout: false,
+            is_software: false,
             compute_units: 8,
             flops_per_second: 1e11,
             bytes_per_second: 1e10,

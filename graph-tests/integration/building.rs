@@ -76,7 +76,7 @@ fn ops_are_checked() {
         "assign", "only state", x.assign(x);
         "assign", "(2, 3) to (3, 2)", g.state("s", F32, [3, 2]).assign(x);
         "assign", "a broadcast", g.state("s", F32, [3]).broadcast_to([2, 3]).assign(x);
-        "assign", "not Q4_K", g.state("s", Q4_K, [256]).assign(g.full([1], 0.0));
+        "assign", "Q4_K cannot be written", g.state("s", Q4_K, [256]).assign(g.full([1], 0.0));
         "set_rows", "(2, 3) to (4, 3)", g.state("s", F32, [9, 3]).set_rows(ids, x);
         "sum", "(2, 3) has no axis 2", x.sum(2);
         "softmax", "not I32 (4)", ids.softmax();

@@ -67,19 +67,23 @@ struct Codebook {
     /// Of the array.
     name: &'static str,
     bytes: u32,
-    /// Declares its contents.
-    text: String,
+    /// Its contents, for `codebook_from_table.wgsl` and for `codebook_from_choices.wgsl`.
+    table: String,
+    choices: String,
 }
 
 impl Codebook {
     fn new(name: &'static str, words: impl IntoIterator<Item = u32>) -> Self {
         let words: Vec<u32> = words.into_iter().collect();
-        let quad = |[x, y, z, w]: &[u32; 4]| format!("vec4({x}u, {y}u, {z}u, {w}u),\n");
-        let quads: String = words.as_chunks().0.iter().map(quad).collect();
-        let len = words.len();
-        let text =
-            format!("const {name}_WORDS = {len}u;\nconst {name}_QUADS = array(\n{quads});\n");
-        Self { name, bytes: 4 * len as u32, text }
+        let mut table = format!("const {name}_QUADS = array(\n");
+        let mut choices = format!("fn {name}_choose(i: u32) -> vec4<u32> {{\nvar q: vec4<u32>;\n");
+        for (i, [x, y, z, w]) in words.as_chunks().0.iter().enumerate() {
+            let quad = format!("vec4({x}u, {y}u, {z}u, {w}u)");
+            table += &format!("{quad},\n");
+            choices += &format!("q = select(q, {quad}, i == {i}u);\n");
+        }
+        let (table, choices) = (table + ");", choices + "return q;\n}");
+        Self { name, bytes: 4 * words.len() as u32, table, choices }
     }
 
     fn of(dtype: DType) -> Option<&'static Self> {
@@ -143,10 +147,15 @@ impl Kernel<'_> {
         if let Some(family) = family(dtype) {
             self.include(family);
         }
-        if let Some(Codebook { name, text, .. }) = Codebook::of(dtype)
+        if let Some(Codebook { name, bytes, table, choices }) = Codebook::of(dtype)
             && self.prepare_with(format!("{name}_fill"))
         {
-            splice!(self.instantiate(wgsl!("formats/codebook"), name), "{text}");
+            let (filler, contents) = match self.lowerer.limits.is_software {
+                true => (wgsl!("formats/codebook_from_choices"), choices),
+                false => (wgsl!("formats/codebook_from_table"), table),
+            };
+            self.instantiate(wgsl!("formats/codebook"), name).instantiate(filler, name);
+            splice!(self.size(&format!("{name}_WORDS"), bytes / 4), "{contents}");
         }
         self.set(format!("{name}_LEN"), operand.shape().row_len());
         self.size(&format!("{name}_BLOCK"), dtype.block_len());

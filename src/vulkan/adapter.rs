@@ -245,6 +245,7 @@ impl Adapter {
             f16,
             int_dot: all(&[report.dot_features.shader_integer_dot_product]) && is_dot_quick,
             coopmat,
+            is_software: self.kind == Kind::Software,
             known_matrix_layout: is_nvidia && (coopmat, subgroup_size) == (Some(16), Some(32)),
             compute_units,
             flops_per_second,

@@ -1,0 +1,9 @@
+// For software drivers. Mesa 22's takes minutes to compile a large table, so the generated
+// `SELF_choose` finds a quad by comparing its number with each.
+
+fn SELF_fill() {
+    for (var i = thread; i < SELF_WORDS / 4u; i += THREADS) {
+        SELF_put(i, SELF_choose(i));
+    }
+    workgroupBarrier();
+}
