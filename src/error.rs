@@ -80,7 +80,28 @@ impl Error {
         move |cause| Self::Io { path: path.to_owned(), cause }
     }
 
+    /// A message may quote the file, so a long one loses its middle.
     pub(crate) fn format(path: &Path, message: impl Into<String>) -> Self {
-        Self::Format { path: path.to_owned(), message: message.into() }
+        const KEPT: usize = 1000;
+        let mut message: String = message.into();
+        if message.len() > 3 * KEPT {
+            let [start, end] =
+                [KEPT, message.len() - KEPT].map(|at| message.floor_char_boundary(at));
+            message.replace_range(start..end, "...");
+        }
+        Self::Format { path: path.to_owned(), message }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_quotation_keeps_its_ends() {
+        let message = format!("the key is {}, which is unknown", "é".repeat(100_000));
+        let shown = Error::format(Path::new("a"), message).to_string();
+        assert!(shown.len() < 2100 && shown.starts_with("a: the key is é"));
+        assert!(shown.ends_with("é, which is unknown"));
     }
 }
