@@ -141,8 +141,7 @@ impl<'g> Scope<'g> {
         let windows = graph.concat(&[history, x], 0).get_rows(rows);
         states.set_rows(runs.targets, windows.get_rows(runs.last));
 
-        let term = |tap| windows.slice(1, tap..=tap) * weight.transpose(0, 1).slice(0, tap..=tap);
-        let y = (1..taps).fold(term(0), |sum, tap| sum + term(tap)).reshape(x.shape());
+        let y = (windows * weight.transpose(0, 1)).sum(1).reshape(x.shape());
         Ok(self.optional_weight("ssm_conv1d.bias", [channels])?.map_or(y, |bias| y + bias))
     }
 
