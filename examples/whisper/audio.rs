@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 use std::path::Path;
 
 use hound::{SampleFormat, WavReader};
-use vkgraph::{DType, Device, Graph, Stft};
+use vkgraph::{DType, Device, Graph, Stft, Weights};
 
 use crate::common::Outcome;
 
@@ -83,7 +83,7 @@ pub fn log_mel(device: &Device, samples: &[f32], bands: usize) -> vkgraph::Resul
     let decades = mel.maximum(1e-10).log() * std::f32::consts::LOG10_E;
     g.output("features", (decades.maximum(decades.max(1).max(0) - 8.0) + 4.0) / 4.0);
 
-    let mut program = device.compile(&g, &device.load_slices([])?)?;
+    let mut program = device.compile(&g, &Weights::default())?;
     program.set("samples", samples)?;
     program.compute()?;
     program.get("features")
