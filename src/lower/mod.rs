@@ -93,6 +93,8 @@ pub(crate) struct Cost {
 
 struct Lowerer<'a> {
     ir: &'a Ir,
+    /// As [`Ir::storage`].
+    storage: Vec<usize>,
     /// What the current node's decoders leave of the device's.
     limits: &'a Limits,
     options: &'a Options,
@@ -112,6 +114,7 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
         .collect();
     let mut lowerer = Lowerer {
         ir,
+        storage: ir.storage(),
         limits,
         options,
         lowered: Lowered::default(),

@@ -10,7 +10,7 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::{Expr, Step, StepId};
 use crate::graph::func::Func;
-use crate::graph::ir::{Differentiated, Node, Op, Operand, Role, ValueType};
+use crate::graph::ir::{Differentiated, Node, Op, Operand, Role, Value, ValueType};
 use crate::graph::layout::Layout;
 
 /// Each piece is a dispatch, and may be a pipeline. Planning many more would look like a hang.
@@ -219,7 +219,10 @@ impl Lowerer<'_> {
     fn border_in(&self, operand: &Operand) -> Option<usize> {
         let ValueType { dtype, shape } = match operand.value.node.checked_sub(self.ir.nodes.len()) {
             Some(scratch) => &self.lowered.scratch[scratch].of,
-            None => self.ir.value_type(operand.value),
+            // A write describes what it writes, but its value is the whole state tensor.
+            None => self
+                .ir
+                .value_type(Value { node: self.storage[operand.value.node], ..operand.value }),
         };
         let len = banks::bank_len(*dtype, shape, self.limits)?;
         let span = operand.layout.span();

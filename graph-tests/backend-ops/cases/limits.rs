@@ -31,6 +31,14 @@ pub fn add(suite: &mut Suite) {
         suite.cases[first..].iter_mut().for_each(restrict);
     }
     suite
+        .case("set_rows", "then a read across buffers", |s| {
+            let cache = s.state(F32, [300, 64]);
+            cache.set_rows(s.ints([3], Fill::distinct_ids(3, 300)), s.floats([3, 64]));
+            s.output(cache.sum(-1));
+        })
+        .sums()
+        .limits("max_buffer_bytes=32768");
+    suite
         .case("soft_max", "of columns that span many bindings", |s| {
             s.output(s.floats([300, 8]).transpose(0, 1).softmax());
         })
