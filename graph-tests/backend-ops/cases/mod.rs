@@ -140,7 +140,7 @@ mod tests {
     fn plans_are_fused_as_their_cases_say() {
         for case in super::all().iter().filter(|case| case.name.contains("ggml fusion")) {
             let plan = Plan::new(&case.scene().graph, &ample_limits(), &Options::default());
-            let outcome = case.check_fusions(&plan.unwrap(), &ample_limits());
+            let outcome = case.check_fusions(&plan.unwrap(), &ample_limits(), 0);
             outcome.unwrap_or_else(|error| panic!("{}: {error}", case.name));
         }
     }
