@@ -11,9 +11,9 @@ use crate::{Common, Outcome, print};
 /// Copies of a case take turns until they hold this much, so that no cache serves their data.
 const ROTATED_BYTES: usize = 160 << 20;
 const MAX_COPIES: usize = 24;
-/// Slow devices stop after this long, and fast ones after this many runs.
-const PATIENCE: Duration = Duration::from_millis(500);
-const MAX_RUNS: usize = 96;
+/// A GPU idles while a case's data is made, and lowers its clock. The runs of the first half of this
+/// time raise it again, and do not count.
+const DURATION: Duration = Duration::from_millis(400);
 
 #[derive(Serialize)]
 struct Timing {
@@ -99,10 +99,10 @@ fn time(case: &Case, device: &Device) -> Result<Timing> {
 
 fn repeat<T>(mut run: impl FnMut(usize) -> Result<T>) -> Result<Vec<T>> {
     let (started, mut runs) = (Instant::now(), Vec::new());
-    while runs.len() < 3 || runs.len() < MAX_RUNS && started.elapsed() < PATIENCE {
+    while runs.len() < 4 || started.elapsed() < DURATION {
         runs.push(run(runs.len())?);
     }
-    Ok(runs)
+    Ok(runs.split_off(runs.len() / 2))
 }
 
 /// The wall time of `compute()` for each link, which no timestamp lengthens.

@@ -21,6 +21,7 @@ mod noise;
 mod norm;
 mod perf;
 mod products;
+mod raced;
 mod random;
 mod recurrent;
 mod rope;
@@ -80,6 +81,7 @@ pub fn all() -> Vec<Case> {
         limits::add,
         random::add,
         perf::add,
+        raced::add,
     ];
     let mut suite = Suite::default();
     families.iter().for_each(|add| add(&mut suite));

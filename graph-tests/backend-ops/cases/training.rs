@@ -61,7 +61,7 @@ fn optimizers(golden: &mut Goldens<'_>) {
 }
 
 /// The gradient of `x`, where that of `y` is `dy`.
-fn back<'g>(dy: Tensor<'g>, y: Tensor<'g>, x: Tensor<'g>) -> Vec<Tensor<'g>> {
+pub fn back<'g>(dy: Tensor<'g>, y: Tensor<'g>, x: Tensor<'g>) -> Vec<Tensor<'g>> {
     x.graph().gradients((dy * y).reshape([y.shape().elements()]).sum(0), &[x])
 }
 
