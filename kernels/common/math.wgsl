@@ -31,11 +31,20 @@ fn max4(v: vec4<f32>) -> f32 {
     return max(max(v.x, v.y), max(v.z, v.w));
 }
 
+// What turns exponentials with this sum into a softmax: all zeros if every score was -inf.
+fn softmax_factor(total: f32) -> f32 {
+    return select(1.0 / total, 0.0, magnitude_bits(total) == 0u);
+}
+
 // Integers in the order of the floats, with -0 equal to 0 and NaN above all. None is 0.
 fn order_key(x: f32) -> u32 {
     let magnitude = magnitude_bits(x);
     let key = select(0x80000000u + magnitude, 0x80000000u - magnitude, bitcast<i32>(x) < 0);
     return select(key, 0xffffffffu, is_nan(x));
+}
+
+fn order_keys(x: vec4<f32>) -> vec4<u32> {
+    return vec4(order_key(x.x), order_key(x.y), order_key(x.z), order_key(x.w));
 }
 
 fn from_order_key(key: u32) -> f32 {

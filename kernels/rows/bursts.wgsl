@@ -1,5 +1,5 @@
-// Walks a row in bursts of BURST quads for each thread, whose loads are all in flight together.
-// A row that is a single burst is read once, and stays in registers for the later passes.
+// Walks a part of a row in bursts of BURST quads for each thread, whose loads are all in flight
+// together. A part that is a single burst is read once, and stays in registers for later passes.
 
 const BURST_LEN = BURST * STRIDE;
 
@@ -12,13 +12,14 @@ fn load_burst(row: u32, column: u32) {
 }
 
 fn reload_burst(row: u32, column: u32) {
-    if LEN > BURST_LEN {
+    if PART_LEN > BURST_LEN {
         load_burst(row, column);
     }
 }
 
-// Replaces the elements of the burst's quad `i` that lie past the row's end.
-fn within_row(quad: vec4<f32>, column: u32, i: u32, filler: f32) -> vec4<f32> {
-    let columns = column + i * STRIDE + vec4(0u, 1u, 2u, 3u);
-    return select(vec4(filler), quad, (columns < vec4(LEN)) | vec4(LEN % BURST_LEN == 0u));
+// Replaces the elements of the burst's quad `i` that lie past the part's end.
+fn within_part(quad: vec4<f32>, column: u32, i: u32, filler: f32) -> vec4<f32> {
+    let are_all_full = LEN % BURST_LEN == 0u && PART_LEN % BURST_LEN == 0u && LEN % PART_LEN == 0u;
+    let is_inside = quad_columns(column + i * STRIDE) < vec4(part_end());
+    return select(vec4(filler), quad, is_inside | vec4(are_all_full));
 }

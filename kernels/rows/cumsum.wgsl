@@ -1,4 +1,4 @@
-// Running sums. `totals` has those of the row's parts, each with all that go before it.
+// Running sums. A part of a row starts from the `part_sums` of those before it.
 
 var<workgroup> partial_sums: array<Number, 2u * THREADS>;
 
@@ -23,7 +23,13 @@ fn team_scan(value: Number) -> vec2<Number> {
 }
 
 fn process(row: u32, first: u32) {
-    var carried = select(Number(), totals(row * PARTS + max(part, 1u) - 1u), part > 0u);
+    var carried = Number();
+    if PARTS > 1u {
+        for (var earlier = thread % TEAM; earlier < part; earlier += TEAM) {
+            carried += part_sums(row * PARTS + earlier);
+        }
+        carried = team_sum(carried);
+    }
     for (var offset = 0u; offset < PART_LEN; offset += STRIDE) {
         var sums = x_quad(row, first + offset);
         @unroll for (var k = 1u; k < 4u; k++) {

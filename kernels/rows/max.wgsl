@@ -1,15 +1,11 @@
-// Compares order keys, so that NaN wins on every device.
+// The largest value in the team's part of a row. It compares order keys, so that NaN wins on every
+// device.
 
-fn process(row: u32, first: u32) {
-    var key = 0u;
-    for (var column = first; column < part_end(); column += STRIDE) {
-        let is_inside = (column + vec4(0u, 1u, 2u, 3u) < vec4(LEN)) | vec4(LEN % 4u == 0u);
-        let quad = select(vec4(from_bits(MINUS_INFINITY_BITS)), x_quad(row, column), is_inside);
-        key = max(key, max(order_key(quad.x), order_key(quad.y)));
-        key = max(key, max(order_key(quad.z), order_key(quad.w)));
+fn SELF_total(row: u32, first: u32) -> f32 {
+    var keys = vec4(0u);
+    for (var offset = 0u; offset < PART_LEN; offset += STRIDE) {
+        let is_inside = (quad_columns(first + offset) < vec4(LEN)) | vec4(LEN % PART_LEN == 0u);
+        keys = max(keys, select(vec4(0u), order_keys(SELF_quad(row, first + offset)), is_inside));
     }
-    let largest = team_max(key);
-    if is_live && thread % TEAM == 0u {
-        emit(row * PARTS + part, from_order_key(largest));
-    }
+    return from_order_key(team_max(max(max(keys.x, keys.y), max(keys.z, keys.w))));
 }

@@ -23,3 +23,7 @@ fn run(group: u32) {
 fn part_end() -> u32 {
     return min((part + 1u) * PART_LEN, LEN);
 }
+
+fn quad_columns(column: u32) -> vec4<u32> {
+    return column + vec4(0u, 1u, 2u, 3u);
+}

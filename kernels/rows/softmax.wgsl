@@ -1,29 +1,40 @@
+// Softmax. A row is measured by its largest value, and by the sum of its exponentials less that.
 // The maximum starts finite, so a row that is all -inf has weights of 0 rather than NaN.
 
-fn process(row: u32, first: u32) {
+fn measure(row: u32, first: u32) -> vec2<f32> {
     var largest = -FLOAT_MAX;
-    for (var start = 0u; start < LEN; start += BURST_LEN) {
-        load_burst(row, start + first);
+    for (var offset = 0u; offset < PART_LEN; offset += BURST_LEN) {
+        load_burst(row, first + offset);
         @unroll for (var i = 0u; i < BURST; i++) {
-            largest = max(largest, max4(within_row(burst[i], start + first, i, -FLOAT_MAX)));
+            largest = max(largest, max4(within_part(burst[i], first + offset, i, -FLOAT_MAX)));
         }
     }
     largest = team_max(largest);
 
     var sums = vec4(0.0);
-    for (var start = 0u; start < LEN; start += BURST_LEN) {
-        reload_burst(row, start + first);
+    for (var offset = 0u; offset < PART_LEN; offset += BURST_LEN) {
+        reload_burst(row, first + offset);
         @unroll for (var i = 0u; i < BURST; i++) {
-            sums += within_row(exp(burst[i] - largest), start + first, i, 0.0);
+            sums += within_part(exp(burst[i] - largest), first + offset, i, 0.0);
         }
     }
-    let total = team_sum(sum4(sums));
-    let factor = select(1.0 / total, 0.0, magnitude_bits(total) == 0u);
+    return vec2(largest, team_sum(sum4(sums)));
+}
 
-    for (var start = 0u; is_live && start < LEN; start += BURST_LEN) {
-        reload_burst(row, start + first);
-        @unroll for (var i = 0u; i < BURST; i++) {
-            emit_quad(row, start + first + i * STRIDE, exp(burst[i] - largest) * factor);
-        }
+fn merge(row: u32) -> vec2<f32> {
+    var largest = -FLOAT_MAX;
+    for (var other = thread % TEAM; other < PARTS; other += TEAM) {
+        largest = max(largest, measures(2u * (row * PARTS + other)));
     }
+    largest = team_max(largest);
+    var total = 0.0;
+    for (var other = thread % TEAM; other < PARTS; other += TEAM) {
+        let at = 2u * (row * PARTS + other);
+        total += exp(measures(at) - largest) * measures(at + 1u);
+    }
+    return vec2(largest, team_sum(total));
+}
+
+fn normalized(quad: vec4<f32>, measured: vec2<f32>) -> vec4<f32> {
+    return exp(quad - measured.x) * softmax_factor(measured.y);
 }

@@ -1,10 +1,9 @@
-fn process(row: u32, first: u32) {
-    var sums = x_Quad();
-    for (var column = first; column < part_end(); column += STRIDE) {
-        sums += x_quad(row, column);
+// The sum of the team's part of a row.
+
+fn SELF_total(row: u32, first: u32) -> Number {
+    var sums = SELF_Quad();
+    for (var offset = 0u; offset < PART_LEN; offset += STRIDE) {
+        sums += SELF_quad(row, first + offset);
     }
-    let total = team_sum(sums.x + sums.y + sums.z + sums.w);
-    if is_live && thread % TEAM == 0u {
-        emit(row * PARTS + part, total);
-    }
+    return team_sum(sums.x + sums.y + sums.z + sums.w);
 }

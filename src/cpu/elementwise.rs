@@ -41,7 +41,9 @@ pub(super) fn map(call: &Call<'_>, out: &mut [u8]) -> Result<()> {
                     let operands = [0, 1, 2].map(|i| register(*of.get(i).unwrap_or(&of[0])));
                     apply(*func, is_int[id], operands, value);
                 }
-                Step::Result(_) | Step::Lookup { .. } => unreachable!("only fusion makes {step:?}"),
+                Step::Result(_) | Step::Lookup { .. } | Step::Total { .. } => {
+                    unreachable!("only fusion makes {step:?}")
+                }
             }
         }
         let value = &registers[usize::from(expr.last()) * len..][..len];

@@ -5,6 +5,7 @@ use std::fmt;
 use smallvec::{SmallVec, smallvec};
 
 use super::func::Func;
+use super::ir::Reduction;
 use crate::dtype::DType;
 
 /// An `f32` that compares and hashes by its bits, so that nodes can be map keys.
@@ -49,6 +50,12 @@ pub(crate) enum Step {
         id: StepId,
         start: StepId,
     },
+    /// Fused, in a `Map`: the floats of step `of`, reduced over the element's row of `len`.
+    Total {
+        reduction: Reduction,
+        len: usize,
+        of: StepId,
+    },
 }
 
 /// A straight-line program whose last step is its value.
@@ -85,6 +92,14 @@ impl Expr {
         &self.steps[usize::from(id)]
     }
 
+    /// The length of the rows of each `Total`.
+    pub fn total_lens(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Total { len, .. } => Some(*len),
+            _ => None,
+        })
+    }
+
     /// Appends `other`, with `leaf` choosing what each `Arg`, `Result` and `Lookup` becomes.
     pub fn inline(
         &mut self,
@@ -98,6 +113,9 @@ impl Expr {
                 Step::Result(_) | Step::Arg(_) => leaf(self, step),
                 Step::Lookup { table, id, start } => {
                     leaf(self, &Step::Lookup { table: *table, id: at(id), start: at(start) })
+                }
+                &Step::Total { reduction, len, ref of } => {
+                    self.push(Step::Total { reduction, len, of: at(of) })
                 }
                 Step::Float(_) | Step::Int(_) => self.push(step.clone()),
                 Step::Cast(dtype, x) => self.push(Step::Cast(*dtype, at(x))),
@@ -116,7 +134,7 @@ impl Expr {
         for step in &self.steps {
             is_int.push(match step {
                 Step::Result(_) | Step::Arg(_) | Step::Lookup { .. } => leaf_is_int(step),
-                Step::Float(_) => false,
+                Step::Float(_) | Step::Total { .. } => false,
                 Step::Int(_) => true,
                 Step::Cast(dtype, _) => *dtype == DType::I32,
                 Step::Apply(_, args) => is_int[usize::from(args[0])],
@@ -133,6 +151,7 @@ impl fmt::Display for Expr {
             Step::Apply(func, _) => Some(format!("{func:?}").to_lowercase()),
             Step::Cast(dtype, _) => Some(dtype.to_string().to_lowercase()),
             Step::Lookup { .. } => Some("lookup".to_owned()),
+            Step::Total { reduction, .. } => Some(format!("row_{reduction:?}").to_lowercase()),
             _ => None,
         };
         f.write_str(&self.steps.iter().filter_map(name).collect::<Vec<_>>().join("+"))

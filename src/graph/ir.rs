@@ -105,8 +105,19 @@ pub(crate) enum Role {
     Bias,
     /// Fused: the `X` of a `Gather` that has become a step of the node's expression.
     Table(u8),
+    /// Fused: an `Arg` of the node's prologue, with as many elements as `X`.
+    PrologueArg(u8),
+    /// Fused: a `Table` of the node's prologue.
+    PrologueTable(u8),
     /// In lowering, where every node has a `Destination`: the same for output 1.
     SecondDestination,
+}
+
+impl Role {
+    /// Whether it is `X`, or what `X` is computed from.
+    pub fn gives_x(self) -> bool {
+        matches!(self, Self::X | Self::PrologueArg(_) | Self::PrologueTable(_))
+    }
 }
 
 impl fmt::Display for Role {
@@ -306,6 +317,12 @@ pub(crate) enum Op {
     /// The lower triangle of `Weight (..., n, n)`, times the result, is `X (..., n, k)`. `n` is at
     /// most `MAX_EQUATIONS`.
     SolveTri,
+    /// Fused: the softmax of the rows of `X (..., r, c)`, plus `eps`. Then columns and rows take
+    /// turns at being divided by `eps` plus their sums.
+    Sinkhorn {
+        divisions: usize,
+        eps: Real,
+    },
 }
 
 impl Op {
@@ -313,6 +330,21 @@ impl Op {
     pub fn is_source(&self) -> bool {
         use Op::{Constant, Input, Iota, State, Weight};
         matches!(self, Input(_) | Weight(_) | State(_) | Constant(_) | Iota)
+    }
+
+    /// Whether its kernels can compute `X` as they read it.
+    pub fn takes_prologue(&self) -> bool {
+        use Op::{Argsort, Cumsum, Norm, Reduce, Sinkhorn, Softmax, TopK};
+        matches!(
+            self,
+            Reduce(_)
+                | Cumsum
+                | Argsort { .. }
+                | Norm { .. }
+                | Softmax
+                | TopK { .. }
+                | Sinkhorn { .. }
+        )
     }
 
     pub fn name(&self) -> &'static str {
@@ -343,6 +375,7 @@ impl Op {
             Self::AttentionGradient { .. } => "attention_gradient",
             Self::Recurrence { .. } => "recurrence",
             Self::SolveTri => "solve_tri",
+            Self::Sinkhorn { .. } => "sinkhorn",
         }
     }
 }
@@ -375,6 +408,9 @@ impl fmt::Display for Origin {
 pub(crate) struct Node {
     pub op: Op,
     pub inputs: Vec<(Role, Operand)>,
+    /// Fused: computes the elements of `X`, which is then never stored. That operand views an
+    /// `Iota`, and says only which type and layout the value would have had.
+    pub prologue: Option<Box<Expr>>,
     /// Turns the op's result into output 0, element by element.
     pub expr: Expr,
     /// With a `Destination`, output 0 describes what is written, in the state's type.
@@ -393,7 +429,7 @@ impl Node {
     ) -> Self {
         let expr = if op == Op::Map { Expr::copy() } else { Expr::result() };
         let (outputs, location) = (smallvec![output], location.into());
-        Self { op, inputs, expr, outputs, location, fusions: Vec::new() }
+        Self { op, inputs, prologue: None, expr, outputs, location, fusions: Vec::new() }
     }
 
     pub fn input(&self, role: Role) -> Option<&Operand> {
@@ -410,6 +446,13 @@ impl Node {
             Some(slot) => slot.1 = operand,
             None => self.inputs.push((role, operand)),
         }
+    }
+
+    /// The same node on another `X`, which is stored.
+    pub fn with_x(&self, x: Operand) -> Self {
+        let others = self.inputs.iter().filter(|(role, _)| !role.gives_x()).cloned();
+        let inputs = [(Role::X, x)].into_iter().chain(others).collect();
+        Self { inputs, prologue: None, ..self.clone() }
     }
 
     pub fn output(&self) -> &ValueType {

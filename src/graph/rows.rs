@@ -110,11 +110,6 @@ impl Tensor<'_> {
     /// The lower position wins a tie, and NaN counts as the largest value.
     #[track_caller]
     pub fn top_k(self, k: usize) -> (Self, Self) {
-        // Selection costs the square of `k`, so many are better sorted.
-        if self.dtype().is_float() && (257..=self.shape().row_len()).contains(&k) {
-            let positions = self.argsort_descending().slice(-1, ..k);
-            return (self.take_along_rows(positions), positions);
-        }
         let values = self.graph.build("top_k", |at| {
             let x = self.operand()?.float_rows()?;
             require!((1..=x.shape().row_len()).contains(&k), "cannot take {k} of {}", x.shape());

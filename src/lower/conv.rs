@@ -1,7 +1,7 @@
 //! Convolution, as a tiled product whose matrix of patches is never stored.
 
 use super::elementwise::helper;
-use super::epilogue::Results;
+use super::expression::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl};
 use super::matmul::{Method, Product, half_pitch};
 use super::operand::{self, device_bytes};

@@ -1,6 +1,6 @@
 //! A user's kernel, behind accessors that check every index.
 
-use super::epilogue::Results;
+use super::expression::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl};
 use super::operand::{device_bytes, number};
 use super::{Cost, Lowerer};

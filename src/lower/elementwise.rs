@@ -1,8 +1,8 @@
 //! Elementwise work, copies and concatenation.
 
-use super::Lowerer;
-use super::epilogue::Results;
+use super::expression::Results;
 use super::kernel::{Kernel, threads_up_to, wgsl};
+use super::{Lowerer, rows};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::Expr;
@@ -20,6 +20,21 @@ pub(super) fn helper(
     Node::new(op, inputs, output, origin.location)
 }
 
+/// Like [`helper`], on the `X` of `origin` and with its prologue.
+pub(super) fn helper_on_x(op: Op, destination: &Operand, origin: &Node) -> Node {
+    let inputs = origin.inputs.iter().filter(|(role, _)| role.gives_x()).cloned().collect();
+    Node { prologue: origin.prologue.clone(), ..helper(op, inputs, destination, origin) }
+}
+
+/// Whether the parts can be copied straight to where the node's result goes.
+pub(super) fn can_concat(node: &Node) -> bool {
+    let shape = &node.output().shape;
+    node.expr == Expr::result()
+        && !node.has(Role::Rows)
+        && node.output().dtype == node[Role::Part(0)].dtype
+        && node.input(Role::Destination).is_none_or(|view| view.layout.reshape(shape).is_some())
+}
+
 /// If a large argument is transposed: how far apart in the result its neighbours in memory are.
 fn transposed_row_len(node: &Node) -> Option<usize> {
     let ValueType { dtype, shape } = node.output();
@@ -35,6 +50,9 @@ fn transposed_row_len(node: &Node) -> Option<usize> {
 
 impl Lowerer<'_> {
     pub(super) fn map(&mut self, node: &Node) -> Result<()> {
+        if let Some(rows) = rows::totaled_rows(node) {
+            return self.map_rows(node, &rows);
+        }
         let ValueType { dtype, shape } = node.output();
         let count = shape.elements();
         let threads = threads_up_to(256, self.limits);
@@ -96,10 +114,12 @@ impl Lowerer<'_> {
 
     pub(super) fn concat(&mut self, node: &Node, axis: usize) -> Result<()> {
         let whole = &node[Role::Destination];
+        let layout = whole.layout.reshape(&node.output().shape);
+        let layout = layout.unwrap_or_else(|| unreachable!("can_concat has tried it"));
         let mut start = 0;
         for (_, part) in node.inputs.iter().filter(|(role, _)| matches!(role, Role::Part(_))) {
             let end = start + part.shape()[axis];
-            let window = whole.with_layout(whole.layout.slice(axis, start..end, 1));
+            let window = whole.with_layout(layout.slice(axis, start..end, 1));
             self.compute(Expr::copy(), &[part], &window, node)?;
             start = end;
         }

@@ -8,65 +8,26 @@
 //! | `emit_quad(row, column, results...)` | four, as far as they lie within the row |
 //! | `finish(fetch_args(index), results...)` | `emit` in two steps, so that loads can be early |
 
+use super::expression::{Results, Scope, without_first_comma};
 use super::kernel::{Kernel, splice};
-use super::operand::number;
-use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::expr::Step;
 use crate::graph::ir::{Node, Operand, Role};
-
-/// The results that a kernel passes to `emit`.
-#[derive(Clone, Copy)]
-pub(super) struct Results {
-    pub count: usize,
-    pub dtype: DType,
-}
-
-impl Results {
-    pub const NONE: Self = Self::floats(0);
-
-    pub const fn floats(count: usize) -> Self {
-        Self { count, dtype: DType::F32 }
-    }
-
-    /// `, r0: f32, r1: f32`, with each item spelled by `item`.
-    fn list(self, item: impl Fn(usize, &str) -> String) -> String {
-        (0..self.count).map(|r| format!(", {}", item(r, number(self.dtype)))).collect()
-    }
-}
-
-fn without_first_comma(list: &str) -> &str {
-    list.trim_start_matches(", ")
-}
 
 impl Kernel<'_> {
     /// Defines the `emit` functions for output rows of `len` elements.
     pub fn emit(&mut self, node: &Node, results: Results, len: usize) -> Result<&mut Self> {
         let destination = &node[Role::Destination];
-        let is_arg = |(role, _): &&(Role, Operand)| matches!(role, Role::Arg(_));
-        let args: Vec<&Operand> = (0..node.inputs.iter().filter(is_arg).count() as u8)
-            .map(|arg| &node[Role::Arg(arg)])
-            .collect();
-        for (a, arg) in args.iter().enumerate() {
-            self.read(&format!("arg{a}"), arg)?;
-        }
-        for (role, table) in &node.inputs {
-            if let Role::Table(number) = role {
-                self.define_lookup(&format!("table{number}"), table)?;
-            }
-        }
-        self.define_epilogue(node, &args, results);
+        let scope = Scope::epilogue(node, results);
+        self.read_scope(&scope)?.define_expression("epilogue", &scope, node.expr.last());
         self.write("destination", destination);
         let entry_len = self.define_destination_index(node)?;
         if destination.dtype.is_quantized() {
             return Ok(self);
         }
 
-        let each_arg =
-            |item: &dyn Fn(usize) -> String| (0..args.len()).map(item).collect::<String>();
-        let fields = each_arg(&|a| format!(", a{a}: {}", number(args[a].dtype)));
-        let (loads, uses) =
-            (each_arg(&|a| format!(", arg{a}(index)")), each_arg(&|a| format!(", args.a{a}")));
+        let fields = scope.list_args(|a, ty| format!("a{a}: {ty}"));
+        let loads = scope.list_args(|a, _| format!("arg{a}(index)"));
+        let uses = scope.list_args(|a, _| format!("args.a{a}"));
         let scalars = results.list(|r, ty| format!("r{r}: {ty}"));
         let passed = results.list(|r, _| format!("r{r}"));
         let operands = format!("{passed}{uses}");
@@ -145,83 +106,5 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
 }}"
         );
         Ok(entry_len)
-    }
-
-    /// Defines `name_lookup(id, start)`. It loads whatever the id, so that nothing diverges.
-    fn define_lookup(&mut self, name: &str, table: &Operand) -> Result<()> {
-        let (ty, len) = (number(table.dtype), table.shape()[2..].iter().product::<usize>());
-        self.read(name, table)?;
-        let entries = self.declare(format_args!("{name}_ENTRIES"), "u32", table.shape()[1]);
-        let len = self.declare(format_args!("{name}_ENTRY_LEN"), "u32", len);
-        splice!(
-            self,
-            "fn {name}_lookup(id: i32, start: i32) -> {ty} {{
-    let exists = u32(id) < {entries};
-    return select({ty}(), {name}(u32(start) + select(0u, u32(id), exists) * {len}), exists);
-}}"
-        );
-        Ok(())
-    }
-
-    /// Defines `epilogue(results..., args...)`, and `epilogue_4(index, results...)`.
-    fn define_epilogue(&mut self, node: &Node, args: &[&Operand], results: Results) {
-        let is_int = node.expr.integer_steps(|leaf| match *leaf {
-            Step::Arg(a) => args[usize::from(a)].dtype.is_integer(),
-            Step::Lookup { table, .. } => node[Role::Table(table)].dtype.is_integer(),
-            _ => results.dtype == DType::I32,
-        });
-        let mut body = String::new();
-        for (s, step) in node.expr.steps.iter().enumerate() {
-            let ty = if is_int[s] { "i32" } else { "f32" };
-            let value = match *step {
-                Step::Result(r) => format!("r{r}"),
-                Step::Arg(a) => format!("a{a}"),
-                Step::Lookup { table, id, start } => {
-                    format!("table{table}_lookup(s{id}, s{start})")
-                }
-                Step::Float(value) => self.declare(format_args!("LITERAL{s}"), ty, value.get()),
-                Step::Int(value) => {
-                    self.declare(format_args!("LITERAL{s}"), ty, value.cast_unsigned())
-                }
-                Step::Cast(DType::I32, x) if is_int[usize::from(x)] => format!("s{x}"),
-                Step::Cast(DType::I32, x) => format!("saturate_to_i32(s{x})"),
-                Step::Cast(DType::F16, x) => format!("round_f16(f32(s{x}))"),
-                Step::Cast(DType::BF16, x) => format!("round_bf16(f32(s{x}))"),
-                Step::Cast(_, x) => format!("f32(s{x})"),
-                Step::Apply(func, ref operands) => {
-                    let on_ints = func.on_ints().filter(|_| is_int[s]);
-                    let wgsl = on_ints.map_or(func.on_floats().wgsl, |definition| definition.wgsl);
-                    let names = ["x", "y", "z"].iter().zip(operands);
-                    let bound: String =
-                        names.map(|(name, x)| format!("let {name} = s{x}; ")).collect();
-                    body += &format!("    var s{s}: {ty}; {{ {bound}s{s} = {wgsl}; }}\n");
-                    continue;
-                }
-            };
-            body += &format!("    let s{s} = {value};\n");
-        }
-
-        let last = node.expr.last();
-        let ty = number(node[Role::Destination].dtype);
-        let each_arg =
-            |item: &dyn Fn(usize) -> String| (0..args.len()).map(item).collect::<String>();
-        let scalars = results.list(|r, ty| format!("r{r}: {ty}"))
-            + &each_arg(&|a| format!(", a{a}: {}", number(args[a].dtype)));
-        let scalars = without_first_comma(&scalars);
-        splice!(self, "fn epilogue({scalars}) -> {ty} {{\n{body}    return s{last};\n}}");
-
-        let vectors = results.list(|r, ty| format!("r{r}: vec4<{ty}>"));
-        let loads = each_arg(&|a| format!("let a{a} = arg{a}_4(index); "));
-        let components =
-            results.list(|r, _| format!("r{r}[k]")) + &each_arg(&|a| format!(", a{a}[k]"));
-        let components = without_first_comma(&components);
-        splice!(
-            self,
-            "fn epilogue_4(index: u32{vectors}) -> vec4<{ty}> {{
-    {loads}var values: vec4<{ty}>;
-    @unroll for (var k = 0u; k < 4u; k++) {{ values[k] = epilogue({components}); }}
-    return values;
-}}"
-        );
     }
 }

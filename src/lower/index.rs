@@ -1,7 +1,7 @@
 //! Lookups by index.
 
 use super::Lowerer;
-use super::epilogue::Results;
+use super::expression::Results;
 use super::kernel::{Kernel, splice, threads_up_to, wgsl};
 use super::operand::number;
 use crate::error::Result;

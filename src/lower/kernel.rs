@@ -334,6 +334,9 @@ fn label(kernel: &str, node: &Node) -> String {
         let count = if node.has(Role::SecondWeight) { "two " } else { "" };
         let _ = write!(label, " by {count}{}", weight.describe());
     }
+    if let Some(prologue) = &node.prologue {
+        let _ = write!(label, " of {prologue}");
+    }
     let functions = node.expr.to_string();
     if !functions.is_empty() {
         let _ = write!(label, " {functions}");

@@ -8,6 +8,7 @@ mod conv;
 mod custom;
 mod elementwise;
 mod epilogue;
+mod expression;
 mod formats;
 mod index;
 mod kernel;
@@ -19,6 +20,7 @@ mod rows;
 mod solve;
 mod sort;
 mod split;
+mod teams;
 mod top_k;
 mod variant;
 
@@ -31,7 +33,7 @@ pub(crate) use variant::Tunable;
 
 use crate::dtype::{DType, Shape};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Ir, Node, Op, Operand, Role, Routing, Value, ValueType};
+use crate::graph::ir::{Ir, Node, Op, Operand, Role, Value, ValueType};
 use crate::limits::Limits;
 use crate::options::Options;
 use crate::shader::{Module, Pipeline};
@@ -107,11 +109,7 @@ struct Lowerer<'a> {
 }
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
-    let limits_left: Vec<_> = ir
-        .nodes
-        .iter()
-        .map(|node| custom::limits_for(node, formats::limits_left(node, limits)))
-        .collect();
+    let limits_left: Vec<_> = ir.nodes.iter().map(|node| limits_for(node, limits)).collect();
     let mut lowerer = Lowerer {
         ir,
         storage: ir.storage(),
@@ -135,6 +133,11 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
     Ok(lowerer.lowered)
 }
 
+/// What the node's kernels may use of the device.
+fn limits_for(node: &Node, limits: &Limits) -> Limits {
+    custom::limits_for(node, formats::limits_left(node, limits))
+}
+
 /// From here on a node's outputs are operands too, so that a piece of it can write a part.
 fn with_destinations(mut node: Node, id: usize) -> Node {
     let roles = [Role::Destination, Role::SecondDestination];
@@ -148,7 +151,7 @@ fn with_destinations(mut node: Node, id: usize) -> Node {
 
 /// Whether a kernel runs this fused node in one piece.
 pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
-    let limits = &formats::limits_left(node, limits);
+    let limits = &limits_for(node, limits);
     // Variants are chosen by the main operands alone, so an epilogue may bring no codebook.
     let crowds = |(role, input): &(Role, Operand)| {
         matches!(role, Role::Arg(_)) && formats::shared_bytes(input.dtype) > 0
@@ -157,15 +160,17 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
     let whole = |of| Operand::whole(Value::first(0), of);
     let outputs = node.outputs.iter().skip(usize::from(node.writes_state())).map(whole);
     let spare_bindings = (limits.max_bindings as usize).checked_sub(bindings);
+    let totaled_rows = rows::totaled_rows(node);
     let has_kernel = |spare_bindings: usize| match node.op {
-        Op::Map => true,
+        Op::Map if totaled_rows.is_none() => true,
         _ if node.output().dtype.is_quantized() || node.inputs.iter().any(crowds) => false,
+        _ if node.prologue.is_some() && !rows::suits_prologue(node) => false,
+        Op::Map => totaled_rows.is_some_and(|rows| rows::can_total(node, &rows, limits)),
+        _ if totaled_rows.is_some() => false,
+        Op::Concat { .. } => elementwise::can_concat(node),
         Op::Matmul { .. } => matmul::can_run(node, spare_bindings, limits, options),
-        Op::TopK { .. } if top_k::can_route(node) => true,
-        // A tournament's last round also reads the winners' positions.
-        Op::TopK { routing, .. } => {
-            routing == Routing::default() && !node.has(Role::Bias) && spare_bindings >= 1
-        }
+        Op::TopK { .. } => top_k::can_run(node, spare_bindings, limits),
+        Op::Sinkhorn { .. } => rows::can_balance(node[Role::X].shape()),
         Op::Conv(_) => conv::can_run(node, spare_bindings),
         // A long row's last launch reads two things in the place of one.
         Op::Cumsum | Op::Argsort { .. } => spare_bindings >= 1,
@@ -201,7 +206,9 @@ impl Lowerer<'_> {
             Op::Cumsum => self.cumsum(node),
             Op::Argsort { descending } => self.argsort(node, descending),
             Op::Conv(ref sweeps) => self.conv(node, **sweeps),
-            Op::Norm { .. } | Op::Softmax | Op::Rope { .. } => self.row_op(node),
+            Op::Norm { .. } | Op::Softmax => self.normalize(node),
+            Op::Rope { pairing, norm } => self.rope(node, pairing, norm),
+            Op::Sinkhorn { divisions, eps } => self.sinkhorn(node, divisions, eps),
             Op::TopK { k, routing } => self.top_k(node, k, routing),
             Op::Matmul { .. } => self.matmul(node),
             Op::Attention { .. } => self.attention(node),

@@ -212,17 +212,17 @@ impl Kernel<'_> {
 
     /// Also defines `name_quad`, for rows of `len` elements.
     pub fn read_rows(&mut self, name: &str, operand: &Operand, len: usize) -> Result<&mut Self> {
-        self.read(name, operand)?;
-        splice!(self, "alias {name}_Quad = vec4<{}>;", number(operand.dtype));
-        self.set(format!("{name}_ROW"), len);
-        Ok(self.instantiate(
-            if len.is_multiple_of(4) {
-                wgsl!("common/read_whole_quads")
-            } else {
-                wgsl!("common/read_ragged_quads")
-            },
-            name,
-        ))
+        Ok(self.read(name, operand)?.define_quads(name, number(operand.dtype), len))
+    }
+
+    /// Defines `name_quad` by `name` and `name_4`.
+    pub fn define_quads(&mut self, name: &str, ty: &str, len: usize) -> &mut Self {
+        splice!(self, "alias {name}_Quad = vec4<{ty}>;");
+        let file = match len % 4 {
+            0 => wgsl!("common/read_whole_quads"),
+            _ => wgsl!("common/read_ragged_quads"),
+        };
+        self.set(format!("{name}_ROW"), len).instantiate(file, name)
     }
 
     /// Reads an operand that may be absent. Then its elements are `otherwise`, which is WGSL and

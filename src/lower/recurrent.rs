@@ -1,6 +1,6 @@
 //! The linear recurrence.
 
-use super::epilogue::Results;
+use super::expression::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl};
 use super::operand::{self, device_bytes};
 use super::variant::{combinations, distance, ranked};

@@ -21,6 +21,7 @@ const ALIGNED_STEP: usize = 256;
 struct Form {
     part: &'static str,
     op: Op,
+    prologue: Option<Box<Expr>>,
     expr: Expr,
     outputs: SmallVec<[ValueType; 1]>,
     location: Origin,
@@ -129,7 +130,8 @@ impl Lowerer<'_> {
             (role, view, is_iota)
         });
         let operands = operands.collect();
-        let (op, expr, outputs) = (node.op.clone(), node.expr.clone(), node.outputs.clone());
-        (Form { part, op, expr, outputs, location: node.location, operands }, anchors)
+        let (op, prologue) = (node.op.clone(), node.prologue.clone());
+        let (expr, outputs) = (node.expr.clone(), node.outputs.clone());
+        (Form { part, op, prologue, expr, outputs, location: node.location, operands }, anchors)
     }
 }

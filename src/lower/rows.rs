@@ -1,107 +1,64 @@
 //! Ops that work on one row at a time.
 
 use super::Lowerer;
-use super::elementwise::helper;
-use super::epilogue::Results;
-use super::kernel::{Combine, File, Kernel, splice, subgroup_size, threads_up_to, wgsl};
+use super::elementwise::helper_on_x;
+use super::expression::{Results, Scope};
+use super::kernel::{File, Kernel, splice, threads_up_to, wgsl};
 use super::operand::{number, number_type};
+use super::teams::{RowKernel, Teams, is_column};
+use crate::dtype::{DType, Shape};
 use crate::error::Result;
-use crate::graph::expr::Real;
+use crate::graph::expr::{Real, Step};
 use crate::graph::ir::{Node, NormKind, Op, Operand, Pairing, Reduction, Role};
+use crate::graph::layout::Layout;
 use crate::limits::Limits;
 
-/// A kernel of the `rows` family, with `x` bound.
-pub(super) struct RowKernel<'a> {
-    pub kernel: Kernel<'a>,
-    /// The threads that share a row.
-    pub team: u32,
-    pub groups: usize,
+/// The most elements of a matrix that a thread keeps in registers.
+const MAX_SINKHORN_ELEMENTS: usize = 64;
+
+/// Whether a large operand would be read across its grain, which elementwise kernels do better.
+fn reads_across(operand: &Operand) -> bool {
+    is_column(&operand.layout) && operand.shape().elements() >= 1 << 16
 }
 
-/// Whether neighbouring rows, rather than a row's elements, are the neighbours in memory.
-fn is_column(x: &Operand) -> bool {
-    x.layout.runs().last().is_some_and(|run| run.stride > 1)
+pub(super) fn suits_prologue(node: &Node) -> bool {
+    let mut args = node.inputs.iter().filter(|(role, _)| matches!(role, Role::PrologueArg(_)));
+    is_column(&node[Role::X].layout) || !args.any(|(_, arg)| reads_across(arg))
 }
 
-/// How the rows of an operand are shared out.
-#[derive(Clone, Copy)]
-struct Teams {
-    size: u32,
-    /// Each row is cut into this many parts, with a team for each.
-    parts: usize,
-    part_len: usize,
+/// The rows of a `Map` that has totals.
+pub(super) fn totaled_rows(node: &Node) -> Option<Layout> {
+    let len = node.expr.total_lens().next()?;
+    Some(Layout::contiguous(&[node.output().shape.elements() / len, len].into()))
 }
 
-impl Teams {
-    /// `most_parts` is an upper bound, since a part is a whole number of the team's steps.
-    fn new(x: &Operand, len: usize, most_parts: usize, limits: &Limits) -> Self {
-        let (tasks, part_len) = (x.shape().elements() / len * most_parts, len.div_ceil(most_parts));
-        let has_many_tasks = tasks >= 8 * limits.compute_units as usize;
-        // Without subgroups a team's sum is a serial loop, so teams stay small.
-        let widest = threads_up_to(if limits.subgroup_size.is_some() { 1024 } else { 64 }, limits);
-        let is_long = part_len > 16 * subgroup_size(limits) as usize;
-        let quads_each = if has_many_tasks && is_long { 4 } else { 1 };
-        let size = match is_column(x) && (has_many_tasks || part_len <= 32) {
-            true => 1,
-            false => part_len.div_ceil(4 * quads_each).next_power_of_two().min(widest as usize),
-        };
-        let part_len = part_len.next_multiple_of(4 * size);
-        Self { size: size as u32, parts: len.div_ceil(part_len), part_len }
-    }
-
-    /// With as many parts as it takes to keep the device busy.
-    fn in_parts(x: &Operand, limits: &Limits) -> Self {
-        let (rows, len) = (x.shape().rows(), x.shape().row_len());
-        let (tasks_each_core, shortest) =
-            if is_column(x) && rows >= 32 { (1024, 64) } else { (8, 8192) };
-        let wanted = tasks_each_core * limits.compute_units as usize / rows;
-        let is_large = rows * len >= 1 << 16;
-        Self::new(x, len, if is_large { wanted.min(len / shortest).max(1) } else { 1 }, limits)
-    }
+/// Whether the totals share their rows, and a team for each row keeps the device busy.
+pub(super) fn can_total(node: &Node, rows: &Layout, limits: &Limits) -> bool {
+    node.expr.total_lens().all(|len| len == rows.shape.row_len())
+        && Teams::in_parts(rows, limits).parts == 1
+        && !node.inputs.iter().any(|(_, operand)| reads_across(operand))
 }
 
-impl<'a> Lowerer<'a> {
-    /// `key_type` is the type that `team_max` compares.
-    pub(super) fn row_kernel(
-        &'a self,
-        file: File,
-        x: &Operand,
-        len: usize,
-        key_type: &str,
-    ) -> Result<RowKernel<'a>> {
-        self.team_kernel(file, x, len, Teams::new(x, len, 1, self.limits), key_type)
-    }
+pub(super) fn can_balance(matrices: &Shape) -> bool {
+    matrices.last_axes::<2>().into_iter().product::<usize>() <= MAX_SINKHORN_ELEMENTS
+}
 
-    fn team_kernel(
-        &'a self,
-        file: File,
-        x: &Operand,
-        len: usize,
-        Teams { size: team, parts, part_len }: Teams,
-        key_type: &str,
-    ) -> Result<RowKernel<'a>> {
-        let rows = x.shape().elements() / len;
-        // A GPU starts only so many workgroups in a second.
-        let is_huge = rows * parts * team as usize >= 1 << 22;
-        let threads = threads_up_to(team.max(if is_huge { 256 } else { 128 }), self.limits);
-        let mut kernel = Kernel::new(self, file, threads);
-        kernel.include(wgsl!("rows/rows")).size("TEAM", team).set("ROWS", rows).set("LEN", len);
-        kernel.set("PARTS", parts).set("PART_LEN", part_len);
-        kernel.team("team_sum", team, Combine::Sum, number(x.dtype));
-        kernel.team("team_max", team, Combine::Max, key_type).read_rows("x", x, len)?;
-        Ok(RowKernel { kernel, team, groups: (rows * parts).div_ceil((threads / team) as usize) })
+/// Defines `SELF_total(row, first)`.
+fn total_template(reduction: Reduction) -> File {
+    match reduction {
+        Reduction::Sum => wgsl!("rows/sum"),
+        Reduction::Max => wgsl!("rows/max"),
     }
 }
 
 impl Lowerer<'_> {
     pub(super) fn reduce(&mut self, node: &Node, reduction: Reduction) -> Result<()> {
-        let teams = Teams::in_parts(&node[Role::X], self.limits);
+        let teams = Teams::in_parts(&node[Role::X].layout, self.limits);
         if teams.parts == 1 {
             return self.reduce_parts(node, reduction, teams);
         }
-        let mut rest = node.clone();
-        rest.set_input(Role::X, self.reduced_parts(node, reduction, teams)?);
-        self.reduce(&rest, reduction)
+        let parts = self.reduced_parts(node, reduction, teams)?;
+        self.reduce(&node.with_x(parts), reduction)
     }
 
     /// One value for each part of each row.
@@ -113,69 +70,121 @@ impl Lowerer<'_> {
     ) -> Result<Operand> {
         let x = &node[Role::X];
         let parts = self.scratch(number_type(x.dtype), x.shape().with_row_len(teams.parts));
-        let inputs = vec![(Role::X, x.clone())];
-        self.reduce_parts(&helper(Op::Reduce(reduction), inputs, &parts, node), reduction, teams)?;
+        self.reduce_parts(&helper_on_x(Op::Reduce(reduction), &parts, node), reduction, teams)?;
         Ok(parts)
     }
 
     fn reduce_parts(&mut self, node: &Node, reduction: Reduction, teams: Teams) -> Result<()> {
-        let file = match reduction {
-            Reduction::Sum => wgsl!("rows/sum"),
-            Reduction::Max => wgsl!("rows/max"),
-        };
         let x = &node[Role::X];
         let RowKernel { mut kernel, groups, .. } =
-            self.team_kernel(file, x, x.shape().row_len(), teams, "u32")?;
+            self.team_kernel(wgsl!("rows/reduce"), teams, [number(x.dtype), "u32"]);
+        kernel.read_x(node)?.instantiate(total_template(reduction), "x");
         kernel.emit(node, Results { count: 1, dtype: x.dtype }, teams.parts)?;
         let draft = kernel.finish_streaming(node, groups, x.shape().elements() as f64);
         self.launch(node, draft)
     }
 
+    pub(super) fn map_rows(&mut self, node: &Node, rows: &Layout) -> Result<()> {
+        let (len, scope) = (rows.shape.row_len(), Scope::epilogue(node, Results::NONE));
+        let RowKernel { mut kernel, groups, .. } =
+            self.team_kernel(wgsl!("rows/map"), Teams::whole(rows, self.limits), ["f32", "u32"]);
+        kernel.emit(node, Results::NONE, len)?;
+        let mut body = String::new();
+        for (s, step) in node.expr.steps.iter().enumerate() {
+            let Step::Total { reduction, of, .. } = *step else { continue };
+            let term = format!("term{s}");
+            kernel
+                .compute_rows(&term, &scope, of, len)
+                .instantiate(total_template(reduction), &term);
+            splice!(kernel, "var<private> total{s}: f32;");
+            body += &format!("total{s} = {term}_total(row, first); ");
+        }
+        splice!(kernel, "fn find_totals(row: u32, first: u32) {{ {body}}}");
+        let flops = (rows.shape.elements() * node.expr.steps.len()) as f64;
+        let draft = kernel.finish_streaming(node, groups, flops);
+        self.launch(node, draft)
+    }
+
     pub(super) fn cumsum(&mut self, node: &Node) -> Result<()> {
         let x = &node[Role::X];
-        let (len, teams) = (x.shape().row_len(), Teams::in_parts(x, self.limits));
-        let mut totals = None;
-        if teams.parts > 1 {
-            let sums = self.reduced_parts(node, Reduction::Sum, teams)?;
-            let running = totals.insert(self.scratch(sums.dtype, sums.shape()));
-            self.cumsum(&helper(Op::Cumsum, vec![(Role::X, sums)], running, node))?;
-        }
+        // Each part adds up the sums of those before it, which must cost less than its own work.
+        let teams = Teams::in_at_most(x.shape().row_len().isqrt(), &x.layout, self.limits);
+        let sums = (teams.parts > 1).then(|| self.reduced_parts(node, Reduction::Sum, teams));
+        let sums = sums.transpose()?;
         // Each doubling of a team adds a barrier to each step.
-        let teams = Teams { size: teams.size.min(128), ..teams };
+        let teams =
+            Teams { size: teams.size.min(if teams.parts > 1 { 256 } else { 128 }), ..teams };
+        let ty = number(x.dtype);
         let RowKernel { mut kernel, groups, .. } =
-            self.team_kernel(wgsl!("rows/cumsum"), x, len, teams, "f32")?;
-        splice!(kernel, "alias Number = {};", number(x.dtype));
-        kernel.read_or("totals", totals.as_ref(), teams.parts, (number(x.dtype), "Number()"))?;
-        kernel.emit(node, Results { count: 1, dtype: x.dtype }, len)?;
+            self.team_kernel(wgsl!("rows/cumsum"), teams, [ty, "f32"]);
+        kernel.read_x(node)?.read_or("part_sums", sums.as_ref(), teams.parts, (ty, "Number()"))?;
+        kernel.emit(node, Results { count: 1, dtype: x.dtype }, teams.len)?;
         let draft = kernel.finish_streaming(node, groups, 8.0 * x.shape().elements() as f64);
         self.launch(node, draft)
     }
 
-    pub(super) fn row_op(&mut self, node: &Node) -> Result<()> {
-        let file = match node.op {
-            Op::Norm { .. } => wgsl!("rows/norm"),
-            Op::Rope { .. } => wgsl!("rows/rope"),
-            _ => wgsl!("rows/softmax"),
-        };
+    /// A norm or a softmax. A few long rows are first measured in parts.
+    pub(super) fn normalize(&mut self, node: &Node) -> Result<()> {
+        let x = &node[Role::X];
+        let mut teams = Teams::whole(&x.layout, self.limits);
+        if !teams.is_one_burst() && !is_column(&x.layout) && has_spare_binding(node, self.limits) {
+            teams = Teams::in_parts(&x.layout, self.limits);
+        }
+        let mut measures = None;
+        if teams.parts > 1 {
+            let scratch = self.scratch(DType::F32, [teams.rows, 2 * teams.parts]);
+            let measuring = helper_on_x(node.op.clone(), &scratch, node);
+            self.normalizing_pass(&measuring, wgsl!("rows/measure_parts"), teams, None)?;
+            measures = Some(scratch);
+        }
+        self.normalizing_pass(node, wgsl!("rows/normalize"), teams, measures.as_ref())
+    }
+
+    fn normalizing_pass(
+        &mut self,
+        node: &Node,
+        pass: File,
+        teams: Teams,
+        measures: Option<&Operand>,
+    ) -> Result<()> {
+        let file = if node.op == Op::Softmax { wgsl!("rows/softmax") } else { wgsl!("rows/norm") };
+        let RowKernel { mut kernel, groups, .. } = self.team_kernel(file, teams, ["f32"; 2]);
+        kernel.include(pass).include(wgsl!("rows/bursts")).size("BURST", teams.burst());
+        if let Op::Norm { kind, eps } = node.op {
+            kernel.set("EPS", eps.get()).set("CENTERS", kind == NormKind::Layer);
+        }
+        kernel.read_x(node)?.read_or("measures", measures, 2 * teams.parts, ("f32", "0.0"))?;
+        kernel.emit(node, Results::floats(1), teams.len)?;
+        let draft = kernel.finish_streaming(node, groups, 4.0 * (teams.rows * teams.len) as f64);
+        self.launch(node, draft)
+    }
+
+    pub(super) fn rope(&mut self, node: &Node, pairing: Pairing, norm: Option<Real>) -> Result<()> {
         let x = &node[Role::X];
         let len = x.shape().row_len();
-        let RowKernel { mut kernel, team, groups } = self.row_kernel(file, x, len, "f32")?;
-        if !matches!(node.op, Op::Rope { .. }) {
-            kernel
-                .include(wgsl!("rows/bursts"))
-                .size("BURST", len.div_ceil(4 * team as usize).min(8));
-        }
-        match node.op {
-            Op::Norm { kind, eps } => {
-                kernel.set("EPS", eps.get()).set("CENTERS", kind == NormKind::Layer);
-            }
-            Op::Rope { pairing, norm } => kernel.rotation(node, len, pairing, norm)?,
-            _ => {}
-        }
-        kernel.emit(node, Results::floats(1), node.output().shape.row_len())?;
+        let RowKernel { mut kernel, groups, .. } = self.row_kernel(wgsl!("rows/rope"), x, len)?;
+        kernel.rotation(node, len, pairing, norm)?;
+        kernel.emit(node, Results::floats(1), len)?;
         let draft = kernel.finish_streaming(node, groups, 4.0 * x.shape().elements() as f64);
         self.launch(node, draft)
     }
+
+    pub(super) fn sinkhorn(&mut self, node: &Node, divisions: usize, eps: Real) -> Result<()> {
+        let shape = node[Role::X].shape();
+        let [height, width] = shape.last_axes();
+        let (matrices, threads) = (shape.rows() / height, threads_up_to(32, self.limits));
+        let mut kernel = Kernel::new(self, wgsl!("rows/sinkhorn"), threads);
+        kernel.size("HEIGHT", height).size("WIDTH", width).set("MATRICES", matrices);
+        kernel.set("DIVISIONS", divisions).set("EPS", eps.get());
+        kernel.read_x(node)?.emit(node, Results::floats(1), width)?;
+        let flops = (4 * divisions * shape.elements()) as f64;
+        let draft = kernel.finish_streaming(node, matrices.div_ceil(threads as usize), flops);
+        self.launch(node, draft)
+    }
+}
+
+fn has_spare_binding(node: &Node, limits: &Limits) -> bool {
+    node.inputs.len() < limits.max_bindings as usize
 }
 
 impl Kernel<'_> {

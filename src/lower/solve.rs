@@ -1,7 +1,7 @@
 //! Triangular systems of few equations.
 
 use super::Lowerer;
-use super::epilogue::Results;
+use super::expression::Results;
 use super::kernel::{Kernel, threads_up_to, wgsl};
 use crate::error::Result;
 use crate::graph::ir::{Node, Role};

@@ -1,6 +1,6 @@
 //! Sorting: spans in shared memory, then rounds of merges.
 
-use super::epilogue::Results;
+use super::expression::Results;
 use super::kernel::{Kernel, splice, threads_up_to, wgsl};
 use super::{Cost, Lowerer};
 use crate::dtype::DType;
@@ -27,11 +27,8 @@ impl Lowerer<'_> {
 
         let mut runs = self.runs_unless_sorted(x, span);
         let mut kernel = Kernel::new(self, wgsl!("sort/block"), threads);
-        kernel
-            .size("SPAN", span)
-            .size("SLOTS", slots)
-            .set("DESCENDING", descending)
-            .read("x", x)?;
+        kernel.include(wgsl!("sort/bitonic")).size("SPAN", span).size("SLOTS", slots);
+        kernel.set("DESCENDING", descending).read_x(node)?;
         let key = match x.dtype {
             DType::I32 => "(value: i32) -> u32 { return bitcast<u32>(value) ^ 0x80000000u; }",
             _ => "(value: f32) -> u32 { return order_key(value); }",

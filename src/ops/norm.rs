@@ -55,10 +55,13 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn softmax_with_sinks(self, sinks: Self) -> Self {
         self.graph().composite("softmax_with_sinks", || {
-            let (shape, len) = (self.checked_shape()?, self.extent(-1));
+            let (scores, shape) = (self.to(DType::F32), self.checked_shape()?);
             let sinks = sinks.to(DType::F32).broadcast_to(shape.with_row_len(1));
-            let scores = self.graph().concat(&[self.to(DType::F32), sinks], -1);
-            Ok(scores.softmax().slice(-1, ..len))
+            // It is finite, so that a row that is all -inf gives zeros.
+            let largest = scores.max(-1).maximum(sinks).maximum(f32::MIN).detach();
+            let shares = (scores - largest).exp();
+            let total = shares.sum(-1) + (sinks - largest).exp();
+            Ok(shares * (1.0 / total.equals(0).select(1, total)))
         })
     }
 }

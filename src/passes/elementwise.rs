@@ -21,7 +21,8 @@ pub(super) fn epilogue(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let multiplies =
         || consumer.expr.steps.iter().any(|step| matches!(step, Step::Apply(Func::Mul, _)));
     absorb(graph, root, |producer| match producer.op {
-        Op::Map | Op::Concat { .. } => None,
+        Op::Map => None,
+        Op::Concat { .. } => Some("concat_in_place"),
         Op::Matmul { .. } => Some("matmul_epilogue"),
         Op::Conv(_) => Some("conv_epilogue"),
         Op::Norm { kind: NormKind::Rms, .. } if multiplies() => Some("rms_norm_mul"),
@@ -108,7 +109,7 @@ pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<
     }
     let inputs = others.cloned().chain(args.into_inputs()).collect();
     let (op, location) = (first.op.clone(), first.location);
-    Some(Node { op, inputs, expr, outputs, location, fusions: Vec::new() })
+    Some(Node { op, inputs, prologue: None, expr, outputs, location, fusions: Vec::new() })
 }
 
 /// `value` as the store of `producer`, which is fused away, would have rounded it.

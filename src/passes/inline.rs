@@ -1,5 +1,6 @@
 //! What is still elementwise after chains and epilogues is computed where it is read, through any
-//! view: a slice, a transpose or a broadcast. Lookups and short sums count as elementwise here.
+//! view: a slice, a transpose or a broadcast. Lookups count as elementwise here, and so do sums that
+//! are short or that go back to the elements of their rows.
 
 use super::elementwise::{Arguments, MAX_STEPS, is_arg, rounded_like};
 use super::engine::{Rewrite, Rewriter};
@@ -15,13 +16,15 @@ const CHEAP_FUNCTIONS: usize = 12;
 const FEW_ELEMENTS: usize = 1 << 16;
 const MAX_TERMS: usize = 8;
 
-/// The node from which lookups count their places. [`with_counter`] puts it there.
+/// The node from which lookups count their places, and which stands in for the value of a
+/// prologue. [`with_counter`] puts it there.
 const COUNTER: NodeId = 0;
 
 pub(super) fn with_counter(mut ir: Ir) -> Ir {
-    let Some(gather) = ir.nodes.iter().find(|node| node.op == Op::Gather) else { return ir };
+    let may_count = |node: &&Node| node.op == Op::Gather || node.op.takes_prologue();
+    let Some(first) = ir.nodes.iter().find(may_count) else { return ir };
     let all = ValueType { dtype: DType::I32, shape: [i32::MAX as usize].into() };
-    let counter = Node::new(Op::Iota, Vec::new(), all, gather.location);
+    let counter = Node::new(Op::Iota, Vec::new(), all, first.location);
     let operands = ir.nodes.iter_mut().flat_map(|node| &mut node.inputs);
     let values = operands.map(|(_, operand)| &mut operand.value);
     values.chain(ir.outputs.iter_mut().map(|(_, value)| value)).for_each(|value| value.node += 1);
@@ -29,7 +32,7 @@ pub(super) fn with_counter(mut ir: Ir) -> Ir {
     ir
 }
 
-/// A `Map` or a `Gather` joins the expression that reads it.
+/// A `Map`, a `Gather` or a `Reduce` joins the expression that reads it.
 pub(super) fn argument(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let reader = graph.node(root);
     let args = reader.inputs.iter().filter(|(role, _)| is_arg(*role));
@@ -40,10 +43,32 @@ pub(super) fn argument(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
         let name = match graph.node(id).op {
             Op::Map => "elementwise_view",
             Op::Gather => "elementwise_lookup",
+            Op::Reduce(_) => "elementwise_row_total",
             _ => return None,
         };
         graph.propose(name, root, &[id], inlined(graph, root, reader, id)?)
     })
+}
+
+/// An op on rows computes its own `X`.
+pub(super) fn prologue(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
+    let reader = graph.node(root);
+    (reader.op.takes_prologue() && reader.prologue.is_none()).then_some(())?;
+    let x = &reader[Role::X];
+    let (id, _) = graph.viewed(x)?;
+    let dtype = if x.dtype.is_integer() { DType::I32 } else { DType::F32 };
+    let output = ValueType { dtype, shape: x.shape().clone() };
+    let copy = Node::new(Op::Map, vec![(Role::Arg(0), x.clone())], output, reader.location);
+    let map = inlined(graph, root, &copy, id).filter(|map| !has_totals(map))?;
+
+    let mut fused = reader.with_x(Operand { value: Value::first(COUNTER), dtype, ..x.clone() });
+    fused.inputs.extend(map.inputs.into_iter().map(|(role, operand)| match role {
+        Role::Arg(number) => (Role::PrologueArg(number), operand),
+        Role::Table(number) => (Role::PrologueTable(number), operand),
+        _ => unreachable!("a copy has no {role:?}"),
+    }));
+    fused.prologue = Some(Box::new(map.expr));
+    graph.propose("elementwise_prologue", root, &[id], fused)
 }
 
 /// A `Gather` computes its own ids.
@@ -60,7 +85,7 @@ pub(super) fn ids(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
 /// A sum of a few terms becomes additions, which the terms can then join.
 pub(super) fn short_sum(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let sum = graph.node(root);
-    (sum.op == Op::Reduce(Reduction::Sum)).then_some(())?;
+    (sum.op == Op::Reduce(Reduction::Sum) && sum.prologue.is_none()).then_some(())?;
     let rows = &sum[Role::X];
     let (axis, len) = (rows.shape().len() - 1, rows.shape().row_len());
     (len <= MAX_TERMS).then_some(())?;
@@ -95,10 +120,56 @@ fn as_map(node: &Node) -> Option<Node> {
     builder.into_map(node, found)
 }
 
+fn has_totals(node: &Node) -> bool {
+    node.expr.total_lens().next().is_some()
+}
+
+/// The prologue of `node` as a `Map`, which without one copies `X`.
+fn map_of_x(node: &Node) -> Node {
+    let x = &node[Role::X];
+    let output = ValueType { dtype: x.dtype, shape: x.shape().clone() };
+    let copy = Node::new(Op::Map, vec![(Role::Arg(0), x.clone())], output, node.location);
+    let Some(prologue) = &node.prologue else { return copy };
+    let inputs = node.inputs.iter().filter_map(|(role, operand)| match *role {
+        Role::PrologueArg(number) => Some((Role::Arg(number), operand.clone())),
+        Role::PrologueTable(number) => Some((Role::Table(number), operand.clone())),
+        _ => None,
+    });
+    Node { inputs: inputs.collect(), expr: Expr::clone(prologue), ..copy }
+}
+
+/// `node` with the arguments of its expression as `view` of its result would show them.
+fn with_args_through(node: &Node, view: &Layout) -> Option<Node> {
+    let mut seen = node.clone();
+    for (_, arg) in seen.inputs.iter_mut().filter(|(role, _)| is_arg(*role)) {
+        (!arg.dtype.is_quantized()).then_some(())?;
+        arg.layout = view.through(&arg.layout)?;
+    }
+    Some(seen)
+}
+
+/// A `Map` whose elements are those of this view of `node`, if there is one.
+fn map_of_view(node: &Node, view: &Layout) -> Option<Node> {
+    let Op::Reduce(reduction) = node.op else {
+        let map = as_map(node)?;
+        // A total needs its rows whole and in their places.
+        let is_whole = view.same_order(&Layout::contiguous(&map.output().shape));
+        return with_args_through(&map, view).filter(|_| is_whole || !has_totals(&map));
+    };
+    let x = &node[Role::X];
+    let (rows, len) = (x.shape().rows(), x.shape().row_len());
+    let is_spread = view.same_order(&Layout::from_axes([(rows, 1), (len, 0)], 0));
+    (is_spread && x.dtype.is_float()).then_some(())?;
+    let mut builder = Builder::default();
+    let of = builder.append(&map_of_x(node), |_| None);
+    let total = builder.expr.push(Step::Total { reduction, len, of });
+    builder.into_map(&with_args_through(node, view)?, total)
+}
+
 /// `reader`, which stands at `root`, with each of its views of node `id` computed in place.
 fn inlined(graph: &Rewriter<'_>, root: NodeId, reader: &Node, id: NodeId) -> Option<Node> {
     graph.is_read_only_by(id, root).then_some(())?;
-    let producer = as_map(graph.node(id))?;
+    let producer = graph.node(id);
     let shows_it = |(role, arg): &&(Role, Operand)| is_arg(*role) && arg.value == Value::first(id);
     let views: Vec<_> = reader.inputs.iter().filter(shows_it).collect();
     let computed = views.len().saturating_mul(reader.output().shape.elements());
@@ -110,13 +181,8 @@ fn inlined(graph: &Rewriter<'_>, root: NodeId, reader: &Node, id: NodeId) -> Opt
     let mut builder = Builder::default();
     let mut values = Vec::new();
     for (role, view) in views {
-        let mut seen = producer.clone();
-        for (_, arg) in seen.inputs.iter_mut().filter(|(role, _)| is_arg(*role)) {
-            (!arg.dtype.is_quantized()).then_some(())?;
-            arg.layout = view.layout.through(&arg.layout)?;
-        }
-        let value = builder.append(&seen, |_| None);
-        values.push((*role, rounded_like(&producer, &mut builder.expr, value)));
+        let value = builder.append(&map_of_view(producer, &view.layout)?, |_| None);
+        values.push((*role, rounded_like(producer, &mut builder.expr, value)));
     }
     let last = builder.append(reader, |leaf| {
         let Step::Arg(arg) = *leaf else { return None };
@@ -161,9 +227,8 @@ impl Builder {
     /// A `Map` that goes on from `result` as `node` does from that of its op.
     fn into_map(mut self, node: &Node, result: StepId) -> Option<Node> {
         let last = self.append(node, |leaf| matches!(leaf, Step::Result(_)).then_some(result));
-        let mut map = self.finish(node, last)?;
-        map.op = Op::Map;
-        map.inputs.retain(|(role, _)| !matches!(role, Role::X | Role::Ids));
+        let mut map = Node { op: Op::Map, prologue: None, ..self.finish(node, last)? };
+        map.inputs.retain(|(role, _)| !role.gives_x() && *role != Role::Ids);
         Some(map)
     }
 

@@ -9,6 +9,7 @@ pub(crate) mod partition;
 mod routing;
 mod selection;
 mod simplify;
+mod sinkhorn;
 #[cfg(test)]
 mod tests;
 
@@ -29,10 +30,11 @@ const PHASES: [&[Rule]; 4] = [
         routing::softmax_after,
         routing::normalize_after,
         matmul::mix,
+        sinkhorn::division,
     ],
     &[elementwise::chain],
     &[matmul::glu, elementwise::epilogue, norm::into_rope, norm::into_matmul, matmul::into_rope],
-    &[inline::short_sum, inline::ids, inline::argument],
+    &[inline::short_sum, inline::ids, inline::argument, inline::prologue],
 ];
 
 /// Fuses nodes wherever `can_run` accepts the result. Also counts the sites of each rule.

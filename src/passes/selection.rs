@@ -12,9 +12,6 @@ use crate::graph::layout::Layout;
 
 pub(super) const RULE: &str = "argsort_top_k";
 
-/// Selection costs the square of `k`, so more are better sorted.
-const MAX_SELECTED: usize = 256;
-
 /// Returns how many sorts it replaced.
 pub(super) fn select_instead_of_sorting(ir: &mut Ir) -> usize {
     let is_selection = |node: &Node| matches!(node.op, Op::TopK { .. } | Op::Argsort { .. });
@@ -77,9 +74,7 @@ fn places_read(ir: &Ir) -> HashMap<NodeId, usize> {
     }
     for view in views() {
         let (id, (rows, len)) = (view.value.node, rows_of(view.value.node));
-        let fits = |&k: &usize| {
-            k < len && k <= MAX_SELECTED && regrouped(&view.layout, rows, len, k).is_some()
-        };
+        let fits = |&k: &usize| k < len && regrouped(&view.layout, rows, len, k).is_some();
         if !counts.get(&id).is_some_and(fits) {
             counts.remove(&id);
         }

@@ -361,7 +361,7 @@ fn mask<'g>(s: &'g Scene, shape: &[usize]) -> Tensor<'g> {
 
 fn sparse_attention(suite: &mut Suite) {
     // One dispatch writes the masked scores, and the other selects.
-    fused(suite, "top_k", "topk_qsa", 2, |s| {
+    fused(suite, "top_k", "topk_qsa", 1, |s| {
         s.output((expanded(s) + mask(s, &[2, 3, 48])).top_k(9).1)
     });
     let near: [(&str, Option<&str>, Build); 4] = [

@@ -203,6 +203,7 @@ impl SavedOp {
             }
             Op::Recurrence { reads_first } => Self::Recurrence { reads_first },
             Op::SolveTri => Self::SolveTri,
+            Op::Sinkhorn { .. } => unreachable!("only fusion makes such an op"),
         })
     }
 
@@ -259,7 +260,9 @@ impl SavedOp {
 impl SavedStep {
     fn of(step: &Step) -> Self {
         match *step {
-            Step::Result(_) | Step::Lookup { .. } => unreachable!("only fusion makes such a step"),
+            Step::Result(_) | Step::Lookup { .. } | Step::Total { .. } => {
+                unreachable!("only fusion makes such a step")
+            }
             Step::Arg(arg) => Self::Arg(arg),
             Step::Float(value) => Self::Float(value.into()),
             Step::Int(value) => Self::Int(value),

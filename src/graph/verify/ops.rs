@@ -125,7 +125,9 @@ impl<'a> Rule<'a> {
                 Ok(vec![of(F32, x)])
             }
             Op::Matmul { norm: None, rope: None } => self.matmul(),
-            Op::Rope { .. } | Op::Matmul { .. } => Err("it is fused".to_owned()),
+            Op::Rope { .. } | Op::Matmul { .. } | Op::Sinkhorn { .. } => {
+                Err("it is fused".to_owned())
+            }
             Op::Attention { scoring, log_sums } => {
                 let results = self.attention(scoring)?;
                 self.optional(Role::Sinks, Kind::Floats, &results.last_axes::<2>()[..1])?;

@@ -2,7 +2,7 @@
 
 mod panels;
 
-use super::epilogue::Results;
+use super::expression::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size, wgsl};
 use super::operand::{self, device_bytes};
 use super::variant::{combinations, distance, ranked};

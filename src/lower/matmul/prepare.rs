@@ -10,7 +10,7 @@ use crate::graph::func::Func;
 use crate::graph::ir::{Node, NormKind, Op, Operand, Role};
 use crate::lower::elementwise::helper;
 use crate::lower::kernel::{Kernel, threads_up_to, wgsl};
-use crate::lower::rows::RowKernel;
+use crate::lower::teams::RowKernel;
 use crate::lower::{Cost, Lowerer};
 
 /// Grouping keeps two counters for each expert in the baseline's shared memory.
@@ -110,7 +110,7 @@ impl Lowerer<'_> {
             (self.scratch(DType::F16, [rows, pitch]), self.scratch(DType::F32, [rows]));
         if let Some(recording) = self.repeat_or_record("halves", node, [&halves, &factors]) {
             let RowKernel { mut kernel, team, groups } =
-                self.row_kernel(wgsl!("matmul/stage_halves"), x, *depth, "f32")?;
+                self.row_kernel(wgsl!("matmul/stage_halves"), x, *depth)?;
             kernel.size("HELD", depth.div_ceil(4 * team as usize).min(8));
             kernel.set("NORM", norm.is_some()).set("EPS", norm.map_or(0.0, Real::get));
             kernel.set("PITCH", pitch).set("ORDER", order as u32);

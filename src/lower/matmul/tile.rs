@@ -6,7 +6,7 @@ use super::tile_choice::{Method, Problem, Variant};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::ir::{Node, Operand};
-use crate::lower::epilogue::Results;
+use crate::lower::expression::Results;
 use crate::lower::kernel::{Kernel, threads_up_to, wgsl};
 use crate::lower::{Cost, Lowerer, Tunable};
 

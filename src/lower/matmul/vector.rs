@@ -7,7 +7,7 @@ use crate::graph::expr::Real;
 use crate::graph::ir::{HeadRope, Node, Pairing, Role};
 use crate::limits::Limits;
 use crate::lower::Lowerer;
-use crate::lower::epilogue::Results;
+use crate::lower::expression::Results;
 use crate::lower::kernel::{Combine, Kernel, subgroup_size, wgsl};
 use crate::lower::operand::run_len;
 use crate::lower::variant::{combinations, distance, ranked};

@@ -1,0 +1,126 @@
+// Selects a few values by taking the largest that is left, K times, from a burst in registers.
+//
+// Expert routing adds a score before the choice and a weighting after it. It needs whole rows.
+
+override SCORE: u32;     // 0 plain, 1 softmax, 2 sigmoid, 3 sqrt(softplus)
+override WEIGHTING: u32; // 0 plain, 1 softmax, 2 divided by their clamped sum
+override LOW: f32;
+override HIGH: f32;
+
+const TAKEN = 0u; // below every order key
+
+var<private> keys: array<vec4<u32>, BURST>;
+// For the softmax of the row.
+var<private> largest: f32;
+var<private> factor: f32;
+// The winner of rank r stays with member r % TEAM, which so has up to OWNED.
+var<private> weights: array<f32, OWNED>;
+
+fn own_rank(i: u32) -> u32 {
+    return i * TEAM + thread % TEAM;
+}
+
+fn score(logit: f32) -> f32 {
+    switch SCORE {
+        case 1u: { return exp(logit - largest) * factor; }
+        case 2u: { return sigmoid(logit); }
+        case 3u: { return sqrt(softplus(logit)); }
+        default: { return logit; }
+    }
+}
+
+fn measure_softmax(first: u32) {
+    largest = -FLOAT_MAX;
+    @unroll for (var i = 0u; i < BURST; i++) {
+        largest = max(largest, max4(within_part(burst[i], first, i, -FLOAT_MAX)));
+    }
+    largest = team_max(largest);
+    var sums = vec4(0.0);
+    @unroll for (var i = 0u; i < BURST; i++) {
+        sums += within_part(exp(burst[i] - largest), first, i, 0.0);
+    }
+    factor = softmax_factor(team_sum(sum4(sums)));
+}
+
+// Returns the column of the largest key that is left, the lowest on a tie.
+fn take_best(first: u32) -> u32 {
+    var best = vec4(TAKEN);
+    @unroll for (var i = 0u; i < BURST; i++) {
+        best = max(best, keys[i]);
+    }
+    let key = best_key(max(max(best.x, best.y), max(best.z, best.w)));
+    var lowest = vec4(NOWHERE);
+    @unroll for (var i = BURST; i > 0u; i--) {
+        lowest = select(lowest, quad_columns(first + (i - 1u) * STRIDE), keys[i - 1u] == vec4(key));
+    }
+    let column = best_column(min(min(lowest.x, lowest.y), min(lowest.z, lowest.w)));
+    @unroll for (var i = 0u; i < BURST; i++) {
+        keys[i] = select(keys[i], vec4(TAKEN), quad_columns(first + i * STRIDE) == vec4(column));
+    }
+    return column;
+}
+
+fn sum_of_weights() -> f32 {
+    var sum = 0.0;
+    @unroll for (var i = 0u; i < OWNED; i++) {
+        sum += select(0.0, weights[i], own_rank(i) < K);
+    }
+    return team_sum(sum);
+}
+
+fn weigh() {
+    var divisor: f32;
+    if WEIGHTING == 1u {
+        var most = -FLOAT_MAX;
+        @unroll for (var i = 0u; i < OWNED; i++) {
+            most = max(most, select(-FLOAT_MAX, weights[i], own_rank(i) < K));
+        }
+        most = team_max(most);
+        @unroll for (var i = 0u; i < OWNED; i++) {
+            weights[i] = exp(weights[i] - most);
+        }
+        let total = sum_of_weights();
+        divisor = select(total, 1.0, magnitude_bits(total) == 0u);
+    } else {
+        let total = sum_of_weights();
+        divisor = select(min(max(total, LOW), HIGH), total, is_nan(total));
+    }
+    @unroll for (var i = 0u; i < OWNED; i++) {
+        weights[i] /= divisor;
+    }
+}
+
+fn process(row: u32, first: u32) {
+    load_burst(row, first);
+    var biases: array<vec4<f32>, BURST>;
+    @unroll for (var i = 0u; i < BURST; i++) {
+        biases[i] = bias_quad(row, first + i * STRIDE);
+    }
+    if SCORE == 1u {
+        measure_softmax(first);
+    }
+    @unroll for (var i = 0u; i < BURST; i++) {
+        let logits = burst[i];
+        let scores = vec4(score(logits.x), score(logits.y), score(logits.z), score(logits.w));
+        keys[i] = order_keys(within_part(scores + biases[i], first, i, from_bits(MINUS_INFINITY_BITS)));
+    }
+
+    var columns: array<u32, OWNED>;
+    for (var rank = 0u; rank < K; rank++) {
+        let column = take_best(first);
+        @unroll for (var i = 0u; i < OWNED; i++) {
+            columns[i] = select(columns[i], column, own_rank(i) == rank);
+        }
+    }
+    @unroll for (var i = 0u; i < OWNED; i++) {
+        weights[i] = score(candidate(row, columns[i]));
+    }
+    if WEIGHTING != 0u {
+        weigh();
+    }
+    @unroll for (var i = 0u; i < OWNED; i++) {
+        if is_live && own_rank(i) < K {
+            emit_winner(row, own_rank(i), columns[i], weights[i]);
+        }
+    }
+}
