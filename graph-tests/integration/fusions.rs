@@ -5,11 +5,14 @@ use serde_json::Value as Json;
 use vkgraph::DType::{F16, F32, I32, Q4_0};
 use vkgraph::Interpolation::{Cubic, Linear, Nearest};
 use vkgraph::Padding::{Constant, Reflect};
+use vkgraph::nn::{Init, Module, Optimizer};
 use vkgraph::{Conv, Graph, Limits, Options, Plan, Pool, Tensor, TensorInfo};
 
 /// The rules that matched, and a line for each dispatch.
 fn listing(graph: &Graph) -> String {
-    let plan = Plan::new(graph, &Limits::default(), &Options::default()).unwrap();
+    let mut limits = Limits::default();
+    limits.max_bindings = 12;
+    let plan = Plan::new(graph, &limits, &Options::default()).unwrap();
     let json: Json = serde_json::from_str(&plan.to_json()).unwrap();
     let segments = json["segments"].as_array().unwrap();
     let steps = segments.iter().flat_map(|segment| segment["steps"].as_array().unwrap());
@@ -29,11 +32,23 @@ fn neither_a_residual_nor_its_norm_is_a_dispatch() {
 }
 
 #[test]
-fn sparse_attention_scores_its_cells_in_one_dispatch() {
+fn sparse_attention_selects_its_cells_in_one_dispatch() {
     let g = Graph::new();
     let scores = g.input("scores", F32, [256, 16]).get_rows(g.input("blocks", I32, [1024]));
     let mask = g.input("mask", F16, [16, 1024]).cast(F32);
     g.output("cells", (scores.transpose(0, 1).contiguous() + mask).top_k(128).1);
+    assert_snapshot!(listing(&g));
+}
+
+#[test]
+fn an_optimizer_updates_each_parameter_in_one_dispatch() {
+    let g = Graph::new();
+    let module = Module::new(&g);
+    let gradients = ["a", "b"].map(|name| {
+        let parameter = module.parameter(name, [1024, 1024], Init::Constant(0.0));
+        g.input(&format!("d{name}"), F32, parameter.shape())
+    });
+    let _norm = Optimizer::adamw().apply(&module, &gradients, 1e-3);
     assert_snapshot!(listing(&g));
 }
 

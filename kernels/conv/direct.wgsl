@@ -1,5 +1,8 @@
 // Convolution with too few filters in a group to fill a tile, such as a depthwise one. It stages
 // nothing: a thread sums SPOTS positions for 4 × FILTER_QUADS filters, CHUNK taps at a time.
+//
+// A thread's spots lie below each other, so their windows overlap and the compiler loads each value
+// once. In an image with few rows they are spread along a row instead.
 
 override GROUPS: u32;
 override CHANNELS: u32;
@@ -7,20 +10,34 @@ override FILTERS: u32; // in a group
 override PAD_D: u32;
 override PAD_H: u32;
 override PAD_W: u32;
+override STACKED: bool;
 
 const BLOCK = 4u * FILTER_QUADS;
 
 var<workgroup> chunk: array<vec4<f32>, CHUNK * FILTER_QUADS>;
 
+var<private> sums: array<array<vec4<f32>, FILTER_QUADS>, SPOTS>;
+
 fn depth() -> u32 {
     return CHANNELS * TAPS_D * TAPS_H * TAPS_W;
 }
 
-fn patch_value(image: u32, position: u32, k: u32) -> f32 {
+// The extents of the grid of threads that covers an image.
+fn grid() -> vec3<u32> {
+    let spread = vec3(OUT_D, OUT_H, div_ceil(OUT_W, SPOTS));
+    return select(spread, vec3(OUT_D, div_ceil(OUT_H, SPOTS), OUT_W), STACKED);
+}
+
+fn spot_offset(spot: u32) -> vec3<u32> {
+    return select(vec3(0u, 0u, spot * grid().z), vec3(0u, spot, 0u), STACKED);
+}
+
+fn patch_value(image: u32, first_spot: vec3<u32>, spot: u32, k: u32) -> f32 {
     let taps = TAPS_D * TAPS_H * TAPS_W;
     let extents = vec3(IN_D, IN_H, IN_W);
-    let corner = window_corner(min(position, positions() - 1u)) - vec3(PAD_D, PAD_H, PAD_W);
-    let at = corner + tap_offset(k % taps);
+    let strides = vec3(STRIDE_D, STRIDE_H, STRIDE_W);
+    let corner = first_spot * strides - vec3(PAD_D, PAD_H, PAD_W);
+    let at = corner + (spot_offset(spot) * strides + tap_offset(k % taps));
     let plane = image * CHANNELS + min(k / taps, CHANNELS - 1u);
     let value = x(plane * IN_D * IN_H * IN_W + flat_index(min(at, extents - 1u), IN_H, IN_W));
     return select(0.0, value, all(at < extents) && k < depth());
@@ -38,37 +55,45 @@ fn load_chunk(group: u32, first_filter: u32, first_k: u32) {
     }
 }
 
+fn add_chunk(image: u32, first_spot: vec3<u32>, first_filter: u32, first_k: u32) {
+    var values: array<f32, SPOTS * CHUNK>;
+    @unroll for (var i = 0u; i < SPOTS * CHUNK; i++) {
+        values[i] = patch_value(image, first_spot, i / CHUNK, first_k + i % CHUNK);
+    }
+    load_chunk(image % GROUPS, first_filter, first_k);
+    workgroupBarrier();
+    @unroll for (var i = 0u; i < SPOTS * CHUNK; i++) {
+        @unroll for (var quad = 0u; quad < FILTER_QUADS; quad++) {
+            sums[i / CHUNK][quad] += values[i] * chunk[i % CHUNK * FILTER_QUADS + quad];
+        }
+    }
+}
+
 fn run(workgroup: u32) {
     let filter_blocks = div_ceil(FILTERS, BLOCK);
-    let position_blocks = div_ceil(positions(), SPOTS * THREADS);
+    let position_blocks = div_ceil(grid().x * grid().y * grid().z, THREADS);
     let first_filter = workgroup % filter_blocks * BLOCK;
-    let first_position = workgroup / filter_blocks % position_blocks * SPOTS * THREADS + thread;
+    let place = workgroup / filter_blocks % position_blocks * THREADS + thread;
+    let rows_each = select(1u, SPOTS, STACKED);
+    let first_spot = coordinates(place, grid().y, grid().z) * vec3(1u, rows_each, 1u);
     let image = workgroup / filter_blocks / position_blocks;
 
-    var sums: array<array<vec4<f32>, FILTER_QUADS>, SPOTS>;
-    for (var first_k = 0u; first_k < depth(); first_k += CHUNK) {
-        var values: array<f32, SPOTS * CHUNK>;
-        @unroll for (var i = 0u; i < SPOTS * CHUNK; i++) {
-            values[i] = patch_value(image, first_position + i / CHUNK * THREADS, first_k + i % CHUNK);
-        }
-        load_chunk(image % GROUPS, first_filter, first_k);
-        workgroupBarrier();
-        @unroll for (var i = 0u; i < SPOTS * CHUNK; i++) {
-            @unroll for (var quad = 0u; quad < FILTER_QUADS; quad++) {
-                sums[i / CHUNK][quad] += values[i] * chunk[i % CHUNK * FILTER_QUADS + quad];
-            }
-        }
-        if CHUNK < depth() {
+    // Outside a loop each tap's offset is a constant, without which no load would be shared.
+    if CHUNK == depth() {
+        add_chunk(image, first_spot, first_filter, 0u);
+    } else {
+        for (var first_k = 0u; first_k < depth(); first_k += CHUNK) {
+            add_chunk(image, first_spot, first_filter, first_k);
             workgroupBarrier();
         }
     }
 
     @unroll for (var i = 0u; i < SPOTS * BLOCK; i++) {
         let f = i % BLOCK;
-        let position = first_position + i / BLOCK * THREADS;
-        if f < FILTERS && first_filter + f < FILTERS && position < positions() {
-            let row = image * FILTERS + first_filter + f;
-            emit(row * positions() + position, sums[i / BLOCK][f / 4u][f % 4u]);
+        let spot = first_spot + spot_offset(i / BLOCK);
+        if f < FILTERS && first_filter + f < FILTERS && all(spot < vec3(OUT_D, OUT_H, OUT_W)) {
+            let start = (image * FILTERS + first_filter + f) * positions();
+            emit(start + flat_index(spot, OUT_H, OUT_W), sums[i / BLOCK][f / 4u][f % 4u]);
         }
     }
 }

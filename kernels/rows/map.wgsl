@@ -1,5 +1,5 @@
-// Elementwise work that also needs sums or maxima of its rows. Each of those is a pass over the row,
-// and all passes but the first find it in a cache.
+// Elementwise work that also needs sums or maxima of its rows. Each of those is a pass over the
+// row, and all passes but the first find it in a cache.
 
 fn process(row: u32, first: u32) {
     find_totals(row, first);

@@ -102,7 +102,8 @@ fn process(row: u32, first: u32) {
     @unroll for (var i = 0u; i < BURST; i++) {
         let logits = burst[i];
         let scores = vec4(score(logits.x), score(logits.y), score(logits.z), score(logits.w));
-        keys[i] = order_keys(within_part(scores + biases[i], first, i, from_bits(MINUS_INFINITY_BITS)));
+        let lowest = from_bits(MINUS_INFINITY_BITS);
+        keys[i] = order_keys(within_part(scores + biases[i], first, i, lowest));
     }
 
     var columns: array<u32, OWNED>;

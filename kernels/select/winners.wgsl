@@ -1,5 +1,5 @@
-// What the kernels of `top_k` share. Each finds the K largest values in each part of a row. If there
-// are several parts, their winners are the row of a later dispatch.
+// What the kernels of `top_k` share. Each finds the K largest values in each part of a row. If
+// there are several parts, their winners are the row of a later dispatch.
 
 override K: u32;
 

@@ -41,7 +41,7 @@ pub(super) fn map(call: &Call<'_>, out: &mut [u8]) -> Result<()> {
                     let operands = [0, 1, 2].map(|i| register(*of.get(i).unwrap_or(&of[0])));
                     apply(*func, is_int[id], operands, value);
                 }
-                Step::Result(_) | Step::Lookup { .. } | Step::Total { .. } => {
+                Step::Result(_) | Step::Lookup { .. } | Step::Total { .. } | Step::Store { .. } => {
                     unreachable!("only fusion makes {step:?}")
                 }
             }

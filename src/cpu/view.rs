@@ -41,8 +41,19 @@ impl Strides {
         (at, self.inner.extent - within)
     }
 
-    /// Cuts `len` elements from `start` on into pieces that are unbroken in memory. `visit` gets
-    /// each piece's bytes there, and its place among the `len`.
+    /// Cuts `len` elements from `start` on into runs that are evenly spaced in memory. Gives the
+    /// position of each run there, and its place among the `len`.
+    fn runs(&self, start: usize, len: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let mut done = 0;
+        std::iter::from_fn(move || {
+            let (at, spaced) = (done < len).then(|| self.locate(start + done))?;
+            let place = done..len.min(done + spaced);
+            done = place.end;
+            Some((at, place))
+        })
+    }
+
+    /// The same for pieces that are unbroken in memory, of which `visit` gets the bytes.
     pub fn pieces(
         &self,
         start: usize,
@@ -50,19 +61,15 @@ impl Strides {
         mut visit: impl FnMut(Range<usize>, Range<usize>),
     ) {
         let (stride, size) = (self.inner.stride, self.dtype.block_bytes());
-        let mut done = 0;
-        while done < len {
-            let (at, spaced) = self.locate(start + done);
-            let count = spaced.min(len - done);
+        for (at, place) in self.runs(start, len) {
             if stride == 1 {
-                visit(self.dtype.bytes(at)..self.dtype.bytes(at + count), done..done + count);
+                visit(self.dtype.bytes(at)..self.dtype.bytes(at + place.len()), place);
             } else {
-                for i in 0..count {
+                for (i, index) in place.enumerate() {
                     let first = (at + i * stride) * size;
-                    visit(first..first + size, done + i..done + i + 1);
+                    visit(first..first + size, index..index + 1);
                 }
             }
-            done += count;
         }
     }
 }
@@ -100,16 +107,14 @@ impl<'a> View<'a> {
 
     fn read_spaced<const SIZE: usize>(
         &self,
-        mut start: usize,
-        mut out: &mut [f32],
+        start: usize,
+        out: &mut [f32],
         decode: impl Fn([u8; SIZE]) -> f32,
     ) {
         let (elements, stride) = (self.bytes.as_chunks().0, self.strides.inner.stride);
-        while !out.is_empty() {
-            let (at, spaced) = self.strides.locate(start);
-            let (run, rest) = out.split_at_mut(spaced.min(out.len()));
-            run.iter_mut().enumerate().for_each(|(i, x)| *x = decode(elements[at + i * stride]));
-            (start, out) = (start + run.len(), rest);
+        for (at, place) in self.strides.runs(start, out.len()) {
+            let run = out[place].iter_mut().enumerate();
+            run.for_each(|(i, x)| *x = decode(elements[at + i * stride]));
         }
     }
 

@@ -56,6 +56,11 @@ pub(crate) enum Step {
         len: usize,
         of: StepId,
     },
+    /// In lowering: step `of`, which is also stored in `Role::EarlierDestination(destination)`.
+    Store {
+        destination: u8,
+        of: StepId,
+    },
 }
 
 /// A straight-line program whose last step is its value.
@@ -117,6 +122,9 @@ impl Expr {
                 &Step::Total { reduction, len, ref of } => {
                     self.push(Step::Total { reduction, len, of: at(of) })
                 }
+                &Step::Store { destination, ref of } => {
+                    self.push(Step::Store { destination, of: at(of) })
+                }
                 Step::Float(_) | Step::Int(_) => self.push(step.clone()),
                 Step::Cast(dtype, x) => self.push(Step::Cast(*dtype, at(x))),
                 Step::Apply(func, args) => {
@@ -136,6 +144,7 @@ impl Expr {
                 Step::Result(_) | Step::Arg(_) | Step::Lookup { .. } => leaf_is_int(step),
                 Step::Float(_) | Step::Total { .. } => false,
                 Step::Int(_) => true,
+                Step::Store { of, .. } => is_int[usize::from(*of)],
                 Step::Cast(dtype, _) => *dtype == DType::I32,
                 Step::Apply(_, args) => is_int[usize::from(args[0])],
             });
@@ -151,6 +160,7 @@ impl fmt::Display for Expr {
             Step::Apply(func, _) => Some(format!("{func:?}").to_lowercase()),
             Step::Cast(dtype, _) => Some(dtype.to_string().to_lowercase()),
             Step::Lookup { .. } => Some("lookup".to_owned()),
+            Step::Store { .. } => Some("store".to_owned()),
             Step::Total { reduction, .. } => Some(format!("row_{reduction:?}").to_lowercase()),
             _ => None,
         };

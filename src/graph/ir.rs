@@ -111,6 +111,8 @@ pub(crate) enum Role {
     PrologueTable(u8),
     /// In lowering, where every node has a `Destination`: the same for output 1.
     SecondDestination,
+    /// In lowering: the `Destination` of an earlier state write that shares this one's dispatch.
+    EarlierDestination(u8),
 }
 
 impl Role {

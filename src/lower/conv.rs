@@ -137,16 +137,21 @@ impl Lowerer<'_> {
 
     fn direct_conv(&mut self, node: &Node, problem: &Problem) -> Result<()> {
         let positions = volume(problem.output);
-        let threads = positions.next_power_of_two().clamp(32, 128) as u32;
-        let threads = threads_up_to(threads, self.limits);
         let quads = problem.filters.div_ceil(4).min(2);
         // A software driver would unroll a long chunk slowly, and gain nothing.
         let longest = if subgroup_size(self.limits) >= 32 { 32 } else { 9 };
         let chunk = problem.depth().div_ceil(problem.depth().div_ceil(longest));
         let (images, cores) =
             (problem.samples * problem.groups, self.limits.compute_units as usize);
-        let is_large = positions >= 4 * threads as usize && images * positions >= 8192 * cores;
+        let is_large = positions >= 512 && images * positions >= 8192 * cores;
+        let [depth, height, width] = problem.output;
         let spots: usize = if is_large && chunk <= 9 { 4 } else { 1 };
+        let is_stacked = height >= 4 * spots;
+        let places = match is_stacked {
+            true => depth * height.div_ceil(spots) * width,
+            false => depth * height * width.div_ceil(spots),
+        };
+        let threads = threads_up_to(places.next_power_of_two().clamp(32, 128) as u32, self.limits);
 
         let mut kernel = Kernel::new(self, wgsl!("conv/direct"), threads);
         problem.declare(&mut kernel);
@@ -154,13 +159,13 @@ impl Lowerer<'_> {
             .size("FILTER_QUADS", quads)
             .size("CHUNK", chunk)
             .size("SPOTS", spots)
+            .set("STACKED", is_stacked)
             .set("GROUPS", problem.groups);
         kernel.set("CHANNELS", problem.channels).set("FILTERS", problem.filters);
         kernel.set_axes("PAD", problem.sweeps.map(|sweep| sweep.padding));
         kernel.read("x", &node[Role::X])?.read("weight", &node[Role::Weight])?;
         kernel.emit(node, Results::floats(1), positions)?;
-        let blocks =
-            problem.filters.div_ceil(4 * quads) * positions.div_ceil(spots * threads as usize);
+        let blocks = problem.filters.div_ceil(4 * quads) * places.div_ceil(threads as usize);
         let draft = kernel.finish(images * blocks, problem.cost(node));
         self.launch(node, draft)
     }

@@ -1,11 +1,11 @@
 //! Elementwise work, copies and concatenation.
 
-use super::expression::Results;
+use super::expression::{Results, numbered};
 use super::kernel::{Kernel, threads_up_to, wgsl};
 use super::{Lowerer, rows};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::expr::Expr;
+use crate::graph::expr::{Expr, Step};
 use crate::graph::ir::{Node, Op, Operand, Role, ValueType};
 
 /// A node that does `op` into `destination`, on behalf of `origin`.
@@ -48,6 +48,12 @@ fn transposed_row_len(node: &Node) -> Option<usize> {
     len.filter(|&len| len >= 32 && shape.elements() >= 1 << 14 && !dtype.is_quantized())
 }
 
+/// Whether each element takes several lookups, and is a whole word to store.
+fn is_scattered(node: &Node) -> bool {
+    let lookups = node.expr.steps.iter().filter(|step| matches!(step, Step::Lookup { .. }));
+    lookups.count() >= 2 && matches!(node.output().dtype, DType::F32 | DType::I32)
+}
+
 impl Lowerer<'_> {
     pub(super) fn map(&mut self, node: &Node) -> Result<()> {
         if let Some(rows) = rows::totaled_rows(node) {
@@ -56,6 +62,9 @@ impl Lowerer<'_> {
         let ValueType { dtype, shape } = node.output();
         let count = shape.elements();
         let threads = threads_up_to(256, self.limits);
+        if node.has(Role::EarlierDestination(0)) || is_scattered(node) {
+            return self.map_singly(node, threads);
+        }
         if let Some(len) = transposed_row_len(node).filter(|_| threads >= 128) {
             return self.map_in_tiles(node, len, threads);
         }
@@ -76,6 +85,19 @@ impl Lowerer<'_> {
         let groups = count.div_ceil(per_thread * threads as usize);
         let flops = count as f64 * node.expr.steps.len() as f64;
         let draft = kernel.finish_streaming(node, groups, flops);
+        self.launch(node, draft)
+    }
+
+    fn map_singly(&mut self, node: &Node, threads: u32) -> Result<()> {
+        const EACH: usize = 4;
+        let count = node.output().shape.elements();
+        let mut kernel = Kernel::new(self, wgsl!("elementwise/map_singly"), threads);
+        for (number, state) in numbered(node, Role::EarlierDestination).into_iter().enumerate() {
+            kernel.write(&format!("earlier{number}"), state);
+        }
+        kernel.size("EACH", EACH).set("COUNT", count).emit(node, Results::NONE, count)?;
+        let flops = (count * node.expr.steps.len()) as f64;
+        let draft = kernel.finish_streaming(node, count.div_ceil(EACH * threads as usize), flops);
         self.launch(node, draft)
     }
 

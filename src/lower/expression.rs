@@ -41,7 +41,7 @@ pub(super) struct Scope<'a> {
     results: Results,
 }
 
-fn numbered(node: &Node, role: fn(u8) -> Role) -> Vec<&Operand> {
+pub(super) fn numbered(node: &Node, role: fn(u8) -> Role) -> Vec<&Operand> {
     (0..=u8::MAX).map_while(|number| node.input(role(number))).collect()
 }
 
@@ -180,6 +180,9 @@ impl Kernel<'_> {
                 format!("{}table{table}_lookup(s{id}, s{start})", scope.prefix)
             }
             Step::Total { .. } => format!("total{s}"),
+            Step::Store { destination, of } => {
+                format!("s{of}; earlier{destination}_store(element, s{of})")
+            }
             Step::Float(value) => literal(value.get().to_bits()),
             Step::Int(value) => literal(value.cast_unsigned()),
             Step::Cast(DType::I32, x) if is_int(x) => format!("s{x}"),

@@ -13,14 +13,17 @@ impl Lowerer<'_> {
         let len: usize = table.shape()[2..].iter().product();
         let count = ids.shape().elements();
         let threads = threads_up_to(256, self.limits);
+        let quads = count * len.div_ceil(4);
+        let fills_device = quads >= 32 * threads as usize * self.limits.compute_units as usize;
+        let each: usize = if fills_device { 4 } else { 1 };
         let mut kernel = Kernel::new(self, wgsl!("index/gather"), threads);
+        kernel.size("QUADS_EACH", each);
         splice!(kernel, "alias Number = {};", number(table.dtype));
         kernel.set("IDS", count).set("BATCH_IDS", ids.shape()[1]);
         kernel.set("ENTRIES", table.shape()[1]).set("LEN", len);
         kernel.read_rows("x", table, len)?.read("ids", ids)?;
         kernel.emit(node, Results { count: 1, dtype: table.dtype }, len)?;
-        let groups = (count * len.div_ceil(4)).div_ceil(threads as usize);
-        let draft = kernel.finish_streaming(node, groups, 0.0);
+        let draft = kernel.finish_streaming(node, quads.div_ceil(each * threads as usize), 0.0);
         self.launch(node, draft)
     }
 

@@ -11,6 +11,7 @@ mod epilogue;
 mod expression;
 mod formats;
 mod index;
+pub(crate) mod joint_writes;
 mod kernel;
 mod matmul;
 mod operand;
@@ -54,6 +55,8 @@ pub(crate) struct Lowered {
     pub pipelines: Vec<Pipeline>,
     /// Values that lowering added. Their node numbers go on from the graph's.
     pub scratch: Vec<Scratch>,
+    /// How many writes of state joined the launch before them.
+    pub joint_writes: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -122,10 +125,19 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
         preparations: matmul::Preparations::default(),
         originals: repeat::Originals::default(),
     };
-    for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
+    let mut nodes = ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()).peekable();
+    while let Some((id, node)) = nodes.next() {
         lowerer.limits = &limits_left[id];
-        let first = lowerer.lowered.launches.len();
-        lowerer.node(&with_destinations(node.clone(), id))?;
+        let mut node = node.clone();
+        while options.fusion
+            && let Some(both) = nodes.peek().and_then(|(_, next)| lowerer.joined(&node, next))
+        {
+            node = both;
+            nodes.next();
+            lowerer.lowered.joint_writes += 1;
+        }
+        let (first, node) = (lowerer.lowered.launches.len(), with_destinations(node, id));
+        lowerer.node(&node)?;
         for launch in &mut lowerer.lowered.launches[first..] {
             launch.fusions.clone_from(&node.fusions);
         }

@@ -86,8 +86,11 @@ impl Lowerer<'_> {
 
     pub(super) fn map_rows(&mut self, node: &Node, rows: &Layout) -> Result<()> {
         let (len, scope) = (rows.shape.row_len(), Scope::epilogue(node, Results::NONE));
-        let RowKernel { mut kernel, groups, .. } =
-            self.team_kernel(wgsl!("rows/map"), Teams::whole(rows, self.limits), ["f32", "u32"]);
+        let RowKernel { mut kernel, groups, .. } = self.team_kernel(
+            wgsl!("rows/map"),
+            Teams::rereading(rows, self.limits),
+            ["f32", "u32"],
+        );
         kernel.emit(node, Results::NONE, len)?;
         let mut body = String::new();
         for (s, step) in node.expr.steps.iter().enumerate() {

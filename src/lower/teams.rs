@@ -22,6 +22,11 @@ pub(super) fn is_column(rows: &Layout) -> bool {
     rows.runs().last().is_some_and(|run| run.stride > 1)
 }
 
+/// Without subgroups a team's sum is a serial loop, so teams stay small.
+fn widest(limits: &Limits) -> usize {
+    threads_up_to(if limits.subgroup_size.is_some() { 1024 } else { 64 }, limits) as usize
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Teams {
     pub size: u32,
@@ -42,13 +47,11 @@ impl Teams {
     fn new(x: &Layout, len: usize, most_parts: usize, limits: &Limits) -> Self {
         let (rows, part_len) = (x.shape.elements() / len, len.div_ceil(most_parts));
         let has_many_tasks = rows * most_parts >= 8 * limits.compute_units as usize;
-        // Without subgroups a team's sum is a serial loop, so teams stay small.
-        let widest = threads_up_to(if limits.subgroup_size.is_some() { 1024 } else { 64 }, limits);
         let is_long = part_len > 16 * subgroup_size(limits) as usize;
         let quads_each = if (has_many_tasks || most_parts > 1) && is_long { 4 } else { 1 };
         let size = match is_column(x) && (has_many_tasks || part_len <= 32) {
             true => 1,
-            false => part_len.div_ceil(4 * quads_each).next_power_of_two().min(widest as usize),
+            false => part_len.div_ceil(4 * quads_each).next_power_of_two().min(widest(limits)),
         };
         Self::of_size(size as u32, rows, len, part_len)
     }
@@ -56,6 +59,14 @@ impl Teams {
     /// One team for each row.
     pub fn whole(x: &Layout, limits: &Limits) -> Self {
         Self::new(x, x.shape.row_len(), 1, limits)
+    }
+
+    /// The same for several passes. Wider teams leave fewer rows in flight, which then stay in the
+    /// core's cache.
+    pub fn rereading(x: &Layout, limits: &Limits) -> Self {
+        let Self { size, rows, len, .. } = Self::whole(x, limits);
+        let wide = len.div_ceil(8).next_power_of_two().min(widest(limits));
+        Self::of_size(size.max(wide as u32), rows, len, len)
     }
 
     /// With as many parts as it takes to keep the device busy.

@@ -129,15 +129,16 @@ impl Optimizer {
         };
         let updated = match self.rule {
             Rule::AdamW { betas, eps } => {
+                // 1 - beta^t, without the cancellation.
+                let [filled, square_filled] =
+                    betas.map(|beta| -(step.number * beta.ln().max(-50.0) as f32).expm1());
+                // These come first, so that the three writes follow each other and share a dispatch.
+                let (kept, pace) = (1.0 - step.rate * self.weight_decay, step.rate / filled);
                 let [share, square_share] = betas.map(|beta| (1.0 - beta) as f32);
                 let mean = remembered("exp_avg", betas[0] as f32, gradient * share);
                 let square =
                     remembered("exp_avg_sq", betas[1] as f32, gradient * gradient * square_share);
-                // 1 - beta^t, without the cancellation.
-                let [filled, square_filled] =
-                    betas.map(|beta| -(step.number * beta.ln().max(-50.0) as f32).expm1());
-                let direction = mean / ((square / square_filled).sqrt() + eps);
-                w * (1.0 - step.rate * self.weight_decay) - direction * (step.rate / filled)
+                w * kept - mean / ((square / square_filled).sqrt() + eps) * pace
             }
             Rule::Sgd { momentum } => {
                 let slope = gradient + w * self.weight_decay;

@@ -125,7 +125,7 @@ fn has_totals(node: &Node) -> bool {
 }
 
 /// The prologue of `node` as a `Map`, which without one copies `X`.
-fn map_of_x(node: &Node) -> Node {
+pub(super) fn map_of_x(node: &Node) -> Node {
     let x = &node[Role::X];
     let output = ValueType { dtype: x.dtype, shape: x.shape().clone() };
     let copy = Node::new(Op::Map, vec![(Role::Arg(0), x.clone())], output, node.location);

@@ -22,8 +22,9 @@ use crate::graph::ir::{Ir, Node, Value};
 
 /// Each phase is one sweep over the nodes. Patterns of plain ops come before the chains that
 /// would swallow their parts, and chains are complete before they become epilogues. What is
-/// left then may be computed more than once.
-const PHASES: [&[Rule]; 4] = [
+/// left then may be computed more than once. A lookup joins its readers before it takes in the
+/// work on its ids, which each of them would repeat.
+const PHASES: [&[Rule]; 5] = [
     &[
         routing::softmax_before,
         routing::biased_choice,
@@ -34,7 +35,8 @@ const PHASES: [&[Rule]; 4] = [
     ],
     &[elementwise::chain],
     &[matmul::glu, elementwise::epilogue, norm::into_rope, norm::into_matmul, matmul::into_rope],
-    &[inline::short_sum, inline::ids, inline::argument, inline::prologue],
+    &[inline::short_sum, inline::argument],
+    &[inline::ids, inline::argument, inline::prologue],
 ];
 
 /// Fuses nodes wherever `can_run` accepts the result. Also counts the sites of each rule.

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use insta::assert_snapshot;
 
-use super::{fuse, simplify};
+use super::{fuse, inline, simplify};
 use crate::dtype::DType::{F16, F32, I32, Q8_0};
 use crate::dtype::{Shape, TensorInfo};
 use crate::graph::expr::{Step, StepId};
@@ -34,8 +34,15 @@ fn listing(ir: &Ir) -> String {
     let mut text = String::new();
     for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
         let mut result = op_name(&node.op);
-        let operands =
-            node.inputs.iter().filter(|(role, _)| !matches!(role, Role::Arg(_) | Role::Table(_)));
+        let is_in_formula = |role: Role| {
+            matches!(role, Role::Arg(_) | Role::Table(_))
+                || node.prologue.is_some() && role.gives_x()
+        };
+        if node.prologue.is_some() {
+            let map = inline::map_of_x(node);
+            write!(result, " X={}", formula(&map, map.expr.last(), &view)).unwrap();
+        }
+        let operands = node.inputs.iter().filter(|(role, _)| !is_in_formula(*role));
         let operands = operands.map(|(role, operand)| format!(" {role:?}={}", view(operand)));
         result.extend(operands);
         if node.op == Op::Map || node.expr.steps.len() > 1 {
@@ -72,6 +79,10 @@ fn formula(node: &Node, step: StepId, view: &dyn Fn(&Operand) -> String) -> Stri
             let [id, start] = [id, start].map(|step| formula(node, *step, view));
             format!("{}<{id} from {start}>", view(&node[Role::Table(*table)]))
         }
+        Step::Total { reduction, of, .. } => {
+            format!("Row{reduction:?}({})", formula(node, *of, view))
+        }
+        Step::Store { .. } => unreachable!("only lowering joins writes"),
         Step::Int(value) => value.to_string(),
         Step::Cast(dtype, x) => format!("{dtype}({})", formula(node, *x, view)),
         Step::Apply(func, args) => {
@@ -249,6 +260,22 @@ fn views_lookups_and_short_sums() {
         declines("elementwise", "blocks would not be rounded", |g| {
             y(input(g, "z", [32]).cast(Q8_0).cast(F32));
         }),
+    ];
+    assert_snapshot!(cases.concat());
+}
+
+#[test]
+fn work_on_rows() {
+    let (prologue, total) = ("elementwise_prologue", "elementwise_row_total");
+    let cases = [
+        fires(prologue, "a masked softmax", |g| y((x(g) * 0.5 + input(g, "mask", [8])).softmax())),
+        declines(prologue, "the scores are an output", |g| y(also(x(g) * 0.5).softmax())),
+        fires(total, "an L2 norm", |g| y(input(g, "x", [2, 16]).l2_norm(0.1))),
+        declines(total, "it goes to a column", |g| {
+            let square = input(g, "x", [16, 16]);
+            y(square - square.max(-1).transpose(0, 1));
+        }),
+        fires("sinkhorn", "three iterations", |g| y(input(g, "x", [2, 4, 4]).sinkhorn(3, 0.1))),
     ];
     assert_snapshot!(cases.concat());
 }

@@ -156,11 +156,13 @@ impl Plan {
             TensorInfo::new(name, *dtype, shape)
         };
         let outputs = ir.outputs.iter().map(describe).collect();
-        let (ir, fusions) = match options.fusion {
+        let (ir, mut fusions) = match options.fusion {
             true => passes::fuse(ir, &|node| lower::can_run(node, limits, options)),
             false => (ir, BTreeMap::new()),
         };
-        let Lowered { launches, modules, pipelines, scratch } = lower::lower(&ir, limits, options)?;
+        let Lowered { launches, modules, pipelines, scratch, joint_writes } =
+            lower::lower(&ir, limits, options)?;
+        fusions.extend((joint_writes > 0).then_some((lower::joint_writes::RULE, joint_writes)));
 
         let tensors = memory::Tensors::new(&ir, &scratch, limits);
         let waves = order::waves(&launches, &tensors);

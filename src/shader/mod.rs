@@ -20,13 +20,14 @@ mod dialect;
 mod finish;
 mod guest;
 mod layouts;
+mod software;
 #[cfg(test)]
 mod tests;
 mod words;
 
 use naga::back::spv;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
-use spirv::{Capability, LoopControl, Op};
+use spirv::Capability;
 
 use crate::error::{Error, Result};
 use crate::limits::Limits;
@@ -138,14 +139,11 @@ fn shared_bytes(ir: &naga::Module) -> Result<u32, String> {
 }
 
 impl Compiled {
-    /// Forbids unrolling where `@unroll` asked for it.
-    pub fn rolled(self) -> Result<Self> {
+    /// The same kernel in the form that suits a software driver.
+    pub fn for_software(self) -> Result<Self> {
         let mut spirv = Spirv::parse(&self.spirv).map_err(Error::Internal)?;
-        for merge in spirv.code.iter_mut().filter(|each| each.op == Op::LoopMerge) {
-            if merge.operands[2] == LoopControl::UNROLL.bits() {
-                merge.operands[2] = LoopControl::DONT_UNROLL.bits();
-            }
-        }
+        software::keep_loops_rolled(&mut spirv);
+        software::spare_subgroups_from_waiting(&mut spirv);
         Ok(Self { spirv: spirv.to_words(), ..self })
     }
 

@@ -74,7 +74,7 @@ fn only_marked_loops_are_unrolled() {
     let spirv = parse(&compiled);
     let unrolled = spirv.all(Op::LoopMerge).map(|merge| merge[2] == LoopControl::UNROLL.bits());
     assert_eq!(unrolled.collect::<Vec<_>>(), [false, true, false, true]);
-    let rolled = parse(&compiled.rolled().unwrap());
+    let rolled = parse(&compiled.for_software().unwrap());
     let kept = rolled.all(Op::LoopMerge).map(|merge| merge[2] == LoopControl::DONT_UNROLL.bits());
     assert_eq!(kept.collect::<Vec<_>>(), [false, true, false, true]);
     assert_eq!(spirv.all(Op::FunctionCall).count(), 0);

@@ -86,9 +86,8 @@ impl Pipelines {
 
     fn compile(&self, module: &Module) -> Result<Kernel> {
         let mut compiled = shader::compile(module)?;
-        // A software driver takes ten times as long to build an unrolled kernel: up to 20 seconds.
         if self.context.adapter.kind == Kind::Software {
-            compiled = compiled.rolled()?;
+            compiled = compiled.for_software()?;
         }
         Ok(Kernel { compiled, number: self.kernels_compiled.fetch_add(1, Ordering::Relaxed) })
     }

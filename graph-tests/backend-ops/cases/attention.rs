@@ -221,7 +221,9 @@ pub fn add(suite: &mut Suite) {
         ];
         for (j, sight) in sights.into_iter().enumerate() {
             // Ranges are data, so most of these share a plan.
-            Problem { queries, sight, ..BASE }.case(suite).quick_if(i < 2 || i == 4 && j < 5);
+            Problem { queries, sight, ..BASE }
+                .case(suite)
+                .quick_if(i < 2 || i == 4 && j < 5 || j == 3);
             Problem { queries, sight, sinks: true, soft_cap: true, ..BASE }
                 .case(suite)
                 .quick_if(i < 2 && j == 3);

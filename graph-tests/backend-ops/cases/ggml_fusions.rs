@@ -360,9 +360,12 @@ fn mask<'g>(s: &'g Scene, shape: &[usize]) -> Tensor<'g> {
 }
 
 fn sparse_attention(suite: &mut Suite) {
-    // One dispatch writes the masked scores, and the other selects.
     fused(suite, "top_k", "topk_qsa", 1, |s| {
         s.output((expanded(s) + mask(s, &[2, 3, 48])).top_k(9).1)
+    });
+    fused(suite, "top_k", "topk_qsa of many cells", 1, |s| {
+        let scores = s.floats([750, 3]).get_rows(s.ints([3000], Fill::ids(750)));
+        s.output((scores.transpose(0, 1).contiguous() + mask(s, &[3, 3000])).top_k(512).1)
     });
     let near: [(&str, Option<&str>, Build); 4] = [
         ("the mask is tiled", None, |s| s.output((expanded(s) + mask(s, &[48])).top_k(9).1)),

@@ -25,6 +25,7 @@ mod raced;
 mod random;
 mod recurrent;
 mod rope;
+mod row_fusion;
 mod rows;
 mod selection;
 mod shape;
@@ -35,6 +36,7 @@ mod spectral;
 mod sweep;
 mod training;
 mod view;
+mod writes;
 
 use vkgraph::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
 
@@ -77,6 +79,8 @@ pub fn all() -> Vec<Case> {
         images::add,
         noise::add,
         fusion::add,
+        row_fusion::add,
+        writes::add,
         ggml_fusions::add,
         limits::add,
         random::add,

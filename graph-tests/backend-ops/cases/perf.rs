@@ -1,7 +1,7 @@
 //! The cases that are timed, at the sizes of models of 7 to 30 billion parameters.
 
 use vkgraph::DType::{F16, F32, Q4_0, Q4_K, Q6_K, Q8_0};
-use vkgraph::{DType, GridSample, Pairing, Rope, Stft};
+use vkgraph::{DType, GridSample, Padding, Pairing, Rope, Stft};
 
 use super::attention::{BASE, Problem, Sight};
 use super::moe::Experts;
@@ -130,6 +130,18 @@ fn memory_bound(suite: &mut Suite) {
         });
         suite.case("get_rows", format!("q4_k {name}"), move |s| {
             s.output(s.weight(Q4_K, [32_000, 4096]).get_rows(s.ints([tokens], Fill::ids(32_000))));
+        });
+        suite.case("get_rows", &name, move |s| {
+            s.output(
+                s.floats(shape).get_rows(s.ints([tokens], Fill::distinct_ids(tokens, tokens))),
+            );
+        });
+        suite.case("l2_norm", &name, move |s| s.output(s.floats(shape).l2_norm(1e-5)));
+        suite.case("group_norm", &name, move |s| {
+            s.output(s.floats([1, tokens * 4, 32, 32]).group_norm(tokens.min(1024), 1e-5))
+        });
+        suite.case("pad", &name, move |s| {
+            s.output(s.floats(shape).pad([[1, 1]; 2], Padding::Constant(0.0)))
         });
         suite.case("topk_moe", format!("8 of {tokens}x128"), move |s| {
             let (weights, ids) = s.floats([tokens, 128]).softmax().top_k(8);

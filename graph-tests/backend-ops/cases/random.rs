@@ -171,7 +171,9 @@ impl<'g> Builder<'g> {
     fn by_rows(&mut self, x: Tensor<'g>) -> Tensor<'g> {
         let x = self.with_short_rows(x);
         let (len, axis) = (x.extent(-1), if self.is_tight { -1 } else { self.axis(x) });
-        match self.rng.below(9) {
+        match self.rng.below(11) {
+            8 => x - x.mean(axis),
+            9 => (x - x.max(-1)).exp(),
             0 => x.mean(axis),
             1 => x.max(axis),
             6 => x.cumsum(axis) / x.extent(axis) as f32,
@@ -267,6 +269,11 @@ impl<'g> Builder<'g> {
         match ids {
             Some(ids) => window.set_rows(ids, values),
             None => window.assign(values),
+        }
+        if self.rng.one_in(3) {
+            let (next, earlier) = (self.rng.pick(&self.state), self.rng.pick(&self.state));
+            state.assign(state * 0.5);
+            next.assign(next.tanh() - earlier);
         }
         window
     }

@@ -121,7 +121,7 @@ fn norms(suite: &mut Suite) {
             );
         })
         .sums();
-    for len in [70, 3000] {
+    for len in [70, 3000, 70_001] {
         suite
             .case("soft_max", format!("masked rows and large values {len}"), move |s| {
                 let offsets = [0.0, 0.0, 1000.0, -1000.0, 0.0];
@@ -148,6 +148,10 @@ fn top_k(suite: &mut Suite) {
         (2, 1, 1),
         (1, 151_936, 64),
         (2, 2100, 300),
+        (3, 70_001, 16),
+        (2, 40_000, 17),
+        (3, 32_768, 2048),
+        (2, 20_011, 9000),
     ];
     for (i, (rows, len, k)) in sizes.into_iter().enumerate() {
         for (j, dtype) in [F32, BF16].into_iter().enumerate() {
@@ -165,6 +169,17 @@ fn top_k(suite: &mut Suite) {
                 .exact()
                 .quick_if(i < 3 && i % 2 == j);
         }
+    }
+    // Many more values tie at the last place than there are places.
+    for (len, k) in [(3001, 100), (50_000, 9), (50_000, 700)] {
+        let case = suite.case("top_k", format!("{k} of {len} with few distinct"), move |s| {
+            let fill = Fill::each(|_, rng| rng.pick(&[0.0, -0.0, 1.0, -INF]));
+            let fill = fill.with(-INF, move |i| i >= 2 * len).with(NAN, |i| i % 1999 == 7);
+            let (values, ids) = s.input(F32, [3, len], fill).top_k(k);
+            s.output(values);
+            s.output(ids);
+        });
+        case.exact().quick_if(k == 100);
     }
     suite
         .case("top_k", "zeros, infinities and nan in columns", |s| {

@@ -260,7 +260,7 @@ impl SavedOp {
 impl SavedStep {
     fn of(step: &Step) -> Self {
         match *step {
-            Step::Result(_) | Step::Lookup { .. } | Step::Total { .. } => {
+            Step::Result(_) | Step::Lookup { .. } | Step::Total { .. } | Step::Store { .. } => {
                 unreachable!("only fusion makes such a step")
             }
             Step::Arg(arg) => Self::Arg(arg),

@@ -21,7 +21,9 @@ pub(super) fn check(expr: &Expr, args_are_ints: &[bool]) -> Checked<bool> {
         };
         let gives_int = match step {
             Step::Result(_) => return Err("a map has no result of its own".to_owned()),
-            Step::Lookup { .. } | Step::Total { .. } => return Err("it is fused".to_owned()),
+            Step::Lookup { .. } | Step::Total { .. } | Step::Store { .. } => {
+                return Err("it is fused".to_owned());
+            }
             Step::Arg(arg) => (unread.get_mut(usize::from(*arg)).and_then(Option::take))
                 .ok_or_else(|| format!("step {id}: arg{arg} is missing, or was read before"))?,
             Step::Float(_) => false,

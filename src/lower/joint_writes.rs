@@ -1,0 +1,97 @@
+//! Consecutive elementwise writes of state share a dispatch if that spares a read, as the moments
+//! and the weights of an optimizer do.
+//!
+//! This is no rule of `passes`, because there a node makes a new version of only one tensor.
+
+use super::Lowerer;
+use super::expression::numbered;
+use crate::dtype::DType;
+use crate::graph::expr::{Step, StepId};
+use crate::graph::ir::{Node, Op, Operand, Role};
+
+pub(crate) const RULE: &str = "joint_writes";
+
+const MAX_STEPS: usize = 96;
+
+impl Lowerer<'_> {
+    /// Whether the node stores floats as they are, each made of the same element of its arguments.
+    fn is_plain_write(&self, node: &Node) -> bool {
+        let is_plain = |(role, operand): &(Role, Operand)| {
+            !self.must_split(operand)
+                && match role {
+                    Role::Destination | Role::EarlierDestination(_) => operand.dtype == DType::F32,
+                    Role::Arg(_) => !operand.dtype.is_quantized(),
+                    _ => false,
+                }
+        };
+        let is_integer = |leaf: &Step| matches!(*leaf, Step::Arg(number) if node[Role::Arg(number)].dtype.is_integer());
+        node.op == Op::Map
+            && node.writes_state()
+            && node.inputs.iter().all(is_plain)
+            && node.expr.total_lens().next().is_none()
+            && node.expr.integer_steps(is_integer).last() == Some(&false)
+    }
+
+    fn share_memory(&self, a: &Operand, b: &Operand) -> bool {
+        self.storage[a.value.node] == self.storage[b.value.node] && a.value.output == b.value.output
+    }
+
+    /// One node that does the work of both, if that is legal and reads less.
+    pub(super) fn joined(&self, earlier: &Node, later: &Node) -> Option<Node> {
+        let are_alike = self.is_plain_write(earlier)
+            && self.is_plain_write(later)
+            && earlier.output().shape.elements() == later.output().shape.elements();
+        let is_clobbered =
+            |(_, used): &(_, Operand)| self.share_memory(used, &later[Role::Destination]);
+        (are_alike && !earlier.inputs.iter().any(is_clobbered)).then_some(())?;
+
+        let mut node = earlier.clone();
+        let destination = numbered(earlier, Role::EarlierDestination).len() as u8;
+        node.expr.push(Step::Store { destination, of: earlier.expr.last() });
+        node.set_input(Role::EarlierDestination(destination), earlier[Role::Destination].clone());
+
+        let (mut values, mut spares_a_read) = (Vec::new(), false);
+        for arg in numbered(later, Role::Arg) {
+            let known = self.step_with_value(&node, arg)?;
+            spares_a_read |= known.is_some() && !arg.layout.may_overlap();
+            values.push(known.unwrap_or_else(|| {
+                let number = numbered(&node, Role::Arg).len() as u8;
+                node.set_input(Role::Arg(number), arg.clone());
+                node.expr.push(Step::Arg(number))
+            }));
+        }
+        let last = node.expr.inline(&later.expr, |_, leaf| match *leaf {
+            Step::Arg(number) => values[usize::from(number)],
+            _ => unreachable!("a plain write reads only arguments"),
+        });
+        if last != node.expr.last() {
+            node.expr.push(Step::Cast(DType::F32, last));
+        }
+        node.set_input(Role::Destination, later[Role::Destination].clone());
+        node.fusions.extend(later.fusions.iter().chain([&RULE]));
+        node.fusions.sort_unstable();
+        node.fusions.dedup();
+        let fits = node.inputs.len() <= self.limits.max_bindings as usize
+            && node.expr.steps.len() <= MAX_STEPS;
+        (spares_a_read && fits).then_some(node)
+    }
+
+    /// The step at which `node` already has the elements of `arg`, if any. The outer `None` means
+    /// that it writes them, but in another order, so that they belong to other threads.
+    fn step_with_value(&self, node: &Node, arg: &Operand) -> Option<Option<StepId>> {
+        let mut found = None;
+        for (id, step) in (0..).zip(&node.expr.steps) {
+            let (role, writes) = match *step {
+                Step::Arg(number) => (Role::Arg(number), false),
+                Step::Store { destination, .. } => (Role::EarlierDestination(destination), true),
+                _ => continue,
+            };
+            match (self.share_memory(&node[role], arg), node[role].layout.same_order(&arg.layout)) {
+                (true, true) => found = Some(id),
+                (true, false) if writes => return None,
+                _ => {}
+            }
+        }
+        Some(found)
+    }
+}
