@@ -146,6 +146,7 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
         (Op::Reduce(reduction), [out]) => rows::reduce(&x(), *reduction, typed(out)),
         (Op::Norm { kind, eps }, [out]) => rows::norm(&x(), *kind, eps.get(), typed(out)),
         (Op::Softmax, [out]) => rows::softmax(&x(), typed(out)),
+        (Op::Hadamard, [out]) => rows::hadamard(&x(), typed(out)),
         (Op::TopK { k, .. }, [values, positions]) => {
             rows::top_k(&x(), *k, typed(values), typed(positions))
         }

@@ -72,6 +72,22 @@ pub(super) fn softmax(x: &View<'_>, out: &mut [f32]) -> Result<()> {
     })
 }
 
+pub(super) fn hadamard(x: &View<'_>, out: &mut [f32]) -> Result<()> {
+    let len = x.shape.row_len();
+    parallel::for_each(out.par_chunks_mut(len), 8 * len, len, |row, out, sums: &mut [f64]| {
+        x.read_row(row, out);
+        sums.iter_mut().zip(&*out).for_each(|(sum, &x)| *sum = x.into());
+        for distance in (0..len.ilog2()).map(|bit| 1 << bit) {
+            for block in sums.chunks_mut(2 * distance) {
+                let (low, high) = block.split_at_mut(distance);
+                low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
+            }
+        }
+        out.iter_mut().zip(sums).for_each(|(y, sum)| *y = (*sum / (len as f64).sqrt()) as f32);
+        Ok(())
+    })
+}
+
 pub(super) fn cumsum(x: &View<'_>, out: &mut [u32]) -> Result<()> {
     let len = x.shape.row_len();
     parallel::for_each(out.par_chunks_mut(len), len, 0, |row, out, _: &mut [u8]| {

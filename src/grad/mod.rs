@@ -68,6 +68,7 @@ fn apply_rule(step: &mut Backward<'_, '_>) -> Checked<()> {
         Op::Cumsum => rows::cumsum(step),
         Op::Norm { kind, eps } => rows::norm(step, kind, eps.get()),
         Op::Softmax => rows::softmax(step),
+        Op::Hadamard => step.give(Role::X, |step| Ok(step.dy().fwht())),
         Op::TopK { .. } => rows::top_k(step),
         Op::Rope { pairing, .. } => rows::rope(step, pairing),
         Op::Matmul { .. } if node.has(Role::Ids) => matmul::experts(step),

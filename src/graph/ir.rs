@@ -270,6 +270,9 @@ pub(crate) enum Op {
     },
     /// A row that is all `-inf` gives zeros.
     Softmax,
+    /// The orthonormal Walsh-Hadamard transform of each row of `X`, whose length is a power of two
+    /// up to `MAX_HADAMARD_LEN`.
+    Hadamard,
     /// `X (..., n)` gives values and `I32` positions, both `(..., k)`: the largest first, NaN above
     /// all, the lower position on ties.
     TopK {
@@ -336,7 +339,7 @@ impl Op {
 
     /// Whether its kernels can compute `X` as they read it.
     pub fn takes_prologue(&self) -> bool {
-        use Op::{Argsort, Cumsum, Norm, Reduce, Sinkhorn, Softmax, TopK};
+        use Op::{Argsort, Cumsum, Hadamard, Norm, Reduce, Sinkhorn, Softmax, TopK};
         matches!(
             self,
             Reduce(_)
@@ -344,6 +347,7 @@ impl Op {
                 | Argsort { .. }
                 | Norm { .. }
                 | Softmax
+                | Hadamard
                 | TopK { .. }
                 | Sinkhorn { .. }
         )
@@ -370,6 +374,7 @@ impl Op {
             Self::Norm { kind: NormKind::Rms, .. } => "rms_norm",
             Self::Norm { kind: NormKind::Layer, .. } => "layer_norm",
             Self::Softmax => "softmax",
+            Self::Hadamard => "fwht",
             Self::TopK { .. } => "top_k",
             Self::Rope { .. } => "rope",
             Self::Matmul { .. } => "matmul",

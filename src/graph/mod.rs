@@ -7,6 +7,7 @@ pub(crate) mod custom;
 mod elementwise;
 pub(crate) mod expr;
 pub(crate) mod func;
+mod hadamard;
 mod index;
 pub(crate) mod ir;
 pub(crate) mod layout;

@@ -23,7 +23,7 @@ impl Operand {
 
 impl Tensor<'_> {
     #[track_caller]
-    fn row_op(self, op: Op) -> Self {
+    pub(super) fn row_op(self, op: Op) -> Self {
         self.graph.build(op.name(), |at| {
             let takes_ints =
                 matches!(op, Op::Reduce(Reduction::Sum) | Op::Cumsum | Op::Argsort { .. });

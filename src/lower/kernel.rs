@@ -3,8 +3,9 @@
 //! Sizes of arrays and workgroups are `const`s in the text, so each choice of them is a module.
 //! Everything else about a problem is a specialization constant.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{Display, Write};
+use std::ops::Range;
 
 use super::{Access, Cost, Launch, Lowerer, Tunable};
 use crate::error::{Error, Result};
@@ -280,9 +281,15 @@ impl<'a> Kernel<'a> {
         let input = node.input(Role::X).filter(|_| node.op != Op::Gather);
         let elements =
             node.output().shape.elements().max(input.map_or(0, |x| x.shape().elements()));
-        let moved =
-            |access: &Access| (access.bytes.end - access.bytes.start).min(4 * elements as u64);
-        let bytes = self.draft.accesses.iter().map(moved).sum::<u64>() as f64;
+        // Views of one value may show the same bytes.
+        let mut moved = BTreeMap::<_, (u64, Range<u64>)>::new();
+        for Access { value, bytes, writes } in &self.draft.accesses {
+            let (sum, span) = moved.entry((*value, *writes)).or_insert((0, bytes.clone()));
+            *sum += (bytes.end - bytes.start).min(4 * elements as u64);
+            *span = span.start.min(bytes.start)..span.end.max(bytes.end);
+        }
+        let bytes = moved.values().map(|(sum, span)| (span.end - span.start).min(*sum));
+        let bytes = bytes.sum::<u64>() as f64;
         self.finish(groups, Cost { flops, bytes })
     }
 

@@ -219,6 +219,7 @@ impl Lowerer<'_> {
             Op::Argsort { descending } => self.argsort(node, descending),
             Op::Conv(ref sweeps) => self.conv(node, **sweeps),
             Op::Norm { .. } | Op::Softmax => self.normalize(node),
+            Op::Hadamard => self.hadamard(node),
             Op::Rope { pairing, norm } => self.rope(node, pairing, norm),
             Op::Sinkhorn { divisions, eps } => self.sinkhorn(node, divisions, eps),
             Op::TopK { k, routing } => self.top_k(node, k, routing),

@@ -162,6 +162,21 @@ impl Lowerer<'_> {
         self.launch(node, draft)
     }
 
+    pub(super) fn hadamard(&mut self, node: &Node) -> Result<()> {
+        let shape = node[Role::X].shape();
+        // So many threads' bursts fill the least shared memory that a device has.
+        let (len, threads) = (shape.row_len(), threads_up_to(128, self.limits));
+        let teams = Teams::of_size((len as u32 / 16).clamp(1, threads), shape.rows(), len, len);
+        let RowKernel { mut kernel, groups, .. } =
+            self.kernel_of_teams(wgsl!("rows/hadamard"), teams, threads);
+        kernel.include(wgsl!("rows/bursts")).size("BURST", teams.burst());
+        kernel.set("SCALE", (len as f64).sqrt().recip() as f32);
+        kernel.read_x(node)?.emit(node, Results::floats(1), len)?;
+        let flops = shape.elements() as f64 * f64::from(len.ilog2() + 1);
+        let draft = kernel.finish_streaming(node, groups, flops);
+        self.launch(node, draft)
+    }
+
     pub(super) fn rope(&mut self, node: &Node, pairing: Pairing, norm: Option<Real>) -> Result<()> {
         let x = &node[Role::X];
         let len = x.shape().row_len();

@@ -10,7 +10,6 @@ mod deform;
 mod elementwise;
 mod fft;
 mod glu;
-mod hadamard;
 mod index;
 mod loss;
 mod lstm;

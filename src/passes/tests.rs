@@ -350,7 +350,9 @@ fn epilogues() {
         declines(rule, "it would overwrite its input", |g| {
             state(g).assign(project(state(g), "w"));
         }),
-        declines("elementwise", "the op is a concat", |g| y(g.concat(&[x(g), x(g)], 0).exp())),
+        fires("concat_in_place", "joined in state", |g| {
+            state(g).assign(g.concat(&[input(g, "a", [2, 3]), input(g, "b", [2, 5])], 1));
+        }),
         fires(glu, "gate and up", |g| y(project(x(g), "gate").silu() * project(x(g), "up"))),
         fires(glu, "in the other order", |g| {
             let [first, second] = ["first", "second"].map(|name| project(x(g), name));

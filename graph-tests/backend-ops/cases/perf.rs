@@ -15,6 +15,7 @@ pub fn add(suite: &mut Suite) {
     weight_types().for_each(|dtype| chained_product(suite, dtype));
     attention(suite);
     memory_bound(suite);
+    without_a_peer(suite);
     composites(suite);
     suite.cases[first..].iter_mut().for_each(|case| case.set = Set::Perf);
 }
@@ -151,6 +152,40 @@ fn memory_bound(suite: &mut Suite) {
     }
     suite.case("argmax", "1x151936", |s| s.output(s.floats([1, 151_936]).argmax()));
     suite.case("top_k", "40 of 1x151936", |s| s.output(s.floats([1, 151_936]).top_k(40).1));
+}
+
+/// Ops of ggml that `raced` lacks. The first ones read 256 MiB.
+fn without_a_peer(suite: &mut Suite) {
+    const NAME: &str = "16384x4096";
+    for len in [64, 512] {
+        suite.case("fwht", format!("{NAME} in rows of {len}"), move |s| {
+            s.output(s.floats([(1 << 26) / len, len]).fwht());
+        });
+    }
+    suite.case("dsv4_hc_pre", NAME, |s| {
+        s.output(s.floats([4096, 4, 4096]).mix_streams(s.floats([4096, 4, 1])));
+    });
+    suite.case("dsv4_hc_post", NAME, |s| {
+        let spread = s.floats([4096, 4, 1]) * s.floats([4096, 1, 4096]);
+        s.output(spread + s.floats([4096, 4, 4096]).mix_streams(s.floats([4096, 4, 4])));
+    });
+    suite.case("col2im_1d", NAME, |s| s.output(s.floats([16_384, 4096]).col2im_1d(16, 8, 4)));
+    suite.case("cross_entropy_loss", NAME, |s| {
+        s.output(s.floats([16_384, 4096]).cross_entropy(s.floats([16_384, 4096])));
+    });
+    suite.case("dsv4_hc_comb", "4096 tokens", |s| {
+        s.output(s.floats([4096, 4, 4]).sinkhorn(20, 1e-6));
+    });
+    for tokens in [1, 512] {
+        suite.case(
+            "lightning_indexer",
+            format!("64 heads, 8192 cells, tokens={tokens}"),
+            move |s| {
+                let (keys, weights) = (s.state(F16, [1, 8192, 128]), s.floats([1, tokens, 64]));
+                s.output(s.floats([1, tokens, 64, 128]).lightning_indexer(keys, weights));
+            },
+        );
+    }
 }
 
 /// Ops of many dispatches, at the sizes of Whisper and GroundingDINO.

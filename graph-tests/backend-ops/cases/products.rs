@@ -16,7 +16,8 @@ pub fn add(suite: &mut Suite) {
     streams(suite);
 
     let sums = Sweep { shapes: &[&[3, 64]], types: &[F32], finish: Case::sums };
-    let shapes: &[&[usize]] = &[&[3, 256], &[2, 5, 64], &[130, 128], &[7, 512], &[2, 1 << 15]];
+    let shapes: &[&[usize]] =
+        &[&[3, 256], &[2, 5, 64], &[130, 128], &[7, 512], &[9, 2], &[3, 4096], &[2, 1 << 15]];
     Sweep { shapes, types: FLOAT_TYPES, ..sums }.add(suite, "fwht", "", |_, x| x.fwht());
     let shapes: &[&[usize]] = &[&[2, 3, 5, 37], &[1, 2, 130, 64]];
     Sweep { shapes, ..sums }.add(suite, "out_prod", "shared batches", |s, b| {

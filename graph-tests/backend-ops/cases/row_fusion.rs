@@ -25,7 +25,7 @@ fn add_declined(suite: &mut Suite, op: &'static str, rule: &'static str, near: &
 
 fn prologues(suite: &mut Suite) {
     const RULE: &str = "elementwise_prologue";
-    let ops: [(&str, RowOp); 8] = [
+    let ops: [(&str, RowOp); 9] = [
         ("soft_max", |x| x.softmax()),
         ("norm", |x| x.layer_norm(1e-5)),
         ("rms_norm", |x| x.rms_norm(1e-5)),
@@ -34,6 +34,7 @@ fn prologues(suite: &mut Suite) {
         ("cumsum", |x| x.cumsum(-1)),
         ("top_k", |x| x.top_k(20).1),
         ("argsort", |x| x.argsort()),
+        ("fwht", |x| x.slice(1, ..64).fwht()),
     ];
     for (i, (op, function)) in ops.into_iter().enumerate() {
         // The last two are cut into parts.

@@ -93,6 +93,7 @@ fn nodes_that_break_their_rule() {
         "'softmax'; 'x':{'node':5} => F32[2,32] ! no node 5 before it
         'softmax'; 'x':{'node':0,'result':1} => F32[2,32] ! no result 1
         'softmax'; 'x':{'node':0},'x':{'node':3} => F32[2,32] ! two inputs have one name
+        'fwht'; 'x':{'node':0,'view':{'shape':[2,3],'strides':[3,1]}} => F32[2,3] ! power of two
         'softmax' => F32[2,32] ! node 5 (softmax): it has no input x
         'softmax'; 'x':{'node':1} => F32[2,2] ! x must be a float type
         'softmax'; 'x':{'node':0} => F32[2,33] ! gives F32 (2, 32), not F32 (2, 33)

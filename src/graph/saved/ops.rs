@@ -82,6 +82,7 @@ pub(super) enum SavedOp {
         eps: Number,
     },
     Softmax,
+    Fwht,
     TopK {
         k: usize,
     },
@@ -177,6 +178,7 @@ impl SavedOp {
             Op::Norm { kind: NormKind::Rms, eps } => Self::RmsNorm { eps: eps.into() },
             Op::Norm { kind: NormKind::Layer, eps } => Self::LayerNorm { eps: eps.into() },
             Op::Softmax => Self::Softmax,
+            Op::Hadamard => Self::Fwht,
             Op::TopK { k, routing: _ } => Self::TopK { k },
             Op::Rope { pairing, norm: _ } => Self::Rope {
                 pairing: match pairing {
@@ -233,6 +235,7 @@ impl SavedOp {
             Self::RmsNorm { eps } => Op::Norm { kind: NormKind::Rms, eps: eps.into() },
             Self::LayerNorm { eps } => Op::Norm { kind: NormKind::Layer, eps: eps.into() },
             Self::Softmax => Op::Softmax,
+            Self::Fwht => Op::Hadamard,
             Self::TopK { k } => Op::TopK { k, routing: Routing::default() },
             Self::Rope { pairing } => Op::Rope {
                 pairing: match pairing {

@@ -6,6 +6,7 @@ use super::expr;
 use crate::dtype::DType::{self, F32, I32};
 use crate::dtype::Shape;
 use crate::graph::expr::Expr;
+use crate::graph::hadamard::MAX_HADAMARD_LEN;
 use crate::graph::ir::{Node, Op, Operand, Reduction, Role, Routing, Scoring, Sweep, ValueType};
 use crate::graph::solve::MAX_EQUATIONS;
 use crate::graph::{Checked, require};
@@ -110,6 +111,12 @@ impl<'a> Rule<'a> {
                 Ok(vec![of(F32, self.rows(Kind::Floats)?.shape())])
             }
             Op::Softmax => Ok(vec![of(F32, self.rows(Kind::Floats)?.shape())]),
+            Op::Hadamard => {
+                let x = self.rows(Kind::Floats)?.shape();
+                let fits = x.row_len().is_power_of_two() && x.row_len() <= MAX_HADAMARD_LEN;
+                require!(fits, "rows of {x} are not a power of two up to {MAX_HADAMARD_LEN} long");
+                Ok(vec![of(F32, x)])
+            }
             Op::TopK { k, routing } => {
                 require!(routing == Routing::default(), "it is fused");
                 let x = self.rows(Kind::Floats)?.shape();
