@@ -28,6 +28,9 @@ impl fmt::Debug for Real {
     }
 }
 
+/// Fusion stops here: longer expressions save nothing more, and are slow to compile.
+pub(crate) const MAX_STEPS: usize = 96;
+
 /// The position of an earlier step.
 pub(crate) type StepId = u16;
 

@@ -6,12 +6,10 @@
 use super::Lowerer;
 use super::expression::numbered;
 use crate::dtype::DType;
-use crate::graph::expr::{Step, StepId};
+use crate::graph::expr::{MAX_STEPS, Step, StepId};
 use crate::graph::ir::{Node, Op, Operand, Role};
 
 pub(crate) const RULE: &str = "joint_writes";
-
-const MAX_STEPS: usize = 96;
 
 impl Lowerer<'_> {
     /// Whether the node stores floats as they are, each made of the same element of its arguments.
@@ -24,7 +22,10 @@ impl Lowerer<'_> {
                     _ => false,
                 }
         };
-        let is_integer = |leaf: &Step| matches!(*leaf, Step::Arg(number) if node[Role::Arg(number)].dtype.is_integer());
+        let is_integer = |leaf: &Step| match *leaf {
+            Step::Arg(number) => node[Role::Arg(number)].dtype.is_integer(),
+            _ => unreachable!("a plain write reads only arguments"),
+        };
         node.op == Op::Map
             && node.writes_state()
             && node.inputs.iter().all(is_plain)

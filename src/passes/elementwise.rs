@@ -5,12 +5,9 @@ use std::cmp::Reverse;
 
 use super::engine::{Rewrite, Rewriter};
 use crate::dtype::DType;
-use crate::graph::expr::{Expr, Step, StepId};
+use crate::graph::expr::{Expr, MAX_STEPS, Step, StepId};
 use crate::graph::func::Func;
 use crate::graph::ir::{Node, NodeId, NormKind, Op, Operand, Role, Routing};
-
-/// Longer expressions save nothing more, and are slow to compile.
-pub(super) const MAX_STEPS: usize = 96;
 
 pub(super) fn chain(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     absorb(graph, root, |producer| (producer.op == Op::Map).then_some("elementwise_chain"))

@@ -2,10 +2,10 @@
 //! view: a slice, a transpose or a broadcast. Lookups count as elementwise here, and so do sums that
 //! are short or that go back to the elements of their rows.
 
-use super::elementwise::{Arguments, MAX_STEPS, is_arg, rounded_like};
+use super::elementwise::{Arguments, is_arg, rounded_like};
 use super::engine::{Rewrite, Rewriter};
 use crate::dtype::DType;
-use crate::graph::expr::{Expr, Step, StepId};
+use crate::graph::expr::{Expr, MAX_STEPS, Step, StepId};
 use crate::graph::func::Func;
 use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Reduction, Role, Value, ValueType};
 use crate::graph::layout::Layout;
