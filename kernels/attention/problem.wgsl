@@ -35,6 +35,12 @@ fn take_tile(group: u32) -> u32 {
     return group / (KEY_HEADS * BATCHES);
 }
 
+// Takes a tile of `size` pairs, and returns its first. Under a causal mask the last queries have
+// the most keys, so they start first.
+fn take_pairs(group: u32, size: u32) -> u32 {
+    return (div_ceil(all_pairs(), size) - 1u - take_tile(group)) * size;
+}
+
 // The row of the queries, the mask and the output.
 fn pair_row(pair: u32) -> u32 {
     let token = batch * QUERIES + pair / GROUP_HEADS;

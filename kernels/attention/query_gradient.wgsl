@@ -19,8 +19,7 @@ fn add_keys(cells: vec4<u32>, end: u32) {
 }
 
 fn run(group: u32) {
-    // Under a causal mask the last queries have the most keys, so they start first.
-    let first = (div_ceil(all_pairs(), OWN) - 1u - take_tile(group)) * OWN;
+    let first = take_pairs(group, OWN);
     request_own(first, all_pairs());
     commit_own();
     @unroll for (var r = 0u; r < EACH; r++) {

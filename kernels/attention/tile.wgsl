@@ -154,9 +154,7 @@ fn by_row(value: f32) -> Sums {
 }
 
 fn run(group: u32) {
-    // Under a causal mask the last queries have the most keys, so they start first.
-    let tile = div_ceil(all_pairs(), TILE_ROWS) - 1u - take_tile(group);
-    let pair = tile * TILE_ROWS + subgroup * SIDE + thread % SIDE;
+    let pair = take_pairs(group, TILE_ROWS) + subgroup * SIDE + thread % SIDE;
     let is_live = pair < all_pairs();
     let row = pair_row(min(pair, all_pairs() - 1u));
     range = visible(min(pair, all_pairs() - 1u) / GROUP_HEADS);

@@ -31,11 +31,8 @@ impl<'g> Module<'g> {
         conv: &Conv,
     ) -> Tensor<'g> {
         self.graph().composite("conv", || {
-            let (channels, along_channels) = channels(x)?;
-            let shape = [&[outputs, per_group(channels, conv)?], taps.as_ref()].concat();
-            let init = Init::fan_in(Shape::from(&shape[1..]).elements());
-            let y = x.conv(self.parameter("weight", shape, init), conv);
-            Ok(self.biased(y, &[&[outputs], &along_channels[1..]].concat(), init))
+            let shape = [&[outputs, per_group(channels(x)?.0, conv)?], taps.as_ref()].concat();
+            Ok(self.filtered(shape, outputs, |filters| x.conv(filters, conv)))
         })
     }
 
@@ -49,11 +46,8 @@ impl<'g> Module<'g> {
         conv: &Conv,
     ) -> Tensor<'g> {
         self.graph().composite("conv_transpose", || {
-            let (channels, along_channels) = channels(x)?;
-            let shape = [&[channels, per_group(outputs, conv)?], taps.as_ref()].concat();
-            let init = Init::fan_in(Shape::from(&shape[1..]).elements());
-            let y = x.conv_transpose(self.parameter("weight", shape, init), conv);
-            Ok(self.biased(y, &[&[outputs], &along_channels[1..]].concat(), init))
+            let shape = [&[channels(x)?.0, per_group(outputs, conv)?], taps.as_ref()].concat();
+            Ok(self.filtered(shape, outputs, |filters| x.conv_transpose(filters, conv)))
         })
     }
 
@@ -174,6 +168,18 @@ impl<'g> Module<'g> {
             seed.assign(seed + self.graph().constant(&[0, 0, 0, 1], [4]));
             Ok(is_dropped.select(0.0, x * (1.0 - probability).recip()))
         })
+    }
+
+    /// Applies filters of this shape, and adds a bias to each of the `outputs` channels.
+    fn filtered(
+        &self,
+        shape: Vec<usize>,
+        outputs: usize,
+        apply: impl FnOnce(Tensor<'g>) -> Tensor<'g>,
+    ) -> Tensor<'g> {
+        let init = Init::fan_in(Shape::from(&shape[1..]).elements());
+        let along_outputs = [vec![outputs], vec![1; shape.len() - 2]].concat();
+        self.biased(apply(self.parameter("weight", shape, init)), &along_outputs, init)
     }
 
     /// Adds `bias`, viewed in this shape, if the module has biases.
