@@ -1,5 +1,5 @@
 // Walks a part of a row in bursts of BURST quads for each thread, whose loads are all in flight
-// together. A part that is a single burst is read once, and stays in registers for later passes.
+// together, and which then stay in registers.
 
 const BURST_LEN = BURST * STRIDE;
 
@@ -8,12 +8,6 @@ var<private> burst: array<vec4<f32>, BURST>;
 fn load_burst(row: u32, column: u32) {
     @unroll for (var i = 0u; i < BURST; i++) {
         burst[i] = x_quad(row, column + i * STRIDE);
-    }
-}
-
-fn reload_burst(row: u32, column: u32) {
-    if PART_LEN > BURST_LEN {
-        load_burst(row, column);
     }
 }
 

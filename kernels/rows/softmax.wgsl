@@ -3,17 +3,17 @@
 
 fn measure(row: u32, first: u32) -> vec2<f32> {
     var largest = -FLOAT_MAX;
+    var sums = vec4(0.0);
     for (var offset = 0u; offset < PART_LEN; offset += BURST_LEN) {
         load_burst(row, first + offset);
+        let earlier = largest;
         @unroll for (var i = 0u; i < BURST; i++) {
             largest = max(largest, max4(within_part(burst[i], first + offset, i, -FLOAT_MAX)));
         }
-    }
-    largest = team_max(largest);
-
-    var sums = vec4(0.0);
-    for (var offset = 0u; offset < PART_LEN; offset += BURST_LEN) {
-        reload_burst(row, first + offset);
+        largest = team_max(largest);
+        if offset > 0u {
+            sums *= exp(earlier - largest);
+        }
         @unroll for (var i = 0u; i < BURST; i++) {
             sums += within_part(exp(burst[i] - largest), first + offset, i, 0.0);
         }

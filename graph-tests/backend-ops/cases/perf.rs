@@ -150,6 +150,12 @@ fn memory_bound(suite: &mut Suite) {
             s.output(ids);
         });
     }
+    for len in [32_768, 65_536, 151_936] {
+        let (shape, name) = ([(1 << 26) / len, len], format!("256 MiB in rows of {len}"));
+        suite.case("soft_max", &name, move |s| s.output(s.floats(shape).softmax()));
+        suite.case("norm", &name, move |s| s.output(s.floats(shape).layer_norm(1e-5)));
+        suite.case("rms_norm", &name, move |s| s.output(s.floats(shape).rms_norm(1e-5)));
+    }
     suite.case("argmax", "1x151936", |s| s.output(s.floats([1, 151_936]).argmax()));
     suite.case("top_k", "40 of 1x151936", |s| s.output(s.floats([1, 151_936]).top_k(40).1));
 }

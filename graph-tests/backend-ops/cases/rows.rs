@@ -63,6 +63,7 @@ pub fn add(suite: &mut Suite) {
     }
     reductions(suite);
     norms(suite);
+    rows_beyond_registers(suite);
     top_k(suite);
     rope(suite);
 }
@@ -136,6 +137,24 @@ fn norms(suite: &mut Suite) {
         let mask = s.input(F16, [9, 40], Fill::Typical.with(-INF, |i| i % 40 > i / 40 + 20));
         s.output((s.floats([3, 9, 40]) * 0.3 + mask).softmax());
     });
+}
+
+/// Rows whose level rises or falls, so that no two stretches of one have the same mean or maximum.
+fn rows_beyond_registers(suite: &mut Suite) {
+    let rescales = |op: &str| op.ends_with("norm") || op == "soft_max";
+    for &(op, _, function) in ROW_OPS.iter().filter(|(op, ..)| rescales(op)) {
+        for (rows, len) in [(3, 20_011), (4, 12_288), (1, 66_000), (40, 148_000)] {
+            suite
+                .case(op, format!("sloping {rows}x{len}"), move |s| {
+                    let slope = move |i| [8.0, -8.0][i / len % 2] / len as f64;
+                    let fill = Fill::each(move |i, rng| rng.bell() + slope(i) * (i % len) as f64);
+                    s.output(function(s.input(F32, [rows, len], fill)));
+                })
+                .sums()
+                .limits("max_workgroup_size=128")
+                .quick_if(rows < 4);
+        }
+    }
 }
 
 fn top_k(suite: &mut Suite) {
