@@ -130,7 +130,9 @@ impl Lowerer<'_> {
     pub(super) fn normalize(&mut self, node: &Node) -> Result<()> {
         let x = &node[Role::X];
         let mut teams = Teams::whole(&x.layout, self.limits);
-        if !teams.is_one_burst() && !is_column(&x.layout) && has_spare_binding(node, self.limits) {
+        let leaves_cores_idle = teams.rows < 2 * self.limits.compute_units as usize;
+        let can_split = !is_column(&x.layout) && has_spare_binding(node, self.limits);
+        if !teams.is_one_burst() && leaves_cores_idle && can_split {
             teams = Teams::in_parts(&x.layout, self.limits);
         }
         let mut measures = None;
