@@ -230,13 +230,14 @@ impl Variant {
         }
 
         let Some(plan) = program.plan() else { return Ok(used) };
-        // Guards give each tensor its own memory, which hides faults in the reuse of it.
-        if plan.dispatches() > 1 {
-            let results = data.run(&mut data.compile(&scene.graph, &self.device)?)?;
-            compare(&results).map_err(|error| format!("without guards, {error}"))?;
-        }
         if self.device.options().fusion {
             case.check_fusions(plan, self.device.limits(), data.largest())?;
+        }
+        // Guards give each tensor its own memory, which hides faults in the reuse of it.
+        if plan.dispatches() > 1 {
+            drop(program);
+            let results = data.run(&mut data.compile(&scene.graph, &self.device)?)?;
+            compare(&results).map_err(|error| format!("without guards, {error}"))?;
         }
         Ok(used)
     }

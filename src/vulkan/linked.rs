@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 
 use ash::vk;
 
-use super::choice::Usage;
+use super::choice::{Kind, Usage};
 use super::context::{Context, Owned};
 use super::instance::lock;
 use super::memory::{Buffer, Mapped};
 use super::pipelines::{Pipeline, Pipelines};
+use super::quota::SetQuota;
 use super::tensors::Region;
 use super::transfer::{self, Upload};
 use crate::dtype::DType;
@@ -96,6 +97,7 @@ pub(super) struct Linked {
     /// One for each dispatch.
     pub sets: Vec<vk::DescriptorSet>,
     _pool: Owned<vk::DescriptorPool>,
+    _quota: Option<SetQuota>,
     pub pipelines: Vec<Arc<Pipeline>>,
     pub memory: Memory,
 }
@@ -109,6 +111,8 @@ impl Linked {
         operands: Operands,
         limits: &Limits,
     ) -> Result<Self> {
+        let is_software = context.adapter.kind == Kind::Software;
+        let _quota = is_software.then(|| SetQuota::claim(plan.dispatches.len())).transpose()?;
         let memory = allocate(context, &plan, operands, limits)?;
         let pipelines = pipelines.build(&plan, limits)?;
         let mut buffers = Vec::new();
@@ -152,7 +156,7 @@ impl Linked {
         });
         // SAFETY: each set has those bindings, and each range lies in its buffer.
         unsafe { context.device.update_descriptor_sets(&writes.collect::<Vec<_>>(), &[]) };
-        Ok(Self { context: context.clone(), plan, sets, _pool: pool, pipelines, memory })
+        Ok(Self { context: context.clone(), plan, sets, _pool: pool, _quota, pipelines, memory })
     }
 }
 

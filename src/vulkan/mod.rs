@@ -19,6 +19,7 @@ mod memory;
 mod pipelines;
 mod program;
 mod queue;
+mod quota;
 mod record;
 mod tensors;
 #[cfg(test)]
