@@ -272,7 +272,10 @@ impl Lowerer<'_> {
         let Some(((.., axis), cut)) = best.max_by_key(|((span, extent, _), _)| (*span, *extent))
         else {
             let problem = match pieces {
-                1 => format!("lies across two buffers of {} bytes", limits.max_buffer_bytes),
+                1 if self.border_in(operand).is_some() => {
+                    format!("lies across two buffers of {} bytes", limits.max_buffer_bytes)
+                }
+                1 => format!("needs scratch that does not fit in a binding of {binding} bytes"),
                 _ => format!("does not fit in a binding of {binding} bytes"),
             };
             return Err(refusal(&format!("cannot be split further, and {problem}")));

@@ -239,7 +239,7 @@ fn the_arena_spreads_over_buffers_and_so_does_a_tensor() {
 #[test]
 fn what_cannot_be_split_is_refused() {
     type Build = fn(&Graph) -> Tensor<'_>;
-    let cases: [(&str, Build, &str); 4] = [
+    let cases: [(&str, Build, &str); 5] = [
         (
             "max_binding_bytes=1024",
             |g| input(g, "x", [2, 257]).softmax(),
@@ -249,6 +249,11 @@ fn what_cannot_be_split_is_refused() {
             "max_buffer_bytes=1024",
             |g| input(g, "x", [300]).reshape([3, 100]).softmax(),
             "lies across two buffers of 1024 bytes",
+        ),
+        (
+            "max_binding_bytes=32768",
+            |g| g.input("x", F16, [16_000]).top_k(8000).0,
+            "needs scratch that does not fit in a binding of 32768 bytes",
         ),
         ("", |g| g.full([1 << 46], 1.0), "takes over 65536 bindings"),
         ("", |g| input(g, "x", [1 << 46]).slice(0, ..1).exp(), "cannot be divided among buffers"),

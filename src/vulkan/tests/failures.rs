@@ -123,6 +123,16 @@ fn a_budget_refuses_early_and_says_why() {
 }
 
 #[test]
+fn a_software_driver_refuses_more_dispatches_than_it_can_hold() {
+    let rig = Rig::new();
+    let error = rig.link(&chain(4, 50_001).0).err().map(|error| error.to_string());
+    let is_refused = error.as_ref().is_some_and(|it| it.contains("can hold 50000 dispatches"));
+    assert_eq!(is_refused, rig.context.adapter.kind == Kind::Software, "{error:?}");
+    let (plan, input, expected) = chain(64, 3);
+    assert_eq!(rig.run(&plan, &input).unwrap(), expected);
+}
+
+#[test]
 fn a_run_stops_between_segments_and_can_be_repeated() {
     let rig = Rig::new();
     let (mut plan, input, expected) = chain(64, 9);
