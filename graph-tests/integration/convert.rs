@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value as Json, json};
 use tempfile::TempDir;
-use vkgraph::convert::{FileType, convert};
+use vkgraph::convert::{FileType, check_config, convert};
 use vkgraph::gguf::{Gguf, Metadata, Value};
 use vkgraph::{DType, Result};
 
@@ -321,6 +321,27 @@ fn a_setting_that_would_be_ignored_or_contradicts_the_tensors_is_named() {
         ("gemma3", "attn_logit_softcapping", json!(50), "attn_logit_softcapping"),
     ] {
         Checkpoint::new(name).with(key, value).assert_refused(expected);
+    }
+}
+
+#[test]
+fn settings_are_checked_without_any_other_file() {
+    let check = |checkpoint: Checkpoint| {
+        checkpoint.write("config.json", checkpoint.files["config.json"].to_string());
+        check_config(checkpoint.folder().join("config.json"))
+    };
+    for name in GOLDEN["cases"].as_object().unwrap().keys() {
+        check(Checkpoint::new(name)).unwrap();
+    }
+    for (key, value) in [
+        ("model_type", json!("t5")),
+        ("quantization_config", json!({})),
+        ("clip_qkv", json!(8)),
+        ("hidden_act", json!("relu")),
+        ("rope_parameters", json!({"rope_type": "dynamic"})),
+    ] {
+        let refusal = check(Checkpoint::new("mixtral").with(key, value)).unwrap_err().to_string();
+        assert!(refusal.contains(key), "{refusal}");
     }
 }
 

@@ -13,6 +13,7 @@ mod architectures;
 mod config;
 mod file_type;
 mod model;
+mod pooling;
 mod pre_tokenizer;
 mod recipe;
 mod rope;
@@ -47,7 +48,8 @@ pub fn convert(
     let config = Config::open(&folder.join("config.json"))?;
     let architecture = architectures::find(&config)?;
     let weights = Safetensors::open(folder)?;
-    let mut model = architecture.describe(&config, &weights)?;
+    let mut model = architecture.describe(&config, Some(&weights))?;
+    pooling::describe(folder, &mut model)?;
 
     let metadata = &mut model.metadata;
     metadata.insert("general.name", model_name(folder));
@@ -73,6 +75,16 @@ pub fn convert(
         })?;
     }
     writer.finish()
+}
+
+/// Refuses what [`convert`] would refuse for the sake of this `config.json` alone: an unknown
+/// architecture, quantized weights, or a setting that GGUF cannot express. It reads no other file,
+/// so it can run before the weights are downloaded.
+pub fn check_config(path: impl AsRef<Path>) -> Result<()> {
+    let config = Config::open(path.as_ref())?;
+    architectures::find(&config)?.describe(&config, None)?;
+    tokenizer::dismiss_ids(&config);
+    config.check_all_read()
 }
 
 /// The folder's name or, in the hub's cache (`models--OWNER--NAME/snapshots/COMMIT`), the

@@ -1,7 +1,6 @@
 //! The keys and tensors of the file to be written, as an architecture lists them.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use super::config::{Config, matches};
 use super::recipe::{Change, Recipe, Source};
@@ -19,7 +18,8 @@ pub(super) struct Model<'a> {
     pub(super) metadata: Metadata,
     pub(super) recipes: Vec<Recipe>,
     architecture: &'static str,
-    weights: &'a Safetensors,
+    /// `None` if only the settings are being checked.
+    weights: Option<&'a Safetensors>,
     /// What a checkpoint that was saved with a head puts before the names in the model's body.
     body_prefix: &'static str,
     /// The current layer's prefix for names in the file, and in the checkpoint.
@@ -32,16 +32,12 @@ impl<'a> Model<'a> {
         architecture: &'static str,
         body_prefix: &'static str,
         config: &'a Config,
-        weights: &'a Safetensors,
+        weights: Option<&'a Safetensors>,
     ) -> Self {
         let (mut metadata, recipes, scope, used): (Metadata, _, _, _) = Default::default();
         metadata.insert("general.architecture", architecture);
         metadata.insert("general.type", "model");
         Self { config, metadata, recipes, architecture, weights, body_prefix, scope, used }
-    }
-
-    pub(super) fn folder(&self) -> &'a Path {
-        self.weights.path()
     }
 
     /// Sets a key under the architecture's name.
@@ -77,7 +73,8 @@ impl<'a> Model<'a> {
         list: &str,
         describe: impl Fn(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        for layer in 0..self.size("block_count") {
+        let count = if self.weights.is_some() { self.size("block_count") } else { 0 };
+        for layer in 0..count {
             self.scope = (format!("blk.{layer}."), format!("{list}.{layer}."));
             describe(self)?;
         }
@@ -87,7 +84,7 @@ impl<'a> Model<'a> {
 
     /// Whether the checkpoint has this tensor.
     pub(super) fn has(&self, source: &str) -> bool {
-        self.weights.info(&self.locate(source)).is_ok()
+        self.weights.is_some_and(|weights| weights.info(&self.locate(source)).is_ok())
     }
 
     /// Adds `{name}.weight`, a copy of `{source}.weight`.
@@ -144,22 +141,27 @@ impl<'a> Model<'a> {
 
     /// Whether two tensors are there, with the same bytes.
     pub(super) fn are_equal(&self, a: &str, b: &str) -> bool {
-        let [a, b] = [a, b].map(|source| self.weights.data(&self.locate(source)).ok());
+        let [a, b] = [a, b].map(|source| self.weights?.data(&self.locate(source)).ok());
         a.is_some() && a == b
     }
 
     /// Declares that the tensors which match, if any, are rightly left out.
     pub(super) fn leave_out(&mut self, pattern: &str) {
-        let found = self.weights.names().filter(|name| matches(pattern, name));
+        let found = self.names().filter(|name| matches(pattern, name));
         self.used.extend(found.map(str::to_owned));
     }
 
     /// Fails if the conversion would ignore a tensor.
     pub(super) fn check_all_used(&self) -> Result<()> {
-        self.weights.names().find(|name| !self.used.contains(*name)).map_or(Ok(()), |name| {
-            let architecture = self.architecture;
-            Err(self.error(name, &format!("has no place in a {architecture} model of this config")))
+        let unused = self.weights.zip(self.names().find(|name| !self.used.contains(*name)));
+        unused.map_or(Ok(()), |(weights, name)| {
+            let complaint = format!("has no place in a {} model of this config", self.architecture);
+            Err(error(weights, name, &complaint))
         })
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.weights.into_iter().flat_map(Safetensors::names)
     }
 
     /// The checkpoint's full name for a tensor, or the usual one if it has none.
@@ -168,20 +170,15 @@ impl<'a> Model<'a> {
         let old = OLD_NAMES.iter().fold(usual.clone(), |name, (new, old)| name.replace(new, old));
         let candidates = [self.body_prefix, ""]
             .map(|prefix| [&usual, &old].map(|name| format!("{prefix}{name}")));
-        let found = candidates.into_iter().flatten().find(|name| self.weights.contains(name));
-        found.unwrap_or(usual)
+        let is_there = |name: &String| self.weights.is_some_and(|weights| weights.contains(name));
+        candidates.into_iter().flatten().find(is_there).unwrap_or(usual)
     }
 
     /// Finds a tensor, checks it against the settings, and notes that it is used.
     fn claim(&mut self, source: &str, shape: &Shape) -> Result<String> {
         let name = self.locate(source);
-        let info = self.weights.info(&name)?;
-        if !info.dtype.is_float() {
-            return Err(self.error(&name, &format!("is {}, not F32, F16 or BF16", info.dtype)));
-        }
-        if info.shape != *shape {
-            let complaint = format!("has shape {}, but config.json implies {shape}", info.shape);
-            return Err(self.error(&name, &complaint));
+        if let Some(weights) = self.weights {
+            check_tensor(weights, &name, shape)?;
         }
         self.used.insert(name.clone());
         Ok(name)
@@ -191,8 +188,21 @@ impl<'a> Model<'a> {
         let name = format!("{}{name}", self.scope.0);
         self.recipes.push(Recipe { name, shape: shape.into(), source });
     }
+}
 
-    fn error(&self, tensor: &str, complaint: &str) -> Error {
-        Error::format(self.folder(), format!("tensor {tensor:?} {complaint}"))
+/// Checks that a tensor is there, and holds floats in the shape that the settings imply.
+pub(super) fn check_tensor(weights: &Safetensors, name: &str, shape: &Shape) -> Result<()> {
+    let info = weights.info(name)?;
+    if !info.dtype.is_float() {
+        return Err(error(weights, name, &format!("is {}, not F32, F16 or BF16", info.dtype)));
     }
+    if info.shape != *shape {
+        let complaint = format!("has shape {}, but config.json implies {shape}", info.shape);
+        return Err(error(weights, name, &complaint));
+    }
+    Ok(())
+}
+
+fn error(weights: &Safetensors, tensor: &str, complaint: &str) -> Error {
+    Error::format(weights.path(), format!("tensor {tensor:?} {complaint}"))
 }

@@ -233,6 +233,13 @@ fn mark_sentencepiece_kinds(tokens: &mut Tokens, unknown: Option<&str>) {
     }
 }
 
+/// Declares that the settings which [`special_tokens`] reads have a use.
+pub(super) fn dismiss_ids(config: &Config) {
+    for role in ["bos", "eos", "unk", "sep", "pad", "mask"] {
+        config.get(&format!("{role}_token_id"));
+    }
+}
+
 /// The ids of the tokens with a role. Four files may name them, the tokenizer's own first.
 fn special_tokens(
     folder: &Path,

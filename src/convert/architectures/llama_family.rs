@@ -138,8 +138,12 @@ fn qwen_has_no_window(model: &Model) -> Result<()> {
 /// Layers slide their window, but for every `period`th one.
 fn assume_full_attention_every(model: &Model, period: usize) -> Result<()> {
     let kind = |layer| if layer % period == 0 { "full_attention" } else { "sliding_attention" };
-    let kinds: Vec<_> = (1..=model.size("block_count")).map(kind).collect();
-    model.config.assume("layer_types", kinds)?;
+    let layers = model.size("block_count");
+    let listed: Option<Vec<String>> = model.config.optional("layer_types")?;
+    if listed.is_some_and(|listed| !listed.iter().eq((1..=layers).map(kind))) {
+        let complaint = format!("must be {layers} layers, with full attention in one of {period}");
+        return Err(model.config.error("layer_types", complaint));
+    }
     model.config.assume("sliding_window_pattern", period)?;
     model.config.assume("_sliding_window_pattern", period)
 }

@@ -59,10 +59,11 @@ pub(super) fn find(config: &Config) -> Result<&'static Architecture> {
 }
 
 impl Architecture {
+    /// Without `weights`, only the settings are checked.
     pub(super) fn describe<'a>(
         &self,
         config: &'a Config,
-        weights: &'a Safetensors,
+        weights: Option<&'a Safetensors>,
     ) -> Result<Model<'a>> {
         let mut model = Model::new(self.name, self.body_prefix, config, weights);
         (self.describe)(&mut model)?;
