@@ -2,7 +2,7 @@
 
 Usage: logits.py FOLDER/OF/LLAMA/PROGRAMS
 
-Run `cargo test --test integration llm::architectures` first: pass or fail, it leaves the models
+Run `cargo test --test integration llm::` first: pass or fail, it leaves the models
 in target/tmp/tiny-models. llama-logits is llama_logits.c, built against llama.cpp.
 """
 
@@ -28,7 +28,7 @@ def main() -> None:
     programs = Path(sys.argv[1])
     for model in sorted((GOLDEN.parent.parent / "target/tmp/tiny-models").glob("*.gguf")):
         out = GOLDEN / "logits" / f"{model.stem}.npy"
-        if model.stem == "bert":
+        if model.stem in ("bert", "llama-bidirectional"):
             options = ["-m", str(model), "-p", TEXT, "-ngl", "0", "--embd-output-format", "array"]
             printed = subprocess.check_output([str(programs / "llama-embedding"), *options])
             np.save(out, np.array(json.loads(printed), dtype="<f4"))

@@ -34,6 +34,8 @@ impl<'g> Lora<'g> {
         outputs: usize,
     ) -> Result<Option<[Tensor<'g>; 2]>> {
         let Some(&[a, b]) = self.pairs.get(weight) else { return Ok(None) };
+        // Some writers drop the leading 1 of a matrix of rank 1.
+        let a = if a.shape().len() == 1 { a.unsqueeze(0) } else { a };
         let (rank, inputs) = (a.shape().first().copied().unwrap_or(1), x.extent(-1));
         if *a.shape() != [rank, inputs] || *b.shape() != [outputs, rank] {
             return Err(Error::Invalid(format!(

@@ -18,6 +18,7 @@
 mod arch;
 mod blocks;
 mod embed;
+mod faults;
 #[cfg(feature = "tokenizer")]
 mod generation;
 mod lora;
@@ -31,6 +32,7 @@ mod settings;
 mod step;
 #[cfg(feature = "tokenizer")]
 mod stop;
+mod unread;
 
 #[cfg(feature = "tokenizer")]
 pub use generation::{Ending, GenerateOptions, Generation};

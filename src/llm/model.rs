@@ -5,14 +5,20 @@ use std::sync::Arc;
 
 use super::arch::{ARCHITECTURES, Architecture};
 use super::blocks::{Builder, Findings};
+use super::embed::Pooling;
 use super::lora::{Adapter, Lora};
 use super::options::SessionOptions;
 use super::settings::{Settings, Sizes};
 use super::step::{Buckets, CacheShape, Inputs, Output, Rows, StepShape, port};
+use super::unread;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
 use crate::graph::{Graph, Tensor};
+
+const CAUSAL: &str = "attention.causal";
+/// The checkpoint had no output matrix, and the embedding table must not stand in for one.
+const EMBEDDING_ONLY: &str = "embedding_only";
 
 const LEAST_CACHE: CacheShape = CacheShape { context: 1, sequences: 1, dtype: DType::F16 };
 
@@ -24,6 +30,12 @@ pub struct Model {
     pub(super) adapter: Option<Adapter>,
     pub(super) sizes: Sizes,
     pub(super) findings: Arc<Findings>,
+    pub(super) pooling: Arc<Pooling>,
+    /// The tokens that must not be generated.
+    pub(super) suppressed: Arc<[usize]>,
+    /// If not, every token sees its whole text.
+    pub(super) is_causal: bool,
+    gives_logits: bool,
 }
 
 impl Model {
@@ -33,12 +45,25 @@ impl Model {
     }
 
     /// Checks that the architecture is known, that the tensors are those which the
-    /// hyperparameters call for, and that no tensor or rope setting would be ignored.
+    /// hyperparameters call for, and that no tensor or setting that matters would be ignored.
     pub fn from_gguf(file: Gguf) -> Result<Self> {
         let architecture = find_architecture(&file)?;
         let (_, findings) = build(&file, architecture, None, LEAST_CACHE, StepShape::DECODE)?;
-        let sizes = Sizes::read(&Settings::new(file.metadata(), architecture.name))?;
-        let model = Self { file, architecture, adapter: None, sizes, findings: Arc::new(findings) };
+        let settings = Settings::new(file.metadata(), architecture.name);
+        let sizes = Sizes::read(&settings)?;
+        let is_causal = settings.optional(CAUSAL)?.unwrap_or(!architecture.is_encoder);
+        let has_head = !architecture.is_encoder && settings.optional(EMBEDDING_ONLY)? != Some(true);
+        let model = Self {
+            pooling: Arc::new(Pooling::read(&file, &settings, sizes.width)?),
+            suppressed: suppressed_tokens(&file, findings.vocabulary)?,
+            findings: Arc::new(findings),
+            gives_logits: is_causal && has_head,
+            adapter: None,
+            file,
+            architecture,
+            sizes,
+            is_causal,
+        };
         model.check_nothing_is_ignored()?;
         Ok(model)
     }
@@ -72,9 +97,10 @@ impl Model {
                 "{len} tokens are more than the model's {most} positions"
             )));
         }
-        let step = StepShape { tokens: shape.elements(), ..StepShape::DECODE };
+        let step = StepShape { tokens: shape.elements(), is_cached: false, ..StepShape::DECODE };
+        let cache = CacheShape { context: len, ..LEAST_CACHE };
         let inputs = Inputs::of_texts(tokens, len as i32);
-        let (logits, _) = pass(&self.file, self.architecture, inputs, lora, LEAST_CACHE, step)?;
+        let (logits, _) = pass(&self.file, self.architecture, inputs, lora, cache, step)?;
         let logits = logits.reshape([&shape[..], &[self.vocabulary()]].concat());
         graph.check().map(|()| logits)
     }
@@ -96,7 +122,7 @@ impl Model {
 
     /// Whether it only gives embeddings, and no logits.
     pub fn is_encoder(&self) -> bool {
-        self.architecture.is_encoder
+        !self.gives_logits
     }
 
     /// The graph that a session on a Vulkan device runs to take in `tokens` tokens in one step
@@ -126,12 +152,20 @@ impl Model {
     }
 
     pub(super) fn buckets(&self, batch: usize, cache: CacheShape, fine: bool) -> Buckets {
-        let batch = match batch.min(cache.cells()) {
-            // An encoder's tokens see those after them, so a text cannot be cut into steps.
-            _ if self.is_encoder() => cache.context,
-            batch => batch,
-        };
-        Buckets { batch, fine, has_experts: self.findings.has_experts }
+        // Where tokens see those after them, a text is one step, and nothing is kept of it.
+        let batch = if self.is_causal { batch.min(cache.cells()) } else { cache.context };
+        Buckets {
+            batch,
+            fine,
+            has_experts: self.findings.has_experts,
+            is_cached: self.is_causal,
+            has_lengths: self.has_long_rope_at(cache.context),
+        }
+    }
+
+    /// Whether a sequence of this length takes LongRoPE's long factors.
+    pub(super) fn has_long_rope_at(&self, len: usize) -> bool {
+        self.findings.short_rope_context.is_some_and(|short| len > short)
     }
 
     /// The shape of the step that takes in the last `tokens` tokens of a prompt.
@@ -153,37 +187,36 @@ impl Model {
     }
 
     fn check_nothing_is_ignored(&self) -> Result<()> {
-        let Findings { weights, folded, unread_keys, .. } = &*self.findings;
+        let Findings { weights, folded, has_window, .. } = &*self.findings;
         let (settings, architecture) = (self.settings(), self.architecture.name);
         let drafts = self.sizes.layers..self.sizes.layers + self.sizes.draft_layers;
         let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
-        let names = self.file.tensors().iter().map(|tensor| &tensor.name);
-        let mut names = names.filter(|name| layer_of(name).is_none_or(|i| !drafts.contains(&i)));
-        if let Some(name) = names.find(|&name| !weights.contains(name) && !folded.contains(name)) {
+        let has_place = |name: &String| {
+            weights.contains(name)
+                || folded.contains(name)
+                || self.pooling.owns(name)
+                || layer_of(name).is_some_and(|layer| drafts.contains(&layer))
+        };
+        let mut names = self.file.tensors().iter().map(|tensor| &tensor.name);
+        if let Some(name) = names.find(|name| !has_place(name)) {
             return Err(Error::Unsupported(format!(
                 "{}: tensor {name:?} has no place in a {architecture} model with these \
                  hyperparameters, and leaving it out could give wrong results",
                 self.file.path().display()
             )));
         }
-        if settings.optional("attention.causal")? == Some(self.is_encoder()) {
-            let complaint =
-                format!("is {}, which {architecture} does not support", self.is_encoder());
-            return Err(settings.error("attention.causal", complaint));
+        if !self.is_causal && (*has_window || self.is_recurrent()) {
+            let complaint = "is false, which sliding windows and recurrent layers do not support";
+            return Err(settings.error(CAUSAL, complaint));
         }
-        for key in unread_keys {
-            match key.as_str() {
-                "attention.causal" | "pooling_type" => {}
-                _ if key.starts_with("rope.") => {
-                    let complaint =
-                        format!("is a rope setting that {architecture} does not support");
-                    return Err(settings.error(key, complaint));
-                }
-                _ => tracing::warn!("{}", settings.error(key, "is not used")),
-            }
-        }
-        Ok(())
+        unread::check(&settings, &self.findings, self.trained_context())
     }
+}
+
+fn suppressed_tokens(file: &Gguf, vocabulary: usize) -> Result<Arc<[usize]>> {
+    let ids: Option<Vec<i64>> = file.metadata().optional("tokenizer.ggml.suppress_tokens")?;
+    let ids = ids.into_iter().flatten().filter_map(|id| usize::try_from(id).ok());
+    Ok(ids.filter(|&id| id < vocabulary).collect())
 }
 
 fn find_architecture(file: &Gguf) -> Result<&'static Architecture> {
@@ -206,7 +239,9 @@ fn build(
     step: StepShape,
 ) -> Result<(Graph, Findings)> {
     let graph = Graph::new();
-    let inputs = Inputs::of_step(&graph, step.tokens);
+    let inputs = Inputs::of_step(&graph, step);
+    // Keys and values that last for one step are not worth rounding.
+    let cache = if step.is_cached { cache } else { CacheShape { dtype: DType::F32, ..cache } };
     let lora = adapter.map(|adapter| adapter.declare(&graph)).transpose()?.unwrap_or_default();
     let (output, findings) = pass(file, architecture, inputs, &lora, cache, step)?;
     // With no output, all that follows the last write to the cache is dead and is not computed.
@@ -233,7 +268,7 @@ fn pass<'g>(
     graph.check()?;
     // Joining one part copies nothing, and gives a handle that does not borrow the builder.
     let output = graph.concat(&[output?], 0);
-    let findings = builder.finish();
+    let findings = builder.finish()?;
     lora.check_all_are_used(&findings.adapted)?;
     Ok((output, findings))
 }

@@ -5,7 +5,7 @@ use std::{fmt, thread};
 use super::model::Model;
 use super::options::SessionOptions;
 use super::session::Session;
-use super::step::{Buckets, CacheShape, Output, StepShape};
+use super::step::{Buckets, CacheShape, Output};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::runtime::{Device, DeviceKind, Weights};
@@ -124,7 +124,7 @@ impl Placement {
         free: u64,
     ) -> Result<Self> {
         let buckets = model.buckets(batch, cache, device.info().kind == DeviceKind::Cpu);
-        let (graph, findings) = model.build(cache, StepShape::DECODE)?;
+        let (graph, findings) = model.build(cache, buckets.shape(1, 1, Output::Logits))?;
         let weights = model.file().tensors().iter().filter(|t| findings.weights.contains(&t.name));
         let weights = weights.chain(model.adapter.iter().flat_map(|it| it.file.tensors()));
         // Planning the largest step would give the exact figure, but delay every start.
@@ -168,7 +168,7 @@ impl Placement {
         let last_step = prompt_len.saturating_sub(1) % buckets.batch + 1;
         let mut shapes = vec![model.prompt_shape(*buckets, last_step)];
         if !model.is_encoder() {
-            shapes.extend((last_step > 1).then_some(StepShape::DECODE));
+            shapes.extend((last_step > 1).then_some(buckets.shape(1, 1, Output::Logits)));
             let earlier_step = buckets.shape(buckets.batch, 0, Output::Logits);
             shapes.extend((prompt_len > last_step).then_some(earlier_step));
         }

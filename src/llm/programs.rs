@@ -1,7 +1,7 @@
 //! A session's compiled steps, over one set of weights and one cache.
 
 use super::placement::Placement;
-use super::step::{Output, Slot, StepShape, port, set_inputs};
+use super::step::{Buckets, Output, Slot, StepShape, port, set_inputs};
 use crate::error::Result;
 use crate::runtime::{Contest, Program, State, Weights};
 
@@ -30,15 +30,12 @@ impl Programs {
     }
 
     /// Runs as many steps as `slots` fill. A step with no wanted token is not waited for.
-    pub fn run(&mut self, slots: &[Slot], output: Output) -> Result<()> {
-        let model = &self.placement.model;
-        let row_len = match output {
-            Output::Logits => model.vocabulary(),
-            Output::Hidden => model.sizes.width,
-        };
+    pub fn run(&mut self, slots: &[Slot], output: Output, buckets: Buckets) -> Result<()> {
+        let row_len = self.row_len(output);
         self.output_len = 0;
-        for step in slots.chunks(self.placement.buckets.batch) {
-            let shape = self.start(step, output)?;
+        for step in slots.chunks(buckets.batch) {
+            let shape = buckets.shape(step.len(), wanted(step), output);
+            self.start(step, shape)?;
             let (_, program) = self.compiled.last_mut().expect("`start` put it there");
             program.submit()?;
             if shape.output_rows() > 0 {
@@ -51,9 +48,16 @@ impl Programs {
         Ok(())
     }
 
+    pub fn row_len(&self, output: Output) -> usize {
+        match output {
+            Output::Logits => self.placement.model.vocabulary(),
+            Output::Hidden => self.placement.model.sizes.width,
+        }
+    }
+
     /// The wanted rows of the last run.
-    pub fn output(&self) -> &[f32] {
-        &self.output[..self.output_len]
+    pub fn output(&mut self) -> &mut [f32] {
+        &mut self.output[..self.output_len]
     }
 
     /// The program of the most recent step, with its inputs still set.
@@ -80,9 +84,8 @@ impl Programs {
     }
 
     /// Makes the step's program the latest, and sets its inputs.
-    fn start(&mut self, step: &[Slot], output: Output) -> Result<StepShape> {
-        let Placement { model, device, cache, buckets, .. } = &self.placement;
-        let shape = buckets.shape(step.len(), wanted(step), output);
+    fn start(&mut self, step: &[Slot], shape: StepShape) -> Result<()> {
+        let Placement { model, device, cache, .. } = &self.placement;
         let mut program = match self.compiled.iter().position(|(known, _)| *known == shape) {
             Some(index) => self.compiled.remove(index).1,
             None => {
@@ -99,7 +102,7 @@ impl Programs {
         set_inputs(&mut program, &shape, step, &mut self.input)?;
         self.compiled.push((shape, program));
         step.clone_into(&mut self.latest_slots);
-        Ok(shape)
+        Ok(())
     }
 }
 

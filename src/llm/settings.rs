@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use crate::error::{Error, Result};
-use crate::gguf::{FromValue, Metadata};
+use crate::gguf::{FromValue, Metadata, Value};
 
 /// Far above any model's, and low enough that products of counts cannot overflow.
 const MAX_COUNT: usize = 1 << 20;
@@ -20,6 +20,10 @@ pub(super) struct Settings<'m> {
 impl<'m> Settings<'m> {
     pub fn new(metadata: &'m Metadata, architecture: &str) -> Self {
         Self { metadata, prefix: format!("{architecture}."), read: RefCell::default() }
+    }
+
+    pub fn architecture(&self) -> &str {
+        self.prefix.trim_end_matches('.')
     }
 
     pub fn optional<T: FromValue<'m>>(&self, key: &'static str) -> Result<Option<T>> {
@@ -50,6 +54,13 @@ impl<'m> Settings<'m> {
         }
     }
 
+    /// A count of the sliding-window layers, which must be that of the others if it is given.
+    pub fn same_in_all_layers(&self, key: &'static str, usual: usize) -> Result<()> {
+        self.optional_count(key)?.filter(|&count| count != usual).map_or(Ok(()), |count| {
+            Err(self.error(key, format!("is {count}, but all layers must have the same, {usual}")))
+        })
+    }
+
     /// A factor or an epsilon.
     pub fn positive(&self, key: &'static str) -> Result<f32> {
         self.optional_positive(key)?.ok_or_else(|| self.error(key, "is missing or 0"))
@@ -63,6 +74,21 @@ impl<'m> Settings<'m> {
             }
             value => Ok(value.filter(|&value| value > 0.0)),
         }
+    }
+
+    /// A layer's element in a list of flags or of numbers, unless the key holds no list.
+    pub fn flag_of_layer(&self, key: &'static str, layer: usize) -> Result<Option<bool>> {
+        self.dismiss(key);
+        let Some(Value::Array(list)) = self.get(key) else { return Ok(None) };
+        let element = list.get(layer);
+        let number = element.as_ref().and_then(as_number);
+        let missing = || self.error(key, format!("has no true or false for layer {layer}"));
+        number.map(|number| Some(number != 0.0)).ok_or_else(missing)
+    }
+
+    /// A key as it is stored, which does not count as reading it.
+    pub fn get(&self, key: &str) -> Option<&'m Value> {
+        self.metadata.get(&format!("{}{key}", self.prefix))
     }
 
     /// Declares that a key has no bearing on this model's results.
@@ -79,6 +105,11 @@ impl<'m> Settings<'m> {
         let keys = self.metadata.iter().filter_map(|(key, _)| key.strip_prefix(&self.prefix));
         keys.filter(|key| !self.read.borrow().contains(key)).map(str::to_owned).collect()
     }
+}
+
+/// A number, or a flag as 0 or 1.
+pub(super) fn as_number(value: &Value) -> Option<f64> {
+    f64::from_value(value).or(bool::from_value(value).map(f64::from))
 }
 
 /// The extents that every architecture has.
@@ -135,6 +166,8 @@ impl Heads {
             }
         };
         let (key_len, value_len) = (len("attention.key_length")?, len("attention.value_length")?);
+        settings.same_in_all_layers("attention.key_length_swa", key_len)?;
+        settings.same_in_all_layers("attention.value_length_swa", value_len)?;
         Ok(Self { count, kv_count, key_len, value_len })
     }
 }

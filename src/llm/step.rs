@@ -17,6 +17,8 @@ pub(super) mod port {
     pub const CELLS: &str = "cells";
     /// `(T, 2)`: the cells that each token attends to.
     pub const RANGES: &str = "ranges";
+    /// `(T)`: the length of each token's sequence. Only a step that needs it has it.
+    pub const LENGTHS: &str = "lengths";
     /// `(R)`: the tokens whose results are wanted, if not all are.
     pub const ROWS: &str = "rows";
     /// `(R, vocabulary)` logits, or `(R, width)` hidden vectors.
@@ -31,17 +33,19 @@ pub(super) struct Inputs<'g> {
     pub sequences: Tensor<'g>,
     pub cells: Tensor<'g>,
     pub ranges: Tensor<'g>,
-    /// If not, the cells are this pass's own keys and values.
-    pub is_cached: bool,
+    /// See [`port::LENGTHS`].
+    pub lengths: Option<Tensor<'g>>,
 }
 
 impl<'g> Inputs<'g> {
-    pub fn of_step(graph: &'g Graph, tokens: usize) -> Self {
+    pub fn of_step(graph: &'g Graph, step: StepShape) -> Self {
+        let tokens = step.tokens;
         let [ids, positions, sequences, cells] =
             [port::TOKENS, port::POSITIONS, port::SEQUENCES, port::CELLS]
                 .map(|name| graph.input(name, DType::I32, [tokens]));
         let ranges = graph.input(port::RANGES, DType::I32, [tokens, 2]);
-        Self { tokens: ids, positions, sequences, cells, ranges, is_cached: true }
+        let lengths = step.has_lengths.then(|| graph.input(port::LENGTHS, DType::I32, [tokens]));
+        Self { tokens: ids, positions, sequences, cells, ranges, lengths }
     }
 
     /// Whole texts of `len` tokens, one after the other.
@@ -52,7 +56,7 @@ impl<'g> Inputs<'g> {
         let starts = sequences * len;
         let ranges = graph.arange(2).select((cells + 1).unsqueeze(1), starts.unsqueeze(1));
         let (tokens, positions) = (tokens.reshape([count]), cells - starts);
-        Self { tokens, positions, sequences, cells, ranges, is_cached: false }
+        Self { tokens, positions, sequences, cells, ranges, lengths: None }
     }
 }
 
@@ -96,11 +100,22 @@ pub(super) struct StepShape {
     pub output: Output,
     /// Whether padding is kept away from the experts, which costs a dispatch in each layer.
     pub masks_experts: bool,
+    /// If not, the cells are the step's own keys and values, in the cache's type.
+    pub is_cached: bool,
+    /// Whether sequences may differ in their rotation: see [`port::LENGTHS`].
+    pub has_lengths: bool,
 }
 
 impl StepShape {
-    pub const DECODE: Self =
-        Self { tokens: 1, rows: Rows::All, output: Output::Logits, masks_experts: false };
+    /// One token's logits, from a model that needs no lengths.
+    pub const DECODE: Self = Self {
+        tokens: 1,
+        rows: Rows::All,
+        output: Output::Logits,
+        masks_experts: false,
+        is_cached: true,
+        has_lengths: false,
+    };
 
     pub fn output_rows(&self) -> usize {
         match self.rows {
@@ -119,6 +134,9 @@ pub(super) struct Buckets {
     /// On the CPU a program is cheap and a padding token is not.
     pub fine: bool,
     pub has_experts: bool,
+    /// As in [`StepShape`].
+    pub is_cached: bool,
+    pub has_lengths: bool,
 }
 
 impl Buckets {
@@ -141,7 +159,15 @@ impl Buckets {
         };
         let is_padded = self.round(tokens) > tokens || self.round(wanted) > wanted;
         let masks_experts = self.has_experts && is_padded;
-        StepShape { tokens: self.round(tokens), rows, output, masks_experts }
+        let Self { is_cached, has_lengths, .. } = *self;
+        StepShape {
+            tokens: self.round(tokens),
+            rows,
+            output,
+            masks_experts,
+            is_cached,
+            has_lengths,
+        }
     }
 }
 
@@ -153,6 +179,7 @@ pub(super) struct Slot {
     pub sequence: i32,
     pub cell: i32,
     pub sees: [i32; 2],
+    pub length: i32,
     pub is_wanted: bool,
 }
 
@@ -175,6 +202,9 @@ pub(super) fn set_inputs(
     set(port::SEQUENCES, &mut slots.iter().map(|slot| slot.sequence), len, PADDING)?;
     set(port::CELLS, &mut slots.iter().map(|slot| slot.cell), len, PADDING)?;
     set(port::RANGES, &mut slots.iter().flat_map(|slot| slot.sees), 2 * len, 0)?;
+    if shape.has_lengths {
+        set(port::LENGTHS, &mut slots.iter().map(|slot| slot.length), len, 0)?;
+    }
     if let Rows::Picked(rows) = shape.rows {
         let mut wanted = (0..).zip(slots).filter(|(_, slot)| slot.is_wanted).map(|(row, _)| row);
         set(port::ROWS, &mut wanted, rows, PADDING)?;

@@ -10,6 +10,7 @@ use crate::llm::{Logits, Session};
 pub fn write_npy(session: &mut Session, tokens: &[u32], batch: usize, path: &Path) -> Result<()> {
     let mut file = AtomicFile::create(path)?;
     file.write(&npy_header(tokens.len(), session.model().vocabulary()))?;
+    session.expect_length(0, session.tokens(0)?.len() + tokens.len())?;
     for step in tokens.chunks(batch) {
         file.write(bytemuck::cast_slice(session.feed(step, Logits::All)?))?;
     }

@@ -35,6 +35,7 @@ impl Perplexity {
         let mut score = Self::default();
         for chunk in text.chunks_exact(context) {
             session.truncate(0, 0)?;
+            session.expect_length(0, context)?;
             let mut lead_in = chunk[..context / 2].to_vec();
             lead_in[0] = bos.unwrap_or(lead_in[0]);
             session.feed(&lead_in, Logits::None)?;

@@ -11,13 +11,16 @@ use crate::llm::plans::large_gpu;
 use crate::llm::tiny::Tiny;
 
 const MODELS: &str = "llama llama-factors llama-yarn mixtral qwen2 qwen3moe granitemoe-shared \
-                      gemma2 gemma3 phi3-long gpt2 gpt-oss-mxfp4 mamba2 qwen35 bert";
+                      gemma2 gemma3 phi3-long gpt2 gpt-oss-mxfp4 mamba2 qwen35 bert \
+                      gemma3-pattern mixtral-scales mixtral-hadamard qwen35-hadamard";
 
 /// What the tiny models leave out.
 const OTHER_KEYS: &str = "nextn_predict_layers vocab_size pooling_type expert_count \
     attention.causal attention.sliding_window attention.sliding_window_pattern \
     rope.dimension_count rope.freq_base_swa rope.scale_linear rope.scaling.type \
-    rope.scaling.factor rope.scaling.attn_factor rope.scaling.yarn_beta_fast";
+    rope.scaling.factor rope.scaling.attn_factor rope.scaling.yarn_beta_fast \
+    rope.scaling.yarn_ext_factor rope.scaling.yarn_attn_factor rope.dimension_count_swa \
+    attention.recurrent_layers attention.scale expert_group_count embedding_length_out";
 
 #[test]
 fn loader() {

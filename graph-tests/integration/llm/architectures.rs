@@ -38,7 +38,9 @@ macro_rules! architectures {
 
 architectures! {
     llama llama_linear llama_factors llama_yarn mixtral qwen2 qwen3 qwen3moe granite granitemoe
-    granitemoe_shared gemma2 gemma3 phi3 phi3_long gpt2 gpt_oss mamba2 qwen35
+    granitemoe_shared gemma2 gemma3 phi3 gpt2 gpt_oss mamba2 qwen35
+    gemma2_27b gemma3_27b gemma3_pattern qwen2_tied_bias llama_scales mixtral_scales
+    mixtral_hadamard qwen35_hadamard qwen35_layers mamba2_one_group
 }
 
 /// The golden logits are for unrounded activations. By default both programs round them to 8 bits
@@ -78,4 +80,18 @@ fn bert() {
         let refusal = session.feed(&text, Logits::Last).unwrap_err();
         assert!(refusal.to_string().contains("embedding model"), "{refusal}");
     }
+}
+
+#[test]
+fn a_decoder_whose_tokens_see_their_whole_text() {
+    let name = "llama-bidirectional";
+    let model = Model::open(Tiny::named(name).keep_as(name)).unwrap();
+    // The text of `golden/logits.py`, in the vocabulary of single letters.
+    let text = [1, 3, 23, 3, 11, 3, 8, 3, 33, 3, 20, 3, 24, 3, 12, 3, 6, 3, 14];
+    for device in devices() {
+        let options = super::options(|options| options.batch = 4);
+        let mut session = Session::new(&model, &device, &options).unwrap();
+        assert_close(&session.embed(&text).unwrap(), &golden(name), 5e-4, "the embedding");
+    }
+    assert!(model.is_encoder());
 }

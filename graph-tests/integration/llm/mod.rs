@@ -3,7 +3,9 @@
 mod architectures;
 #[cfg(feature = "tokenizer")]
 mod generation;
+mod long_rope;
 mod lora;
+mod overflow;
 pub mod plans;
 mod refusals;
 mod sessions;

@@ -2,14 +2,15 @@
 
 use std::fmt::Debug;
 
+use vkgraph::gguf::Value;
 use vkgraph::llm::{Feed, Logits, Session, SessionOptions};
 use vkgraph::{DType, Result};
 
 use super::tiny::Tiny;
-use super::{cpu, options, session};
+use super::{PEER_TOLERANCE, assert_close, cpu, golden, options, session, tokens};
 
 #[track_caller]
-fn assert_refused(result: Result<impl Debug>, cause: &str) {
+pub fn assert_refused(result: Result<impl Debug>, cause: &str) {
     let message = result.unwrap_err().to_string();
     assert!(message.contains(cause), "{message:?} does not say {cause:?}");
 }
@@ -31,7 +32,9 @@ fn files_that_contradict_themselves() {
         ("attention.head_count_kv", 3, "does not divide"),
         ("attention.head_count_kv", 4, "blk.0.attn_k.weight"),
         ("rope.dimension_count", 18, "dimension_count\" is 18"),
-        ("vocab_size", 41, "has 40 rows, but vocab_size is 41"),
+        ("attention.key_length_swa", 8, "key_length_swa\" is 8"),
+        ("rope.dimension_count_swa", 8, "dimension_count_swa\" is 8"),
+        ("embedding_length_out", 8, "embedding_length_out\" is 8"),
     ] {
         assert_refused(llama().set(key, value).open(), cause);
     }
@@ -57,9 +60,66 @@ fn what_would_be_ignored() {
     assert_refused(unknown.open(), "\"llama9\" is not supported; these are: bert");
     assert_refused(llama().tensor("blk.0.extra", &[4], 0.0, 1.0).open(), "\"blk.0.extra\"");
     assert_refused(llama().set("rope.scaling.type", "ntk").open(), "is \"ntk\"");
-    assert_refused(llama().set("rope.dimension_sections", vec![4, 4]).open(), "dimension_sections");
-    assert_refused(llama().set("attention.causal", false).open(), "attention.causal");
-    assert_refused(Tiny::named("gpt2").set("rope.freq_base", 1e4_f32).open(), "rope.freq_base");
+    let keys: [(_, _, Value); 11] = [
+        ("llama", "rope.scaling.novel", 2.0_f32.into()),
+        ("llama", "rope.scaling.alpha", 1000.0_f32.into()),
+        ("llama", "attention.max_alibi_bias", 8.0_f32.into()),
+        ("llama", "embedding_scale", 12.0_f32.into()),
+        ("llama", "attention.rope_pattern", vec![true, false].into()),
+        ("mixtral", "expert_gating_func", 2_u32.into()),
+        ("mixtral", "expert_group_count", 3_u32.into()),
+        ("qwen2", "attention.sliding_window", 8_u32.into()),
+        ("gemma2", "attention.sliding_window_pattern", vec![true].into()),
+        ("gemma2", "attention.causal", false.into()),
+        ("mamba2", "attention.causal", false.into()),
+    ];
+    for (name, key, value) in keys {
+        assert_refused(Tiny::named(name).set(key, value).open(), key);
+    }
+    let keys: [(_, Value); 4] = [
+        ("version", 3_u32.into()),
+        ("block_size", 64_u32.into()),
+        ("sign_widths", vec![64].into()),
+        ("weight_names", vec!["output_norm.weight"].into()),
+    ];
+    for (key, value) in keys {
+        let mut tiny = Tiny::named("mixtral-hadamard");
+        tiny.metadata.insert(format!("prism.hadamard.{key}"), value);
+        assert_refused(tiny.open(), key);
+    }
+}
+
+#[test]
+fn harmless_keys_and_tensors_change_nothing() {
+    // Among them are the defaults that llama.cpp writes when it saves a model.
+    let keys: [(_, Value); 11] = [
+        ("vocab_size", 41_u32.into()),
+        ("note", "fine-tuned".into()),
+        ("pooling_type", u32::MAX.into()),
+        ("final_logit_softcapping", 30.0_f32.into()),
+        ("swiglu_clamp_exp", vec![0.0_f32; 2].into()),
+        ("attention.sliding_window", 0_u32.into()),
+        ("rope.freq_base_swa", 1e4_f32.into()),
+        ("rope.dimension_sections", vec![4, 4].into()),
+        ("rope.scaling.yarn_ext_factor", (-1.0_f32).into()),
+        ("rope.scaling.yarn_attn_factor", 1.0_f32.into()),
+        ("rope.scaling.yarn_log_multiplier", 0.0_f32.into()),
+    ];
+    for name in ["llama", "llama-yarn", "gpt2"] {
+        let tiny = keys.iter().fold(Tiny::named(name), |tiny, key| tiny.set(key.0, key.1.clone()));
+        let model = tiny.tensor("cls.output.weight", &[2, 64], 0.0, 1.0).open().unwrap();
+        let mut session = Session::new(&model, &cpu(), &SessionOptions::default()).unwrap();
+        let logits = session.feed(&tokens(), Logits::All).unwrap();
+        assert_close(logits, &golden(name), PEER_TOLERANCE, name);
+        session.embed(&tokens()).unwrap();
+    }
+}
+
+#[test]
+fn a_reranker_gives_no_embedding() {
+    let model = Tiny::named("bert").set("pooling_type", 4_u32).open().unwrap();
+    let mut session = Session::new(&model, &cpu(), &SessionOptions::default()).unwrap();
+    assert_refused(session.embed(&[1, 2]), "pooling_type\" is 4: the model ranks");
 }
 
 #[test]

@@ -119,3 +119,14 @@ fn the_default_context_fits_and_the_error_names_one_that_does() {
     let refusal = place(&roomy.with_limits("memory_bytes=1000").unwrap(), |_| ()).unwrap_err();
     assert!(refusal.to_string().contains("no context would fit"), "{refusal}");
 }
+
+#[test]
+fn suppressed_tokens_cannot_be_predicted_but_are_still_scored() {
+    let mut tiny = Tiny::named("llama");
+    tiny.metadata.insert("tokenizer.ggml.suppress_tokens", vec![0, 7, -1, 40]);
+    let mut session = Session::new(&tiny.open().unwrap(), &cpu(), &options(|_| ())).unwrap();
+    let all = session.feed(&tokens(), Logits::All).unwrap();
+    assert_close(all, &golden("llama"), PEER_TOLERANCE, "every row");
+    let last = session.feed(&[1], Logits::Last).unwrap();
+    assert_eq!(Vec::from_iter((0..VOCABULARY).filter(|&id| last[id] == f32::NEG_INFINITY)), [0, 7]);
+}

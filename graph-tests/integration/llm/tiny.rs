@@ -45,12 +45,32 @@ impl Tiny {
             "gemma2" => Self::gemma("gemma2", 2).set("attn_logit_softcapping", 1.5_f32),
 
             "gemma3" => Self::gemma("gemma3", 7).head_norms().scaled("linear"),
+            "gemma2-27b" => Self::gemma("gemma2", 46).weakened("post_"),
+            "gemma3-27b" => Self::gemma("gemma3", 62).head_norms().weakened("post_"),
+            "gemma3-pattern" => (Self::gemma("gemma3", 3).head_norms())
+                .set("attention.sliding_window_pattern", vec![false, true, false]),
+            "qwen2-tied-bias" => {
+                Self::named("qwen2").tensor("output.bias", &[VOCABULARY], 0.0, 1.0)
+            }
+            "llama-scales" => (llama().dense().head())
+                .scales("attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down", 1),
+            "mixtral-scales" => {
+                llama().experts().scales("ffn_gate_exps ffn_up_exps ffn_down_exps", EXPERTS)
+            }
+            "mixtral-hadamard" => llama().experts().hadamard(true),
+            "qwen35-hadamard" => Self::qwen35().head().hadamard(false),
+            "qwen35-layers" => (Self::qwen35().unset("full_attention_interval"))
+                .set("attention.recurrent_layers", vec![true, false]),
+            "mamba2-one-group" => Self::mamba2(1),
+            "llama-bidirectional" => {
+                (llama().dense().head()).set("attention.causal", false).set("pooling_type", 1_u32)
+            }
             "phi3" => Self::phi3(CONTEXT),
             "phi3-long" => Self::phi3(32),
             "gpt2" => Self::gpt2(),
             "gpt-oss" => Self::gpt_oss(),
             "gpt-oss-mxfp4" => Self::gpt_oss().with_mxfp4_experts(),
-            "mamba2" => Self::mamba2(),
+            "mamba2" => Self::mamba2(2),
             "qwen35" => Self::qwen35(),
             "bert" => Self::bert(),
             _ => panic!("there is no tiny model {name}"),
@@ -129,9 +149,11 @@ impl Tiny {
         self
     }
 
-    fn mamba2() -> Self {
-        let (inner, heads, keys) = (2 * WIDTH, 8, 2 * 16);
-        (Self::new("mamba2", 2, 2, 16).recurrent(inner, heads))
+    /// The gains of one group are a vector, as llama-quantize leaves them.
+    fn mamba2(groups: usize) -> Self {
+        let (inner, heads, keys) = (2 * WIDTH, 8, groups * 16);
+        let gains = [groups, inner / groups];
+        (Self::new("mamba2", 2, 2, 16).recurrent(inner, heads, groups))
             .set("attention.layer_norm_rms_epsilon", 1e-3_f32)
             .tensor("output_norm.weight", &[WIDTH], 1.0, 0.2)
             .gains("attn_norm", WIDTH)
@@ -139,7 +161,7 @@ impl Tiny {
             .biases("ssm_conv1d")
             .in_layers("ssm_a", &[heads, 1], -0.4, 0.2)
             .in_layers("ssm_d", &[heads, 1], 1.0, 0.2)
-            .weights("ssm_norm", &[2, inner / 2], 1.0, 0.2)
+            .weights("ssm_norm", &gains[usize::from(groups == 1)..], 1.0, 0.2)
             .unset("attention.head_count_kv attention.key_length attention.value_length")
             // Published files have 0 here, but llama.cpp b9222 sizes `ssm_in` by it.
             .set("attention.head_count", heads as u32)
@@ -149,7 +171,7 @@ impl Tiny {
     /// A gated delta net, and then attention.
     fn qwen35() -> Self {
         let (inner, heads, keys) = (96, 6, 2 * 16);
-        (Self::new("qwen35", 2, 2, 32).decoder().head_norms().dense().recurrent(inner, heads))
+        (Self::new("qwen35", 2, 2, 32).decoder().head_norms().dense().recurrent(inner, heads, 2))
             .without("attn_q. ffn_norm")
             .matrices("attn_q", &[2 * HEADS * 32, WIDTH])
             .gains("post_attention_norm", WIDTH)
@@ -165,13 +187,13 @@ impl Tiny {
             .set("rope.dimension_sections", vec![3, 3, 2, 0])
     }
 
-    /// What both recurrent layers have, with two groups of keys of length 16.
-    fn recurrent(self, inner: usize, heads: usize) -> Self {
+    /// What both recurrent layers have, with groups of keys of length 16.
+    fn recurrent(self, inner: usize, heads: usize, groups: usize) -> Self {
         (self.set("ssm.inner_size", inner as u32).set("ssm.time_step_rank", heads as u32))
             .set("ssm.conv_kernel", 4_u32)
-            .set("ssm.group_count", 2_u32)
+            .set("ssm.group_count", groups as u32)
             .set("ssm.state_size", 16_u32)
-            .matrices("ssm_conv1d", &[inner + 2 * 2 * 16, 4])
+            .matrices("ssm_conv1d", &[inner + 2 * groups * 16, 4])
             .in_layers("ssm_dt.bias", &[heads], 0.0, 0.5)
             .matrices("ssm_out", &[WIDTH, inner])
     }
@@ -241,6 +263,58 @@ impl Tiny {
         (self.set("expert_shared_feed_forward_length", 32_u32))
             .matrices("ffn_gate_shexp ffn_up_shexp", &[32, WIDTH])
             .matrices("ffn_down_shexp", &[WIDTH, 32])
+    }
+
+    /// The factors that an NVFP4 conversion keeps beside these matrices.
+    fn scales(self, names: &str, count: usize) -> Self {
+        names.split(' ').fold(self, |tiny, name| {
+            (tiny.in_layers(&format!("{name}.scale"), &[count], 0.8, 0.3)).in_layers(
+                &format!("{name}.input_scale"),
+                &[count],
+                3.0,
+                0.3,
+            )
+        })
+    }
+
+    /// Declares the embedding table and the larger matrices to be rotated.
+    fn hadamard(mut self, is_tied: bool) -> Self {
+        let is_rotated = |info: &&TensorInfo| {
+            let others = ["token_embd", "gate_inp", "ssm_alpha", "ssm_beta", "ssm_conv1d"];
+            info.shape.len() > 1 && !others.iter().any(|other| info.name.contains(other))
+        };
+        let matrices = self.tensors.iter().map(|(info, ..)| info).filter(is_rotated);
+        let signs = (0..64 + 96 + 128).map(|i| if i * i % 7 < 2 { -1 } else { 1 });
+        let keys: [(_, Value); 11] = [
+            ("version", (1 + u32::from(is_tied)).into()),
+            ("tied_output", is_tied.into()),
+            ("block_size", 32_u32.into()),
+            ("transform", "normalized-sylvester-walsh-hadamard".into()),
+            ("axis", "input-last-dimension".into()),
+            ("sign_mode", "explicit".into()),
+            ("sign_widths", vec![64, 96, 128].into()),
+            ("sign_values", Vec::<i32>::from_iter(signs).into()),
+            ("weight_names", Vec::from_iter(matrices.map(|info| info.name.clone())).into()),
+            ("inverse_weight_names", vec!["token_embd.weight"].into()),
+            ("gdn_v_grouped", (self.architecture == "qwen35").into()),
+        ];
+        for (key, value) in keys {
+            self.metadata.insert(format!("prism.hadamard.{key}"), value);
+        }
+        self
+    }
+
+    /// Keeps a deep model from amplifying the rounding errors of its layers.
+    fn weakened(self, part: &str) -> Self {
+        self.multiplied(part, 0.05)
+    }
+
+    /// Multiplies the tensors whose names contain `part`.
+    pub fn multiplied(mut self, part: &str, factor: f32) -> Self {
+        for (_, mean, deviation) in self.tensors.iter_mut().filter(|t| t.0.name.contains(part)) {
+            (*mean, *deviation) = (*mean * factor, *deviation * factor);
+        }
+        self
     }
 
     fn scaled(self, kind: &str) -> Self {

@@ -5,7 +5,7 @@ use crate::graph::Tensor;
 use crate::llm::blocks::{Scope, SelfAttention};
 
 pub(super) fn bert(model: Scope<'_>) -> Result<Tensor<'_>> {
-    let x = model.token_vectors()? + model.first_sentence_vector()? + model.position_vectors()?;
+    let x = model.in_first_sentence(model.token_vectors()?)? + model.position_vectors()?;
     let mut x = model.layer_norm("token_embd_norm", x)?;
     for layer in model.layers() {
         x = layer.keep_wanted(x + layer.attention(x, SelfAttention::default())?);

@@ -10,7 +10,7 @@ pub(super) fn gemma2(model: Scope<'_>) -> Result<Tensor<'_>> {
     let cap = settings.optional_positive("attn_logit_softcapping")?.unwrap_or(50.0);
     let scores = scores(model, 46)?.soft_cap(cap);
     let global = SelfAttention { scores, ..SelfAttention::rotary(&rope) };
-    let window = settings.optional_count("attention.sliding_window")?.or(Some(4096));
+    let window = model.window()?.or(Some(4096));
     let local = SelfAttention { rope: Some(&window_rope), window, ..global };
     let logit_cap = settings.optional_positive("final_logit_softcapping")?.or(Some(30.0));
     decoder(model, local, global, 2, logit_cap)
@@ -22,7 +22,7 @@ pub(super) fn gemma3(model: Scope<'_>) -> Result<Tensor<'_>> {
     let window_rope = model.unscaled_window_rope(Pairing::Halves)?;
     let scores = scores(model, 62)?;
     let global = SelfAttention { scores, head_norms: true, ..SelfAttention::rotary(&rope) };
-    let local = match settings.optional_count("attention.sliding_window")? {
+    let local = match model.window()? {
         None => global,
         window => SelfAttention { rope: Some(&window_rope), window, ..global },
     };
@@ -37,7 +37,7 @@ fn scores(model: Scope<'_>, layers_of_27b: usize) -> Result<Attention<'_>> {
     Ok(Attention::new().scale((len as f32).sqrt().recip()))
 }
 
-/// Every `period`th layer is global.
+/// Every `period`th layer is global, unless the file has another pattern.
 fn decoder<'g>(
     model: Scope<'g>,
     local: SelfAttention<'_, 'g>,
@@ -45,10 +45,9 @@ fn decoder<'g>(
     period: usize,
     logit_cap: Option<f32>,
 ) -> Result<Tensor<'g>> {
-    let pattern = model.settings().optional_count("attention.sliding_window_pattern")?;
     let mut x = model.token_vectors()? * (model.sizes().width as f32).sqrt();
     for layer in model.layers() {
-        let attention = if layer.ends_group_of(pattern.unwrap_or(period)) { global } else { local };
+        let attention = if layer.slides(period)? { local } else { global };
         let attended = layer.attention(layer.rms_norm("attn_norm", x)?, attention)?;
         x = layer.keep_wanted(x + layer.rms_norm("post_attention_norm", attended)?);
         let fed = layer.gated_feed_forward(layer.rms_norm("ffn_norm", x)?, geglu)?;

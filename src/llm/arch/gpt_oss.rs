@@ -7,12 +7,11 @@ use crate::llm::blocks::{Scope, SelfAttention};
 pub(super) fn gpt_oss(model: Scope<'_>) -> Result<Tensor<'_>> {
     let (rope, window_rope) = (model.rope(Pairing::Halves)?, model.window_rope(Pairing::Halves)?);
     let window = Some(model.settings().count("attention.sliding_window")?);
-    let period = model.settings().optional_count("attention.sliding_window_pattern")?.unwrap_or(2);
     let mut x = model.token_vectors()?;
     for layer in model.layers() {
-        let mut attention = match layer.ends_group_of(period) {
-            true => SelfAttention::rotary(&rope),
-            false => SelfAttention { window, ..SelfAttention::rotary(&window_rope) },
+        let mut attention = match layer.slides(2)? {
+            true => SelfAttention { window, ..SelfAttention::rotary(&window_rope) },
+            false => SelfAttention::rotary(&rope),
         };
         let sinks = layer.weight("attn_sinks.weight", [model.heads()?.count])?;
         attention.scores = Attention::new().sinks(sinks);

@@ -1,7 +1,7 @@
 //! Granite, dense or with experts: Llama with four constant factors.
 
 use crate::error::Result;
-use crate::graph::{Attention, Pairing, Tensor};
+use crate::graph::{Pairing, Tensor};
 use crate::llm::blocks::{Scope, SelfAttention, swiglu};
 
 pub(super) fn granite(model: Scope<'_>) -> Result<Tensor<'_>> {
@@ -9,15 +9,10 @@ pub(super) fn granite(model: Scope<'_>) -> Result<Tensor<'_>> {
     let embedding_scale = settings.optional_positive("embedding_scale")?.unwrap_or(1.0);
     let residual_scale = settings.optional_positive("residual_scale")?.unwrap_or(1.0);
     let logit_scale = settings.positive("logit_scale")?;
-    let scale = settings.optional_positive("attention.scale")?;
     // Granite's converter uses this key to say whether there is a rotation at all.
     let rotates = settings.optional("rope.scaling.finetuned")?.unwrap_or(true);
     let rope = model.rope(Pairing::Adjacent)?;
-    let attention = SelfAttention {
-        rope: rotates.then_some(&rope),
-        scores: scale.map_or(Attention::new(), |scale| Attention::new().scale(scale)),
-        ..SelfAttention::default()
-    };
+    let attention = SelfAttention { rope: rotates.then_some(&rope), ..SelfAttention::default() };
 
     let mut x = model.token_vectors()? * embedding_scale;
     for layer in model.layers() {

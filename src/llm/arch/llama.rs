@@ -5,7 +5,8 @@ use crate::graph::{Pairing, Tensor};
 use crate::llm::blocks::{Scope, SelfAttention, swiglu};
 
 pub(super) fn llama(model: Scope<'_>) -> Result<Tensor<'_>> {
-    decoder(model, SelfAttention::rotary(&model.rope(Pairing::Adjacent)?))
+    let rope = model.rope(Pairing::Adjacent)?;
+    decoder(model, SelfAttention { window: model.window()?, ..SelfAttention::rotary(&rope) })
 }
 
 pub(super) fn qwen2(model: Scope<'_>) -> Result<Tensor<'_>> {

@@ -5,9 +5,6 @@ use crate::graph::Tensor;
 use crate::llm::blocks::Scope;
 
 pub(super) fn mamba2(model: Scope<'_>) -> Result<Tensor<'_>> {
-    // Files have these, although there is no such layer.
-    model.settings().dismiss("attention.head_count");
-    model.settings().dismiss("feed_forward_length");
     let mut x = model.token_vectors()?;
     for layer in model.layers() {
         x = layer.keep_wanted(x + layer.state_space(layer.rms_norm("attn_norm", x)?)?);

@@ -19,7 +19,7 @@ pub(super) struct Architecture {
     /// The value of `general.architecture`.
     pub name: &'static str,
     pub build: for<'g> fn(Scope<'g>) -> Result<Tensor<'g>>,
-    /// Whether every token sees its whole text, and there are no logits.
+    /// Whether there are no logits, and by default every token sees its whole text.
     pub is_encoder: bool,
 }
 

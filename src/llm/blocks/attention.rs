@@ -1,35 +1,55 @@
 //! Self-attention over the KV cache.
 
 use super::Scope;
+use super::rope::Rotation;
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::{Attention, Tensor};
 use crate::llm::settings::Heads;
-use crate::ops::Rope;
+
+/// The least magnitude that rounds to infinity as `F16`.
+const F16_OVERFLOW: f32 = 65520.0;
 
 /// The ways in which architectures' attention differs.
 #[derive(Clone, Copy, Default)]
 pub(in crate::llm) struct SelfAttention<'a, 'g> {
-    pub rope: Option<&'a Rope>,
+    pub rope: Option<&'a Rotation>,
     /// Whether each query and key head has an RMS norm, before the rotation.
     pub head_norms: bool,
     /// Whether the query's projection also gives a sigmoid gate on each head's result.
     pub gated: bool,
-    /// How many tokens a token sees, itself included.
+    /// How many tokens a token sees, itself included, in the layers that [slide](Scope::slides).
     pub window: Option<usize>,
-    /// The scale, the soft cap and the sinks.
+    /// The soft cap, the sinks, and the scale unless the file gives one.
     pub scores: Attention<'g>,
 }
 
 impl<'a> SelfAttention<'a, '_> {
-    pub fn rotary(rope: &'a Rope) -> Self {
+    pub fn rotary(rope: &'a Rotation) -> Self {
         Self { rope: Some(rope), ..Self::default() }
     }
 }
 
 impl<'g> Scope<'g> {
+    /// The length of the sliding window, if the file has one.
+    pub fn window(self) -> Result<Option<usize>> {
+        let len = self.settings().optional::<usize>("attention.sliding_window")?;
+        Ok(len.filter(|&len| len > 0))
+    }
+
+    /// Whether a sliding window applies to this layer. The file says so for each layer, or gives
+    /// the period of those that see everything, where 0 stands for none.
+    pub fn slides(self, default_period: usize) -> Result<bool> {
+        const KEY: &str = "attention.sliding_window_pattern";
+        Ok(match self.flag(KEY)? {
+            Some(slides) => slides,
+            None => !self.ends_group_of(self.settings().optional(KEY)?.unwrap_or(default_period)),
+        })
+    }
+
     /// From the projections to queries, keys and values up to and including the output's.
     pub fn attention(self, x: Tensor<'g>, kind: SelfAttention<'_, 'g>) -> Result<Tensor<'g>> {
-        let (builder, heads) = (self.builder, self.heads()?);
+        let heads = self.heads()?;
         let [projected, mut keys, values] = self.queries_keys_values(x, kind.gated)?;
         let mut queries = projected.slice(2, ..heads.key_len);
         if kind.head_norms {
@@ -37,24 +57,34 @@ impl<'g> Scope<'g> {
             keys = self.rms_norm("attn_k_norm", keys)?;
         }
         if let Some(rope) = kind.rope {
-            queries = queries.rope(builder.inputs.positions, rope);
-            keys = keys.rope(builder.inputs.positions, rope);
+            queries = self.rotate(queries, rope);
+            keys = self.rotate(keys, rope);
         }
         let (keys, values) = (self.cached("cache_k", keys)?, self.cached("cache_v", values)?);
 
-        let ranges = match kind.window {
-            // This moves each range's start up, and leaves its end alone.
-            Some(window) => {
-                builder.inputs.ranges.maximum(builder.inputs.ranges.slice(1, 1..) - window as i32)
-            }
-            None => builder.inputs.ranges,
-        };
-        let mut mixed = queries.attention(keys, values, kind.scores.ranges(ranges));
+        let scale = self.settings().optional_positive("attention.scale")?;
+        let scores = scale.map_or(kind.scores, |scale| kind.scores.scale(scale));
+        let mut mixed = queries.attention(keys, values, scores.ranges(self.ranges(kind.window)?));
         if kind.gated {
             mixed = mixed * projected.slice(2, heads.key_len..).sigmoid();
         }
         let mixed = mixed.reshape([x.extent(0), heads.count * heads.value_len]);
         self.linear("attn_output", mixed, self.sizes().width)
+    }
+
+    /// The cells that each token sees in this layer.
+    fn ranges(self, window: Option<usize>) -> Result<Tensor<'g>> {
+        let ranges = self.builder.inputs.ranges;
+        let Some(window) = window else { return Ok(ranges) };
+        if !self.slides(0)? {
+            return Ok(ranges);
+        }
+        self.builder.findings.borrow_mut().has_window = true;
+        Ok(match window < self.builder.cache.context {
+            // This moves each range's start up, and leaves its end alone.
+            true => ranges.maximum(ranges.slice(1, 1..) - window as i32),
+            false => ranges,
+        })
     }
 
     /// Each is `(tokens, heads, head length)`. With `gated`, a query head is followed by its gate.
@@ -79,7 +109,7 @@ impl<'g> Scope<'g> {
     /// Writes this step's keys or values to their cells, and returns the whole cache.
     fn cached(self, name: &str, heads: Tensor<'g>) -> Result<Tensor<'g>> {
         let (shape, len) = (self.builder.cache, heads.extent(2));
-        if !self.builder.inputs.is_cached {
+        if !self.builder.step.is_cached {
             return Ok(heads.cast(shape.dtype));
         }
         if !len.is_multiple_of(shape.dtype.block_len()) {
@@ -91,6 +121,12 @@ impl<'g> Scope<'g> {
             )));
         }
         let cache = self.state(name, shape.dtype, [shape.cells(), heads.extent(1), len]);
+        // A softmax hides an infinite key, and some drivers round to the largest finite value.
+        // NaN always reaches the logits, where it is noticed.
+        let heads = match shape.dtype {
+            DType::F16 => heads.abs().lt(F16_OVERFLOW).select(heads, f32::NAN),
+            _ => heads,
+        };
         cache.set_rows(self.builder.inputs.cells, heads);
         Ok(cache)
     }

@@ -16,7 +16,7 @@ pub(in crate::llm) fn geglu<'g>(gate: Tensor<'g>, up: Tensor<'g>) -> Tensor<'g> 
 }
 
 impl<'g> Scope<'g> {
-    /// `NAME.weight`, with `NAME.bias` if the file has one.
+    /// `NAME.weight`, with `NAME.scale` and `NAME.bias` if the file has them.
     pub fn linear(self, name: &str, x: Tensor<'g>, outputs: usize) -> Result<Tensor<'g>> {
         let [y] = self.stacked_linear(name, x, [outputs])?;
         Ok(y)
@@ -34,15 +34,28 @@ impl<'g> Scope<'g> {
         let weight = self.weight(&format!("{name}.weight"), [total, x.extent(-1)])?;
         let bias = self.optional_weight(&format!("{name}.bias"), [total])?;
         let full_name = self.full_name(&format!("{name}.weight"));
+        let scale = self.weight_scales(name, 1)?;
+        let input = self.builder.hadamard.input(&full_name, x)?;
         let update = self.builder.lora.factors(&full_name, x, total)?;
         self.builder.findings.borrow_mut().adapted.extend(update.map(|_| full_name));
         let mut end = 0;
         Ok(outputs.map(|len| {
             end += len;
-            let y = x.linear(weight.slice(0, end - len..end));
+            let y = input.linear(weight.slice(0, end - len..end));
+            let y = scale.map_or(y, |scale| y * scale);
             let y = update.map_or(y, |[low, b]| y + low.linear(b.slice(0, end - len..end)));
             bias.map_or(y, |bias| y + bias.slice(0, end - len..end))
         }))
+    }
+
+    /// The factor on each of `count` matrices, which NVFP4 needs beside those of its blocks.
+    pub(super) fn weight_scales(self, name: &str, count: usize) -> Result<Option<Tensor<'g>>> {
+        // This one is for rounding the input to four bits, which is not done here.
+        let input_scale = self.full_name(&format!("{name}.input_scale"));
+        if self.builder.file.info(&input_scale).is_ok() {
+            self.builder.findings.borrow_mut().folded.insert(input_scale);
+        }
+        self.optional_weight(&format!("{name}.scale"), [count])
     }
 
     pub fn rms_norm(self, name: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {

@@ -13,18 +13,13 @@ impl<'g> Scope<'g> {
         let table = self.table(EMBEDDING)?;
         let vocabulary = table.extent(0);
         let listed = self.builder.file.metadata().optional::<&Array>("tokenizer.ggml.tokens")?;
-        let claims = [
-            ("vocab_size", self.settings().optional::<usize>("vocab_size")?),
-            ("the length of tokenizer.ggml.tokens", listed.map(Array::len)),
-        ];
-        for (source, claim) in claims {
-            if let Some(claim) = claim.filter(|&claim| claim != vocabulary) {
-                let complaint = format!("has {vocabulary} rows, but {source} is {claim}");
-                return Err(self.error(EMBEDDING, complaint));
-            }
+        if let Some(listed) = listed.map(Array::len).filter(|&listed| listed != vocabulary) {
+            let complaint =
+                format!("has {vocabulary} rows, but tokenizer.ggml.tokens has {listed}");
+            return Err(self.error(EMBEDDING, complaint));
         }
         self.builder.findings.borrow_mut().vocabulary = vocabulary;
-        Ok(table.get_rows(self.builder.inputs.tokens))
+        self.builder.hadamard.restore(EMBEDDING, table.get_rows(self.builder.inputs.tokens))
     }
 
     /// Learned position embeddings.
@@ -34,9 +29,10 @@ impl<'g> Scope<'g> {
         Ok(table.get_rows(self.builder.inputs.positions))
     }
 
-    /// BERT's vector for the first sentence of a pair, which a lone text counts as.
-    pub fn first_sentence_vector(self) -> Result<Tensor<'g>> {
-        Ok(self.table("token_types.weight")?.slice(0, ..1))
+    /// Adds BERT's vector for the first sentence of a pair, which a lone text counts as.
+    pub fn in_first_sentence(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        const TYPES: &str = "token_types.weight";
+        Ok(if self.has(TYPES) { x + self.table(TYPES)?.slice(0, ..1) } else { x })
     }
 
     pub fn logits(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
@@ -57,7 +53,9 @@ impl<'g> Scope<'g> {
         Ok(adjust(if self.has("output.weight") {
             self.linear("output", x, table.extent(0))?
         } else {
-            x.linear(table)
+            let logits = self.builder.hadamard.input(EMBEDDING, x)?.linear(table);
+            let bias = self.optional_weight("output.bias", [table.extent(0)])?;
+            bias.map_or(logits, |bias| logits + bias)
         }))
     }
 }

@@ -7,7 +7,6 @@ use crate::graph::Tensor;
 
 impl<'g> Scope<'g> {
     pub fn has_experts(self) -> Result<bool> {
-        self.settings().dismiss("expert_used_count");
         Ok(self.settings().optional_count("expert_count")?.is_some())
     }
 
@@ -21,7 +20,11 @@ impl<'g> Scope<'g> {
             let complaint = format!("is {used}, but there are only {count} experts");
             return Err(settings.error("expert_used_count", complaint));
         }
-        settings.dismiss("feed_forward_length");
+        let groups = settings.optional_count("expert_group_count")?.unwrap_or(1);
+        if groups > 1 && settings.optional_count("expert_group_used_count")? != Some(groups) {
+            let complaint = format!("is {groups}, but routing by groups is not supported");
+            return Err(settings.error("expert_group_count", complaint));
+        }
         let inner = match settings.optional_count("expert_feed_forward_length")? {
             Some(inner) => inner,
             None => settings.count("feed_forward_length")?,
@@ -34,7 +37,10 @@ impl<'g> Scope<'g> {
         let project = |name: &str, x: Tensor<'g>, outputs: usize| -> Result<Tensor<'g>> {
             let weight = self.weight(&format!("{name}.weight"), [count, outputs, x.extent(-1)])?;
             let bias = self.optional_weight(&format!("{name}.bias"), [count, outputs])?;
+            let x = self.builder.hadamard.input(&self.full_name(&format!("{name}.weight")), x)?;
             let y = x.expert_linear(weight, ids);
+            let scales = self.weight_scales(name, count)?;
+            let y = scales.map_or(y, |scales| y * scales.unsqueeze(-1).get_rows(ids));
             Ok(bias.map_or(y, |bias| y + bias.get_rows(ids)))
         };
         let gate = project("ffn_gate_exps", x.unsqueeze(1), inner)?;

@@ -5,8 +5,10 @@ mod attention;
 mod dense;
 mod ends;
 mod experts;
+mod hadamard;
 mod recurrent;
 mod rope;
+mod yarn;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -14,10 +16,11 @@ use std::fmt::Display;
 
 pub(super) use attention::SelfAttention;
 pub(super) use dense::{geglu, swiglu};
+use hadamard::Hadamard;
 
 use super::lora::Lora;
 use super::settings::{Heads, Settings, Sizes};
-use super::step::{CacheShape, Inputs, Rows, StepShape, port};
+use super::step::{CacheShape, Inputs, Output, Rows, StepShape, port};
 use crate::dtype::{DType, Shape, TensorInfo};
 use crate::error::{Error, Result};
 use crate::gguf::Gguf;
@@ -28,7 +31,7 @@ use crate::graph::{Graph, Tensor};
 pub(super) struct Findings {
     /// The tensors that the graph names as weights.
     pub weights: HashSet<String>,
-    /// The tensors that were folded into constants instead.
+    /// The tensors that were folded into constants instead, or that the results do not need.
     pub folded: HashSet<String>,
     /// The matrices that have a LoRA update.
     pub adapted: HashSet<String>,
@@ -40,6 +43,10 @@ pub(super) struct Findings {
     /// The most values that a token has between two matrices of a layer.
     pub widest: usize,
     pub has_experts: bool,
+    pub has_window: bool,
+    pub rotates: bool,
+    /// With LongRoPE, the longest sequence that takes the short factors.
+    pub short_rope_context: Option<usize>,
     /// The most values that one recurrence keeps for a sequence: 0 if there is none.
     pub largest_recurrent_state: usize,
 }
@@ -54,6 +61,7 @@ pub(super) struct Builder<'g> {
     step: StepShape,
     inputs: Inputs<'g>,
     lora: &'g Lora<'g>,
+    hadamard: Hadamard<'g>,
     /// Whether the rows that nobody wants have been dropped yet.
     picked: Cell<bool>,
     findings: RefCell<Findings>,
@@ -70,6 +78,7 @@ impl<'g> Builder<'g> {
     ) -> Result<Self> {
         Ok(Self {
             sizes: Sizes::read(&settings)?,
+            hadamard: Hadamard::read(file.metadata())?,
             picked: Cell::new(false),
             findings: RefCell::default(),
             graph: inputs.tokens.graph(),
@@ -86,8 +95,12 @@ impl<'g> Builder<'g> {
         Scope { builder: self, layer: None }
     }
 
-    pub fn finish(&self) -> Findings {
-        Findings { unread_keys: self.settings.unread(), ..self.findings.take() }
+    pub fn finish(&self) -> Result<Findings> {
+        // A step that gives no logits leaves the output matrix out.
+        if self.step.output == Output::Logits {
+            self.hadamard.check_all_are_applied()?;
+        }
+        Ok(Findings { unread_keys: self.settings.unread(), ..self.findings.take() })
     }
 
     fn picked_rows(&self) -> Option<Tensor<'g>> {
@@ -125,6 +138,11 @@ impl<'g> Scope<'g> {
         self.layer.is_some_and(|layer| (layer + 1).is_multiple_of(period))
     }
 
+    /// This layer's element in a list of flags, unless the key holds no list.
+    pub fn flag(self, key: &'static str) -> Result<Option<bool>> {
+        self.settings().flag_of_layer(key, self.layer.unwrap_or(0))
+    }
+
     /// In the last layer, drops the tokens whose results nobody wants. Call it after attention or
     /// a recurrence: the last place where one token has a bearing on another.
     pub fn keep_wanted(self, x: Tensor<'g>) -> Tensor<'g> {
@@ -142,9 +160,11 @@ impl<'g> Scope<'g> {
     }
 
     pub fn weight(self, name: &str, shape: impl Into<Shape>) -> Result<Tensor<'g>> {
-        let info = self.checked_info(name, &shape.into())?;
+        let shape = shape.into();
+        let info = self.checked_info(name, &shape)?;
         self.builder.findings.borrow_mut().weights.insert(info.name.clone());
-        Ok(self.builder.graph.weight(info))
+        let weight = self.builder.graph.weight(info);
+        Ok(if info.shape == shape { weight } else { weight.reshape(shape) })
     }
 
     fn optional_weight(self, name: &str, shape: impl Into<Shape>) -> Result<Option<Tensor<'g>>> {
@@ -160,7 +180,7 @@ impl<'g> Scope<'g> {
 
     /// A table of vectors of the model's width, with as many rows as the file has.
     fn table(self, name: &str) -> Result<Tensor<'g>> {
-        let rows = self.info(name)?.shape.first().copied().unwrap_or(1);
+        let rows = self.info(name)?.shape.iter().rev().nth(1).copied().unwrap_or(1);
         self.weight(name, [rows, self.sizes().width])
     }
 
@@ -187,7 +207,7 @@ impl<'g> Scope<'g> {
 
     fn checked_info(self, name: &str, shape: &Shape) -> Result<&'g TensorInfo> {
         let info = self.info(name)?;
-        if info.shape != *shape {
+        if !is_same_shape(&info.shape, shape) {
             let complaint =
                 format!("has the shape {}, but the hyperparameters call for {shape}", info.shape);
             return Err(self.error(name, complaint));
@@ -204,4 +224,10 @@ impl<'g> Scope<'g> {
         let (path, name) = (self.builder.file.path().display(), self.full_name(tensor));
         Error::Invalid(format!("{path}: tensor {name:?} {complaint}"))
     }
+}
+
+/// ggml does not tell `(1, n)` from `(n)`, so its tools drop leading axes of 1.
+pub(super) fn is_same_shape(a: &[usize], b: &[usize]) -> bool {
+    let is_one = |extent: &&usize| **extent == 1;
+    a.iter().skip_while(is_one).eq(b.iter().skip_while(is_one))
 }

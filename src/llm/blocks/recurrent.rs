@@ -104,7 +104,12 @@ impl<'g> Scope<'g> {
 
         let y = self.rms_norm("ssm_norm", y.reshape([tokens, heads, head_len]))?;
         let y = y.reshape([tokens, inner]) * self.linear("attn_gate", x, inner)?.silu();
-        self.linear("ssm_out", y, self.sizes().width)
+        let hadamard = &self.builder.hadamard;
+        let y = match hadamard.groups_heads && hadamard.rotates(&self.full_name("ssm_out.weight")) {
+            true => y.reshape([tokens, heads / groups, groups, head_len]).transpose(1, 2),
+            false => y,
+        };
+        self.linear("ssm_out", y.reshape([tokens, inner]), self.sizes().width)
     }
 
     fn recurrent_extents(self) -> Result<Extents> {

@@ -1,28 +1,69 @@
 //! Rotary position settings. Every way to stretch a context is a choice of frequencies.
 
 use super::Scope;
+use super::yarn::Yarn;
 use crate::error::Result;
-use crate::graph::Pairing;
-use crate::ops::{Rope, Yarn};
+use crate::graph::{Pairing, Tensor};
+use crate::ops::Rope;
 
 const DEFAULT_BASE: f32 = 10_000.0;
 
-impl Scope<'_> {
+/// How queries and keys are turned by their positions.
+pub(in crate::llm) struct Rotation {
+    pairing: Pairing,
+    frequencies: Vec<f32>,
+    /// LongRoPE's for sequences that are longer than the original context, and that length.
+    long: Option<(Vec<f32>, usize)>,
+    magnitude: f32,
+}
+
+impl<'g> Scope<'g> {
     /// The rotation that the file asks for.
-    pub fn rope(self, pairing: Pairing) -> Result<Rope> {
+    pub fn rope(self, pairing: Pairing) -> Result<Rotation> {
+        // The sections share the pairs out among time, height and width, which in text are all
+        // equal. `finetuned` only tells how the model was trained.
+        let sections = ["rope.dimension_sections", "rope.section_order"];
+        for key in sections.into_iter().chain(["rope.freq_base_swa", "rope.scaling.finetuned"]) {
+            self.settings().dismiss(key);
+        }
         self.scaled_rope(pairing, self.rope_base()?)
     }
 
-    /// The rotation of sliding-window layers that differ from the others in their base at most.
-    pub fn window_rope(self, pairing: Pairing) -> Result<Rope> {
+    /// The rotation of sliding-window layers that are stretched as the others are.
+    pub fn window_rope(self, pairing: Pairing) -> Result<Rotation> {
         let base = self.settings().optional_positive("rope.freq_base_swa")?;
         self.scaled_rope(pairing, base.unwrap_or(self.rope_base()?))
     }
 
     /// The rotation of sliding-window layers that have their own base and are never stretched.
-    pub fn unscaled_window_rope(self, pairing: Pairing) -> Result<Rope> {
+    pub fn unscaled_window_rope(self, pairing: Pairing) -> Result<Rotation> {
         let base = self.settings().optional_positive("rope.freq_base_swa")?;
-        Ok(Rope::new(pairing, self.rope_len()?, base.unwrap_or(DEFAULT_BASE)))
+        let len = self.rope_len()?;
+        let frequencies =
+            Rope::new(pairing, len, base.unwrap_or(DEFAULT_BASE)).frequencies().into();
+        Ok(Rotation { pairing, frequencies, long: None, magnitude: 1.0 })
+    }
+
+    /// Rotates `(tokens, heads, head length)`.
+    pub(super) fn rotate(self, x: Tensor<'g>, rotation: &Rotation) -> Tensor<'g> {
+        let Rotation { pairing, ref frequencies, ref long, magnitude } = *rotation;
+        let (graph, inputs) = (self.builder.graph, self.builder.inputs);
+        self.builder.findings.borrow_mut().rotates = true;
+        let frequencies = match (long, inputs.lengths) {
+            // The sequences of one step may lie on both sides of the original context.
+            (Some((long, original)), Some(lengths)) => {
+                let per_pair = |values: &[f32]| graph.constant(values, [values.len()]);
+                let per_token = |values: Tensor<'g>| values.reshape([x.extent(0), 1, 1]);
+                let is_long = per_token(lengths).gt(*original as i32);
+                let angles = per_token(inputs.positions)
+                    * is_long.select(per_pair(long), per_pair(frequencies));
+                return x.rotate_pairs(angles.cos() * magnitude, angles.sin() * magnitude, pairing);
+            }
+            (Some((long, original)), None) if self.builder.cache.context > *original => long,
+            _ => frequencies,
+        };
+        let rope = Rope::with_frequencies(pairing, frequencies.clone());
+        x.rope(inputs.positions, &rope.magnitude(magnitude))
     }
 
     fn rope_base(self) -> Result<f32> {
@@ -30,73 +71,70 @@ impl Scope<'_> {
     }
 
     fn rope_len(self) -> Result<usize> {
-        let (key, head) = ("rope.dimension_count", self.heads()?.key_len);
-        let len = self.settings().optional_count(key)?.unwrap_or(head);
+        const KEYS: [&str; 2] = ["rope.dimension_count", "rope.dimension_count_swa"];
+        let (settings, head) = (self.settings(), self.heads()?.key_len);
+        let len = settings.optional_count(KEYS[0])?.unwrap_or(head);
         if len > head || !len.is_multiple_of(2) {
             let complaint = format!("is {len}, but must be even and at most a head's {head}");
-            return Err(self.settings().error(key, complaint));
+            return Err(settings.error(KEYS[0], complaint));
         }
+        settings.same_in_all_layers(KEYS[1], len)?;
         Ok(len)
     }
 
-    fn scaled_rope(self, pairing: Pairing, base: f32) -> Result<Rope> {
-        let settings = self.settings();
-        let rope = Rope::new(pairing, self.rope_len()?, base);
-        let magnitude = settings.optional_positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
-        let original = settings.optional::<usize>("rope.scaling.original_context_length")?;
-        let original = original.filter(|&len| len > 0).unwrap_or(self.sizes().trained_context);
+    fn scaled_rope(self, pairing: Pairing, base: f32) -> Result<Rotation> {
+        let (settings, len) = (self.settings(), self.rope_len()?);
+        let original = settings.optional::<u32>("rope.scaling.original_context_length")?;
+        let original = original.filter(|&len| len > 0).map(|len| len as usize);
+        let original = original.unwrap_or(self.sizes().trained_context);
         let old_factor = settings.optional_positive("rope.scale_linear")?;
         let factor = settings.optional_positive("rope.scaling.factor")?.or(old_factor);
         let factor = factor.unwrap_or(1.0);
-        // It only tells how the model was trained.
-        settings.dismiss("rope.scaling.finetuned");
-
-        let divisors = self.frequency_divisors(rope.frequencies().len(), original)?;
-        let rope = rope.factors(|pair| divisors[pair]).magnitude(magnitude);
-        let rope = match settings.optional("rope.scaling.type")?.unwrap_or("linear") {
-            "none" => rope,
-            "linear" | "longrope" => rope.factors(|_| factor),
+        let yarn = Yarn::read(settings)?;
+        let (stretch, gain) = match settings.optional("rope.scaling.type")?.unwrap_or("linear") {
+            "none" => (vec![1.0; len / 2], 1.0),
+            "linear" | "longrope" => (vec![factor.recip(); len / 2], 1.0),
             "yarn" if factor < 1.0 => {
                 let complaint = format!("is {factor}, but YaRN stretches");
                 return Err(settings.error("rope.scaling.factor", complaint));
             }
-            "yarn" => {
-                let fast = settings.optional_positive("rope.scaling.yarn_beta_fast")?;
-                let slow = settings.optional_positive("rope.scaling.yarn_beta_slow")?;
-                let yarn = Yarn::new(base, factor, original);
-                rope.yarn(yarn.turns(fast.unwrap_or(32.0), slow.unwrap_or(1.0)))
-            }
+            "yarn" => (yarn.stretch(len / 2, base, factor, original), yarn.magnitude(factor)),
             other => {
                 let complaint = format!("is {other:?}, not none, linear, yarn or longrope");
                 return Err(settings.error("rope.scaling.type", complaint));
             }
         };
-        if !rope.frequencies().iter().all(|frequency| frequency.is_finite()) {
+
+        // Llama 3 divides each frequency by a number from one list, and LongRoPE has two lists.
+        let divided_by = |list: Option<&str>| {
+            let divisors =
+                list.map_or(Ok(vec![1.0; len / 2]), |name| self.divisors(name, len / 2))?;
+            let plain = Rope::new(pairing, len, base).factors(|pair| divisors[pair]);
+            let frequencies = plain.frequencies().iter().zip(&stretch).map(|(a, b)| a * b);
+            let frequencies: Vec<f32> = frequencies.collect();
+            if frequencies.iter().all(|frequency| frequency.is_finite()) {
+                return Ok(frequencies);
+            }
             let complaint = format!("is {base}, which with this scaling gives no finite rotation");
-            return Err(settings.error("rope.freq_base", complaint));
-        }
-        Ok(rope)
+            Err(settings.error("rope.freq_base", complaint))
+        };
+        let (frequencies, long) = if self.has("rope_factors_long.weight") {
+            self.builder.findings.borrow_mut().short_rope_context = Some(original);
+            let long = divided_by(Some("rope_factors_long.weight"))?;
+            (divided_by(Some("rope_factors_short.weight"))?, Some((long, original)))
+        } else {
+            (divided_by(Some("rope_freqs.weight").filter(|name| self.has(name)))?, None)
+        };
+        let magnitude = settings.optional_positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        Ok(Rotation { pairing, frequencies, long, magnitude: magnitude * gain })
     }
 
-    /// What each pair's frequency is divided by: Llama 3 has one list, and LongRoPE has one for
-    /// contexts within the original length and one for longer ones.
-    fn frequency_divisors(self, pairs: usize, original: usize) -> Result<Vec<f32>> {
-        let list = |name| {
-            let divisors = self.values(name, pairs)?;
-            if divisors.iter().all(|&divisor| divisor > 0.0) {
-                Ok(divisors)
-            } else {
-                Err(self.error(name, "holds a factor that is not positive"))
-            }
-        };
-        if self.has("rope_freqs.weight") {
-            list("rope_freqs.weight")
-        } else if self.has("rope_factors_long.weight") {
-            let (long, short) =
-                (list("rope_factors_long.weight")?, list("rope_factors_short.weight")?);
-            Ok(if self.builder.cache.context > original { long } else { short })
+    fn divisors(self, name: &str, pairs: usize) -> Result<Vec<f32>> {
+        let divisors = self.values(name, pairs)?;
+        if divisors.iter().all(|&divisor| divisor.is_normal()) {
+            Ok(divisors)
         } else {
-            Ok(vec![1.0; pairs])
+            Err(self.error(name, "holds a factor that is 0 or not finite"))
         }
     }
 }

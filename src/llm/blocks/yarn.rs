@@ -1,0 +1,72 @@
+//! YaRN, as transformers defines it: slow pairs are stretched, and fast ones keep their frequency.
+
+use std::f32::consts::TAU;
+
+use crate::error::Result;
+use crate::llm::settings::Settings;
+
+pub(super) struct Yarn {
+    /// Pairs that turn this often within the original context count as fast, and as slow.
+    turns: [f32; 2],
+    /// Whether the blend between them starts and ends at whole pairs.
+    truncates: bool,
+    /// How much of their frequency the fast pairs keep.
+    extrapolation: f32,
+    attention_factor: Option<f32>,
+    /// `mscale_all_dim` in transformers.
+    log_multiplier: f32,
+}
+
+impl Yarn {
+    pub fn read(settings: &Settings) -> Result<Self> {
+        const EXTRAPOLATION: &str = "rope.scaling.yarn_ext_factor";
+        let extrapolation = settings.optional::<f32>(EXTRAPOLATION)?.unwrap_or(1.0);
+        if !extrapolation.is_finite() {
+            return Err(settings.error(EXTRAPOLATION, format!("is {extrapolation}")));
+        }
+        let number = |key| settings.optional_positive(key);
+        // When llama.cpp saves a model, it writes "not set" as -1 there and as 1 here.
+        let is_unset = extrapolation < 0.0;
+        let attention_factor = number("rope.scaling.yarn_attn_factor")?;
+        // gpt-oss is defined without truncation, and its first files lack the key.
+        let truncates = settings.optional("rope.scaling.yarn_truncate")?;
+        Ok(Self {
+            turns: [
+                number("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0),
+                number("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0),
+            ],
+            truncates: truncates.unwrap_or(settings.architecture() != "gpt-oss"),
+            extrapolation: if is_unset { 1.0 } else { extrapolation },
+            attention_factor: attention_factor.filter(|&factor| !(is_unset && factor == 1.0)),
+            log_multiplier: number("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0),
+        })
+    }
+
+    /// What each pair's frequency is multiplied by.
+    pub fn stretch(&self, pairs: usize, base: f32, factor: f32, original: usize) -> Vec<f32> {
+        let pair_turning = |turns: f32| pairs as f32 * (original as f32 / (turns * TAU)).log(base);
+        let [first, last] = self.turns.map(pair_turning);
+        let (first, last) =
+            if self.truncates { (first.floor(), last.ceil()) } else { (first, last) };
+        let (first, last) = (first.max(0.0), last.min(2.0 * pairs as f32 - 1.0));
+        let multiplier = |pair: usize| {
+            let ramp = ((pair as f32 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
+            let kept = self.extrapolation * (1.0 - ramp);
+            kept + (1.0 - kept) / factor
+        };
+        (0..pairs).map(multiplier).collect()
+    }
+
+    /// What the rotated queries and keys are multiplied by.
+    pub fn magnitude(&self, factor: f32) -> f32 {
+        let gain = |multiplier: f32| 1.0 + 0.1 * multiplier * factor.ln();
+        match self.attention_factor {
+            // The key is also written from `attn_factor`, which multiplies the usual gain.
+            // Checkpoints use that one to cancel the gain, so it is known by its value.
+            Some(given) if (given * gain(1.0) - 1.0).abs() < 1e-4 => 1.0,
+            Some(given) => given,
+            None if self.extrapolation == 0.0 => 1.0,
+            None => gain(1.0) / gain(self.log_multiplier),
+        }
+    }
+}
