@@ -1,10 +1,7 @@
 //! Byte-level BPE, as in GPT-2: the UTF-8 bytes of each word are merged in a listed order.
 
-use std::borrow::Cow;
-
-use unicode_normalization::{UnicodeNormalization, is_nfc};
-
 use super::merge::Merger;
+use super::normalizer::{Normalizer, Usual};
 use super::pre_tokenizer::PreTokenizer;
 use super::vocab::{IndexedStrings, Vocab};
 use crate::error::Result;
@@ -36,6 +33,9 @@ const CHAR_TO_BYTE: [Option<u8>; 0x144] = {
 };
 
 pub(super) struct ByteLevel {
+    normalizer: Normalizer,
+    /// A space goes before a text that starts without one.
+    adds_space: bool,
     pre_tokenizer: PreTokenizer,
     /// Pairs as `left right`. A pair's position is its rank.
     merges: IndexedStrings,
@@ -45,13 +45,15 @@ pub(super) struct ByteLevel {
 
 impl ByteLevel {
     pub fn read(metadata: &Metadata, vocab: &Vocab) -> Result<Self> {
-        const MERGES: &str = "tokenizer.ggml.merges";
-        let merges: &Strings = metadata.required(MERGES)?;
-        if let Some(rank) = merges.iter().position(|merge| !merge.bytes().any(|b| b == b' ')) {
-            return Err(metadata.error(MERGES, format!("has something else than a pair at {rank}")));
-        }
+        let merges: &Strings = metadata.required("tokenizer.ggml.merges")?;
+        let pre_tokenizer = PreTokenizer::read(metadata)?;
+        let family = pre_tokenizer.family;
+        let usual = Usual { composes: family.composes, ..Usual::default() };
+        let asks_for_space = metadata.optional("tokenizer.ggml.add_space_prefix")? == Some(true);
         Ok(Self {
-            pre_tokenizer: PreTokenizer::read(metadata)?,
+            normalizer: Normalizer::read(metadata, usual)?,
+            adds_space: asks_for_space && family.can_add_space(),
+            pre_tokenizer,
             merges: IndexedStrings::new(merges.clone(), |_| true),
             has_byte: BYTE_TO_CHAR.iter().map(|c| vocab.find(&c.to_string()).is_some()).collect(),
         })
@@ -63,8 +65,10 @@ impl ByteLevel {
 
     pub fn encode(&self, vocab: &Vocab, text: &str, ids: &mut Vec<u32>) {
         let family = self.pre_tokenizer.family;
-        let text: Cow<str> =
-            if family.composes && !is_nfc(text) { text.nfc().collect() } else { text.into() };
+        let mut text = self.normalizer.apply(text);
+        if self.adds_space && !text.starts_with(' ') {
+            text.to_mut().insert(0, ' ');
+        }
         let has_byte = |byte: &u8| self.has_byte[usize::from(*byte)];
         if let Some(byte) = text.bytes().find(|byte| !has_byte(byte)) {
             tracing::warn!("the vocabulary has no token for the byte {byte:#04x}; it is left out");

@@ -14,8 +14,11 @@
 mod byte_level;
 mod chat;
 mod decoder;
+mod ends;
+mod families;
 mod markers;
 mod merge;
+mod normalizer;
 mod pre_tokenizer;
 mod sentencepiece;
 mod vocab;

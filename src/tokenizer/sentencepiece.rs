@@ -2,7 +2,8 @@
 //! highest score, and what is no token falls back to its bytes.
 
 use super::merge::Merger;
-use super::vocab::{Kind, TOKENS, Vocab, check_length};
+use super::normalizer::{Normalizer, Usual};
+use super::vocab::{Kind, TOKENS, Vocab, per_token};
 use crate::error::Result;
 use crate::gguf::Metadata;
 
@@ -10,6 +11,7 @@ use crate::gguf::Metadata;
 pub(super) const SPACE: &str = "▁";
 
 pub(super) struct SentencePiece {
+    normalizer: Normalizer,
     /// By token; the highest score has the lowest rank.
     ranks: Vec<u32>,
     /// The token of each byte, if all have one.
@@ -20,9 +22,7 @@ pub(super) struct SentencePiece {
 
 impl SentencePiece {
     pub fn read(metadata: &Metadata, vocab: &Vocab) -> Result<Self> {
-        const SCORES: &str = "tokenizer.ggml.scores";
-        let scores: Vec<f32> = metadata.required(SCORES)?;
-        check_length(metadata, SCORES, scores.len(), vocab.len())?;
+        let scores = per_token(metadata, "tokenizer.ggml.scores", vocab.len(), 0.0_f32)?;
 
         let mut bytes = vec![None; 256];
         for id in vocab.ids_of(Kind::Byte) {
@@ -36,11 +36,13 @@ impl SentencePiece {
             return Err(metadata.error(TOKENS, "has neither all bytes nor an unknown token"));
         }
         let adds_space = metadata.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-        Ok(Self { ranks: scores.into_iter().map(rank).collect(), bytes, adds_space })
+        let normalizer = Normalizer::read(metadata, Usual::default())?;
+        Ok(Self { normalizer, ranks: scores.into_iter().map(rank).collect(), bytes, adds_space })
     }
 
     pub fn encode(&self, vocab: &Vocab, text: &str, ids: &mut Vec<u32>) {
-        let prefix = if self.adds_space { SPACE } else { "" };
+        let text = self.normalizer.apply(text);
+        let prefix = if self.adds_space && !text.is_empty() { SPACE } else { "" };
         let spelled = format!("{prefix}{}", text.replace(' ', SPACE));
         let rank = |pair: &str, _| Some(self.ranks[vocab.find(pair)? as usize]);
         let start = ids.len();

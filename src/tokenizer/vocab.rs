@@ -4,36 +4,15 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
+use super::ends::Ends;
+use super::sentencepiece::byte_value;
 use crate::error::Result;
-use crate::gguf::{Metadata, Strings};
+use crate::gguf::{FromValue, Metadata, Strings};
 
 pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
-const TOKEN_TYPES: &str = "tokenizer.ggml.token_type";
 
 /// The work of encoding grows with the longest token. Real ones stay below 600 bytes.
 const MAX_TOKEN_BYTES: usize = 4096;
-
-/// Control tokens that end a turn. Files name only one or two of them, and often not the one that
-/// the model says.
-const END_OF_TURN: [&str; 17] = [
-    "</s>",
-    "<eos>",
-    "<EOT>",
-    "<end_of_turn>",
-    "<end_of_utterance>",
-    "<|call|>",
-    "<|end|>",
-    "<|end_of_text|>",
-    "<|end_of_turn|>",
-    "<|endoftext|>",
-    "<|eom_id|>",
-    "<|eot|>",
-    "<|EOT|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<|return|>",
-    "<｜end▁of▁sentence｜>",
-];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -68,45 +47,38 @@ impl Vocab {
             let complaint = format!("has a token of more than {MAX_TOKEN_BYTES} bytes, at {id}");
             return Err(metadata.error(TOKENS, complaint));
         }
-        let mut kinds = read_kinds(metadata, texts)?;
+        let model: &str = metadata.required("tokenizer.ggml.model")?;
+        let mut kinds = read_kinds(metadata, texts, model == "llama")?;
 
-        // The first of the keys that is there, or else the token that usually has the role.
+        // The first of the keys that names a token, or else the one that usually has the role.
+        // SentencePiece's have the first three ids, whatever type the file gives them.
         let role = |keys: &[&str], usual: &[&str]| -> Result<Option<u32>> {
-            for key in keys.iter().map(|key| format!("tokenizer.ggml.{key}_token_id")) {
-                match metadata.optional::<i64>(&key)? {
-                    // Writers say "none" with -1, signed or not.
-                    None | Some(-1 | 0xFFFF_FFFF) => {}
-                    Some(id) if (0..texts.len() as i64).contains(&id) => {
-                        return Ok(Some(id as u32));
-                    }
-                    Some(id) => {
-                        let complaint = format!("is {id}, but there are {} tokens", texts.len());
-                        return Err(metadata.error(&key, complaint));
-                    }
+            for key in keys {
+                if let Some(id) = named_token(metadata, key, texts.len())? {
+                    return Ok(Some(id));
                 }
             }
-            Ok(control_tokens(texts, &kinds).find(|(_, text)| usual.contains(text)).map(|t| t.0))
+            let may_have_role =
+                |id: u32| kinds[id as usize] == Kind::Control || model == "llama" && id < 3;
+            let mut ids = (0..texts.len() as u32).filter(|&id| may_have_role(id));
+            Ok(ids.find(|&id| usual.contains(&at(texts, id))))
         };
-        let (bos, eos) = if metadata.optional("tokenizer.ggml.model")? == Some("bert") {
+        let (bos, eos) = if model == "bert" {
             // The format spells "seperator" so.
             (role(&["cls", "bos"], &["[CLS]"])?, role(&["seperator", "eos"], &["[SEP]"])?)
         } else {
-            (role(&["bos"], &["<s>"])?, role(&["eos"], &["</s>"])?)
+            (role(&["bos"], &["<s>", "<bos>"])?, role(&["eos"], &["</s>", "<eos>"])?)
         };
         let unknown = role(&["unknown"], &["<unk>", "[UNK]"])?;
         let padding = role(&["padding"], &[])?;
-        let mut named_ends = listed_ends(metadata, texts.len())?;
-        named_ends.extend([eos, role(&["eot"], &[])?, role(&["eom"], &[])?].into_iter().flatten());
+        let ends = Ends::read(metadata, texts.len(), eos)?;
 
-        for id in [bos, unknown].into_iter().flatten().chain(named_ends.iter().copied()) {
+        for id in [bos, unknown].into_iter().flatten().chain(ends.named()) {
             if texts.get(id as usize).is_some_and(|text| text.starts_with(['<', '['])) {
                 kinds[id as usize] = Kind::Control;
             }
         }
-        let mut end_tokens = end_of_turn_tokens(texts, &kinds);
-        end_tokens.extend(named_ends);
-        end_tokens.sort_unstable();
-        end_tokens.dedup();
+        let end_tokens = ends.all(texts, &kinds);
 
         let is_text = |id: usize| matches!(kinds[id], Kind::Normal | Kind::UserDefined);
         let tokens = IndexedStrings::new(texts.clone(), is_text);
@@ -135,37 +107,43 @@ impl Vocab {
     }
 }
 
-/// An array that has one element for each of `count` tokens.
-pub(super) fn check_length(metadata: &Metadata, key: &str, len: usize, count: usize) -> Result<()> {
-    if len == count {
-        return Ok(());
-    }
-    Err(metadata.error(key, format!("has {len} elements, but there are {count} tokens")))
+/// The token with a role such as `eos`. Writers say "none" with any id outside the vocabulary.
+pub(super) fn named_token(metadata: &Metadata, role: &str, count: usize) -> Result<Option<u32>> {
+    let id = metadata.optional::<i64>(&format!("tokenizer.ggml.{role}_token_id"))?;
+    Ok(id.filter(|id| (0..count as i64).contains(id)).map(|id| id as u32))
 }
 
-/// Some files list all of a model's end tokens under one key.
-fn listed_ends(metadata: &Metadata, count: usize) -> Result<Vec<u32>> {
-    const KEY: &str = "tokenizer.ggml.eos_token_ids";
-    let ids: Vec<u32> = metadata.optional(KEY)?.unwrap_or_default();
-    match ids.iter().find(|&&id| id as usize >= count) {
-        Some(id) => Err(metadata.error(KEY, format!("holds {id}, but there are {count} tokens"))),
-        None => Ok(ids),
+/// An array with an element for each of `count` tokens, which are all `usual` if it is missing.
+pub(super) fn per_token<'m, T: Clone>(
+    metadata: &'m Metadata,
+    key: &str,
+    count: usize,
+    usual: T,
+) -> Result<Vec<T>>
+where
+    Vec<T>: FromValue<'m>,
+{
+    let mut values = metadata.optional(key)?.unwrap_or_else(|| vec![usual; count]);
+    if values.len() < count {
+        let complaint = format!("has {} elements, but there are {count} tokens", values.len());
+        return Err(metadata.error(key, complaint));
     }
+    values.truncate(count);
+    Ok(values)
 }
 
-fn read_kinds(metadata: &Metadata, texts: &Strings) -> Result<Vec<Kind>> {
-    let types: Vec<i32> = metadata.optional(TOKEN_TYPES)?.unwrap_or_else(|| vec![1; texts.len()]);
-    check_length(metadata, TOKEN_TYPES, types.len(), texts.len())?;
-    let kind = |(code, text)| match code {
-        0 | 1 | 4 if is_turn_marker(text) => Ok(Kind::Control),
-        0 | 1 => Ok(Kind::Normal),
-        2 | 3 => Ok(Kind::Control),
-        4 => Ok(Kind::UserDefined),
-        5 => Ok(Kind::Unused),
-        6 => Ok(Kind::Byte),
-        _ => Err(metadata.error(TOKEN_TYPES, format!("has the unknown type {code}"))),
+fn read_kinds(metadata: &Metadata, texts: &Strings, has_bytes: bool) -> Result<Vec<Kind>> {
+    let types = per_token(metadata, "tokenizer.ggml.token_type", texts.len(), 1_i32)?;
+    let kind = |(code, text): (i32, &str)| match code {
+        2 | 3 => Kind::Control,
+        5 => Kind::Unused,
+        6 => Kind::Byte,
+        _ if is_turn_marker(text) => Kind::Control,
+        4 => Kind::UserDefined,
+        _ if has_bytes && text.len() == 6 && byte_value(text).is_some() => Kind::Byte,
+        _ => Kind::Normal,
     };
-    types.into_iter().zip(texts.iter()).map(kind).collect()
+    Ok(types.into_iter().zip(texts.iter()).map(kind).collect())
 }
 
 /// Many files leave these typed as ordinary tokens, which would let a user's text forge a turn.
@@ -174,20 +152,6 @@ fn is_turn_marker(text: &str) -> bool {
     let name = between("<|", "|>").or_else(|| between("<｜", "｜>"));
     name.is_some_and(|name| name.contains(char::is_alphabetic))
         || matches!(text, "<start_of_turn>" | "<end_of_turn>")
-}
-
-fn control_tokens<'a>(texts: &'a Strings, kinds: &[Kind]) -> impl Iterator<Item = (u32, &'a str)> {
-    let ids = (0..).zip(kinds).filter(|(_, kind)| **kind == Kind::Control);
-    ids.map(|(id, _)| (id, at(texts, id)))
-}
-
-fn end_of_turn_tokens(texts: &Strings, kinds: &[Kind]) -> Vec<u32> {
-    // Where `<|return|>` ends the answer (gpt-oss), `<|end|>` only ends its reasoning.
-    let has_return = control_tokens(texts, kinds).any(|(_, text)| text == "<|return|>");
-    control_tokens(texts, kinds)
-        .filter(|(_, text)| END_OF_TURN.contains(text) && !(has_return && *text == "<|end|>"))
-        .map(|(id, _)| id)
-        .collect()
 }
 
 /// Strings that can be found by their text. Building it allocates nothing per string, which is

@@ -3,8 +3,8 @@
 //! In a GGUF file a word's first piece starts with `▁`, and the others have no mark.
 
 use regex_automata::meta::Regex;
-use unicode_normalization::UnicodeNormalization;
 
+use super::normalizer::{Normalizer, Usual, without};
 use super::pre_tokenizer::fixed_regex;
 use super::sentencepiece::SPACE;
 use super::vocab::{TOKENS, Vocab};
@@ -22,43 +22,34 @@ const ALONE: &str = concat!(
 
 pub(super) struct WordPiece {
     unknown: u32,
-    /// Text is lower-cased and loses its accents.
-    uncased: bool,
+    normalizer: Normalizer,
     invisible: Regex,
-    accent: Regex,
     word: Regex,
 }
 
 impl WordPiece {
     pub fn read(metadata: &Metadata, vocab: &Vocab) -> Result<Self> {
+        // For files that do not say: only a cased vocabulary has capitals.
+        let is_cased = ('A'..='Z').any(|letter| vocab.find(&format!("{SPACE}{letter}")).is_some());
+        let usual = Usual { composes: false, lowercases: !is_cased, strips_with_case: true };
         Ok(Self {
             unknown: vocab.unknown.ok_or_else(|| metadata.error(TOKENS, "has no unknown token"))?,
-            // No key says so, but only a cased vocabulary has capitals.
-            uncased: !('A'..='Z').any(|letter| vocab.find(&format!("{SPACE}{letter}")).is_some()),
+            normalizer: Normalizer::read(metadata, usual)?,
             invisible: fixed_regex(&[r"[\p{Cc}\p{Cf}\p{Co}\uFFFD--\t\n\r]"]),
-            accent: fixed_regex(&[r"\p{Mn}"]),
             word: fixed_regex(&[&format!(r"[{ALONE}]|[^\s{ALONE}]+")]),
         })
     }
 
     pub fn encode(&self, vocab: &Vocab, text: &str, ids: &mut Vec<u32>) {
-        let mut text = without(&self.invisible, text);
-        if self.uncased {
-            let plain = without(&self.accent, &text.nfd().collect::<String>());
-            // Not `str::to_lowercase`, which gives a word's last sigma another form.
-            text = plain.chars().flat_map(char::to_lowercase).collect();
-        }
-        for word in self.word.find_iter(&text) {
+        let visible = without(&self.invisible, text);
+        let text = self.normalizer.apply(&visible);
+        for word in self.word.find_iter(&*text) {
             match pieces(vocab, &text[word.range()]) {
                 Some(pieces) => ids.extend(pieces),
                 None => ids.push(self.unknown),
             }
         }
     }
-}
-
-fn without(regex: &Regex, text: &str) -> String {
-    regex.split(text).map(|span| &text[span]).collect()
 }
 
 fn pieces(vocab: &Vocab, word: &str) -> Option<Vec<u32>> {

@@ -1,6 +1,7 @@
 //! Tokenizers against the ids of `tokenizers` and `sentencepiece`, from `golden/tokenizer.py`.
 
 mod chat;
+mod keys;
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -133,7 +134,7 @@ fn a_missing_pre_tokenizer_is_a_warning() {
     metadata.remove("tokenizer.ggml.pre");
     let tokenizer = tracing::subscriber::with_default(Counter, || load(&metadata));
     assert_eq!(WARNINGS.load(Ordering::SeqCst), 1);
-    assert_ids("none", &tokenizer, MARKERS_ONLY, &GOLDEN["byte_level"]["ids"]["gpt-2"]);
+    keys::assert_ids_of_llama_cpp("default", &tokenizer);
 }
 
 #[test]
@@ -250,15 +251,13 @@ fn every_end_of_turn_token_ends_an_answer() {
 
 #[test]
 fn a_damaged_or_unknown_tokenizer_is_an_error_that_names_the_key() {
-    let cases: [(Metadata, &str, Value, &str); 9] = [
-        (byte_level("gpt-2"), "eos_token_ids", vec![0, 9_000_000].into(), "9000000"),
+    let cases: [(Metadata, &str, Value, &str); 7] = [
         (byte_level("gpt-2"), "pre", "novel".into(), "novel"),
         (byte_level("gpt-2"), "model", "rwkv".into(), "rwkv"),
         (byte_level("gpt-2"), "tokens", Vec::<String>::new().into(), "0 tokens"),
         (byte_level("gpt-2"), "tokens", vec!["x".repeat(5000)].into(), "4096 bytes"),
         (byte_level("gpt-2"), "token_type", vec![1_i32].into(), "1 elements"),
-        (byte_level("gpt-2"), "merges", vec!["a b", "ab"].into(), "at 1"),
-        (byte_level("gpt-2"), "bos_token_id", 70_000_u32.into(), "70000"),
+        (sentencepiece(0), "precompiled_charsmap", vec![1_u8; 8].into(), "normalizer"),
         (sentencepiece(0), "scores", vec![0.0_f32].into(), "1 elements"),
     ];
     for (mut metadata, key, value, words) in cases {
