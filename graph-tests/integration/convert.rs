@@ -1,6 +1,8 @@
 //! Converts the tiny checkpoints of `golden/checkpoints.py`. Its golden file describes the GGUF
 //! files from which llama.cpp got the same ids and logits as transformers.
 
+mod definitions;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
@@ -285,9 +287,39 @@ fn special_tokens_and_templates_come_from_the_files_beside_the_tokenizer() {
     assert_eq!(metadata.get("tokenizer.chat_template"), Some(&"A".into()));
     assert_eq!(metadata.get("tokenizer.chat_template.tools"), Some(&"B".into()));
 
-    checkpoint.write("chat_template.jinja", "C\n");
+    assert_eq!(metadata.get("tokenizer.chat_templates"), Some(&vec!["tools"].into()));
+
+    checkpoint.write("chat_template.jinja", "\u{feff}C\n");
+    checkpoint.write("additional_chat_templates/tool-use.jinja", "D");
+    let metadata = checkpoint.convert(FileType::F16).unwrap().metadata().clone();
+    assert_eq!(metadata.get("tokenizer.chat_template"), Some(&"C\n".into()));
+    assert_eq!(metadata.get("tokenizer.chat_template.tool_use"), Some(&"D".into()));
+    assert_eq!(metadata.get("tokenizer.chat_templates"), Some(&vec!["tool_use"].into()));
+}
+
+#[test]
+fn sampling_settings_have_the_keys_and_types_that_llama_cpp_reads() {
+    let mut checkpoint = Checkpoint::new("llama3");
+    checkpoint.files["generation_config.json"] = json!({
+        "temperature": 0.6, "top_k": 20, "top_p": 1, "min_p": null, "repetition_penalty": 1.05,
+        "suppress_tokens": [5, 6],
+    });
+    let metadata = checkpoint.convert(FileType::F16).unwrap().metadata().clone();
+    let sampling = metadata.iter().filter(|(key, _)| key.starts_with("general.sampling."));
+    let expected = [
+        ("general.sampling.temp", &Value::F32(0.6)),
+        ("general.sampling.top_p", &Value::F32(1.0)),
+        ("general.sampling.penalty_repeat", &Value::F32(1.05)),
+        ("general.sampling.top_k", &Value::I32(20)),
+    ];
+    assert_eq!(Vec::from_iter(sampling), expected);
+    assert_eq!(metadata.get("tokenizer.ggml.suppress_tokens"), Some(&vec![5, 6].into()));
+
+    checkpoint.files["generation_config.json"]["do_sample"] = json!(false);
     let file = checkpoint.convert(FileType::F16).unwrap();
-    assert_eq!(file.metadata().get("tokenizer.chat_template"), Some(&"C\n".into()));
+    assert_eq!(file.metadata().get("general.sampling.temp"), Some(&Value::F32(0.0)));
+    checkpoint.files["generation_config.json"]["top_k"] = json!("many");
+    checkpoint.assert_refused(r#""top_k" is wrong"#);
 }
 
 #[test]

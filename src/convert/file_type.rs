@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 
 /// The mix of tensor types in a file, under llama.cpp's name for it.
 ///
-/// Norms, biases, routers and position tables are always `F32`.
+/// Norms, biases, routers, position tables and layers after the pooling are always `F32`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[allow(non_camel_case_types, reason = "the names that GGUF uses")]
 #[non_exhaustive]
@@ -72,7 +72,8 @@ impl FileType {
             None => (0, name),
         };
         if tensor.shape.len() == 1
-            || ["ffn_gate_inp", "position_embd", "token_types"].contains(&role)
+            || ["ffn_gate_inp", "position_embd", "token_types", "dense_2", "dense_3"]
+                .contains(&role)
         {
             return DType::F32;
         }

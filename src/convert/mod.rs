@@ -12,6 +12,7 @@
 mod architectures;
 mod config;
 mod file_type;
+mod generation;
 mod model;
 mod pooling;
 mod pre_tokenizer;
@@ -27,6 +28,7 @@ use crate::files::Safetensors;
 use crate::gguf::Writer;
 use config::Config;
 pub use file_type::FileType;
+use pooling::Pipeline;
 
 /// Writes the model in the folder `checkpoint` to the file `out`.
 ///
@@ -48,8 +50,9 @@ pub fn convert(
     let config = Config::open(&folder.join("config.json"))?;
     let architecture = architectures::find(&config)?;
     let weights = Safetensors::open(folder)?;
-    let mut model = architecture.describe(&config, Some(&weights))?;
-    pooling::describe(folder, &mut model)?;
+    let pipeline = Pipeline::read(folder)?;
+    let mut model = architecture.describe(&config, Some(&weights), pipeline.pools())?;
+    pipeline.describe(&mut model)?;
 
     let metadata = &mut model.metadata;
     metadata.insert("general.name", model_name(folder));
@@ -82,7 +85,7 @@ pub fn convert(
 /// so it can run before the weights are downloaded.
 pub fn check_config(path: impl AsRef<Path>) -> Result<()> {
     let config = Config::open(path.as_ref())?;
-    architectures::find(&config)?.describe(&config, None)?;
+    architectures::find(&config)?.describe(&config, None, false)?;
     tokenizer::dismiss_ids(&config);
     config.check_all_read()
 }

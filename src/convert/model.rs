@@ -17,6 +17,8 @@ pub(super) struct Model<'a> {
     pub(super) config: &'a Config,
     pub(super) metadata: Metadata,
     pub(super) recipes: Vec<Recipe>,
+    /// Whether the checkpoint is for embeddings, and so needs no output matrix.
+    pub(super) pools: bool,
     architecture: &'static str,
     /// `None` if only the settings are being checked.
     weights: Option<&'a Safetensors>,
@@ -37,7 +39,17 @@ impl<'a> Model<'a> {
         let (mut metadata, recipes, scope, used): (Metadata, _, _, _) = Default::default();
         metadata.insert("general.architecture", architecture);
         metadata.insert("general.type", "model");
-        Self { config, metadata, recipes, architecture, weights, body_prefix, scope, used }
+        Self {
+            config,
+            metadata,
+            recipes,
+            pools: false,
+            architecture,
+            weights,
+            body_prefix,
+            scope,
+            used,
+        }
     }
 
     /// Sets a key under the architecture's name.
@@ -134,9 +146,9 @@ impl<'a> Model<'a> {
         Ok(())
     }
 
-    /// Adds a vector that is not in the checkpoint.
-    pub(super) fn values(&mut self, name: &str, values: Vec<f32>) {
-        self.push(name, &[values.len()], Source::Values(values));
+    /// Adds a tensor that is not among the checkpoint's weights.
+    pub(super) fn values(&mut self, name: &str, shape: &[usize], values: Vec<f32>) {
+        self.push(name, shape, Source::Values(values));
     }
 
     /// Whether two tensors are there, with the same bytes.

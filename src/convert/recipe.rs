@@ -41,7 +41,7 @@ impl Change {
 pub(super) enum Source {
     /// Tensors of the checkpoint, one after another. Their shapes have been checked.
     Tensors(Vec<String>, Change),
-    /// Numbers that come from the settings.
+    /// Numbers that come from the settings, or from a small file beside them.
     Values(Vec<f32>),
 }
 

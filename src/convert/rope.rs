@@ -58,7 +58,7 @@ impl Rope {
             }
             "llama3" => {
                 let factors = llama3_factors(rope, base, rotated, original)?;
-                model.values("rope_freqs.weight", factors);
+                model.values("rope_freqs.weight", &[factors.len()], factors);
             }
             "yarn" => yarn(model, rope, original, stretch)?,
             _ => long_rope(model, rope, rotated, original, stretch)?,
@@ -119,7 +119,7 @@ fn long_rope(
         if divisors.len() != rotated / 2 || divisors.iter().any(|&divisor| divisor <= 0.0) {
             return Err(rope.error(&key, format!("must be {} positive numbers", rotated / 2)));
         }
-        model.values(&format!("rope_factors_{length}.weight"), divisors);
+        model.values(&format!("rope_factors_{length}.weight"), &[divisors.len()], divisors);
     }
     Ok(())
 }

@@ -1,13 +1,13 @@
 //! The `tokenizer.*` keys, from `tokenizer.json` and the files beside it.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::config::Config;
+use super::generation::{describe_sampling, describe_templates};
 use super::pre_tokenizer::{self, WHOLE_WORDS};
 use crate::error::{Error, Result};
 use crate::files::read_json_within;
@@ -96,13 +96,15 @@ pub(super) fn describe(folder: &Path, config: &Config, metadata: &mut Metadata) 
     let definition = Definition { path: path.clone(), ..read_json_within(&path, MAX_BYTES)? };
     let mut tokens = definition.tokens(config.size("vocab_size", None)?)?;
     let settings = Config::open_optional(&folder.join("tokenizer_config.json"))?;
+    let generation = Config::open_optional(&folder.join("generation_config.json"))?;
 
-    special_tokens(folder, &definition, &settings, config, &tokens, metadata)?;
+    special_tokens(folder, &definition, &settings, [config, &generation], &tokens, metadata)?;
     definition.describe_algorithm(&mut tokens, metadata)?;
     let (texts, kinds) = (tokens.iter().map(|token| &token.0), tokens.iter().map(|token| token.1));
     metadata.insert("tokenizer.ggml.tokens", Strings::from_iter(texts));
     metadata.insert("tokenizer.ggml.token_type", Vec::from_iter(kinds.map(|kind| kind as i32)));
-    chat_templates(folder, &settings, metadata)
+    describe_sampling(&generation, metadata)?;
+    describe_templates(folder, &settings, metadata)
 }
 
 impl Definition {
@@ -245,19 +247,18 @@ fn special_tokens(
     folder: &Path,
     definition: &Definition,
     settings: &Config,
-    config: &Config,
+    numbering: [&Config; 2],
     tokens: &Tokens,
     metadata: &mut Metadata,
 ) -> Result<()> {
     let by_role = Config::open_optional(&folder.join("special_tokens_map.json"))?;
-    let generation = Config::open_optional(&folder.join("generation_config.json"))?;
     let id_of = |text: &str| tokens.iter().position(|token| token.0 == text).map(|id| id as u32);
     let ids = |role: &str, first: Option<&str>| {
         let named = [settings, &by_role].map(|file| {
             let token = file.get(&format!("{role}_token"))?;
             token.as_str().or(token["content"].as_str())
         });
-        let numbered = [config, &generation].map(|file| file.get(&format!("{role}_token_id")));
+        let numbered = numbering.map(|file| file.get(&format!("{role}_token_id")));
         let numbered = numbered
             .into_iter()
             .flatten()
@@ -295,28 +296,6 @@ fn special_tokens(
     for (key, token) in [("add_bos_token", before), ("add_eos_token", after)] {
         let adds = if frame.is_some() { token.is_some() } else { settings.flag(key, false)? };
         metadata.insert(format!("tokenizer.ggml.{key}"), adds);
-    }
-    Ok(())
-}
-
-#[derive(Deserialize)]
-struct NamedTemplate {
-    name: String,
-    template: String,
-}
-
-fn chat_templates(folder: &Path, settings: &Config, metadata: &mut Metadata) -> Result<()> {
-    const KEY: &str = "tokenizer.chat_template";
-    let file = folder.join("chat_template.jinja");
-    if file.is_file() {
-        metadata.insert(KEY, fs::read_to_string(&file).map_err(Error::io(&file))?);
-    } else if let Some(Json::String(template)) = settings.get("chat_template") {
-        metadata.insert(KEY, template.as_str());
-    } else if let Some(templates) = settings.optional::<Vec<NamedTemplate>>("chat_template")? {
-        for NamedTemplate { name, template } in templates {
-            let key = if name == "default" { KEY.to_owned() } else { format!("{KEY}.{name}") };
-            metadata.insert(key, template);
-        }
     }
     Ok(())
 }

@@ -47,7 +47,7 @@ pub(super) fn llama(model: &mut Model) -> Result<()> {
 pub(super) fn mistral(model: &mut Model) -> Result<()> {
     LLAMA.describe(model)?;
     let is_set = model.config.mentions("sliding_window");
-    end_context_at_window(model, if is_set { None } else { Some(4096) })
+    sliding_window(model, if is_set { None } else { Some(4096) })
 }
 
 pub(super) fn mixtral(model: &mut Model) -> Result<()> {
@@ -60,16 +60,15 @@ pub(super) fn mixtral(model: &mut Model) -> Result<()> {
     };
     let rope = Rope { default_base: 1e6, ..LLAMA.rope };
     Decoder { feed_forward, rope, default_epsilon: 1e-5, ..LLAMA }.describe(model)?;
-    end_context_at_window(model, None)
+    sliding_window(model, None)
 }
 
-/// GGUF's `llama` has no sliding window. Without one the model is the same up to its length.
-fn end_context_at_window(model: &mut Model, default: Option<usize>) -> Result<()> {
+/// The window of every layer, if it is shorter than the context.
+fn sliding_window(model: &mut Model, default: Option<usize>) -> Result<()> {
     let context = model.size("context_length");
     let window = model.config.size("sliding_window", default.or(Some(context)))?;
     if window < context {
-        tracing::warn!("the context is cut from {context} to the sliding window, {window} tokens");
-        model.set_size("context_length", window);
+        model.set_size("attention.sliding_window", window);
     }
     Ok(())
 }
@@ -132,20 +131,30 @@ fn qwen_has_no_window(model: &Model) -> Result<()> {
     // These two then have no effect.
     model.config.get("sliding_window");
     model.config.get("max_window_layers");
-    assume_full_attention_every(model, 1)
+    match sliding_layers(model, 1)? {
+        None => Ok(()),
+        Some(_) => Err(model.config.error("layer_types", "must all be full_attention")),
+    }
 }
 
-/// Layers slide their window, but for every `period`th one.
-fn assume_full_attention_every(model: &Model, period: usize) -> Result<()> {
-    let kind = |layer| if layer % period == 0 { "full_attention" } else { "sliding_attention" };
-    let layers = model.size("block_count");
-    let listed: Option<Vec<String>> = model.config.optional("layer_types")?;
-    if listed.is_some_and(|listed| !listed.iter().eq((1..=layers).map(kind))) {
-        let complaint = format!("must be {layers} layers, with full attention in one of {period}");
-        return Err(model.config.error("layer_types", complaint));
-    }
-    model.config.assume("sliding_window_pattern", period)?;
-    model.config.assume("_sliding_window_pattern", period)
+/// Which layers slide their window, unless that is all but every `usual`th one.
+fn sliding_layers(model: &Model, usual: usize) -> Result<Option<Vec<bool>>> {
+    let (config, layers) = (model.config, model.size("block_count"));
+    let every = |period: usize| (1..=layers).map(move |layer| !layer.is_multiple_of(period));
+    let period = config.size("_sliding_window_pattern", Some(usual))?;
+    let period = config.size("sliding_window_pattern", Some(period))?;
+    let slides: Vec<bool> = match config.optional::<Vec<String>>("layer_types")? {
+        None => every(period).collect(),
+        Some(kinds) => {
+            let is_known = |kind: &String| kind == "sliding_attention" || kind == "full_attention";
+            if kinds.len() != layers || !kinds.iter().all(is_known) {
+                let complaint = format!("must be {layers} of sliding_attention or full_attention");
+                return Err(config.error("layer_types", complaint));
+            }
+            kinds.iter().map(|kind| kind == "sliding_attention").collect()
+        }
+    };
+    Ok((!slides.iter().copied().eq(every(usual))).then_some(slides))
 }
 
 pub(super) fn phi3(model: &mut Model) -> Result<()> {
@@ -222,5 +231,8 @@ fn gemma_attention(model: &mut Model, period: usize, layers_of_27b: usize) -> Re
     config.assume("sliding_window_size", window)?;
     config.assume("hidden_act", GEMMA.activation.1)?;
     config.assume("use_bidirectional_attention", false)?;
-    assume_full_attention_every(model, period)
+    if let Some(slides) = sliding_layers(model, period)? {
+        model.set("attention.sliding_window_pattern", slides);
+    }
+    Ok(())
 }

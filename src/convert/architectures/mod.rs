@@ -59,13 +59,15 @@ pub(super) fn find(config: &Config) -> Result<&'static Architecture> {
 }
 
 impl Architecture {
-    /// Without `weights`, only the settings are checked.
+    /// Without `weights`, only the settings are checked. A model that `pools` is for embeddings.
     pub(super) fn describe<'a>(
         &self,
         config: &'a Config,
         weights: Option<&'a Safetensors>,
+        pools: bool,
     ) -> Result<Model<'a>> {
         let mut model = Model::new(self.name, self.body_prefix, config, weights);
+        model.pools = pools;
         (self.describe)(&mut model)?;
         model.check_all_used()?;
         Ok(model)
@@ -78,6 +80,10 @@ fn output(model: &mut Model, embeddings: &str, shape: &[usize], tied: bool) -> R
     let tied = model.config.flag("tie_word_embeddings", tied)?;
     if tied && (!model.has(HEAD) || model.are_equal(HEAD, embeddings)) {
         model.leave_out(HEAD);
+        return Ok(());
+    }
+    if model.pools && !model.has(HEAD) {
+        model.set("embedding_only", true);
         return Ok(());
     }
     model.weight("output", "lm_head", shape)
