@@ -152,7 +152,8 @@ impl Case {
 
     pub fn scene(&self) -> Scene {
         let scene = Scene::new(&self.name, self.set == Set::Perf);
-        (self.build)(&scene);
+        // Cases test what kernels do past the end too, since splitting relies on it.
+        scene.graph.without_index_checks(|| (self.build)(&scene));
         scene
     }
 

@@ -53,7 +53,8 @@ impl Tolerance {
     ) -> Result<f64, String> {
         let dtype = want.info.dtype;
         // Quantizing divides, and Vulkan's division is not correctly rounded.
-        let is_exact = dtype == DType::I32 || self.exact && !dtype.is_quantized();
+        let is_exact =
+            matches!(dtype, DType::I32 | DType::Bool) || self.exact && !dtype.is_quantized();
         let mean_bound = self.of_factors(precision) * f64::from(self.stages.max(1));
         let tipping = self.intermediate.map_or(0.0, relative_step);
         let row_len = want.info.shape.last().copied().unwrap_or(1);

@@ -155,6 +155,9 @@ impl Fill {
             _ if dtype == DType::I64 => {
                 Ok(indices.flat_map(|i| (self.element(i, rng) as i64).to_le_bytes()).collect())
             }
+            _ if dtype == DType::Bool => {
+                Ok(indices.map(|i| u8::from(self.element(i, rng) > 0.0)).collect())
+            }
             _ if dtype == DType::I8 => {
                 Ok(indices.map(|i| (self.element(i, rng) as i8).cast_unsigned()).collect())
             }

@@ -108,7 +108,9 @@ impl Golden {
     pub fn check(&self, results: &[Readback], tolerance: &Tolerance) -> Result<(), String> {
         let check = |(index, want): (usize, &Readback)| {
             let got = results.get(index).ok_or(format!("{} is missing", want.info))?;
-            if (got.info.dtype, &got.info.shape) != (want.info.dtype, &want.info.shape) {
+            // The files hold truth values as numbers.
+            let has_its_type = [want.info.dtype, DType::Bool].contains(&got.info.dtype);
+            if !has_its_type || got.info.shape != want.info.shape {
                 return Err(format!("{} is not like {}", got.info, want.info));
             }
             tolerance.check(got, want, Precision::Exact).map(drop)

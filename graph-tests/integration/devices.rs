@@ -19,6 +19,11 @@ pub fn vulkan() -> Device {
     Device::open_with(Some(id), &options).unwrap()
 }
 
+/// The CPU, and a Vulkan device.
+pub fn both() -> [Device; 2] {
+    [cpu(), vulkan()]
+}
+
 /// `.ci/test` runs this first, to learn whether it must install a driver.
 #[test]
 fn a_vulkan_device_opens() {

@@ -11,7 +11,7 @@ fn the_reference_gives_the_documented_result_at_the_edges() {
     let g = Graph::new();
     let (inf, nan) = (f32::INFINITY, f32::NAN);
     let table = g.constant(&[1.0_f32, 2.0, 3.0, 4.0], [2, 2]);
-    let ids = g.constant(&[-1, 1, 2], [3]);
+    let ids = g.constant(&[-1, 1, -2], [3]);
     let state = g.state("state", F32, [2, 1]);
     state.set_rows(ids, g.constant(&[7.0_f32, 8.0, 9.0], [3, 1]));
     let cache = g.constant(&[nan, 5.0], [2, 1, 1]);

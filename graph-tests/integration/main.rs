@@ -1,5 +1,6 @@
 //! The integration tests, as modules of one binary.
 
+mod arithmetic;
 mod building;
 #[cfg(feature = "cli")]
 mod cli;
@@ -19,6 +20,7 @@ mod hub;
 #[cfg(all(target_os = "linux", feature = "tokenizer"))]
 mod limits;
 mod llm;
+mod mistakes;
 mod process;
 mod runtime;
 mod saved;

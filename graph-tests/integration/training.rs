@@ -4,17 +4,15 @@ use std::fs;
 
 use safetensors::SafeTensors;
 use vkgraph::nn::{Init, Module, Optimizer, load_checkpoint, save_checkpoint};
-use vkgraph::{Attention, Conv, DType, Device, DeviceId, Graph, Program, State, Tensor};
+use vkgraph::{Attention, Conv, DType, Device, Graph, Program, State, Tensor};
 use vkgraph::{TensorInfo, Weights};
 
-use crate::devices::vulkan;
+use crate::devices::{cpu, vulkan};
 
 const GOLDEN: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/graph-tests/golden/every_layer.safetensors");
 
-fn cpu() -> Device {
-    Device::open(DeviceId::Cpu).unwrap()
-}
+const SKIPS: &str = "optimizer_skips";
 
 fn compile(graph: &Graph, device: &Device) -> Program {
     device.compile(graph, &Weights::default()).unwrap()
@@ -135,9 +133,19 @@ fn a_resumed_run_continues_bit_for_bit() {
         let halfway = train(&mut original, 0..3);
         save_checkpoint(original.state(), &path).unwrap();
         let expected = train(&mut original, 3..8);
-        assert!(halfway.iter().zip(&expected).all(|(before, after)| before != after));
+        let mut tensors = original.state().tensors().iter().zip(halfway.iter().zip(&expected));
+        assert!(tensors.all(|(info, (before, after))| (before == after) == (info.name == SKIPS)));
 
         let mut resumed = with_dropout(&device, 2);
+        load_checkpoint(resumed.state(), &path).unwrap();
+        assert_eq!(train(&mut resumed, 3..8), expected);
+
+        // Version 1 was the same file without the count of skipped updates.
+        let bytes = fs::read(&path).unwrap();
+        let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+        tensors.retain(|(name, _)| name != SKIPS);
+        let version = [("vkgraph.checkpoint".to_owned(), "1".to_owned())];
+        fs::write(&path, safetensors::serialize(tensors, Some(version.into())).unwrap()).unwrap();
         load_checkpoint(resumed.state(), &path).unwrap();
         assert_eq!(train(&mut resumed, 3..8), expected);
     }
@@ -170,10 +178,10 @@ fn a_checkpoint_that_does_not_fit_changes_nothing() {
     let error = save_checkpoint(&state_of(&[("q", DType::Q8_0, 32)]), &path).unwrap_err();
     assert!(error.to_string().contains("cannot hold") && fs::read(&path).unwrap() == whole);
     let mut newer = whole.clone();
-    newer[whole.windows(3).position(|it| it == b"\"1\"").unwrap() + 1] = b'2';
+    newer[whole.windows(3).position(|it| it == b"\"2\"").unwrap() + 1] = b'3';
     for (bytes, expected) in [
         (&whole[..whole.len() - 1], "cut short"),
-        (&newer, "version \"2\""),
+        (&newer, "version \"3\""),
         (&fs::read(GOLDEN).unwrap(), "no checkpoint"),
     ] {
         fs::write(&path, bytes).unwrap();

@@ -51,8 +51,8 @@ fn add_weighted(weights: Block) {
             let octet = min(i / 4u * LANES + thread % LANES, SUMMED_OCTETS - 1u);
             let term = summed(lane + i % 4u * LANES, octet);
             @unroll for (var r = 0u; r < EACH; r++) {
-                // What a masked cell holds may be NaN, which a weight of 0 would not silence.
-                if !MASKED || magnitude_bits(theirs[r][i % 4u]) != 0u {
+                // A hidden row may hold Inf or NaN, which a weight of 0 would not silence.
+                if magnitude_bits(theirs[r][i % 4u]) != 0u {
                     sums[r][i / 4u] += term * theirs[r][i % 4u];
                 }
             }

@@ -102,9 +102,9 @@ fn conclude(row: u32, largest: f32, total: f32, stores: bool) -> f32 {
     let sink = sinks(row % all_heads());
     let shift = max(largest, sink);
     let denominator = total * exp(largest - shift) + exp(sink - shift);
-    let is_empty = magnitude_bits(denominator) == 0u;
     if stores {
-        second_destination_store(row, select(shift + log(denominator), -FLOAT_MAX, is_empty));
+        second_destination_store(row * 2u, shift);
+        second_destination_store(row * 2u + 1u, denominator);
     }
-    return select(exp(largest - shift) / denominator, 0.0, is_empty);
+    return select(exp(largest - shift) / denominator, 0.0, magnitude_bits(denominator) == 0u);
 }

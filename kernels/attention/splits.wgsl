@@ -53,9 +53,11 @@ fn merge_splits(job: u32, split: u32, busy_splits: u32) {
             let decay = exp(whole.largest - raised);
             whole = Partial(raised, whole.total * decay, whole.sums * decay);
             @unroll for (var i = 0u; i < BURST; i++) {
-                let weight = select(0.0, exp(burst[i].largest - raised), base + i < busy_splits);
-                whole.total += burst[i].total * weight;
-                whole.sums += burst[i].sums * weight;
+                if base + i < busy_splits {
+                    let weight = exp(burst[i].largest - raised);
+                    whole.total += burst[i].total * weight;
+                    whole.sums += burst[i].sums * weight;
+                }
             }
         }
         emit_item(item, whole);

@@ -88,7 +88,7 @@ fn request(base: u32, end: u32) {
     }
 }
 
-fn commit(seen_keys: u32) {
+fn commit(base: u32) {
     @unroll for (var i = 0u; i < KEY_LOADS; i++) {
         let cell = (i * THREADS + thread) / (KEY_LEN / 8u);
         let column = (i * THREADS + thread) * 8u % KEY_LEN;
@@ -97,16 +97,18 @@ fn commit(seen_keys: u32) {
             key_tile[cell * KEY_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
         }
     }
+    var marks = vec4(0u);
     @unroll for (var i = 0u; i < VALUE_LOADS; i++) {
         let cell = (i * THREADS + thread) / (VALUE_LEN / 8u);
         let column = (i * THREADS + thread) * 8u % VALUE_LEN;
         if cell < TILE_KEYS {
             let packed = values_in_flight[i];
             let halves = values_halves(packed, column / values_RUN, column % values_RUN / 8u);
-            let kept = select(halves, vec4(0u), MASKED && (seen_keys >> cell) % 2u == 0u);
-            value_tile[cell * VALUE_PITCH + column / 8u] = bitcast<vec4<f32>>(kept);
+            value_tile[cell * VALUE_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
+            marks |= mark_non_finite(halves);
         }
     }
+    report_non_finite(marks, base);
 }
 
 // Takes this lane's scores from the patch, and returns the largest of its row.
@@ -147,6 +149,11 @@ fn by_row(value: f32) -> Sums {
     for (var quad = row_lane(); quad < SIDE / 4u; quad += ROW_LANES) {
         patches[patch_row() + quad] = vec4(value);
     }
+    return load_patch();
+}
+
+// What the lanes have just written to the start of their rows of the patch.
+fn load_patch() -> Sums {
     subgroupBarrier();
     let matrix = coopLoadT<Sums>(&patches[patch_start()], SCORE_PITCH);
     subgroupBarrier();
@@ -166,7 +173,7 @@ fn run(group: u32) {
         largest = max(largest, max4(abs(query_quad(row, (quad * ROW_LANES + row_lane()) * 4u))));
     }
     let query_scale = half_range_factor(row_max(largest));
-    dot_factor = SCALE / query_scale;
+    dot_factor = SCALE * keys_HEADROOM / query_scale;
     var queries: array<Left, KEY_LEN / SIDE>;
     @unroll for (var k = 0u; k < KEY_LEN / SIDE; k++) {
         for (var octet = row_lane(); octet < SIDE / 8u; octet += ROW_LANES) {
@@ -181,6 +188,7 @@ fn run(group: u32) {
 
     var sums: array<Sums, VALUE_LEN / SIDE>;
     shift = -FLOAT_MAX;
+    watch_for_non_finite();
     for (var span = next_span(range, 0u); span.x != NOWHERE; span = next_span(range, span.y)) {
         // A mask is read in aligned quads.
         let start = select(span.x, span.x / 4u * 4u, MASKED);
@@ -189,17 +197,20 @@ fn run(group: u32) {
             request_mask(row, start);
         }
         for (var base = start; base < span.y; base += TILE_KEYS) {
-            var seen_keys = 0u;
-            if MASKED {
-                seen_keys = settle_mask(base, span);
-            }
+            let is_seen = !MASKED || settle_mask(base, span);
             workgroupBarrier();
-            commit(seen_keys);
+            commit(base);
             workgroupBarrier();
             request(base + TILE_KEYS, span.y);
-            if MASKED && seen_keys == 0u {
+            if !is_seen {
                 request_mask(row, base + TILE_KEYS);
                 continue;
+            }
+            if needs_cleaning(base) {
+                @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
+                    sums[n] = sums[n] + non_finite_terms(row, base, span, n);
+                }
+                clear_non_finite();
             }
 
             @unroll for (var n = 0u; n < TILE_KEYS / SIDE; n++) {
@@ -220,9 +231,11 @@ fn run(group: u32) {
                 request_mask(row, base + TILE_KEYS);
             }
 
-            if subgroupMax(u32(row_largest > shift + SLACK)) == 1u {
-                let decay = exp(shift - max(shift, row_largest));
-                shift = max(shift, row_largest);
+            // A row's shift follows its own scores alone, so that no other row changes its rounding.
+            let has_risen = row_largest > shift + SLACK;
+            if subgroupMax(u32(has_risen)) == 1u {
+                let decay = select(1.0, exp(shift - row_largest), has_risen);
+                shift = select(shift, row_largest, has_risen);
                 total *= decay;
                 let decays = by_row(decay);
                 @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
@@ -244,7 +257,7 @@ fn run(group: u32) {
         }
     }
 
-    let factor = conclude(row, shift, row_sum(total), is_live && row_lane() == 0u);
+    let factor = conclude(row, shift, row_sum(total), is_live && row_lane() == 0u) * values_HEADROOM;
     @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
         let corner = &patches[patch_start()];
         let fragment = sums[n];

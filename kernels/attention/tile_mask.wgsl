@@ -1,6 +1,4 @@
-// The mask in `tile.wgsl`. A matrix product cannot skip a cell, and a weight of 0 would not silence
-// a NaN in it. So the workgroup finds out which keys of a tile any of its rows sees, and stages
-// zeros for the other values. Where there is none, it skips the tile.
+// The mask in `tile.wgsl`. A tile of keys that none of the workgroup's rows sees is skipped.
 
 // For this lane's keys: what is added to their scores, or -inf where they are hidden.
 var<private> biases: array<vec4<f32>, LANE_OCTETS * 2u>;
@@ -16,17 +14,17 @@ fn request_mask(row: u32, base: u32) {
     }
 }
 
-// Hides what is out of range too. Returns one bit for each key of the tile that some row sees.
-fn settle_mask(base: u32, span: vec2<u32>) -> u32 {
+// Hides what is out of range too. Returns whether some row sees some key of the tile.
+fn settle_mask(base: u32, span: vec2<u32>) -> bool {
     let own_span = vec2(max(range.x, span.x), min(range.y, span.y));
-    var bits = vec4(0u);
+    var seen = vec4(false);
     @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
         let keys = first_own_key() + quad * 4u + QUAD;
         let is_seen = are_within(base + keys, own_span) & are_shown(biases[quad]);
         biases[quad] = hide(biases[quad], is_seen);
-        bits |= vec4<u32>(is_seen) << keys;
+        seen |= is_seen;
     }
-    return group_or(bits.x | bits.y | bits.z | bits.w);
+    return group_max(u32(any(seen))) == 1u;
 }
 
 fn apply_mask(row: u32) {

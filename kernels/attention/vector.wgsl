@@ -34,7 +34,7 @@ var<private> largest: vec4<f32>;
 var<private> totals: vec4<f32>;
 var<private> sums: array<array<mat2x4<f32>, HEADS>, VALUE_OCTETS>;
 
-// Lanes past the end of a head repeat its last octet; their part of the query is zero.
+// Lanes past the end of a head repeat its last octet.
 fn own_column(octet: u32, len: u32) -> u32 {
     return min(octet * LANES + thread % LANES, (len - 1u) / 8u) * 8u;
 }
@@ -69,9 +69,10 @@ fn scores_of(i: u32, cell: u32, end: u32) -> vec4<f32> {
     @unroll for (var octet = 0u; octet < KEY_OCTETS; octet++) {
         let column = own_column(octet, KEY_LEN);
         let key = keys_octet(keys_in_flight[i][octet], column / keys_RUN, column % keys_RUN / 8u);
+        let is_inside = KEY_LEN == KEY_OCTETS * LANES * 8u || (octet * LANES + thread % LANES) * 8u < KEY_LEN;
         @unroll for (var head = 0u; head < HEADS; head++) {
             let own = queries[octet][head];
-            dots[head] += dot(key[0], own[0]) + dot(key[1], own[1]);
+            dots[head] += select(0.0, dot(key[0], own[0]) + dot(key[1], own[1]), is_inside);
         }
     }
     var scores = vec4(from_bits(MINUS_INFINITY_BITS));
@@ -111,8 +112,9 @@ fn attend(start: u32, end: u32) {
                 let packed = values_in_flight[i][octet];
                 let value = values_octet(packed, column / values_RUN, column % values_RUN / 8u);
                 @unroll for (var head = 0u; head < HEADS; head++) {
-                    // What a masked cell holds may be NaN, which a weight of 0 would not silence.
-                    if !MASKED || bitcast<u32>(scores[i][head]) != MINUS_INFINITY_BITS {
+                    // A hidden cell may hold Inf or NaN, which a weight of 0 would not silence.
+                    let is_shown = !MASKED || bitcast<u32>(scores[i][head]) != MINUS_INFINITY_BITS;
+                    if own_cell(base, i) < end && is_shown {
                         sums[octet][head] += value * weights[head];
                     }
                 }

@@ -13,6 +13,14 @@ fn is_nan(x: f32) -> bool {
     return magnitude_bits(x) > INFINITY_BITS;
 }
 
+fn is_finite(x: f32) -> bool {
+    return magnitude_bits(x) < INFINITY_BITS;
+}
+
+fn are_finite(x: vec4<f32>) -> vec4<bool> {
+    return (bitcast<vec4<u32>>(x) & vec4(INFINITY_BITS)) != vec4(INFINITY_BITS);
+}
+
 // Without this test, a driver may turn a comparison and a choice into `min`, which drops NaN.
 fn is_ordered(x: f32, y: f32) -> bool {
     return max(magnitude_bits(x), magnitude_bits(y)) <= INFINITY_BITS;
@@ -92,6 +100,10 @@ fn unpack_bf16(word: u32) -> vec2<f32> {
 
 fn unpack_i8(word: u32) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u));
+}
+
+fn unpack_bools(word: u32) -> vec4<i32> {
+    return vec4<i32>((vec4(word) & vec4(0xffu, 0xff00u, 0xff0000u, 0xff000000u)) != vec4(0u));
 }
 
 fn narrow_i64(words: vec2<u32>) -> i32 {

@@ -1,21 +1,25 @@
-// The largest finite magnitude in each of PARTS interleaved parts of x.
+// The largest finite magnitude in each image, which PARTS workgroups share. Each image gets its own
+// scale from it, so that no sample changes another's result.
 
-override COUNT: u32;
+override LEN: u32; // of an image
 override PARTS: u32;
+
+// Zero at first. Magnitudes have the order of their bits.
+@group(0) @binding(LARGEST_BINDING) var<storage, read_write> largest: array<atomic<u32>>;
 
 fn run(group: u32) {
     const BURST = 4u;
-    var largest = vec4(0.0);
     const STEP = BURST * THREADS * 4u;
-    for (var first = group * STEP; first < COUNT; first += PARTS * STEP) {
+    let image = group / PARTS;
+    var own = vec4(0.0);
+    for (var first = group % PARTS * STEP; first < LEN; first += PARTS * STEP) {
         @unroll for (var i = 0u; i < BURST; i++) {
-            let sizes = abs(x_quad(0u, first + (i * THREADS + thread) * 4u));
-            let is_finite = bitcast<vec4<u32>>(sizes) < vec4(INFINITY_BITS);
-            largest = max(largest, select(vec4(0.0), sizes, is_finite));
+            let sizes = abs(x_quad(image, first + (i * THREADS + thread) * 4u));
+            own = max(own, select(vec4(0.0), sizes, are_finite(sizes)));
         }
     }
-    let of_part = team_max(max4(largest));
+    let of_part = team_max(max4(own));
     if thread == 0u {
-        largest_store(group, of_part);
+        atomicMax(&largest[image], bitcast<u32>(of_part));
     }
 }

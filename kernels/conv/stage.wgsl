@@ -1,13 +1,12 @@
 // Lays images, or filters, out for the tiled product: channels last, in whole octets, and with the
 // padding made real. Eight neighbours along k are then one load, which needs no test of bounds.
 //
-// With HALVES the values become f16, scaled by the power of two that suits the largest of them.
+// With HALVES the values become f16, each image scaled by its `image_scale`.
 
 override IMAGES: u32;
 override CHANNELS: u32;
 override PITCH: u32; // octets from one staged image to the next
 override HALVES: bool;
-override SCALES: bool;
 
 // Staged pixel p along an axis is the input's p × STEP - PAD.
 override IN_D: u32;
@@ -24,19 +23,12 @@ override PAD_H: u32;
 override PAD_W: u32;
 
 fn run(group: u32) {
-    var factor = 1.0;
-    if SCALES {
-        factor = half_range_factor(team_max(max4(largest_quad(0u, thread * 4u))));
-        if group == 0u && thread == 0u {
-            inverse_factor_store(0u, 1.0 / factor);
-        }
-    }
     @unroll for (var i = 0u; i < OCTETS_EACH; i++) {
-        stage_octet(min((group * OCTETS_EACH + i) * THREADS + thread, IMAGES * PITCH - 1u), factor);
+        stage_octet(min((group * OCTETS_EACH + i) * THREADS + thread, IMAGES * PITCH - 1u));
     }
 }
 
-fn stage_octet(number: u32, factor: f32) {
+fn stage_octet(number: u32) {
     // Neighbouring threads take a few octets of one pixel, and then the next pixels. So both the
     // reads and the writes of a subgroup fill whole memory sectors.
     let octets = div_ceil(CHANNELS, 8u);
@@ -52,6 +44,7 @@ fn stage_octet(number: u32, factor: f32) {
     let at = staged * vec3(STEP_D, STEP_H, STEP_W) - vec3(PAD_D, PAD_H, PAD_W);
     let is_inside = all(at < extents);
     let first = flat_index(min(at, extents - 1u), IN_H, IN_W);
+    let factor = image_scale(image);
     var values: mat2x4<f32>;
     @unroll for (var k = 0u; k < 8u; k++) {
         let channel = octet * 8u + k;

@@ -113,6 +113,6 @@ fn run(group: u32) {
     if IS_AFFINE {
         atomicStore(&destination_words[scales + column], pack_f16(line));
     } else {
-        destination_store_half(scales * 2u + column, pack_f16(line));
+        destination_store_bits(scales * 2u + column, 16u, pack_f16(line));
     }
 }

@@ -32,7 +32,3 @@ fn SELF_4(index: u32) -> vec4<f32> {
 fn SELF(index: u32) -> f32 {
     return SELF_4(index & ~3u)[index % 4u];
 }
-
-fn SELF_halves(packed: SELF_Packed, run: u32, octet: u32) -> vec4<u32> {
-    return pack_octet(SELF_octet(packed, run, octet));
-}

@@ -1,10 +1,8 @@
 // Sums the entries that have each id. The ids are sorted, so a row finds its own by binary search.
-// Each thread sums four elements, in the order of the entries.
+// Each thread sums four elements, in the order of the entries. Of a long run of entries it takes
+// whole blocks from `block_sums.wgsl`.
 
-override BATCHES: u32;
-override IDS: u32;  // in one batch
 override ROWS: u32; // in one batch of the result
-override LEN: u32;  // elements in an entry
 
 fn ids_below(batch: u32, bound: u32) -> u32 {
     var count = 0u;
@@ -22,12 +20,19 @@ fn run(group: u32) {
     let column = index % quads * 4u;
     if row < BATCHES * ROWS {
         let batch = row / ROWS;
+        let first = ids_below(batch, row % ROWS);
         let end = ids_below(batch, row % ROWS + 1u);
-        var sums = vec4(0.0);
-        for (var i = ids_below(batch, row % ROWS); i < end; i++) {
-            let entry = u32(order(batch * IDS + i));
-            sums += select(vec4(0.0), x_quad(batch * IDS + min(entry, IDS - 1u), column), entry < IDS);
+        let first_block = div_ceil(first, BLOCK_LEN);
+        let end_block = min(end / BLOCK_LEN, BLOCKS);
+        var sums = LongSum();
+        var next = first;
+        if first_block < end_block {
+            sums = add_entries(sums, batch, vec2(first, first_block * BLOCK_LEN), column);
+            for (var block = first_block; block < end_block; block++) {
+                sums = plus(sums, block_sums_quad(batch * BLOCKS + block, column));
+            }
+            next = end_block * BLOCK_LEN;
         }
-        emit_quad(row, column, sums);
+        emit_quad(row, column, add_entries(sums, batch, vec2(next, end), column).value);
     }
 }

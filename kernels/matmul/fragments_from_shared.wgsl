@@ -21,7 +21,8 @@ fn commit_weights(step: u32, buffer: u32) {
             @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
                 let factor = row_factor(loaded_row(i));
                 let halves = tile_halves(weights_in_flight[i], loaded_run(step), octet, factor);
-                tiles[at + octet % WEAVE + octet / WEAVE * 8u] = bitcast<vec4<f32>>(halves);
+                let kept = select(halves, vec4(0u), is_past_the_end(step));
+                tiles[at + octet % WEAVE + octet / WEAVE * 8u] = bitcast<vec4<f32>>(kept);
             }
         }
     }

@@ -1,11 +1,10 @@
 // Rounds activations to f16 for the cooperative matrices, after an optional RMS norm with a gain.
-// Each row is scaled by a power of two into f16's range, and its factor undoes that.
+// Each row is scaled by a power of two into f16's range, and its factor undoes that. The factor
+// of a row that holds Inf or NaN is not finite.
 
 override NORM: bool;
 override EPS: f32;
 override PITCH: u32; // elements in a staged row, padded with zeros
-// 0: as they come. 1: for `chunk_halves.wgsl`. 2: for `fragments_in_registers.wgsl`.
-override ORDER: u32;
 
 @group(0) @binding(HALVES_BINDING) var<storage, read_write> halves: array<u32>;
 @group(0) @binding(FACTORS_BINDING) var<storage, read_write> factors: array<f32>;
@@ -14,21 +13,22 @@ fn process(row: u32, first: u32) {
     // A thread's part of the row stays in registers, as far as it is no longer than HELD quads.
     var held: array<vec4<f32>, HELD>;
     var squares = vec4(0.0);
-    var largest = vec4(0.0);
+    var largest = vec4(0u); // compared as integers, so that NaN wins
     @unroll for (var i = 0u; i < HELD; i++) {
         let values = x_quad(row, first + i * STRIDE);
         held[i] = values * gain_quad(row, first + i * STRIDE);
         squares += values * values;
-        largest = max(largest, abs(held[i]));
+        largest = max(largest, bitcast<vec4<u32>>(abs(held[i])));
     }
     for (var column = first + HELD * STRIDE; column < LEN; column += STRIDE) {
         let values = x_quad(row, column);
         squares += values * values;
-        largest = max(largest, abs(values * gain_quad(row, column)));
+        largest = max(largest, bitcast<vec4<u32>>(abs(values * gain_quad(row, column))));
     }
 
-    let scale = half_range_factor(team_max(max4(largest)));
-    var factor = 1.0 / scale;
+    let of_row = team_max(max(max(largest.x, largest.y), max(largest.z, largest.w)));
+    let scale = half_range_factor(from_bits(of_row));
+    var factor = select(1.0 / scale, from_bits(of_row), of_row >= INFINITY_BITS);
     if NORM {
         factor *= inverseSqrt(team_sum(sum4(squares)) / f32(LEN) + EPS);
     }
@@ -50,11 +50,8 @@ fn store_halves(row: u32, column: u32, values: vec4<f32>) {
     if column >= PITCH {
         return;
     }
-    let ordered = select(values.xzyw, values, ORDER == 0u);
-    var places = vec2(column / 2u) + vec2(0u, 1u);
-    if ORDER == 2u {
-        places = vec2(column / 128u * 64u + column % 32u * 2u + column / 32u % 4u) + vec2(0u, 4u);
-    }
+    let ordered = reordered(values);
+    let places = staged_words(column);
     halves[row * PITCH / 2u + places.x] = pack2x16float(ordered.xy);
     halves[row * PITCH / 2u + places.y] = pack2x16float(ordered.zw);
 }

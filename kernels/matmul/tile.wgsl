@@ -34,10 +34,15 @@ fn run(group: u32) {
     multiply_tile(steps * split / SPLITS, steps * (split + 1u) / SPLITS);
 }
 
-// Past the end of k, where the activations are zero, the last run stands in.
+// Past the end of k the last run is loaded again. The activations are zero there, but a float
+// weight may be infinite, so it must become zero too.
 fn loaded_run(step: u32) -> u32 {
     let run = step * STEP_RUNS + thread % STEP_RUNS;
     return select(min(run, row_runs() - 1u), run, DEPTH % TILE_DEPTH == 0u);
+}
+
+fn is_past_the_end(step: u32) -> bool {
+    return DEPTH % TILE_DEPTH != 0u && step * STEP_RUNS + thread % STEP_RUNS >= row_runs();
 }
 
 // Loads are never skipped, not even after the last step: a driver waits for a conditional load

@@ -18,11 +18,16 @@ const TOKEN_FRAGMENTS = TILE_TOKENS / TOKEN_GROUPS / SIDE;
 // On the way out, each subgroup passes its sums through a patch of the same memory.
 const PATCH_PITCH = SIDE / 4u + 1u;
 const PATCH_SIZE = MATRICES * SIDE * PATCH_PITCH;
+const PATCHES = TOKEN_FRAGMENTS * ROW_FRAGMENTS / MATRICES;
+const PATCH_QUADS = SIDE * SIDE / 4u;
+const LANE_QUADS = (PATCH_QUADS + SUBGROUP - 1u) / SUBGROUP;
 
 var<workgroup> tiles: array<vec4<f32>, max(BUFFERS * BUFFER_SIZE, THREADS / SUBGROUP * PATCH_SIZE)>;
 
 var<private> x_starts: array<u32, X_LOADS>;
 var<private> x_in_flight: array<vec4<u32>, X_LOADS>;
+// Whether a finite token gave this lane a sum that is not finite.
+var<private> has_overflowed: bool;
 
 fn loads_x(i: u32) -> bool {
     return (i + 1u) * THREADS <= TILE_TOKENS * STEP_OCTETS || loaded_place(i) < TILE_TOKENS;
@@ -95,33 +100,57 @@ fn multiply_tile(first_step: u32, end_step: u32) {
 
     workgroupBarrier();
     let pitch = PATCH_PITCH;
-    @unroll for (var i = 0u; i < TOKEN_FRAGMENTS * ROW_FRAGMENTS / MATRICES; i++) {
+    @unroll for (var i = 0u; i < PATCHES; i++) {
         @unroll for (var which = 0u; which < MATRICES; which++) {
             let corner = &tiles[subgroup * PATCH_SIZE + which * SIDE * PATCH_PITCH];
             let fragment = sums[i * MATRICES + which];
             coopStoreT(fragment, corner, pitch);
         }
         subgroupBarrier();
-        let first = i * MATRICES;
-        emit_patch(fragment_place(first / ROW_FRAGMENTS), fragment_row(first % ROW_FRAGMENTS));
+        @unroll for (var j = 0u; j < LANE_QUADS; j++) {
+            emit_from_patch(result_quad(i, j));
+        }
         subgroupBarrier();
+    }
+    if has_overflowed {
+        redo_in_f32(first_step, end_step);
     }
 }
 
-fn emit_patch(first_place: u32, row: u32) {
-    const QUADS = SIDE * SIDE / 4u;
-    @unroll for (var i = 0u; i < (QUADS + SUBGROUP - 1u) / SUBGROUP; i++) {
-        let quad = i * SUBGROUP + thread % SUBGROUP;
-        let place = quad / (SIDE / 4u) % SIDE;
-        let column = quad % (SIDE / 4u);
-        let token = token_at(first_place + place);
-        let factor = x_factors(x_row_at(first_place + place));
-        if quad < QUADS && token != NOWHERE {
-            let at = subgroup * PATCH_SIZE + place * PATCH_PITCH + column;
-            let first = tiles[at] * (factor / row_factors_4(row + column * 4u));
-            let second_factors = factor / row_factors_4(TILE_ROWS - OUT_ROWS + row + column * 4u);
-            let second = tiles[at + PATCH_SIZE - SIDE * PATCH_PITCH] * second_factors;
-            emit_quad(split * ALL_TOKENS + token, first_row + row + column * 4u, first, second);
-        }
+// Four results of one token.
+struct ResultQuad {
+    token: u32, // NOWHERE if the lane has no such quad
+    x_row: u32,
+    row: u32, // among the tile's
+    in_patch: u32,
+}
+
+// This lane's quad `j` of the subgroup's patch number `i`.
+fn result_quad(i: u32, j: u32) -> ResultQuad {
+    let quad = j * SUBGROUP + thread % SUBGROUP;
+    let line = quad / (SIDE / 4u) % SIDE;
+    let column = quad % (SIDE / 4u);
+    let place = fragment_place(i * MATRICES / ROW_FRAGMENTS) + line;
+    return ResultQuad(
+        select(NOWHERE, token_at(place), quad < PATCH_QUADS),
+        x_row_at(place),
+        fragment_row(i * MATRICES % ROW_FRAGMENTS) + column * 4u,
+        subgroup * PATCH_SIZE + line * PATCH_PITCH + column,
+    );
+}
+
+fn emit_from_patch(quad: ResultQuad) {
+    let factor = x_factors(quad.x_row);
+    if quad.token != NOWHERE {
+        let first = tiles[quad.in_patch];
+        let second = tiles[quad.in_patch + PATCH_SIZE - SIDE * PATCH_PITCH];
+        has_overflowed |= !is_finite(sum4(first + second)) & is_finite(factor);
+        let first_factors = factor / row_factors_4(quad.row);
+        let second_factors = factor / row_factors_4(TILE_ROWS - OUT_ROWS + quad.row);
+        emit_results(quad, first * first_factors, second * second_factors);
     }
+}
+
+fn emit_results(quad: ResultQuad, first: vec4<f32>, second: vec4<f32>) {
+    emit_quad(split * ALL_TOKENS + quad.token, first_row + quad.row, first, second);
 }

@@ -63,18 +63,27 @@ fn request(buffer: u32, step: u32) {
     }
 }
 
+fn has_matrix(slot: u32) -> bool {
+    return !HAS_IDS || u32(ids(batch * SLOTS + slot)) < MATRIX_COUNT;
+}
+
+// Whether a step's weights are real ones, and not stand-ins.
+fn is_real(step: u32) -> bool {
+    let is_inside = all_runs() % PANEL_RUNS == 0u || step * LANES + thread % LANES < all_runs();
+    return is_inside && has_matrix(slot_of(own_run(step)));
+}
+
 // Eight elements of the slots laid end to end, with everything that multiplies them.
 fn activations(token: u32, octet: u32, counts: bool) -> mat2x4<f32> {
     let slot = slot_of(octet / (RUN / 8u));
     let pair = min(first_token + token, last_token) * SLOTS + slot;
-    let is_known = !HAS_IDS || u32(ids(batch * SLOTS + slot)) < MATRIX_COUNT;
     var result: mat2x4<f32>;
     @unroll for (var half = 0u; half < 2u; half++) {
         let column = octet * 8u + half * 4u - slot * row_runs() * RUN;
         let values = x_quad(pair / X_SHARE, column);
         squares[token] += select(0.0, dot(values, values), counts);
         let scaled = values * gain_quad(pair / X_SHARE, column) * mix(pair);
-        result[half] = select(vec4(0.0), scaled, is_known);
+        result[half] = select(vec4(0.0), scaled, has_matrix(slot));
     }
     return result;
 }
@@ -133,7 +142,8 @@ fn run(group: u32) {
         workgroupBarrier();
         @unroll for (var step = 0u; step < PANEL_STEPS; step++) {
             let run = own_run(panel * PANEL_STEPS + step);
-            accumulate(step % AHEAD, run - slot_of(run) * row_runs(), step * LANES + thread % LANES);
+            let in_row = run - slot_of(run) * row_runs();
+            accumulate(step % AHEAD, in_row, step * LANES + thread % LANES, is_real(panel * PANEL_STEPS + step));
             if step + AHEAD < PANEL_STEPS || panels() > 1u {
                 request(step % AHEAD, panel * PANEL_STEPS + step + AHEAD);
             }

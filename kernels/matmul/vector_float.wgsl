@@ -13,14 +13,15 @@ fn stage_octet(token: u32, octet: u32, values: mat2x4<f32>, stores: bool) {
     }
 }
 
-fn accumulate(buffer: u32, run: u32, staged_run: u32) {
+// A stand-in may be infinite, which the zeros that it meets would not silence.
+fn accumulate(buffer: u32, run: u32, staged_run: u32, is_real: bool) {
     @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
         @unroll for (var row = 0u; row < LANE_ROWS; row++) {
             let weights = weight_octet(in_flight[buffer][row], run, octet);
             @unroll for (var token = 0u; token < TOKENS; token++) {
                 let at = token * RUN_QUADS + octet * 2u;
-                sums[row][token] += dot(weights[0], staged[at][staged_run])
-                    + dot(weights[1], staged[at + 1u][staged_run]);
+                let sum = dot(weights[0], staged[at][staged_run]) + dot(weights[1], staged[at + 1u][staged_run]);
+                sums[row][token] += select(0.0, sum, is_real);
             }
         }
     }

@@ -35,7 +35,8 @@ fn dot16(a: vec4<u32>, b: vec4<u32>) -> f32 {
     return f32(first_eight + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w));
 }
 
-fn accumulate(buffer: u32, run: u32, staged_run: u32) {
+// Quantized weights are finite, so the zeros that stand-ins meet silence them.
+fn accumulate(buffer: u32, run: u32, staged_run: u32, is_real: bool) {
     var chunks: array<Chunk, LANE_ROWS>;
     @unroll for (var row = 0u; row < LANE_ROWS; row++) {
         chunks[row] = weight_decode(in_flight[buffer][row], run);

@@ -72,7 +72,10 @@ fn fetch(position: u32) -> Token {
 fn dots(vector: Part) -> vec4<f32> {
     var sums = vec4(0.0);
     @unroll for (var i = 0u; i < EACH * QUADS; i++) {
-        sums[i % EACH] += dot(state[i % EACH][i / EACH], vector[i / EACH]);
+        // An infinite value leaves NaN in the padding of its row.
+        let is_inside = own_column(i / EACH) + vec4(0u, 1u, 2u, 3u) < vec4(KEY_LEN);
+        let part = select(vec4(0.0), state[i % EACH][i / EACH], is_inside | vec4(KEY_LEN == QUADS * LANES * 4u));
+        sums[i % EACH] += dot(part, vector[i / EACH]);
     }
     return lanes_sum(sums);
 }

@@ -23,13 +23,14 @@ fn team_scan(value: Number) -> vec2<Number> {
 }
 
 fn process(row: u32, first: u32) {
-    var carried = Number();
+    var start = Number();
     if PARTS > 1u {
         for (var earlier = thread % TEAM; earlier < part; earlier += TEAM) {
-            carried += part_sums(row * PARTS + earlier);
+            start += part_sums(row * PARTS + earlier);
         }
-        carried = team_sum(carried);
+        start = team_sum(start);
     }
+    var carried = LongSum(vec4(start), vec4<Number>());
     for (var offset = 0u; offset < PART_LEN; offset += STRIDE) {
         var sums = x_quad(row, first + offset);
         @unroll for (var k = 1u; k < 4u; k++) {
@@ -37,8 +38,8 @@ fn process(row: u32, first: u32) {
         }
         let scan = team_scan(sums.w);
         if is_live {
-            emit_quad(row, first + offset, carried + scan.x + sums);
+            emit_quad(row, first + offset, carried.value.x + scan.x + sums);
         }
-        carried += scan.y;
+        carried = add_to_row_sum(carried, vec4(scan.y));
     }
 }

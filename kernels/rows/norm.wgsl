@@ -8,26 +8,30 @@ fn len_of_part(number: u32) -> u32 {
     return min(PART_LEN, LEN - number * PART_LEN);
 }
 
-fn burst_sum(column: u32) -> f32 {
+// The mean of the burst's distances from `origin`. Each is divided first, so the sum is finite.
+fn burst_mean(column: u32, len: u32, origin: f32) -> f32 {
+    @precise
+    let share = 1.0 / f32(max(len, 1u));
     var sums = vec4(0.0);
     @unroll for (var i = 0u; i < BURST; i++) {
-        sums += within_part(burst[i], column, i, 0.0);
+        sums = fma(within_part(burst[i] - origin, column, i, 0.0), vec4(share), sums);
     }
-    return team_sum(sum4(sums));
+    return origin + team_sum(sum4(sums));
 }
 
 // Deviations are taken from each burst's own mean, so that nothing is read twice. `between` gathers
-// what the distances of those means add (Chan's update).
+// what the distances of those means add (Chan's update). A mean is found twice, the second time from
+// the first: a constant row's must be exact, or its rounding error is what gets normalized.
 fn measure(row: u32, first: u32) -> vec2<f32> {
     var mean = 0.0;
     var between = 0.0;
-    var squares = vec4(0.0);
+    var squares = LongSum();
     for (var offset = 0u; offset < PART_LEN; offset += BURST_LEN) {
         load_burst(row, first + offset);
         var center = 0.0;
         if CENTERS {
             let len = clamp(len_of_part(part), offset, offset + BURST_LEN) - offset;
-            center = burst_sum(first + offset) / f32(max(len, 1u));
+            center = burst_mean(first + offset, len, burst_mean(first + offset, len, mean));
             let shift = center - mean;
             let pull = shift * select(f32(len) / f32(offset + len), 1.0, offset == 0u);
             between += select(shift * pull * f32(offset), 0.0, offset == 0u);
@@ -35,18 +39,26 @@ fn measure(row: u32, first: u32) -> vec2<f32> {
         }
         @unroll for (var i = 0u; i < BURST; i++) {
             let deviation = within_part(burst[i] - center, first + offset, i, 0.0);
-            squares += deviation * deviation;
+            squares = add_to_row_sum(squares, deviation * deviation);
         }
     }
-    return vec2(mean, team_sum(sum4(squares)) + between);
+    return vec2(mean, team_sum(sum4(squares.value)) + between);
+}
+
+fn mean_of_parts(row: u32, origin: f32) -> f32 {
+    @precise
+    var sum = 0.0;
+    for (var other = thread % TEAM; other < PARTS; other += TEAM) {
+        sum += (measures(2u * (row * PARTS + other)) - origin) * (f32(len_of_part(other)) / f32(LEN));
+    }
+    return origin + team_sum(sum);
 }
 
 fn merge(row: u32) -> vec2<f32> {
-    var sum = 0.0;
-    for (var other = thread % TEAM; other < PARTS; other += TEAM) {
-        sum += measures(2u * (row * PARTS + other)) * f32(len_of_part(other));
+    var mean = 0.0;
+    if CENTERS {
+        mean = mean_of_parts(row, mean_of_parts(row, 0.0));
     }
-    let mean = team_sum(sum) / f32(LEN);
     var squares = 0.0;
     for (var other = thread % TEAM; other < PARTS; other += TEAM) {
         let at = 2u * (row * PARTS + other);
@@ -57,5 +69,6 @@ fn merge(row: u32) -> vec2<f32> {
 }
 
 fn normalized(quad: vec4<f32>, measured: vec2<f32>) -> vec4<f32> {
+    @precise
     return (quad - measured.x) * inverseSqrt(measured.y / f32(LEN) + EPS);
 }

@@ -3,7 +3,7 @@
 
 fn measure(row: u32, first: u32) -> vec2<f32> {
     var largest = -FLOAT_MAX;
-    var sums = vec4(0.0);
+    var sums = LongSum();
     for (var offset = 0u; offset < PART_LEN; offset += BURST_LEN) {
         load_burst(row, first + offset);
         let earlier = largest;
@@ -12,13 +12,14 @@ fn measure(row: u32, first: u32) -> vec2<f32> {
         }
         largest = team_max(largest);
         if offset > 0u {
-            sums *= exp(earlier - largest);
+            let decay = exp(earlier - largest);
+            sums = LongSum(sums.value * decay, sums.lost * decay);
         }
         @unroll for (var i = 0u; i < BURST; i++) {
-            sums += within_part(exp(burst[i] - largest), first + offset, i, 0.0);
+            sums = add_to_row_sum(sums, within_part(exp(burst[i] - largest), first + offset, i, 0.0));
         }
     }
-    return vec2(largest, team_sum(sum4(sums)));
+    return vec2(largest, team_sum(sum4(sums.value)));
 }
 
 fn merge(row: u32) -> vec2<f32> {

@@ -102,9 +102,9 @@ impl<'a> Attention<'a> {
         }
     }
 
-    pub fn run(&self, out: &mut [f32], log_sums: Option<&mut [f32]>) -> Result<()> {
-        let mut unwanted = zeroed(if log_sums.is_some() { 0 } else { self.query.shape.rows() })?;
-        let log_sums = log_sums.unwrap_or(&mut unwanted);
+    pub fn run(&self, out: &mut [f32], statistics: Option<&mut [[f32; 2]]>) -> Result<()> {
+        let mut unwanted = zeroed(if statistics.is_some() { 0 } else { self.query.shape.rows() })?;
+        let statistics = statistics.unwrap_or(&mut unwanted);
         let Scores { heads: all_heads, groups, .. } = self.scores;
         let (tokens, width) = (self.query.shape.rows() / all_heads, self.values.shape.row_len());
         // A group's heads go together to share what they read, unless that leaves threads idle.
@@ -112,16 +112,16 @@ impl<'a> Attention<'a> {
         let heads = if is_narrow { 1 } else { all_heads / groups };
         let longest = (0..tokens).map(|token| self.scores.visible(token).len()).max().unwrap_or(0);
 
-        let tasks = out.par_chunks_mut(heads * width).zip(log_sums.par_chunks_mut(heads));
+        let tasks = out.par_chunks_mut(heads * width).zip(statistics.par_chunks_mut(heads));
         let cost = longest * heads * if self.is_exact { width } else { width.div_ceil(6) };
-        parallel::for_each(tasks, cost, heads * longest, |number, (out, log_sums), scores| {
+        parallel::for_each(tasks, cost, heads * longest, |number, (out, statistics), scores| {
             let row = number * heads;
             let task = Task {
                 heads: row..row + heads,
                 first_key: self.scores.key_row(row, 0),
                 cells: self.scores.visible(row / all_heads),
             };
-            self.attend(&task, &mut scores[..heads * task.cells.len()], out, log_sums)
+            self.attend(&task, &mut scores[..heads * task.cells.len()], out, statistics)
         })
     }
 
@@ -131,7 +131,7 @@ impl<'a> Attention<'a> {
         task: &Task,
         scores: &mut [f32],
         out: &mut [f32],
-        log_sums: &mut [f32],
+        statistics: &mut [[f32; 2]],
     ) -> Result<()> {
         let depth = self.query.shape.row_len();
         let mut queries = zeroed(task.heads.len() * depth)?;
@@ -143,7 +143,7 @@ impl<'a> Attention<'a> {
         let mut mask = zeroed(len)?;
         for (i, head) in task.heads.clone().enumerate() {
             self.scores.read_mask(head, task.cells.start, &mut mask);
-            log_sums[i] = self.weigh(head, &mask, &mut scores[i * len..][..len]);
+            statistics[i] = self.weigh(head, &mask, &mut scores[i * len..][..len]);
         }
 
         let sum_values = if self.is_exact { Self::sum_values } else { Self::sum_values_fast };
@@ -163,8 +163,8 @@ impl<'a> Attention<'a> {
     }
 
     /// Turns a head's dot products into the weights of the values, leaving `HIDDEN` where it sees
-    /// none. Returns the logarithm of the softmax's denominator.
-    fn weigh(&self, head: usize, mask: &[f32], scores: &mut [f32]) -> f32 {
+    /// none. Returns the softmax's shift and denominator.
+    fn weigh(&self, head: usize, mask: &[f32], scores: &mut [f32]) -> [f32; 2] {
         let slope = self.scores.slope(head);
         for (score, &mask) in scores.iter_mut().zip(mask) {
             *score =
@@ -176,7 +176,7 @@ impl<'a> Attention<'a> {
         }
         let most = maximum(&[maximum(scores), sink[0]]);
         if most == HIDDEN {
-            return f32::MIN;
+            return [f32::MIN, 0.0];
         }
         let mut total = f64::from((sink[0] - most).exp());
         for score in scores.iter_mut().filter(|score| **score != HIDDEN) {
@@ -185,7 +185,7 @@ impl<'a> Attention<'a> {
         }
         let total = total as f32;
         scores.iter_mut().for_each(|weight| *weight /= if *weight == HIDDEN { 1.0 } else { total });
-        most + total.ln()
+        [most, total]
     }
 
     fn sum_values(&self, task: &Task, weights: &[f32], out: &mut [f32]) -> Result<()> {

@@ -49,8 +49,10 @@ pub(super) fn gradient(
         }
         let key = scores.key_row(row, cell);
         let score = scores.capped(exact_dot(query.row(row), keys.row(key)) as f32);
-        let [log_sum, overlap] = [0, 1].map(|i| f64::from(statistics.row(row)[i]));
-        let probability = (f64::from(score + scores.slope(row) * bias[0]) - log_sum).exp();
+        let [shift, total, overlap] = [0, 1, 2].map(|i| f64::from(statistics.row(row)[i]));
+        let share = (f64::from(score + scores.slope(row) * bias[0]) - shift).exp();
+        // Beside a mask such as -1e9, the score may round to another number than it did before.
+        let probability = if total == 0.0 { 0.0 } else { (share / total).clamp(0.0, 1.0) };
         let of_dot = || {
             let through_cap = scoring.soft_cap.map_or(1.0, |cap| 1.0 - (score / cap.get()).powi(2));
             let surplus = exact_dot(upstream.row(row), values.row(key)) - overlap;

@@ -49,6 +49,9 @@ pub(super) fn map(call: &Call<'_>, out: &mut [u8]) -> Result<()> {
         let value = &registers[usize::from(expr.last()) * len..][..len];
         match dtype {
             DType::F32 | DType::I32 => out.copy_from_slice(cast_slice(value)),
+            DType::Bool => {
+                out.iter_mut().zip(value).for_each(|(flag, &x)| *flag = u8::from(x != 0))
+            }
             _ => blocks::encode(dtype, cast_slice(value), out)?,
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use rayon::slice::ParallelSliceMut;
 
+use super::memory::zeroed;
 use super::view::{Strides, View};
 use super::{Call, parallel};
 use crate::error::Result;
@@ -24,12 +25,19 @@ pub(super) fn segment_sum(call: &Call<'_>, out: &mut [f32]) -> Result<()> {
     let (count, rows) = (ids.shape[1], call.node.output().shape[1]);
     let len: usize = x.shape[2..].iter().product();
     let batches = out.par_chunks_mut(rows * len);
-    parallel::for_each(batches, count * len, len, |batch, out, entry: &mut [f32]| {
+    parallel::for_each(batches, count * len, len, |batch, out, sums: &mut [f64]| {
         out.fill(0.0);
-        for i in batch * count..(batch + 1) * count {
-            if let (Some(row), Some(source)) = (ids.id(i, rows), order.id(i, count)) {
-                x.read_row(batch * count + source, entry);
-                out[row * len..].iter_mut().zip(&*entry).for_each(|(sum, x)| *sum += x);
+        sums.fill(0.0);
+        let (mut entry, end) = (zeroed(len)?, (batch + 1) * count);
+        for i in batch * count..end {
+            let Some(row) = ids.id(i, rows) else { continue };
+            if let Some(source) = order.id(i, count) {
+                x.read_row(batch * count + source, &mut entry);
+                sums.iter_mut().zip(&entry).for_each(|(sum, &x)| *sum += f64::from(x));
+            }
+            if i + 1 == end || ids.id(i + 1, rows) != Some(row) {
+                let outputs = out[row * len..].iter_mut().zip(&mut *sums);
+                outputs.for_each(|(out, sum)| *out = std::mem::take(sum) as f32);
             }
         }
         Ok(())

@@ -154,9 +154,9 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
         (Op::Matmul { norm: None, rope: None }, [out]) => {
             matmul::matmul(call, precision, typed(out))
         }
-        (Op::Attention { scoring, .. }, [out, log_sums @ ..]) => {
+        (Op::Attention { scoring, .. }, [out, statistics @ ..]) => {
             let attention = attention::Attention::new(call, precision, *scoring);
-            attention.run(typed(out), log_sums.first_mut().map(|sums| typed(sums)))
+            attention.run(typed(out), statistics.first_mut().map(|it| bytemuck::cast_slice_mut(it)))
         }
         (Op::AttentionGradient { scoring, of }, [out]) => {
             attention_gradient::gradient(call, *scoring, *of, typed(out))

@@ -123,7 +123,7 @@ impl<'a> View<'a> {
         self.read(row * out.len(), out);
     }
 
-    /// Like `read`, keeping the bits of `I32` elements.
+    /// Like `read`, but integers and `Bool` become the bits of an `i32`.
     pub fn read_words(&self, start: usize, out: &mut [u32]) {
         match self.dtype {
             DType::I32 => self.read_bytes(start, bytemuck::cast_slice_mut(out)),
@@ -132,6 +132,10 @@ impl<'a> View<'a> {
                     *word =
                         i64::from_le_bytes(*wide).clamp(i32::MIN.into(), i32::MAX.into()) as u32;
                 }
+            }),
+            DType::Bool => self.strides.pieces(start, out.len(), |bytes, place| {
+                let flags = out[place].iter_mut().zip(&self.bytes[bytes]);
+                flags.for_each(|(word, &flag)| *word = u32::from(flag != 0));
             }),
             _ => self.read(start, bytemuck::cast_slice_mut(out)),
         }

@@ -1,16 +1,18 @@
 //! Element types, block formats and shapes.
 
 pub(crate) mod blocks;
+mod element;
 pub(crate) mod planar;
 mod shape;
 
 use std::fmt;
 use std::str::FromStr;
 
-use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+pub use element::Element;
+pub(crate) use element::read_elements;
 pub(crate) use shape::{Axes, check_storable};
 pub use shape::{Shape, TensorInfo};
 
@@ -25,24 +27,26 @@ macro_rules! dtypes {
         #[non_exhaustive]
         pub enum DType {
             $(#[doc = concat!("GGUF type ", $id, ": ", $len, " in ", $bytes, " bytes.")] $name,)*
+            /// False or true, in one byte. It counts as 0 or 1 in arithmetic. GGUF has no such type.
+            Bool,
         }
 
         impl DType {
             /// Every type.
-            pub const ALL: &[Self] = &[$(Self::$name),*];
+            pub const ALL: &[Self] = &[$(Self::$name,)* Self::Bool];
 
             /// The number of elements in a block: 1 unless the type is quantized.
             pub const fn block_len(self) -> usize {
-                match self { $(Self::$name => $len),* }
+                match self { $(Self::$name => $len,)* Self::Bool => 1 }
             }
 
             /// The size of a block.
             pub const fn block_bytes(self) -> usize {
-                match self { $(Self::$name => $bytes),* }
+                match self { $(Self::$name => $bytes,)* Self::Bool => 1 }
             }
 
-            pub(crate) const fn gguf_id(self) -> u32 {
-                match self { $(Self::$name => $id),* }
+            pub(crate) const fn gguf_id(self) -> Option<u32> {
+                match self { $(Self::$name => Some($id),)* Self::Bool => None }
             }
         }
     };
@@ -97,13 +101,13 @@ impl DType {
 
     /// Whether a node can store its result in it.
     pub(crate) const fn is_writable(self) -> bool {
-        use DType::{I32, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-        self.is_float() || matches!(self, I32 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL)
+        use DType::{Bool, I32, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+        self.is_float() || matches!(self, I32 | Bool | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL)
     }
 
     /// Whether expressions read it as `i32`. `I64` saturates, and only a cast may read it.
     pub(crate) const fn is_integer(self) -> bool {
-        matches!(self, Self::I32 | Self::I64)
+        matches!(self, Self::I32 | Self::I64 | Self::Bool)
     }
 
     /// Whether ops read it as `f32`, but do not compute in it.
@@ -132,24 +136,3 @@ impl FromStr for DType {
         found.copied().ok_or_else(|| Error::Invalid(format!("{name:?} is not a tensor type")))
     }
 }
-
-/// A Rust type that tensors can be filled from and read into.
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
-    /// The matching tensor type.
-    const DTYPE: DType;
-}
-
-mod sealed {
-    pub trait Sealed {}
-}
-
-macro_rules! elements {
-    ($($rust:ty => $dtype:ident),*) => {$(
-        impl sealed::Sealed for $rust {}
-        impl Element for $rust {
-            const DTYPE: DType = DType::$dtype;
-        }
-    )*};
-}
-
-elements!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32, i64 => I64);

@@ -183,6 +183,7 @@ fn dtype_of(dtype: Dtype) -> Result<DType, String> {
         Dtype::I16 => DType::I16,
         Dtype::I32 => DType::I32,
         Dtype::I64 => DType::I64,
+        Dtype::BOOL => DType::Bool,
         other => return Err(format!("its type {other} is not supported")),
     })
 }
@@ -212,7 +213,7 @@ mod tests {
         let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
         assert!(error(folder.path()).contains("neither"));
 
-        write("1", &file(&[("a", Dtype::I8, &[1, 2], &[1, 2]), ("m", Dtype::BOOL, &[1], &[1])]));
+        write("1", &file(&[("a", Dtype::I8, &[1, 2], &[1, 2]), ("m", Dtype::F8_E5M2, &[1], &[1])]));
         write(INDEX_FILE, br#"{"weight_map": {"a": "1", "m": "1", "b": "2"}}"#);
         assert!(error(folder.path()).contains(r#"shard "2" is missing"#));
 
@@ -221,7 +222,7 @@ mod tests {
         assert_eq!(shards.names().collect::<Vec<_>>(), ["a", "b", "m"]);
         assert_eq!(shards.info("a").unwrap(), &TensorInfo::new("a", DType::I8, [1, 2]));
         assert_eq!(shards.data("b").unwrap(), [3, 4]);
-        assert!(shards.data("m").unwrap_err().to_string().contains("BOOL"));
+        assert!(shards.data("m").unwrap_err().to_string().contains("F8_E5M2"));
 
         write(INDEX_FILE, br#"{"weight_map": {"a": "1", "b": "1"}}"#);
         assert!(error(folder.path()).contains(r#"tensor "b" is not in "1""#));

@@ -24,7 +24,8 @@ pub(crate) fn write_safetensors(
     let mut end = 0;
     for info in &tensors {
         let offsets = [end, end + info.bytes()];
-        let entry = json!({ "dtype": info.dtype.to_string(), "shape": info.shape, "data_offsets": offsets });
+        let dtype = info.dtype.to_string().to_uppercase();
+        let entry = json!({ "dtype": dtype, "shape": info.shape, "data_offsets": offsets });
         if info.dtype.is_quantized() || header.insert(info.name.clone(), entry).is_some() {
             return Err(Error::Invalid(format!("a safetensors file cannot hold {info}")));
         }

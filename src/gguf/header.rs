@@ -112,7 +112,7 @@ fn read_tensor(reader: &mut Reader, name: &str, alignment: usize) -> Result<(Ten
         *extent = reader.scalar::<u64>()?.try_into().unwrap_or(usize::MAX);
     }
     let id: u32 = reader.scalar()?;
-    let Some(&dtype) = DType::ALL.iter().find(|dtype| dtype.gguf_id() == id) else {
+    let Some(&dtype) = DType::ALL.iter().find(|dtype| dtype.gguf_id() == Some(id)) else {
         let reason = match id {
             4 | 5 | 31..=33 | 36..=38 => "has been withdrawn from GGUF; quantize the model again",
             9 | 15 => "(Q8_1 or Q8_K) is for intermediate results, not for files",

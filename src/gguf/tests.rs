@@ -111,7 +111,8 @@ fn writes_the_same_bytes_as_python() {
 fn every_type_round_trips_at_any_valid_alignment() {
     let folder = tempdir().unwrap();
     let tensor = |&dtype: &DType| TensorInfo::new(dtype.to_string(), dtype, [3, dtype.block_len()]);
-    let tensors: Vec<_> = DType::ALL.iter().map(tensor).collect();
+    let tensors: Vec<_> =
+        DType::ALL.iter().filter(|it| it.gguf_id().is_some()).map(tensor).collect();
     for alignment in [1_u32, 8, 24, 4096] {
         let path = folder.path().join(alignment.to_string());
         let mut metadata = Metadata::new();

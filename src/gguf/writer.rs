@@ -109,7 +109,8 @@ fn header_bytes(metadata: &Metadata, tensors: &[TensorInfo], alignment: usize) -
         put_string(name, out);
         (shape.len() as u32).put(out);
         shape.iter().rev().for_each(|&extent| (extent as u64).put(out));
-        dtype.gguf_id().put(out);
+        let no_id = || Error::Invalid(format!("GGUF has no type for {tensor}"));
+        dtype.gguf_id().ok_or_else(no_id)?.put(out);
         offset.put(out);
         offset = offset.saturating_add(tensor.bytes().next_multiple_of(alignment) as u64);
     }

@@ -6,13 +6,16 @@ use crate::graph::{Checked, Tensor};
 
 pub(super) fn attention<'g>(step: &mut Backward<'_, 'g>, scoring: Scoring) -> Checked<()> {
     let graph = step.graph();
-    let log_sums = graph.log_sums_of(step.id).unsqueeze(-1);
+    let statistics = graph.statistics_of(step.id);
+    let [shift, total] = statistics.chunk(-1);
+    // The shift cancels out of every probability, so it takes no gradient.
+    let probability = |score: Tensor<'g>| (score - shift.detach()).exp() / total.select(total, 1.0);
     let mut overlap = (step.dy() * step.output(0)).sum(-1);
-    if let Some(&Some(of_log_sums)) = step.dy.get(1) {
-        overlap = overlap - of_log_sums.unsqueeze(-1);
+    if let Some(&Some(of_statistics)) = step.dy.get(1) {
+        overlap = overlap - of_statistics.slice(-1, 1..) * total;
     }
 
-    let statistics = graph.concat(&[log_sums, overlap], -1);
+    let statistics = graph.concat(&[statistics, overlap], -1);
     let mut operands = vec![(Role::Upstream, step.dy()), (Role::Statistics, statistics)];
     let roles = step.node.inputs.iter().map(|(role, _)| *role).filter(|role| *role != Role::Sinks);
     operands.extend(roles.map(|role| (role, step.input(role))));
@@ -22,16 +25,16 @@ pub(super) fn attention<'g>(step: &mut Backward<'_, 'g>, scoring: Scoring) -> Ch
 
     step.give(Role::Sinks, |step| {
         let heads = step.node[Role::Sinks].shape()[0];
-        let terms = (widened(step.input(Role::Sinks)).unsqueeze(-1) - log_sums).exp() * overlap;
+        let terms = probability(widened(step.input(Role::Sinks)).unsqueeze(-1)) * overlap;
         Ok(-terms.reshape([terms.shape().elements() / heads, heads]).sum(0).reshape([heads]))
     })?;
-    step.give(Role::Mask, |step| of_mask(step, scoring, log_sums, overlap))
+    step.give(Role::Mask, |step| of_mask(step, scoring, probability, overlap))
 }
 
 fn of_mask<'g>(
     step: &Backward<'_, 'g>,
     scoring: Scoring,
-    log_sums: Tensor<'g>,
+    probability: impl Fn(Tensor<'g>) -> Tensor<'g>,
     overlap: Tensor<'g>,
 ) -> Checked<Tensor<'g>> {
     let (graph, mask) = (step.graph(), step.input(Role::Mask));
@@ -41,7 +44,7 @@ fn of_mask<'g>(
 
     let scaled = dots(step.input(Role::Query), step.input(Role::Keys))? * scoring.scale.get();
     let capped = scoring.soft_cap.map_or(scaled, |cap| (scaled / cap.get()).tanh() * cap.get());
-    let probabilities = (capped + slopes * mask - log_sums).exp();
+    let probabilities = probability(capped + slopes * mask);
     let surplus = dots(step.dy(), step.input(Role::Values))? - overlap;
     let mut gradient = mask.equals(f32::NEG_INFINITY).select(0.0, probabilities * surplus * slopes);
     if step.node.has(Role::Ranges) {

@@ -140,7 +140,7 @@ fn outputs(id: NodeId, node: &Node) -> impl Iterator<Item = Value> {
 fn carriers(node: &Node) -> impl Iterator<Item = &Operand> {
     let detaches = node.expr.steps.iter().any(|step| matches!(step, Step::Apply(Func::Detach, _)));
     let operands = node.inputs.iter().map(|(_, operand)| operand);
-    operands.filter(move |operand| !detaches && operand.dtype != DType::I32)
+    operands.filter(move |operand| !detaches && !operand.dtype.is_integer())
 }
 
 /// The graph as it was before the backward pass.
@@ -190,7 +190,7 @@ impl<'g> Forward<'g> {
         let mut active: HashSet<Value> = variables.collect();
         for (id, node) in self.ir.nodes.iter().enumerate() {
             if carriers(node).any(|operand| active.contains(&operand.value)) {
-                let is_float = |value: &Value| self.ir.value_type(*value).dtype != DType::I32;
+                let is_float = |value: &Value| !self.ir.value_type(*value).dtype.is_integer();
                 active.extend(outputs(id, node).filter(is_float));
             }
         }
@@ -266,5 +266,5 @@ impl<'g> Backward<'_, 'g> {
 
 /// Derivatives are taken in `F32`, whatever the forward pass stored.
 fn widened(x: Tensor<'_>) -> Tensor<'_> {
-    if x.dtype() == DType::F32 { x } else { x.cast(DType::F32) }
+    x.to(DType::F32)
 }

@@ -25,13 +25,18 @@ pub(super) fn cumsum(step: &mut Backward<'_, '_>) -> Checked<()> {
     })
 }
 
+fn centered(rows: Tensor<'_>) -> Tensor<'_> {
+    rows - rows.mean(-1)
+}
+
 /// Only the input is read, so the forward norm can still be fused into its readers.
 pub(super) fn norm(step: &mut Backward<'_, '_>, kind: NormKind, eps: f32) -> Checked<()> {
     step.give(Role::X, |step| {
-        let [x, dy] = [widened(step.input(Role::X)), step.dy()].map(|rows| match kind {
-            NormKind::Rms => rows,
-            NormKind::Layer => rows - rows.mean(-1),
-        });
+        let (mut x, mut dy) = (widened(step.input(Role::X)), step.dy());
+        if kind == NormKind::Layer {
+            // The second time takes out the first mean's rounding error, as the forward pass does.
+            (x, dy) = (centered(centered(x)), centered(dy));
+        }
         let scale = ((x * x).mean(-1) + eps).rsqrt();
         Ok((dy - x * ((x * dy).mean(-1) * scale * scale)) * scale)
     })

@@ -71,7 +71,8 @@ impl<'g> Attention<'g> {
         Self { starts: Some([query_starts, key_starts]), ..self }
     }
 
-    /// Added to the scores, and broadcast to `(..., T, H, S)`. `-inf` hides a key.
+    /// Broadcast to `(..., T, H, S)`. `Bool` is true where a key is visible. Floats are added to
+    /// the scores, and `-inf` hides a key.
     pub fn mask(self, mask: Tensor<'g>) -> Self {
         Self { mask: Some(mask), ..self }
     }
@@ -91,7 +92,8 @@ impl<'g> Attention<'g> {
     fn scoring(&self, heads: usize, depth: usize) -> Checked<Scoring> {
         let Self { soft_cap, max_bias, .. } = *self;
         let scale = self.scale.unwrap_or((depth as f32).sqrt().recip());
-        require!(max_bias == 0.0 || self.mask.is_some(), "max_bias needs a mask to multiply");
+        let has_distances = self.mask.is_some_and(|mask| mask.dtype() != DType::Bool);
+        require!(max_bias == 0.0 || has_distances, "max_bias needs a mask of floats to multiply");
         let slopes = Slopes::new(max_bias, heads);
         let scoring =
             Scoring { scale: Real::new(scale), soft_cap: soft_cap.map(Real::new), slopes };
@@ -184,14 +186,26 @@ impl Differentiated {
 }
 
 impl Graph {
+    fn additive_mask(&self, mask: Tensor<'_>) -> Checked<Operand> {
+        let operand = self.operand(mask)?;
+        if mask.dtype() != DType::Bool {
+            return operand.floats("a mask that is not Bool");
+        }
+        let is_visible = self.handle(operand.with_layout(operand.layout.distinct()));
+        is_visible
+            .select(0.0, f32::NEG_INFINITY)
+            .cast(DType::F16)
+            .operand()?
+            .broadcast(operand.shape())
+    }
+
     /// Output 1 of an attention node, which is given one if it has none yet.
-    pub(crate) fn log_sums_of(&self, id: NodeId) -> Tensor<'_> {
+    pub(crate) fn statistics_of(&self, id: NodeId) -> Tensor<'_> {
         self.build("attention", |_| {
             let node = &mut self.builder.borrow_mut().ir.nodes[id];
-            if let Op::Attention { log_sums: wanted @ false, .. } = &mut node.op {
+            if let Op::Attention { statistics: wanted @ false, .. } = &mut node.op {
                 *wanted = true;
-                let shape = &node.output().shape;
-                let shape = Shape::from(&shape[..shape.len() - 1]);
+                let shape = node.output().shape.with_row_len(2);
                 node.outputs.push(ValueType { dtype: DType::F32, shape });
             }
             Ok(Operand::whole(Value { node: id, output: 1 }, &node.outputs[1]))
@@ -221,8 +235,8 @@ impl<'g> Tensor<'g> {
     /// `values (..., S, G, Dv)`, giving `(..., T, H, Dv)`. The leading axes broadcast, and each of
     /// the `G` key heads serves `H / G` consecutive query heads.
     ///
-    /// Keys and values may be quantized. A query that sees no key gives zeros, and what is stored
-    /// for a key that no query sees has no effect, even if it is NaN.
+    /// Keys and values may be quantized. A query that sees no key gives zeros, and a key that it
+    /// does not see has no effect on it, even if that holds Inf or NaN.
     #[track_caller]
     pub fn attention(self, keys: Self, values: Self, options: Attention<'g>) -> Self {
         let graph = self.graph;
@@ -257,14 +271,14 @@ impl<'g> Tensor<'g> {
                 inputs.push((Role::Ranges, ranges.operand()?.broadcast(&batched(&[tokens, 2]))?));
             }
             if let Some(mask) = options.mask {
-                let mask = graph.operand(mask)?.floats("the mask")?;
+                let mask = graph.additive_mask(mask)?;
                 inputs.push((Role::Mask, mask.broadcast(&batched(&[tokens, heads, cells]))?));
             }
             if let Some(sinks) = options.sinks {
                 let sinks = graph.operand(sinks)?.floats("the sinks")?;
                 inputs.push((Role::Sinks, sinks.broadcast(&[heads].into())?));
             }
-            let op = Op::Attention { scoring: options.scoring(heads, depth)?, log_sums: false };
+            let op = Op::Attention { scoring: options.scoring(heads, depth)?, statistics: false };
             let shape = batched(&[tokens, heads, value_depth]);
             let output = ValueType { dtype: DType::F32, shape };
             Ok(graph.build("attention", |at| graph.push(Node::new(op, inputs, output, at))))

@@ -2,21 +2,32 @@
 
 use std::panic::Location;
 
+use super::ir::Op;
 use super::{Checked, Graph, Tensor};
 use crate::dtype::Shape;
 
 /// What a composite op returns.
 pub(crate) trait Results<'g> {
     fn failed(graph: &'g Graph) -> Self;
+
+    /// With a copy in place of each view of state.
+    fn snapshot(self) -> Self;
 }
 
 impl Results<'_> for () {
     fn failed(_: &Graph) {}
+
+    fn snapshot(self) {}
 }
 
 impl<'g> Results<'g> for Tensor<'g> {
     fn failed(graph: &'g Graph) -> Self {
         Tensor::failed(graph)
+    }
+
+    fn snapshot(self) -> Self {
+        let is_state = |x| self.graph.producer(&x, |node| matches!(node.op, Op::State(_)));
+        if self.operand().is_ok_and(is_state) { self.contiguous() } else { self }
     }
 }
 
@@ -24,17 +35,29 @@ impl<'g, A: Results<'g>, B: Results<'g>> Results<'g> for (A, B) {
     fn failed(graph: &'g Graph) -> Self {
         (A::failed(graph), B::failed(graph))
     }
+
+    fn snapshot(self) -> Self {
+        (self.0.snapshot(), self.1.snapshot())
+    }
 }
 
 impl<'g, A: Results<'g>, B: Results<'g>, C: Results<'g>> Results<'g> for (A, B, C) {
     fn failed(graph: &'g Graph) -> Self {
         (A::failed(graph), B::failed(graph), C::failed(graph))
     }
+
+    fn snapshot(self) -> Self {
+        (self.0.snapshot(), self.1.snapshot(), self.2.snapshot())
+    }
 }
 
 impl<'g, T: Results<'g>, const COUNT: usize> Results<'g> for [T; COUNT] {
     fn failed(graph: &'g Graph) -> Self {
         std::array::from_fn(|_| T::failed(graph))
+    }
+
+    fn snapshot(self) -> Self {
+        self.map(T::snapshot)
     }
 }
 
@@ -44,8 +67,21 @@ impl Graph {
     ///
     /// A tensor has no shape after an error, so a rule reads shapes with [`Tensor::dims`] or
     /// [`Tensor::checked_shape`], and leaves when they fail.
+    ///
+    /// A rule with nothing to do may return its operand, as `pad` by 0 does. If that is state, the
+    /// result is a copy, which later writes do not change.
     #[track_caller]
     pub(crate) fn composite<'g, T: Results<'g>>(
+        &'g self,
+        op: &'static str,
+        rule: impl FnOnce() -> Checked<T>,
+    ) -> T {
+        self.composite_view(op, || rule().map(T::snapshot))
+    }
+
+    /// The same for an op that is documented to give views.
+    #[track_caller]
+    pub(crate) fn composite_view<'g, T: Results<'g>>(
         &'g self,
         op: &'static str,
         rule: impl FnOnce() -> Checked<T>,

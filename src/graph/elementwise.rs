@@ -1,9 +1,10 @@
 //! Elementwise ops and their type rules.
 //!
 //! Operands of one type keep it. Mixed types give `F32`, and so do integers where the function
-//! has no integer form. A plain number never widens a float tensor.
+//! has no integer form. A plain number never widens a float tensor. `boolean` has the rules of `Bool`.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
+use std::panic::Location;
 
 use super::expr::{Expr, Real, Step};
 use super::func::Func;
@@ -54,7 +55,8 @@ fn result_type(func: Func, terms: &[Term<'_>]) -> DType {
     let values = &terms[usize::from(func == Func::Select)..];
     let has_fraction = values.iter().any(|term| matches!(term, Term::Float(_)));
     let tensors = values.iter().filter_map(|term| match term {
-        Term::Tensor(tensor) => Some(tensor.dtype()),
+        Term::Tensor(tensor) if tensor.stored_dtype() == DType::Bool => Some(DType::I32),
+        Term::Tensor(tensor) => Some(tensor.stored_dtype()),
         _ => None,
     });
     match tensors.reduce(|a, b| if a == b { a } else { DType::F32 }).unwrap_or(DType::I32) {
@@ -81,8 +83,10 @@ impl Graph {
                     Term::Tensor(tensor) => {
                         let arg = expr.push(Step::Arg(operands.len() as u8));
                         operands.push(self.operand(tensor)?);
-                        match tensor.dtype() {
-                            DType::I32 if !on_ints => expr.push(Step::Cast(DType::F32, arg)),
+                        match tensor.stored_dtype() {
+                            DType::I32 | DType::Bool if !on_ints => {
+                                expr.push(Step::Cast(DType::F32, arg))
+                            }
                             _ => arg,
                         }
                     }
@@ -102,6 +106,17 @@ impl Graph {
         })
     }
 
+    pub(super) fn converted(
+        &self,
+        x: Operand,
+        dtype: DType,
+        at: &'static Location<'static>,
+    ) -> Checked<Operand> {
+        let (expr, shape) = (conversion(x.dtype, dtype), x.shape().clone());
+        let copy = Node::new(Op::Map, vec![(Role::Arg(0), x)], ValueType { dtype, shape }, at);
+        self.push(Node { expr, ..copy })
+    }
+
     /// An `F32` tensor with `value` everywhere.
     #[track_caller]
     pub fn full(&self, shape: impl Into<Shape>, value: f32) -> Tensor<'_> {
@@ -119,9 +134,17 @@ pub(super) const WRITABLE_BLOCKS: &str = "Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 and IQ4_N
 /// The expression that takes its argument from one type to another. Storing does the rounding.
 pub(super) fn conversion(from: DType, to: DType) -> Expr {
     let mut expr = Expr::copy();
-    match (from.is_integer(), to == DType::I32) {
-        (true, false) => expr.push(Step::Cast(DType::F32, 0)),
-        (false, true) => expr.push(Step::Cast(DType::I32, 0)),
+    if to == DType::Bool {
+        let literal = |bit| {
+            if from.is_integer() { Step::Int(bit) } else { Step::Float(Real::new(bit as f32)) }
+        };
+        let [one, zero] = [1, 0].map(|bit| expr.push(literal(bit)));
+        expr.apply(Func::Select, [0, one, zero]);
+    }
+    let value = expr.last();
+    match (from.is_integer(), to.is_integer()) {
+        (true, false) => expr.push(Step::Cast(DType::F32, value)),
+        (false, true) => expr.push(Step::Cast(DType::I32, value)),
         _ => 0,
     };
     expr
@@ -200,15 +223,15 @@ impl<'g> Tensor<'g> {
         minimum(x, other) => Min(x, other);
         /// The larger of the two, or NaN if either is.
         maximum(x, other) => Max(x, other);
-        /// 1 where `self < other`, else 0.
+        /// `Bool`: whether `self < other`.
         lt(x, other) => Less(x, other);
-        /// 1 where `self <= other`, else 0.
+        /// `Bool`: whether `self <= other`.
         le(x, other) => LessEqual(x, other);
-        /// 1 where `self > other`, else 0.
+        /// `Bool`: whether `self > other`.
         gt(x, other) => Less(other, x);
-        /// 1 where `self >= other`, else 0.
+        /// `Bool`: whether `self >= other`.
         ge(x, other) => LessEqual(other, x);
-        /// 1 where the two are equal, else 0.
+        /// `Bool`: whether the two are equal.
         equals(x, other) => Equal(x, other);
     }
 
@@ -217,7 +240,7 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn select(self, then: impl IntoTensor<'g>, otherwise: impl IntoTensor<'g>) -> Self {
         let terms = [self.into(), then.into(), otherwise.into()];
-        if result_type(Func::Select, &terms) == DType::I32 && self.dtype() != DType::I32 {
+        if result_type(Func::Select, &terms) == DType::I32 && !self.stored_dtype().is_integer() {
             let is_zero = self.equals(0).cast(DType::I32);
             return self.graph.apply("select", Func::Select, &[is_zero.into(), terms[2], terms[1]]);
         }
@@ -228,9 +251,13 @@ impl<'g> Tensor<'g> {
     /// saturation and NaN to 0, or to a type of caches: `Q4_0`, `Q4_1`, `Q5_0`, `Q5_1`, `Q8_0` or
     /// `IQ4_NL`. Quantized tensors are decoded.
     ///
-    /// No other op reads `I64`, and this one only to make `I32` of it, with saturation.
+    /// `Bool` is true for all but 0. No other op reads `I64`, and this one only to make `I32` of
+    /// it, with saturation.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
+        if dtype == DType::Bool {
+            return self.graph.composite("cast", || Ok(!self.equals(0)));
+        }
         self.graph.build("cast", |at| {
             let x = self.operand()?;
             require!(
@@ -238,11 +265,19 @@ impl<'g> Tensor<'g> {
                 "cannot cast {} to {dtype}; of the quantized types only {WRITABLE_BLOCKS} are written",
                 x.describe()
             );
-            let expr = conversion(x.dtype, dtype);
-            let output = ValueType { dtype, shape: x.shape().clone() };
-            let copy = Node::new(Op::Map, vec![(Role::Arg(0), x)], output, at);
-            self.graph.push(Node { expr, ..copy })
+            let numbers = self.graph.converted(x, dtype, at)?;
+            self.graph.builder.borrow_mut().booleans.remove(&numbers.value);
+            Ok(numbers)
         })
+    }
+
+    /// The tensor held in this type, which it may be already. `Bool` stays `Bool`.
+    #[track_caller]
+    pub(crate) fn to(self, dtype: DType) -> Self {
+        if self.stored_dtype() == dtype {
+            return self;
+        }
+        self.graph.build("cast", |at| self.graph.converted(self.operand()?, dtype, at))
     }
 }
 

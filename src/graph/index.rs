@@ -67,24 +67,26 @@ impl Graph {
 
 impl Tensor<'_> {
     /// Looks up entries of the first axis: a table `(R, inner...)` and `I32` ids of any shape
-    /// give `(ids..., inner...)`. An id out of range gives zeros.
+    /// give `(ids..., inner...)`. A negative id gives zeros, and one past the end fails the run.
     ///
     /// The result is `F32`, or `I32` for an `I32` table.
     #[track_caller]
     pub fn get_rows(self, ids: Self) -> Self {
-        self.graph.build("get_rows", |at| {
+        let rows = self.graph.build("get_rows", |at| {
             let (table, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
             let least_rank = 1 + usize::from(table.dtype.is_quantized());
             require!(table.shape().len() >= least_rank, "{} has no rows", table.describe());
             self.graph.look_up(table, ids, 0, at)
-        })
+        });
+        ids.check_below("get_rows", self.extent(0));
+        rows
     }
 
     /// Looks up positions along one axis: `(outer..., R, inner...)` and `I32` ids of any shape give
     /// `(outer..., ids..., inner...)`, as [`get_rows`](Self::get_rows) does for the first.
     #[track_caller]
     pub fn take(self, axis: isize, ids: Self) -> Self {
-        self.graph.build("take", |at| {
+        let taken = self.graph.build("take", |at| {
             let (x, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
             let axis = axis_of(x.shape(), axis)?;
             let breaks_blocks = x.dtype.is_quantized() && axis + 1 == x.shape().len();
@@ -93,17 +95,20 @@ impl Tensor<'_> {
             let ids = self.graph.reshaped(flat, ids.shape(), at)?;
             let batched = x.shape()[..axis].iter().chain(ids.shape().iter()).copied().collect();
             self.graph.look_up(x, ids.broadcast(&batched)?, axis, at)
-        })
+        });
+        ids.check_below("take", self.extent(axis));
+        taken
     }
 
     /// The adjoint of [`get_rows`](Self::get_rows): this tensor `(ids..., inner...)` gives
     /// `(rows, inner...)`, where each row is the sum of the entries that have its id.
     ///
-    /// An id out of range adds nothing. The sums are taken in the order of the entries, on every
-    /// run. The ids are sorted for that, so the cost is not `rows` times their number.
+    /// A negative id adds nothing, and one past the end fails the run. The sums are taken in the
+    /// same order on every run. The ids are sorted for that, so the cost is not `rows` times their
+    /// number.
     #[track_caller]
     pub fn index_add(self, ids: Self, rows: usize) -> Self {
-        self.graph.composite("index_add", || {
+        let sums = self.graph.composite("index_add", || {
             let (shape, id_shape) = (self.checked_shape()?, ids.checked_shape()?);
             require!(
                 shape.starts_with(&id_shape),
@@ -113,7 +118,9 @@ impl Tensor<'_> {
             let entries = self.reshape([1, count, inner.iter().product()]);
             let sums = entries.batched_index_add(ids.reshape([1, count]), rows)?;
             Ok(sums.reshape([&[rows], inner].concat()))
-        })
+        });
+        ids.check_below("index_add", rows);
+        sums
     }
 
     /// [`Op::Gather`]: `(B, R, inner...)` and `ids (B, n)` give `(B, n, inner...)`.
@@ -144,10 +151,10 @@ impl Tensor<'_> {
     }
 
     /// Picks from each row its own elements: `(..., n)` and `I32` ids `(..., k)` give `(..., k)`.
-    /// An id out of range gives 0.
+    /// A negative id gives 0, and one past the end fails the run.
     #[track_caller]
     pub fn take_along_rows(self, ids: Self) -> Self {
-        self.graph.build("take_along_rows", |at| {
+        let taken = self.graph.build("take_along_rows", |at| {
             let (x, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
             require!(
                 !x.shape().is_empty() && x.shape().with_row_len(1) == ids.shape().with_row_len(1),
@@ -158,7 +165,9 @@ impl Tensor<'_> {
             require!(!x.dtype.is_quantized(), "cast {} to F32 first", x.describe());
             let axis = x.shape().len() - 1;
             self.graph.look_up(x, ids, axis, at)
-        })
+        });
+        ids.check_below("take_along_rows", self.extent(-1));
+        taken
     }
 
     /// Overwrites this view of a state tensor with `values`, broadcast and converted.
@@ -172,10 +181,14 @@ impl Tensor<'_> {
     /// Writes `values (n, inner...)` to the entries `ids (n)` of this view `(R, inner...)` of a
     /// state tensor, converting or quantizing them.
     ///
-    /// An id out of range writes nothing, which is how padding is skipped. Where an id repeats,
-    /// the contents of that entry are unspecified.
+    /// A negative id writes nothing, which is how padding is skipped, and one past the end fails
+    /// the run. Where an id repeats, the contents of that entry are unspecified.
     #[track_caller]
     pub fn set_rows(self, ids: Self, values: Self) {
+        // The ids may be state that this write changes, so their check comes first.
+        if let (DType::I32, Some(&entries)) = (ids.stored_dtype(), self.shape().first()) {
+            ids.check_below("set_rows", entries);
+        }
         let _ = self.graph.build("set_rows", |at| {
             let (table, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
             let [count] = ids.extents("the ids")?;

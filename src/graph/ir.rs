@@ -2,6 +2,7 @@
 //!
 //! Views are not nodes. Each edge is an [`Operand`], which carries its own strided layout.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
@@ -72,7 +73,7 @@ pub(crate) enum Role {
     Sinks,
     /// The gradient of attention's output.
     Upstream,
-    /// For each row of attention's output: its log sum, and its dot product with `Upstream`.
+    /// For each row of attention's output: its two statistics, and its dot product with `Upstream`.
     Statistics,
     Decay,
     FeedbackQuery,
@@ -298,14 +299,14 @@ pub(crate) enum Op {
     /// `(..., T, H, Dv)`; head `h` reads group `h / (H / G)`. Query `t` sees the keys
     /// `Ranges[..., t, 0]..Ranges[..., t, 1]` whose `Mask (..., T, H, S)` is not `-inf`, and never
     /// touches others; with none it gives zeros. `Sinks (H)` are scores that have no value. With
-    /// `log_sums`, output 1 is `(..., T, H)`: the logarithm of each softmax's denominator, and the
-    /// lowest finite number where that is 0.
+    /// `statistics`, output 1 is `(..., T, H, 2)`: a finite shift near each row's largest score, and
+    /// the sum of `exp(score - shift)`. One logarithm would lose the sum beside a shift of -1e9.
     Attention {
         scoring: Scoring,
-        log_sums: bool,
+        statistics: bool,
     },
     /// The gradient of one operand of `Attention`, in its shape. It has the same operands but for
-    /// `Sinks`, and also `Upstream (..., T, H, Dv)` and `Statistics (..., T, H, 2)`.
+    /// `Sinks`, and also `Upstream (..., T, H, Dv)` and `Statistics (..., T, H, 3)`.
     AttentionGradient {
         scoring: Scoring,
         of: Differentiated,
@@ -470,14 +471,21 @@ impl Node {
         self.has(Role::Destination)
     }
 
-    /// Of the nodes of an unfused graph, only a plain copy to `I32` may read `I64`.
-    pub fn check_wide_integers(&self) -> Result<(), &'static str> {
+    /// In an unfused graph only a `Map` reads `Bool`, and only a plain copy to `I32` reads `I64`.
+    pub fn check_storage_types(&self) -> Result<(), &'static str> {
+        let reads = |dtype| self.inputs.iter().any(|(_, operand)| operand.dtype == dtype);
         let is_narrowing = self.op == Op::Map
             && self.expr == Expr::copy()
             && self.inputs.len() == 1
             && self.output().dtype == DType::I32;
-        let reads_wide = self.inputs.iter().any(|(_, operand)| operand.dtype == DType::I64);
-        if reads_wide && !is_narrowing { Err("cast I64 to I32 first") } else { Ok(()) }
+        if reads(DType::I64) && !is_narrowing {
+            return Err("cast I64 to I32 first");
+        }
+        if reads(DType::Bool) && self.op != Op::Map {
+            Err("cast Bool to a number first")
+        } else {
+            Ok(())
+        }
     }
 
     /// Describes output 0 under a name.
@@ -500,11 +508,35 @@ impl std::ops::Index<Role> for Node {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Ir {
     pub nodes: Vec<Node>,
-    /// Each is a computed value: never a source, nor a version of a state tensor.
+    /// Each is a computed value: never a source, nor a version of a state tensor. The user's come
+    /// first, and then those that `checks` read.
     pub outputs: Vec<(String, Value)>,
+    pub checks: Vec<IndexCheck>,
+    /// The state tensors that must be given values before they are read.
+    pub parameters: BTreeSet<Arc<str>>,
+}
+
+/// Indices that the host looks at in each run. One that reaches `len` fails the run.
+#[derive(Clone, Debug)]
+pub(crate) struct IndexCheck {
+    pub op: Arc<str>,
+    pub location: Origin,
+    pub len: usize,
+    /// The name of the `I32` input that holds them. Otherwise they, or their largest, are in the
+    /// next of the outputs that are not the user's, and this tells that value from others.
+    pub port: Arc<str>,
+    pub is_input: bool,
+    /// Where they are in that. It shows no element twice.
+    pub layout: Layout,
 }
 
 impl Ir {
+    /// The outputs that the user declared.
+    pub fn own_outputs(&self) -> &[(String, Value)] {
+        let hidden = self.checks.iter().filter(|check| !check.is_input).count();
+        &self.outputs[..self.outputs.len() - hidden]
+    }
+
     pub fn value_type(&self, value: Value) -> &ValueType {
         &self.nodes[value.node].outputs[usize::from(value.output)]
     }

@@ -85,7 +85,6 @@ impl Layout {
     }
 
     /// Where the element with this row-major index lies.
-    #[cfg(test)]
     pub fn locate(&self, mut index: usize) -> usize {
         let mut at = self.offset;
         for (extent, stride) in self.axes().rev() {

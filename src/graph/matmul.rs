@@ -66,11 +66,11 @@ impl Tensor<'_> {
     /// [`linear`](Self::linear) with a matrix chosen for each row: `experts (E, M, K)` and `I32`
     /// `ids (T, k)` give `(T, k, M)`.
     ///
-    /// This tensor is `(T, 1, K)` if a token's experts share their input, or `(T, k, K)`. An id
-    /// out of range gives zeros.
+    /// This tensor is `(T, 1, K)` if a token's experts share their input, or `(T, k, K)`. A
+    /// negative id gives zeros, and one past the end fails the run.
     #[track_caller]
     pub fn expert_linear(self, experts: Self, ids: Self) -> Self {
-        self.graph.build("expert_linear", |at| {
+        let products = self.graph.build("expert_linear", |at| {
             let x = self.operand()?.floats("the input")?;
             let experts = self.graph.operand(experts)?.floats_or_blocks("the experts")?;
             let ids = self.graph.operand(ids)?.integers("the ids")?;
@@ -87,6 +87,8 @@ impl Tensor<'_> {
             let output = ValueType { dtype: DType::F32, shape: [tokens, slots, rows].into() };
             let inputs = vec![(Role::X, x), (Role::Weight, experts), (Role::Ids, ids)];
             self.graph.push(Node::new(PRODUCT, inputs, output, at))
-        })
+        });
+        ids.check_below("expert_linear", experts.extent(0));
+        products
     }
 }

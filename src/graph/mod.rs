@@ -1,6 +1,8 @@
 //! Building a graph: [`Graph`], [`Tensor`] and the primitive ops with their shape rules.
 
 mod attention;
+mod boolean;
+mod checks;
 mod composite;
 mod conv;
 pub(crate) mod custom;
@@ -60,6 +62,10 @@ struct Builder {
     latest_write: HashMap<NodeId, NodeId>,
     /// Copies of overwritten state, which `to_ir` moves to where that version still exists.
     late_copies: Vec<NodeId>,
+    /// The values that users see as `Bool`: see `boolean`.
+    booleans: HashSet<Value>,
+    /// Whether indices past the end are allowed just now.
+    skips_checks: bool,
     /// The composite op that is being built, and its caller.
     composite: Option<(&'static str, &'static Location<'static>)>,
     failure: Option<Failure>,
@@ -106,7 +112,7 @@ impl Graph {
     /// A tensor that the host sets before each run.
     #[track_caller]
     pub fn input(&self, name: &str, dtype: DType, shape: impl Into<Shape>) -> Tensor<'_> {
-        self.named_source(Op::Input(name.into()), &TensorInfo::new(name, dtype, shape))
+        self.named_source(Op::Input(name.into()), &TensorInfo::new(name, dtype, shape)).unpacked()
     }
 
     /// An immutable tensor, found by name in the `Weights` that the graph is compiled with.
@@ -114,7 +120,7 @@ impl Graph {
     /// Pass `weights.info(name)?` or a [`TensorInfo`] of your own.
     #[track_caller]
     pub fn weight(&self, info: &TensorInfo) -> Tensor<'_> {
-        self.named_source(Op::Weight(info.name.as_str().into()), info)
+        self.named_source(Op::Weight(info.name.as_str().into()), info).unpacked()
     }
 
     /// A tensor that keeps its contents between runs, found by name in the program's `State`.
@@ -135,6 +141,7 @@ impl Graph {
             let op = Op::Constant(bytemuck::cast_slice(values).into());
             self.push(Node::new(op, Vec::new(), ValueType { dtype: T::DTYPE, shape }, at))
         })
+        .unpacked()
     }
 
     /// The `I32` vector `0, 1, ..., len - 1`.
@@ -147,7 +154,7 @@ impl Graph {
         })
     }
 
-    /// Makes `tensor` readable by the host after each run.
+    /// Makes `tensor` readable by the host after each run. `Bool` can be read as any number too.
     #[track_caller]
     pub fn output(&self, name: &str, tensor: Tensor<'_>) {
         let _ = self.build("output", |at| {
@@ -155,10 +162,13 @@ impl Graph {
             let is_new = self.builder.borrow_mut().output_names.insert(name.to_owned());
             require!(is_new, "there is already an output named {name:?}");
             require!(!operand.dtype.is_encoded(), "cast {} to a float type first", operand.dtype);
-            if !self.is_computed_whole(&operand) {
+            if tensor.dtype() == DType::Bool {
+                operand = self.converted(operand, DType::Bool, at)?;
+            } else if !self.is_computed_whole(&operand) {
                 operand = self.copy(operand, at)?;
             }
-            self.builder.borrow_mut().ir.outputs.push((name.to_owned(), operand.value));
+            let ir = &mut self.builder.borrow_mut().ir;
+            ir.outputs.insert(ir.own_outputs().len(), (name.to_owned(), operand.value));
             Ok(operand)
         });
     }
@@ -191,7 +201,7 @@ impl Graph {
             let TensorInfo { dtype, shape, .. } = info;
             require!(
                 dtype.is_float() || dtype.is_encoded() || dtype.is_integer(),
-                "{info}: graphs compute on F32, F16, BF16, I8, I32, I64 and quantized types only"
+                "{info}: graphs compute on F32, F16, BF16, I8, I32, I64, Bool and quantized types only"
             );
             let output = ValueType { dtype: *dtype, shape: shape.clone() };
             let known = self.builder.borrow().named_sources.get(&op).copied();
@@ -246,7 +256,7 @@ impl Graph {
         for output in &node.outputs {
             check_storable(output.dtype, &output.shape)?;
         }
-        node.check_wide_integers()?;
+        node.check_storage_types()?;
         let builder = &mut *self.builder.borrow_mut();
         let id = builder.ir.nodes.len();
         let written = node.input(Role::Destination).map(|state| state.value.node);
@@ -257,15 +267,27 @@ impl Graph {
         }
         builder.latest_write.extend(written.map(|state| (state, id)));
         let output = Operand::whole(Value::first(id), node.output());
+        if boolean::gives_bool(&node, &builder.booleans) {
+            builder.booleans.insert(output.value);
+        }
         builder.ir.nodes.push(node);
         Ok(output)
     }
 
-    /// A contiguous copy, as `F32` if the operand is quantized or `I8`.
+    /// A contiguous copy, as `F32` if the operand is quantized or `I8`, and as `I32` if it is bytes of `Bool`.
     fn copy(&self, operand: Operand, at: &'static Location<'static>) -> Checked<Operand> {
-        let dtype = if operand.dtype.is_encoded() { DType::F32 } else { operand.dtype };
+        let dtype = match operand.dtype {
+            DType::Bool => DType::I32,
+            dtype if dtype.is_encoded() => DType::F32,
+            dtype => dtype,
+        };
         let output = ValueType { dtype, shape: operand.shape().clone() };
         self.push(Node::new(Op::Map, vec![(Role::Arg(0), operand)], output, at))
+    }
+
+    /// Makes it an error to run the graph before this state tensor has been given values.
+    pub(crate) fn require_values(&self, state: &str) {
+        self.builder.borrow_mut().ir.parameters.insert(state.into());
     }
 
     fn producer<T>(&self, operand: &Operand, look: impl FnOnce(&Node) -> T) -> T {

@@ -43,7 +43,7 @@ pub(super) fn hoist(ir: Ir, copies: &[NodeId]) -> Ir {
     if copies.is_empty() {
         return ir;
     }
-    let Ir { nodes, mut outputs } = ir;
+    let Ir { nodes, mut outputs, checks, parameters } = ir;
     let mut nodes: Vec<_> = nodes.into_iter().enumerate().collect();
     nodes.sort_by_key(|(id, node)| match copies.binary_search(id) {
         Ok(_) => (node.inputs[0].1.value.node, 1),
@@ -55,5 +55,5 @@ pub(super) fn hoist(ir: Ir, copies: &[NodeId]) -> Ir {
     for value in read.chain(outputs.iter_mut().map(|(_, value)| value)) {
         value.node = new_ids[value.node];
     }
-    Ir { nodes: nodes.into_iter().map(|(_, node)| node).collect(), outputs }
+    Ir { nodes: nodes.into_iter().map(|(_, node)| node).collect(), outputs, checks, parameters }
 }

@@ -53,9 +53,13 @@ impl<'g> Recurrence<'g> {
     }
 
     /// For sequences of differing lengths, packed as one with `B = 1`: `I32` `(T)` says which entry
-    /// of the state's first axis each token goes on from. A token whose id is out of range is
-    /// padding: it reads zeros, and changes no state.
+    /// of the state's first axis each token goes on from. A token with a negative id is
+    /// padding: it reads zeros, and changes no state. An id past the end fails the run.
+    #[track_caller]
     pub fn sequences(self, ids: Tensor<'g>) -> Self {
+        if let (DType::I32, Some(&states)) = (ids.stored_dtype(), self.start.shape().first()) {
+            ids.check_below("sequences", states);
+        }
         Self { sequences: Some(ids), ..self }
     }
 

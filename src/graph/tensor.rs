@@ -43,6 +43,11 @@ impl<'g> Tensor<'g> {
 
     /// Its element type.
     pub fn dtype(self) -> DType {
+        if self.is_bool() { DType::Bool } else { self.stored_dtype() }
+    }
+
+    /// The same, but for `Bool` the type in which the 0 or 1 is held.
+    pub(crate) fn stored_dtype(self) -> DType {
         self.with_view(|operand| operand.dtype).unwrap_or(DType::F32)
     }
 

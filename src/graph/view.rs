@@ -7,7 +7,7 @@ use super::ir::{Node, Op, Operand, Role, ValueType};
 use super::layout::Layout;
 use super::tensor::axis_of;
 use super::{Checked, Graph, Tensor, require};
-use crate::dtype::{Axes, Shape, check_storable};
+use crate::dtype::{Axes, DType, Shape, check_storable};
 
 impl Operand {
     /// Another view of the same value.
@@ -43,7 +43,14 @@ impl Graph {
     #[track_caller]
     pub fn concat(&self, parts: &[Tensor<'_>], axis: isize) -> Tensor<'_> {
         self.build("concat", |at| {
-            let parts: Vec<_> = parts.iter().map(|&x| self.operand(x)).collect::<Checked<_>>()?;
+            // Flags that are held in differing types meet in one.
+            let are_flags = parts.iter().all(|part| part.is_bool());
+            let held = |x: &Tensor<'_>| match parts[0].stored_dtype() {
+                DType::Bool if are_flags => self.operand(x.to(DType::I32)),
+                dtype if are_flags => self.operand(x.to(dtype)),
+                _ => self.operand(*x),
+            };
+            let parts: Vec<_> = parts.iter().map(held).collect::<Checked<_>>()?;
             let first = parts.first().ok_or("there is nothing to join")?;
             let axis = axis_of(first.shape(), axis)?;
             require!(!first.dtype.is_encoded(), "cast {} to F32 first", first.describe());

@@ -243,7 +243,9 @@ fn build(
     // Keys and values that last for one step are not worth rounding.
     let cache = if step.is_cached { cache } else { CacheShape { dtype: DType::F32, ..cache } };
     let lora = adapter.map(|adapter| adapter.declare(&graph)).transpose()?.unwrap_or_default();
-    let (output, findings) = pass(file, architecture, inputs, &lora, cache, step)?;
+    // A session checks its tokens itself, and every other index follows from them.
+    let (output, findings) =
+        graph.without_index_checks(|| pass(file, architecture, inputs, &lora, cache, step))?;
     // With no output, all that follows the last write to the cache is dead and is not computed.
     if step.rows != Rows::None {
         graph.output(port::OUTPUT, output);

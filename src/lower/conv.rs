@@ -103,6 +103,17 @@ impl Kernel<'_> {
         let axes = ["D", "H", "W"].into_iter().zip(values);
         axes.fold(self, |kernel, (axis, value)| kernel.set(format!("{name}_{axis}"), value))
     }
+
+    /// Defines `image_scale(image)`, the power of two that brings an image into f16's range.
+    fn scale_images(&mut self, largest: Option<&Operand>) -> Result<()> {
+        let mut scale = "1.0";
+        if let Some(largest) = largest {
+            self.read("largest", largest)?;
+            scale = "half_range_factor(bitcast<f32>(largest(image)))";
+        }
+        splice!(self, "fn image_scale(image: u32) -> f32 {{ return {scale}; }}");
+        Ok(())
+    }
 }
 
 /// The node with its results in the product's order, which is by filter and then by sample.
@@ -122,7 +133,7 @@ fn by_filter(node: &Node) -> Option<Node> {
 }
 
 pub(super) fn can_run(node: &Node, spare_bindings: usize) -> bool {
-    // The input's factor takes a binding.
+    // The images' scales take a binding.
     spare_bindings >= 1 && by_filter(node).is_some()
 }
 
@@ -182,8 +193,8 @@ impl Lowerer<'_> {
 
         let needs_scale = dtype == DType::F16 && x.dtype != DType::F16;
         let largest = needs_scale.then(|| self.largest(node, x)).transpose()?;
-        let (images, factor) = self.stage(node, x, dtype, &of_images, largest.as_ref())?;
-        let (filters, _) = self.stage(node, weight, dtype, &of_filters, None)?;
+        let images = self.stage(node, x, dtype, &of_images, largest.as_ref())?;
+        let filters = self.stage(node, weight, dtype, &of_filters, None)?;
 
         self.multiply_tiles(node, &product, tiling, problem.cost(node), |kernel| {
             staged.declare(kernel);
@@ -195,33 +206,26 @@ impl Lowerer<'_> {
                 kernel.include(wgsl!("conv/staged_floats"));
                 return Ok(());
             };
-            kernel.include(wgsl!("conv/staged_halves"));
-            kernel.read_or("factor", factor.as_ref(), 1, ("f32", "1.0"))?;
-            splice!(kernel, "fn x_factors(row: u32) -> f32 {{ return factor(0u); }}");
-            Ok(())
+            kernel.include(wgsl!("conv/staged_halves")).scale_images(largest.as_ref())
         })
     }
 
-    /// The largest magnitudes in so few parts of `x` that a workgroup reads them at once.
+    /// The bits of the largest magnitude in each image of `x`.
     fn largest(&mut self, node: &Node, x: &Operand) -> Result<Operand> {
-        let (count, threads) = (x.shape().elements(), threads_up_to(256, self.limits));
-        let parts = count.div_ceil(16 * threads as usize).min(4 * threads as usize);
-        let largest = self.scratch(DType::F32, [parts]);
+        let images = x.shape()[0] * x.shape()[1];
+        let len = x.shape().elements() / images;
+        let threads = threads_up_to(len.div_ceil(16).clamp(32, 256) as u32, self.limits);
+        let parts = len.div_ceil(16 * threads as usize).min(1024_usize.div_ceil(images));
+        let largest = self.counters(images);
         let mut kernel = Kernel::new(self, wgsl!("conv/largest"), threads);
-        kernel.set("COUNT", count).set("PARTS", parts).team(
-            "team_max",
-            threads,
-            Combine::Max,
-            "f32",
-        );
-        kernel.read_rows("x", x, count)?.write("largest", &largest);
-        let draft = kernel.finish(parts, Cost { flops: 0.0, bytes: device_bytes(x) });
+        kernel.set("LEN", len).set("PARTS", parts).team("team_max", threads, Combine::Max, "f32");
+        kernel.read_rows("x", x, len)?.bind_scratch("LARGEST_BINDING", &largest);
+        let draft = kernel.finish(images * parts, Cost { flops: 0.0, bytes: device_bytes(x) });
         self.launch(&helper(Op::Map, Vec::new(), &largest, node), draft)?;
         Ok(largest)
     }
 
-    /// Returns the staged copy of `x (A, B, C, D, H, W)`, and if it was scaled by its `largest`
-    /// values, the factor that undoes that.
+    /// Returns the staged copy of `x (A, B, C, D, H, W)`, scaled if there are `largest` values.
     fn stage(
         &mut self,
         node: &Node,
@@ -229,10 +233,9 @@ impl Lowerer<'_> {
         dtype: DType,
         staging: &Staging,
         largest: Option<&Operand>,
-    ) -> Result<(Operand, Option<Operand>)> {
+    ) -> Result<Operand> {
         let images = x.shape()[0] * x.shape()[1];
         let staged = self.scratch(dtype, [images, staging.pitch]);
-        let factor = largest.map(|_| self.scratch(DType::F32, [1]));
         let (octets, threads) = (images * staging.pitch / 8, threads_up_to(256, self.limits));
         let fills_device = octets >= 64 * threads as usize * self.limits.compute_units as usize;
         let each: usize = if fills_device { 4 } else { 1 };
@@ -240,22 +243,13 @@ impl Lowerer<'_> {
         let mut kernel = Kernel::new(self, wgsl!("conv/stage"), threads);
         kernel.include(wgsl!("conv/space")).size("OCTETS_EACH", each);
         kernel.set("IMAGES", images).set("CHANNELS", x.shape()[2]).set("PITCH", staging.pitch / 8);
-        kernel.set("HALVES", dtype == DType::F16).set("SCALES", largest.is_some());
+        kernel.set("HALVES", dtype == DType::F16);
         kernel.set_axes("IN", spatial(x.shape())).set_axes("STAGED", staging.extents);
         kernel.set_axes("STEP", staging.steps).set_axes("PAD", staging.padding);
-        kernel
-            .team("team_max", threads, Combine::Max, "f32")
-            .read("x", x)?
-            .write("staged", &staged);
-        let parts = largest.map_or(1, |largest| largest.shape().elements());
-        kernel.read_or("largest", largest, parts, ("f32", "1.0"))?;
-        match &factor {
-            Some(factor) => _ = kernel.write("inverse_factor", factor),
-            None => splice!(kernel, "fn inverse_factor_store(index: u32, value: f32) {{}}"),
-        }
+        kernel.read("x", x)?.write("staged", &staged).scale_images(largest)?;
         let cost = Cost { flops: 0.0, bytes: device_bytes(x) + device_bytes(&staged) };
         let draft = kernel.finish(octets.div_ceil(each * threads as usize), cost);
         self.launch(&helper(Op::Map, Vec::new(), &staged, node), draft)?;
-        Ok((staged, factor))
+        Ok(staged)
     }
 }

@@ -149,7 +149,10 @@ impl Kernel<'_> {
         let scalars = results.list(|r, ty| format!("r{r}: {ty}"))
             + &scope.list_args(|a, ty| format!("a{a}: {ty}"));
         let scalars = without_first_comma(&scalars);
-        splice!(self, "fn {name}({scalars}) -> {ty} {{\n{body}    return s{last};\n}}");
+        splice!(
+            self,
+            "fn {name}({scalars}) -> {ty} {{\n    @precise\n{body}    return s{last};\n}}"
+        );
 
         let vectors = results.list(|r, ty| format!("r{r}: vec4<{ty}>"));
         let load = |a| format!("let a{a} = {prefix}arg{a}_4(index); ");
@@ -194,7 +197,10 @@ impl Kernel<'_> {
                 let on_ints = func.on_ints().filter(|_| is_int(s));
                 let wgsl = on_ints.map_or(func.on_floats().wgsl, |definition| definition.wgsl);
                 let names = ["x", "y", "z"].iter().zip(operands);
-                let bound: String = names.map(|(name, x)| format!("let {name} = s{x}; ")).collect();
+                let hides = self.lowerer.limits.is_software && !is_int(s);
+                let wrapper = if hides { "opaque" } else { "" };
+                let bound: String =
+                    names.map(|(name, x)| format!("let {name} = {wrapper}(s{x}); ")).collect();
                 return format!("    var s{s}: {ty}; {{ {bound}s{s} = {wgsl}; }}\n");
             }
         };

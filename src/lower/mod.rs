@@ -185,7 +185,7 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
         Op::Sinkhorn { .. } => rows::can_balance(node[Role::X].shape()),
         Op::Conv(_) => conv::can_run(node, spare_bindings),
         // A long row's last launch reads two things in the place of one.
-        Op::Cumsum | Op::Argsort { .. } => spare_bindings >= 1,
+        Op::Cumsum | Op::Argsort { .. } | Op::SegmentSum => spare_bindings >= 1,
         // Splitting the keys takes two more.
         Op::Attention { .. } => spare_bindings >= 2,
         _ => true,

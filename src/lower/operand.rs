@@ -116,7 +116,7 @@ impl Kernel<'_> {
             );
         }
         if shares_words {
-            self.instantiate(wgsl!("common/store_half"), name);
+            self.instantiate(wgsl!("common/store_bits"), name);
         }
         if operand.dtype.is_quantized() {
             let mut rows = operand.layout.row_starts();
@@ -175,6 +175,12 @@ impl Kernel<'_> {
             let [one, b, c, d] =
                 [0, 1, 2, 3].map(|k| format!("narrow_i64({name}_pairs[at + {k}u])"));
             (one.clone(), format!("vec4({one}, {b}, {c}, {d})"))
+        } else if dtype == DType::Bool {
+            self.declare_buffer(name, operand, false);
+            (
+                format!("unpack_bools({name}_words[at / 4u] >> (at % 4u * 8u)).x"),
+                format!("unpack_bools({name}_words[at / 4u])"),
+            )
         } else if dtype == DType::I8 {
             self.declare_buffer(name, operand, false);
             (
@@ -246,7 +252,7 @@ impl Kernel<'_> {
     }
 
     /// Reads matrices in runs that can be in flight: defines `RUN`, `Packed`, `start`, `fetch`,
-    /// `octet` and `halves` for each name. All must have one type, and get one `Packed`.
+    /// `octet` and, for floats, `halves`, for each name. All must have one type, and get one `Packed`.
     pub fn read_matrices(&mut self, matrices: &[(&str, &Operand)]) -> Result<&mut Self> {
         let has_wide_runs = matrices.iter().all(|(_, matrix)| has_wide_runs(matrix));
         for &(name, matrix) in matrices {
@@ -273,9 +279,15 @@ impl Kernel<'_> {
         let ty = number(operand.dtype);
         let (one, four) = match half_name(operand.dtype) {
             Some(half) => (
-                format!("{name}_store_half(at, pack_{half}(vec2(value, 0.0)));"),
+                format!("{name}_store_bits(at, 16u, pack_{half}(vec2(value, 0.0)));"),
                 format!(
                     "{name}_pairs[at / 4u] = vec2(pack_{half}(values.xy), pack_{half}(values.zw));"
+                ),
+            ),
+            None if operand.dtype == DType::Bool => (
+                format!("{name}_store_bits(at, 8u, u32(value != 0));"),
+                format!(
+                    "atomicStore(&{name}_words[at / 4u], pack_bytes(vec4<i32>(values != vec4(0))));"
                 ),
             ),
             None => (

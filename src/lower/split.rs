@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::{Lowerer, banks, operand};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::expr::{Expr, Step, StepId};
+use crate::graph::expr::{Expr, Real, Step, StepId};
 use crate::graph::func::Func;
 use crate::graph::ir::{Differentiated, Node, Op, Operand, Role, Value, ValueType};
 use crate::graph::layout::Layout;
@@ -332,38 +332,61 @@ impl Lowerer<'_> {
         })
     }
 
-    /// Weights the halves by their softmax denominators, which they report as logarithms.
+    /// Weights the halves by their softmax denominators.
     fn join_attention(&mut self, node: &Node, mut halves: [Node; 2]) -> Result<()> {
         let destination = &node[Role::Destination];
+        let shape = destination.shape();
         halves[1].inputs.retain(|(role, _)| *role != Role::Sinks);
         let [a, b] = self.redirect(&mut halves, Role::Destination, destination);
-        let per_row = destination.with_layout(destination.layout.row_starts());
-        let [log_a, log_b] = self.redirect(&mut halves, Role::SecondDestination, &per_row);
+        let pairs = destination.with_layout(Layout::contiguous(&shape.with_row_len(2)));
+        let of_halves = self.redirect(&mut halves, Role::SecondDestination, &pairs);
         halves.iter().try_for_each(|half| self.node(half))?;
 
-        let spread = |logs: &Operand| {
-            let mut layout = logs.layout.clone();
-            layout.shape = destination.shape().clone();
-            layout.strides.push(0);
-            logs.with_layout(layout)
+        // Each row's shift and its total, repeated `len` times.
+        let columns = |statistics: &Operand, len: usize| {
+            [0, 1].map(|at| {
+                let column = statistics.layout.slice(shape.len() - 1, at..at + 1, 1);
+                let rows = column.axes().take(shape.len() - 1);
+                statistics.with_layout(Layout::from_axes(rows.chain([(len, 0)]), column.offset))
+            })
         };
-        let blend = expression(|expr, [a, b, log_a, log_b]| {
-            let shares = [(a, [log_a, log_b]), (b, [log_b, log_a])].map(|(half, logs)| {
-                let lead = expr.apply(Func::Sub, logs);
-                let share = expr.apply(Func::Sigmoid, [lead]);
+        let [[shift_a, total_a], [shift_b, total_b]] =
+            of_halves.each_ref().map(|it| columns(it, shape.row_len()));
+        let blend = expression(|expr, [a, b, statistics @ ..]: [StepId; 6]| {
+            let totals = rescaled_totals(expr, statistics);
+            let total = expr.apply(Func::Add, totals);
+            let one = expr.push(Step::Float(Real::new(1.0)));
+            let divisor = expr.apply(Func::Select, [total, total, one]);
+            let terms = [(a, totals[0]), (b, totals[1])].map(|(half, own)| {
+                let share = expr.apply(Func::Div, [own, divisor]);
                 expr.apply(Func::Mul, [half, share])
             });
-            expr.apply(Func::Add, shares)
+            expr.apply(Func::Add, terms)
         });
-        self.compute(blend, &[&a, &b, &spread(&log_a), &spread(&log_b)], destination, node)?;
+        self.compute(blend, &[&a, &b, &shift_a, &total_a, &shift_b, &total_b], destination, node)?;
 
-        let Some(log_sums) = node.input(Role::SecondDestination) else { return Ok(()) };
-        let log_of_sum = expression(|expr, logs: [StepId; 2]| {
-            let [low, high] = [Func::Min, Func::Max].map(|func| expr.apply(func, logs));
-            let lag = expr.apply(Func::Sub, [low, high]);
-            let rest = expr.apply(Func::Softplus, [lag]);
-            expr.apply(Func::Add, [high, rest])
+        let Some(joined) = node.input(Role::SecondDestination) else { return Ok(()) };
+        let [[shift_a, total_a], [shift_b, total_b], [shift, total]] =
+            [&of_halves[0], &of_halves[1], joined].map(|it| columns(it, 1));
+        let larger = expression(|expr, shifts| expr.apply::<2>(Func::Max, shifts));
+        self.compute(larger, &[&shift_a, &shift_b], &shift, node)?;
+        let sum = expression(|expr, statistics| {
+            let totals = rescaled_totals(expr, statistics);
+            expr.apply(Func::Add, totals)
         });
-        self.compute(log_of_sum, &[&log_a, &log_b], log_sums, node)
+        self.compute(sum, &[&shift_a, &total_a, &shift_b, &total_b], &total, node)
     }
+}
+
+/// The totals of two softmaxes, relative to the larger of their shifts.
+fn rescaled_totals(
+    expr: &mut Expr,
+    [shift_a, total_a, shift_b, total_b]: [StepId; 4],
+) -> [StepId; 2] {
+    let larger = expr.apply(Func::Max, [shift_a, shift_b]);
+    [(shift_a, total_a), (shift_b, total_b)].map(|(shift, total)| {
+        let lag = expr.apply(Func::Sub, [shift, larger]);
+        let decay = expr.apply(Func::Exp, [lag]);
+        expr.apply(Func::Mul, [total, decay])
+    })
 }

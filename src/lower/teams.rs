@@ -105,7 +105,7 @@ impl<'a> Lowerer<'a> {
         len: usize,
     ) -> Result<RowKernel<'a>> {
         let teams = Teams::new(&x.layout, len, 1, self.limits);
-        let mut row_kernel = self.team_kernel(file, teams, ["f32"; 2]);
+        let mut row_kernel = self.team_kernel(file, teams, ["f32", "u32"]);
         row_kernel.kernel.read_rows("x", x, len)?;
         Ok(row_kernel)
     }
@@ -122,6 +122,7 @@ impl<'a> Lowerer<'a> {
         let threads = threads_up_to(teams.size.max(if is_huge { 256 } else { 128 }), self.limits);
         let mut row_kernel = self.kernel_of_teams(file, teams, threads);
         let kernel = &mut row_kernel.kernel;
+        kernel.include(wgsl!("common/long_sum")).include(wgsl!("rows/row_sum"));
         splice!(kernel, "alias Number = {number};");
         kernel.team("team_sum", teams.size, Combine::Sum, number);
         kernel.team("team_max", teams.size, Combine::Max, key);

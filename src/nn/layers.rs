@@ -54,9 +54,11 @@ impl<'g> Module<'g> {
     /// `nn.Embedding` with `rows` vectors: `I32` ids give `(ids..., width)`.
     #[track_caller]
     pub fn embedding(&self, ids: Tensor<'g>, rows: usize, width: usize) -> Tensor<'g> {
-        self.graph().composite("embedding", || {
+        let vectors = self.graph().composite("embedding", || {
             Ok(self.parameter("weight", [rows, width], Init::Normal(1.0)).get_rows(ids))
-        })
+        });
+        ids.check_below("embedding", rows);
+        vectors
     }
 
     /// `nn.LayerNorm` over the last axis.

@@ -134,7 +134,7 @@ impl<'g> Module<'g> {
     #[track_caller]
     pub(super) fn model_tensor(&self, name: &str, shape: Shape, kind: Kind) -> Tensor<'g> {
         let name = self.full_name(name);
-        self.graph.composite("parameter", || {
+        self.graph.composite_view("parameter", || {
             let Some(weights) = &self.weights else {
                 return Ok(self.declare(TensorInfo::new(name, DType::F32, shape), kind));
             };
@@ -147,6 +147,9 @@ impl<'g> Module<'g> {
 
     pub(super) fn declare(&self, info: TensorInfo, kind: Kind) -> Tensor<'g> {
         let tensor = self.graph.state(&info.name, info.dtype, &info.shape);
+        if !matches!(kind, Kind::Progress) {
+            self.graph.require_values(&info.name);
+        }
         if self.graph.check().is_ok() {
             self.declared.borrow_mut().entry(info.name.clone()).or_insert((info, kind));
         }

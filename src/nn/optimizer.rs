@@ -4,16 +4,18 @@ use super::module::{Kind, Module};
 use crate::dtype::{DType, TensorInfo};
 use crate::graph::{Checked, Graph, IntoTensor, Tensor, require};
 
-/// Gradients are joined up to about this many elements to take their norm, which costs each of them
-/// one dispatch. They are summed in rows of `NORM_ROW`.
-const NORM_BATCH: usize = 1 << 22;
-const NORM_ROW: usize = 1024;
+/// A gradient with so many elements is summed where it lies, row by row, to take its norm. Smaller
+/// ones are joined first, which costs each of them only one dispatch.
+const LARGE_GRADIENT: usize = 1 << 16;
 
 /// A rule that updates a module's parameters, as PyTorch's optimizers do.
 ///
 /// What it remembers is state, so a checkpoint has it: `NAME.exp_avg` and `NAME.exp_avg_sq`,
-/// `NAME.momentum_buffer` and `NAME.accumulated` for a parameter, and the module's `I32` count of
-/// runs, `optimizer_runs`.
+/// `NAME.momentum_buffer` and `NAME.accumulated` for a parameter, and the module's `I32` counts
+/// `optimizer_runs` and `optimizer_skips`.
+///
+/// An update whose gradients or learning rate are not finite is skipped: the parameters and the
+/// moments stay as they were, and `optimizer_skips` goes up by one.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Optimizer {
@@ -67,7 +69,8 @@ impl Optimizer {
     }
 
     /// Adds the backward pass of `loss`, and the update of the module's
-    /// [`parameters`](Module::parameters). Returns the gradients' norm before clipping.
+    /// [`parameters`](Module::parameters). Returns the gradients' norm before clipping, which is
+    /// not finite if they made it skip the update.
     ///
     /// The learning rate is a number or a tensor of one element. Make it an input to change it from
     /// run to run.
@@ -106,12 +109,13 @@ impl Optimizer {
             let rate = graph.full([], 1.0) * learning_rate;
             require!(rate.shape().elements() == 1, "the learning rate is {}", rate.shape());
 
-            let step = Step::new(module, self.accumulated_runs, rate.reshape([]));
+            let progress = Progress::new(module, self.accumulated_runs);
             let pairs = parameters.iter().zip(gradients);
             let gradients: Vec<_> = pairs
-                .map(|((name, _), gradient)| step.accumulated(name, gradient.to(DType::F32)))
+                .map(|((name, _), gradient)| progress.accumulated(name, gradient.to(DType::F32)))
                 .collect();
             let norm = norm(graph, &gradients);
+            let step = progress.step(rate.reshape([]), norm);
             let scale = self.max_norm.map(|most| (most / (norm + 1e-6)).minimum(1.0));
             for ((name, parameter), gradient) in parameters.iter().zip(gradients) {
                 let gradient = scale.map_or(gradient, |scale| gradient * scale);
@@ -123,7 +127,7 @@ impl Optimizer {
 
     fn update<'g>(&self, step: &Step<'_, 'g>, name: &str, w: Tensor<'g>, gradient: Tensor<'g>) {
         let remembered = |suffix: &str, keep: f32, new: Tensor<'g>| {
-            let buffer = step.buffer(name, suffix, new);
+            let buffer = buffer(step.module, name, suffix, new);
             step.write(buffer, buffer * keep + new);
             buffer
         };
@@ -136,8 +140,9 @@ impl Optimizer {
                 let (kept, pace) = (1.0 - step.rate * self.weight_decay, step.rate / filled);
                 let [share, square_share] = betas.map(|beta| (1.0 - beta) as f32);
                 let mean = remembered("exp_avg", betas[0] as f32, gradient * share);
-                let square =
-                    remembered("exp_avg_sq", betas[1] as f32, gradient * gradient * square_share);
+                // The norm has the plain square, and sharing that would have it stored.
+                let square = gradient * (gradient * square_share);
+                let square = remembered("exp_avg_sq", betas[1] as f32, square);
                 w * kept - mean / ((square / square_filled).sqrt() + eps) * pace
             }
             Rule::Sgd { momentum } => {
@@ -173,60 +178,78 @@ impl Optimizer {
     }
 }
 
-/// What the updates of all parameters have in common.
-struct Step<'a, 'g> {
+/// The name of the count of skipped updates.
+pub(super) const SKIPS: &str = "optimizer_skips";
+
+fn counter<'g>(module: &Module<'g>, name: &str) -> Tensor<'g> {
+    module.declare(TensorInfo::new(module.full_name(name), DType::I32, []), Kind::Progress)
+}
+
+fn buffer<'g>(module: &Module<'g>, name: &str, suffix: &str, like: Tensor<'g>) -> Tensor<'g> {
+    let info = TensorInfo::new(format!("{name}.{suffix}"), DType::F32, like.shape());
+    module.declare(info, Kind::Progress)
+}
+
+/// Where this run stands among all runs.
+struct Progress<'a, 'g> {
     module: &'a Module<'g>,
-    rate: Tensor<'g>,
-    /// Counts updates, from 1.
-    number: Tensor<'g>,
+    /// The runs whose gradients make one update.
     period: i32,
-    /// This run's place among those that are accumulated, if there are several.
+    earlier_periods: Tensor<'g>,
+    /// This run's place in its period, if that has several.
     phase: Option<Tensor<'g>>,
 }
 
-impl<'a, 'g> Step<'a, 'g> {
-    fn new(module: &'a Module<'g>, accumulated_runs: u32, rate: Tensor<'g>) -> Self {
-        let info = TensorInfo::new(module.full_name("optimizer_runs"), DType::I32, []);
-        let (runs, period) = (module.declare(info, Kind::Progress), accumulated_runs as i32);
-        let updates = runs.floor_div(period);
-        let phase = (period > 1).then(|| runs - updates * period);
+impl<'a, 'g> Progress<'a, 'g> {
+    fn new(module: &'a Module<'g>, accumulated_runs: u32) -> Self {
+        let (runs, period) = (counter(module, "optimizer_runs"), accumulated_runs as i32);
+        let earlier_periods = runs.floor_div(period);
+        let phase = (period > 1).then(|| runs - earlier_periods * period);
         runs.assign(runs + 1);
-        Self { module, rate, number: updates + 1.0, period, phase }
-    }
-
-    fn buffer(&self, name: &str, suffix: &str, like: Tensor<'g>) -> Tensor<'g> {
-        let info = TensorInfo::new(format!("{name}.{suffix}"), DType::F32, like.shape());
-        self.module.declare(info, Kind::Progress)
+        Self { module, period, earlier_periods, phase }
     }
 
     fn accumulated(&self, name: &str, gradient: Tensor<'g>) -> Tensor<'g> {
         let Some(phase) = self.phase else { return gradient };
-        let sum = self.buffer(name, "accumulated", gradient);
+        let sum = buffer(self.module, name, "accumulated", gradient);
         sum.assign(phase.select(sum, 0.0) + gradient / self.period);
         sum
     }
 
-    /// Assigns, if this run is one that updates.
+    fn step(self, rate: Tensor<'g>, norm: Tensor<'g>) -> Step<'a, 'g> {
+        let (skips, is_sound) = (counter(self.module, SKIPS), norm.is_finite() & rate.is_finite());
+        let is_due = self.phase.map(|phase| phase.equals(self.period - 1));
+        let [updates, is_skipped] =
+            [is_sound, !is_sound].map(|it| is_due.map_or(it, |due| due & it));
+        let number = self.earlier_periods - skips + 1.0;
+        skips.assign(skips + is_skipped.cast(DType::I32));
+        Step { module: self.module, rate, number, updates }
+    }
+}
+
+/// What the updates of all parameters have in common.
+struct Step<'a, 'g> {
+    module: &'a Module<'g>,
+    rate: Tensor<'g>,
+    /// Counts the updates that were not skipped, from 1.
+    number: Tensor<'g>,
+    /// Whether this run makes one.
+    updates: Tensor<'g>,
+}
+
+impl<'g> Step<'_, 'g> {
     fn write(&self, state: Tensor<'g>, new: Tensor<'g>) {
-        state.assign(
-            self.phase.map_or(new, |phase| phase.equals(self.period - 1).select(new, state)),
-        );
+        state.assign(self.updates.select(new, state));
     }
 }
 
 /// The L2 norm of all the tensors together.
 fn norm<'g>(graph: &'g Graph, tensors: &[Tensor<'g>]) -> Tensor<'g> {
-    let (mut sums, mut batch, mut len) = (Vec::new(), Vec::new(), 0);
-    for (index, tensor) in tensors.iter().enumerate() {
-        batch.push(tensor.reshape([tensor.shape().elements()]));
-        len += tensor.shape().elements();
-        if len >= NORM_BATCH || index + 1 == tensors.len() {
-            let rows = len / NORM_ROW + 1;
-            batch.push(graph.constant(&[0.0_f32], []).broadcast_to([rows * NORM_ROW - len]));
-            let joined = graph.concat(&batch, 0).reshape([rows, NORM_ROW]);
-            sums.push((joined * joined).sum(1));
-            (batch, len) = (Vec::new(), 0);
-        }
-    }
+    let flat = |x: Tensor<'g>| x.reshape([x.shape().elements()]);
+    let (large, small): (Vec<_>, Vec<_>) =
+        tensors.iter().copied().partition(|x| x.shape().elements() >= LARGE_GRADIENT);
+    let small: Vec<_> = small.into_iter().map(flat).collect();
+    let joined = (!small.is_empty()).then(|| graph.concat(&small, 0));
+    let sums: Vec<_> = large.into_iter().chain(joined).map(|x| flat((x * x).sum(-1))).collect();
     graph.concat(&sums, 0).sum_all().sqrt()
 }

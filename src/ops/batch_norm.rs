@@ -23,7 +23,8 @@ impl Tensor<'_> {
     /// [`batch_norm`](Self::batch_norm) with each channel's own mean and biased variance.
     ///
     /// `running_mean` and `running_variance` are state. They move towards the mean and the unbiased
-    /// variance by the share `momentum`, as in PyTorch.
+    /// variance by the share `momentum`, as in PyTorch. A channel that holds Inf or NaN leaves them as
+    /// they are.
     #[track_caller]
     pub fn batch_norm_train(
         self,
@@ -47,13 +48,17 @@ impl Tensor<'_> {
                 let summed = [2, 0].into_iter().filter(|&axis| x.extent(axis) > 1);
                 summed.fold(x, |x, axis| x.sum(axis)).reshape([channels]) / count as f32
             };
-            let x = self.decoded().reshape([samples, channels, count / samples]);
-            let mean = average(x);
+            let x = self.floating().reshape([samples, channels, count / samples]);
+            // The mean of a constant channel must be exact, or its rounding error is normalized.
+            let estimate = average(x).detach();
+            let mean = estimate + average(x - estimate.unsqueeze(-1));
             let deviations = x - mean.unsqueeze(-1);
             let variance = average(deviations * deviations);
             let unbiased = variance * (count as f64 / (count - 1) as f64) as f32;
             for (running, new) in [(running_mean, mean), (running_variance, unbiased)] {
-                running.assign(running.to(DType::F32) * (1.0 - momentum) + new.detach() * momentum);
+                let old = running.to(DType::F32);
+                let moved = old * (1.0 - momentum) + new.detach() * momentum;
+                running.assign(unbiased.is_finite().select(moved, old));
             }
             Ok(self.batch_norm(mean, variance, gain, bias, eps))
         })

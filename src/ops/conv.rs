@@ -1,5 +1,7 @@
 //! Convolutions in one, two and three dimensions, and their transposes.
 
+use std::collections::BTreeMap;
+
 use crate::dtype::{DType, Shape};
 use crate::graph::ir::Sweep;
 use crate::graph::{Checked, Tensor, require};
@@ -165,7 +167,8 @@ impl Tensor<'_> {
     /// and sweeps, for an input of `extents`.
     ///
     /// Outputs that are a stride apart meet the same taps. So each phase of the stride is a plain
-    /// convolution with a part of the filter, and no product with an inserted zero is computed.
+    /// convolution with a part of the filter. Phases whose parts have one shape share a convolution.
+    /// No part is padded: a product with an inserted zero would turn Inf into NaN.
     pub(crate) fn grouped_conv_transpose(
         self,
         filters: Self,
@@ -174,29 +177,50 @@ impl Tensor<'_> {
     ) -> Checked<Self> {
         let [samples, ..] = self.dims::<6>("the input")?;
         let [groups, channels, count, taps @ ..] = filters.dims::<6>("the filters")?;
+        let strides = sweeps.map(|sweep| sweep.stride);
+        let [phases, all_taps] = [strides, taps].map(|axes| Shape::from(axes).elements());
+        require!(
+            phases.max(all_taps) <= 1 << 24,
+            "the strides {strides:?} or the taps {taps:?} are too large"
+        );
         let axes: [Phases; 3] =
             std::array::from_fn(|i| Phases::new(sweeps[i], taps[i], extents[i]));
-        let (strides, phase_taps) = (sweeps.map(|sweep| sweep.stride), axes.map(|it| it.taps));
-        let size = strides.iter().chain(&phase_taps).fold(1, |size, &n| n.saturating_mul(size));
-        require!(size <= 1 << 24, "the strides {strides:?} and dilations are too large");
+        let lens = axes.each_ref().map(|axis| axis.outputs);
+        let kinds = axes.each_ref().map(|axis| axis.parts.len());
+        require!(
+            kinds.iter().product::<usize>() <= MAX_PARTS,
+            "the dilations cut the filters into too many parts"
+        );
 
-        let tap_at = |phase: [usize; 3], tap: [usize; 3]| {
-            let along = |at, i: usize| Some(at * taps[i] + axes[i].source(phase[i], tap[i])?);
-            (0..3).try_fold(0, along).map_or(-1, |at| at as i32)
-        };
-        let ids = grid(strides).flat_map(|phase| grid(phase_taps).map(move |tap| (phase, tap)));
-        let ids: Vec<i32> = ids.map(|(phase, tap)| tap_at(phase, tap)).collect();
-        let phases: usize = strides.iter().product();
-        let ids = self.graph().constant(&ids, [phases, size / phases]);
-        let narrow = if filters.dtype() == DType::I8 { DType::F16 } else { filters.dtype() };
-        let parts = filters.reshape([groups, channels, count, taps.iter().product()]).take(-1, ids);
-        let parts = parts.cast(narrow).permute([0, 2, 3, 1, 4]);
-        let parts = parts.reshape(joined(&[groups, count * phases, channels], &phase_taps));
+        let graph = self.graph();
+        let narrow = if filters.dtype() == DType::I8 { DType::F16 } else { filters.stored_dtype() };
+        let filters = filters.reshape([groups, channels, count, all_taps]);
+        // Where each phase is among the results, or -1 if it has no taps.
+        let (mut results, mut places, mut next) = (Vec::new(), vec![-1; phases], 0..);
+        for kind in grid(kinds) {
+            let parts = [0, 1, 2].map(|i| &axes[i].parts[kind[i]]);
+            let (members, part_taps) = (parts.map(|it| it.phases.len()), parts.map(|it| it.taps));
+            let mut ids = Vec::new();
+            for (member, place) in grid(members).zip(&mut next) {
+                let phase = [0, 1, 2].map(|i| parts[i].phases[member[i]]);
+                places[flat_index(phase.map(|it| it.number), strides)] = place;
+                let source =
+                    |tap: [usize; 3]| [0, 1, 2].map(|i| phase[i].last_tap - tap[i] * axes[i].step);
+                ids.extend(grid(part_taps).map(|tap| flat_index(source(tap), taps) as i32));
+            }
+            let members: usize = members.iter().product();
+            let own = filters.take(-1, graph.constant(&ids, [members, ids.len() / members]));
+            let own = own.cast(narrow).permute([0, 2, 3, 1, 4]);
+            let own = own.reshape(joined(&[groups, count * members, channels], &part_taps));
+            let y = self.grouped_conv(own, parts.map(|part| part.sweep), lens);
+            results.push(y.reshape(joined(&[samples * groups * count, members], &lens)));
+        }
+        let mut y = if let [only] = results[..] { only } else { graph.concat(&results, 1) };
+        if !places.iter().copied().eq(0..phases as i32) {
+            y = y.take(1, graph.constant(&places, [phases]));
+        }
 
-        let lens = axes.map(|axis| axis.outputs);
-        let y = self.grouped_conv(parts, axes.map(|axis| axis.sweep), lens);
-        let planes = y.checked_shape()?.elements() / phases / lens.iter().product::<usize>();
-        let y = y.reshape(joined(&[planes], &[strides, lens].concat()));
+        let y = y.reshape(joined(&[samples * groups * count], &[strides, lens].concat()));
         let woven = [0, 1, 2].map(|i| lens[i] * strides[i]);
         let y = y.permute([0, 4, 1, 5, 2, 6, 3]).reshape(joined(&[samples, groups, count], &woven));
         let crop =
@@ -205,43 +229,60 @@ impl Tensor<'_> {
     }
 }
 
+/// The most plain convolutions that one transposed convolution becomes.
+const MAX_PARTS: usize = 1 << 12;
+
 fn grid([depth, height, width]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
     (0..depth * height * width).map(move |i| [i / width / height, i / width % height, i % width])
 }
 
-/// One axis of a transposed convolution, as the plain convolution that gives all its phases.
-#[derive(Clone, Copy)]
+fn flat_index([z, y, x]: [usize; 3], [_, height, width]: [usize; 3]) -> usize {
+    (z * height + y) * width + x
+}
+
+/// One axis of a transposed convolution, as the plain convolutions that give its phases.
 struct Phases {
-    sweep: Sweep,
-    taps: usize,
+    parts: Vec<Part>,
+    /// Between the taps of the whole filter that belong to one phase.
+    step: usize,
+    /// Of each phase.
     outputs: usize,
     /// What the interleaved phases have before the first wanted output.
     crop: usize,
-    stride: usize,
-    /// The step between the original taps. Only stride 1 can leave a dilation to the sweep.
-    spread: usize,
-    original_taps: usize,
+}
+
+/// The phases that have equally many taps, which meet the same inputs.
+struct Part {
+    sweep: Sweep,
+    taps: usize,
+    phases: Vec<Phase>,
+}
+
+#[derive(Clone, Copy)]
+struct Phase {
+    number: usize,
+    /// Of the whole filter. The plain convolution takes the taps from this one backwards.
+    last_tap: usize,
 }
 
 impl Phases {
-    fn new(
-        Sweep { stride, dilation, padding }: Sweep,
-        original_taps: usize,
-        extent: usize,
-    ) -> Self {
-        let (dilation, spread) = if stride == 1 { (dilation, 1) } else { (1, dilation) };
-        let taps = (original_taps - 1).saturating_mul(spread) / stride + 1;
-        let full_padding = (taps - 1).saturating_mul(dilation);
-        let first = (padding / stride).min(full_padding);
-        let sweep = Sweep { stride: 1, dilation, padding: full_padding - first };
+    fn new(Sweep { stride, dilation, padding }: Sweep, taps: usize, extent: usize) -> Self {
+        // Tap `k` moves an input `k × dilation` outputs on: whole strides, and then a phase.
+        let step = (1..stride).find(|k| (k * dilation).is_multiple_of(stride)).unwrap_or(stride);
+        let mut kinds: BTreeMap<(usize, usize), Vec<Phase>> = BTreeMap::new();
+        for last_tap in taps.saturating_sub(step)..taps {
+            let (reach, number) = (last_tap * dilation / stride, last_tap * dilation % stride);
+            kinds.entry((reach, last_tap / step + 1)).or_default().push(Phase { number, last_tap });
+        }
+        let first = kinds.keys().fold(padding / stride, |first, &(reach, _)| first.min(reach));
+        let part = |((reach, taps), phases)| {
+            let sweep =
+                Sweep { stride: 1, dilation: step * dilation / stride, padding: reach - first };
+            Part { sweep, taps, phases }
+        };
+        // From the furthest reach down, undilated phases come in their own order.
+        let parts = kinds.into_iter().rev().map(part).collect();
         let outputs = (padding + extent).div_ceil(stride) - first;
-        Self { sweep, taps, outputs, crop: padding - first * stride, stride, spread, original_taps }
-    }
-
-    /// The original tap that a phase has at `tap`, if any.
-    fn source(self, phase: usize, tap: usize) -> Option<usize> {
-        let place = (self.taps - 1 - tap) * self.stride + phase;
-        let source = place / self.spread;
-        (place.is_multiple_of(self.spread) && source < self.original_taps).then_some(source)
+        Self { parts, step, outputs, crop: padding - first * stride }
     }
 }

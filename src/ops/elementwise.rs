@@ -9,6 +9,12 @@ impl Tensor<'_> {
         self.gt(0) - self.lt(0)
     }
 
+    /// `Bool`: whether it is neither infinite nor NaN.
+    #[track_caller]
+    pub fn is_finite(self) -> Self {
+        self.abs().lt(f32::INFINITY)
+    }
+
     /// Rounds towards positive infinity.
     #[track_caller]
     pub fn ceil(self) -> Self {

@@ -107,7 +107,7 @@ impl Transform {
     fn of<'g>(self, x: Tensor<'g>) -> Checked<Tensor<'g>> {
         let [_, len, _] = x.dims("the rows")?;
         check_len(len)?;
-        let x = if x.dtype().is_float() { x } else { x.cast(DType::F32) };
+        let x = if x.stored_dtype().is_float() { x } else { x.cast(DType::F32) };
         match radices(len) {
             Some(radices) => self.in_stages(x, &radices),
             None => self.by_convolution(x),

@@ -38,7 +38,7 @@ impl Tensor<'_> {
             }
             let source = rest.equals(0).select(source, -1).reshape(&shape);
             let values = values.decoded().reshape([window.elements()]).take(0, source);
-            Ok(source.ge(0).select(values.to(x.dtype()), x))
+            Ok(source.ge(0).select(values.to(x.stored_dtype()), x))
         })
     }
 }

@@ -7,15 +7,16 @@ use crate::graph::{Checked, Tensor, require};
 impl Tensor<'_> {
     /// The mean cross entropy of rows of logits `(..., C)`, as a scalar.
     ///
-    /// `targets` are probabilities of the same shape, or `I32` classes `(...)`. A class outside
-    /// `0..C` leaves its row out of the mean, which is 0 if no row is left.
+    /// `targets` are probabilities of the same shape, or `I32` classes `(...)`. A negative class,
+    /// such as -100, leaves its row out of the mean, which is 0 if no row is left. A class of `C` or
+    /// more fails the run.
     #[track_caller]
     pub fn cross_entropy(self, targets: Self) -> Self {
-        self.graph().composite("cross_entropy", || {
+        let loss = self.graph().composite("cross_entropy", || {
             let (logits, shape) = (self.to(DType::F32), self.checked_shape()?);
             let largest = logits.max(-1).detach();
             let log_sums = (logits - largest).exp().sum(-1).log();
-            if targets.dtype() != DType::I32 {
+            if targets.stored_dtype() != DType::I32 {
                 self.require_like(targets)?;
                 let terms = targets * (log_sums - (logits - largest));
                 return Ok(terms.sum_all() / shape.rows() as f32);
@@ -29,7 +30,11 @@ impl Tensor<'_> {
             let counts = classes.ge(0) * classes.lt(position(shape.row_len())?);
             let losses = log_sums - (logits.take_along_rows(classes) - largest);
             Ok(counts.select(losses, 0.0).sum_all() / counts.sum_all().maximum(1))
-        })
+        });
+        if targets.stored_dtype() == DType::I32 {
+            targets.check_below("cross_entropy", self.shape().row_len());
+        }
+        loss
     }
 
     /// Cross entropy where each row `(..., n)` holds several distributions, which start at

@@ -74,10 +74,10 @@ impl<'g> Tensor<'g> {
         self.maximum(low).minimum(high)
     }
 
-    /// The mean along `axis`, which stays with extent 1.
+    /// The `F32` mean along `axis`, which stays with extent 1.
     #[track_caller]
     pub fn mean(self, axis: isize) -> Self {
-        self.sum(axis) / self.extent(axis) as f32
+        self.floating().sum(axis) / self.extent(axis) as f32
     }
 
     /// The `I32` position of each row's largest value, the first on ties: `(..., 1)`.
@@ -86,19 +86,20 @@ impl<'g> Tensor<'g> {
         self.top_k(1).1
     }
 
-    /// A cast, unless the tensor has that type already.
-    pub(crate) fn to(self, dtype: DType) -> Self {
-        if self.dtype() == dtype { self } else { self.cast(dtype) }
-    }
-
     /// Back in the type of `original`, if that is a float type.
     fn to_float_type_of(self, original: Self) -> Self {
-        if original.dtype().is_float() { self.to(original.dtype()) } else { self }
+        if original.stored_dtype().is_float() { self.to(original.stored_dtype()) } else { self }
     }
 
     /// As `F32` if it is quantized or `I8`, so that any view of it is possible.
     fn decoded(self) -> Self {
-        if self.dtype().is_encoded() { self.cast(DType::F32) } else { self }
+        if self.stored_dtype().is_encoded() { self.cast(DType::F32) } else { self }
+    }
+
+    /// As `F32` unless it is of a float type, so that no sum of it wraps.
+    #[track_caller]
+    fn floating(self) -> Self {
+        if self.stored_dtype().is_float() { self } else { self.to(DType::F32) }
     }
 
     /// The sum along `axis`, which goes.

@@ -127,9 +127,9 @@ impl Tensor<'_> {
             let shape = self.checked_shape()?;
             let (outer, axes) = pool.axes(&shape)?;
             require!(
-                self.dtype().is_float(),
+                self.stored_dtype().is_float(),
                 "the input must be a float type, not {}",
-                self.dtype()
+                self.stored_dtype()
             );
             let plane = Shape::from(&shape[outer.len()..]);
             position(plane.elements())?;

@@ -5,7 +5,7 @@ use crate::graph::{Checked, Recurrence, Tensor, Update, require};
 
 /// What is derived from the operands must not be rounded: a decay near 1 would become 1.
 fn widened(x: Tensor<'_>) -> Tensor<'_> {
-    if x.dtype() == DType::F32 { x } else { x.cast(DType::F32) }
+    if x.stored_dtype() == DType::F32 { x } else { x.cast(DType::F32) }
 }
 
 /// Runs a recurrence whose state has a row for each key element, where ours has a column.

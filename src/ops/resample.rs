@@ -79,7 +79,9 @@ impl Interpolation {
             };
             let total: f64 = places.clone().map(weight).sum();
             weights.extend(places.clone().map(|place| (weight(place) / total) as f32));
-            positions.extend(places.map(|place| (place as i32).clamp(0, from as i32 - 1)));
+            // A tap that has no weight reads nothing, or an infinite sample would make it NaN.
+            let position = |place: f64| (place as i32).clamp(0, from as i32 - 1);
+            positions.extend(places.map(|at| if weight(at) == 0.0 { -1 } else { position(at) }));
         }
         Ok((positions, weights))
     }
@@ -112,7 +114,7 @@ impl Tensor<'_> {
                     .remap(&shape[first..].iter().zip(size).map(sources).collect::<Vec<_>>());
             }
 
-            let mut resized = if self.dtype().is_float() { self } else { self.cast(DType::F32) };
+            let mut resized = self.floating();
             for (i, &to) in size.iter().enumerate().rev() {
                 resized.checked_shape()?;
                 let (axis, elements) = (first + i, |axes: &[usize]| axes.iter().product());

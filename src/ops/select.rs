@@ -6,12 +6,12 @@ use crate::graph::{Checked, Tensor, require};
 
 impl Tensor<'_> {
     /// Looks up one element for each of the `I32` ids, as PyTorch's `gather` does: along axis 1,
-    /// `y[i, j, k] = x[i, ids[i, j, k], k]`. An id out of range gives 0.
+    /// `y[i, j, k] = x[i, ids[i, j, k], k]`. A negative id gives 0, and one past the end fails the run.
     ///
     /// The result has the shape of the ids, which along no other axis may exceed this tensor's.
     #[track_caller]
     pub fn gather(self, axis: isize, ids: Self) -> Self {
-        self.graph().composite("gather", || {
+        let gathered = self.graph().composite("gather", || {
             let ((shape, axis), wanted) = (self.shape_and_axis(axis)?, ids.integer_shape("ids")?);
             let others = || (0..shape.len()).filter(|&other| other != axis);
             require!(
@@ -30,16 +30,19 @@ impl Tensor<'_> {
             let places = ids.clamp(-1, len as i32) * step as i32 + within;
             let places = places.reshape([outer, wanted[axis] * step]);
             Ok(x.reshape([outer, len * step]).take_along_rows(places).reshape(wanted))
-        })
+        });
+        ids.check_below("gather", self.extent(axis));
+        gathered
     }
 
     /// NumPy's `x[i, j, ...]`, with `I32` ids for the first axes. They broadcast together, and
     /// give `(ids..., the other axes...)`.
     ///
-    /// A negative id counts from the end, and one that is still out of range gives zeros.
+    /// A negative id counts from the end, and gives zeros if it is still negative. An id past the
+    /// end fails the run.
     #[track_caller]
     pub fn index(self, ids: &[Self]) -> Self {
-        self.graph().composite("index", || {
+        let found = self.graph().composite("index", || {
             let shape = self.checked_shape()?;
             require!((1..=shape.len()).contains(&ids.len()), "{} indices for {shape}", ids.len());
             let common = ids.iter().try_fold(Shape::default(), |common, ids| {
@@ -60,7 +63,11 @@ impl Tensor<'_> {
             let table = if inner.is_empty() { self.decoded() } else { self };
             let table = table.reshape([&[rows as usize], inner].concat());
             Ok(table.get_rows(row.ok_or("there are no ids")?))
-        })
+        });
+        for (ids, &len) in ids.iter().zip(self.shape().iter()) {
+            ids.check_below("index", len);
+        }
+        found
     }
 
     /// The `I32` coordinates `(capacity, rank)` of the first elements that are not 0, in row-major

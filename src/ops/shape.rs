@@ -29,7 +29,7 @@ impl Tensor<'_> {
     /// Views of `COUNT` equal parts along `axis`: `let [gate, up] = x.chunk(-1)`.
     #[track_caller]
     pub fn chunk<const COUNT: usize>(self, axis: isize) -> [Self; COUNT] {
-        self.graph().composite("chunk", || {
+        self.graph().composite_view("chunk", || {
             let (shape, at) = self.shape_and_axis(axis)?;
             require!(
                 shape[at].is_multiple_of(COUNT),
@@ -78,7 +78,7 @@ impl Tensor<'_> {
             }
             let mut padded = self.remap(&sources)?;
             if let Padding::Constant(value) = padding {
-                let is_integer = self.dtype() == DType::I32;
+                let is_integer = self.stored_dtype() == DType::I32;
                 require!(
                     !is_integer || f64::from(value) == f64::from(value as i32),
                     "cannot pad I32 with {value}"

@@ -77,7 +77,7 @@ impl Tensor<'_> {
             let (g, shape, size) = (self.graph(), self.checked_shape()?, size.as_ref());
             let first = first_listed_axis(&shape, size.len())?;
             require!(!size.contains(&0), "an extent of {size:?} is 0");
-            let mut pooled = self.decoded();
+            let mut pooled = self.floating();
             if !size.is_empty() && size.iter().all(|&to| to == 1) {
                 let rows =
                     pooled.reshape([&shape[..first], &[shape[first..].iter().product()]].concat());

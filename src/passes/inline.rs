@@ -142,8 +142,12 @@ pub(super) fn map_of_x(node: &Node) -> Node {
 fn with_args_through(node: &Node, view: &Layout) -> Option<Node> {
     let mut seen = node.clone();
     for (_, arg) in seen.inputs.iter_mut().filter(|(role, _)| is_arg(*role)) {
-        (!arg.dtype.is_quantized()).then_some(())?;
-        arg.layout = view.through(&arg.layout)?;
+        if arg.dtype.is_quantized() {
+            // Blocks can be read only in whole rows, so only a view of everything will do.
+            view.same_order(&Layout::contiguous(arg.shape())).then_some(())?;
+        } else {
+            arg.layout = view.through(&arg.layout)?;
+        }
     }
     Some(seen)
 }

@@ -51,7 +51,8 @@ fn listing(ir: &Ir) -> String {
         let (value, of) = (name(Value::first(id)), node.output());
         writeln!(text, "  {value} {}{} = {result}", of.dtype, of.shape).unwrap();
     }
-    let outputs = ir.outputs.iter().map(|(port, value)| format!("  {port} = {}\n", name(*value)));
+    let outputs =
+        ir.own_outputs().iter().map(|(port, value)| format!("  {port} = {}\n", name(*value)));
     text + &outputs.collect::<String>()
 }
 

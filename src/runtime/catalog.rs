@@ -53,13 +53,23 @@ impl Catalog {
     }
 
     /// Finds a tensor of a given type.
-    pub fn find_typed(&self, name: &str, dtype: DType) -> Result<usize> {
+    fn find_typed(&self, name: &str, dtype: DType) -> Result<usize> {
         let position = self.find(name)?;
         let info = &self.tensors[position];
         if info.dtype != dtype {
             return Err(Error::Invalid(format!("{} {info} does not hold {dtype}", self.noun)));
         }
         Ok(position)
+    }
+
+    /// Finds a tensor that can be read as a given type: `Bool` can be read as any.
+    pub fn find_readable(&self, name: &str, dtype: DType) -> Result<usize> {
+        let position = self.find(name)?;
+        if self.tensors[position].dtype == DType::Bool {
+            Ok(position)
+        } else {
+            self.find_typed(name, dtype)
+        }
     }
 
     /// Finds a tensor of `len` elements of a given type.
@@ -74,7 +84,13 @@ impl Catalog {
         self.check_len(position, self.tensors[position].bytes(), len, "bytes")
     }
 
-    fn check_len(&self, position: usize, has: usize, given: usize, unit: &str) -> Result<usize> {
+    pub fn check_len(
+        &self,
+        position: usize,
+        has: usize,
+        given: usize,
+        unit: &str,
+    ) -> Result<usize> {
         if has != given {
             let (noun, info) = (self.noun, &self.tensors[position]);
             return Err(Error::Invalid(format!("{noun} {info} has {has} {unit}, not {given}")));

@@ -142,7 +142,7 @@ impl Comparison<'_, '_> {
                 false => got.clone(),
             };
             let tolerance = match self.ir.value_type(value).dtype {
-                DType::I32 => 0.0,
+                DType::I32 | DType::Bool => 0.0,
                 // The least error may tip the rounding to the next level.
                 DType::Q8_0 => self.tolerance + 1.0 / 127.0,
                 DType::Q4_0 => self.tolerance + 1.0 / 7.0,
@@ -229,7 +229,7 @@ fn read_back(write: &Node, version: Value) -> Node {
         Some(destination) => Operand { value: version, ..destination.clone() },
         None => Operand::whole(version, write.output()),
     };
-    let dtype = if view.dtype == DType::I32 { DType::I32 } else { DType::F32 };
+    let dtype = if view.dtype.is_integer() { DType::I32 } else { DType::F32 };
     let shape = &write.output().shape;
     let Some(rows) = write.input(Role::Rows) else {
         let output = ValueType { dtype, shape: shape.clone() };

@@ -169,7 +169,7 @@ impl Device {
     ) -> Result<State> {
         // SAFETY: the caller's promise.
         let (catalog, tensors) = unsafe { self.import("state tensor", own, imported) }?;
-        Ok(State::new(self, catalog, Arc::new(GpuState::new(tensors))))
+        Ok(State::new(self, catalog, Arc::new(GpuState::new(tensors)), true))
     }
 
     /// [`Weights`] that graphs read in place. The application may change them between runs.

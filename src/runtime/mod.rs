@@ -12,6 +12,7 @@ mod info;
 pub mod interop;
 mod profile;
 mod program;
+mod signature;
 mod state;
 mod trial;
 mod tune;

@@ -9,12 +9,13 @@ use super::backend::{Executable, Job, Run};
 use super::catalog::Catalog;
 use super::device::Device;
 use super::profile::Profile;
-use super::state::State;
+use super::signature::Signature;
+use super::state::{State, Usage};
 use super::weights::Weights;
-use crate::dtype::{Element, TensorInfo};
+use crate::dtype::{Element, TensorInfo, read_elements};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
-use crate::graph::ir::Op;
+use crate::graph::ir::IndexCheck;
 use crate::plan::Plan;
 
 /// A graph that is ready to run: set its inputs, [`compute`](Self::compute), and get its outputs.
@@ -24,11 +25,23 @@ pub struct Program {
     executable: Box<dyn Executable>,
     inputs: Catalog,
     outputs: Catalog,
-    is_set: Vec<bool>,
+    contents: Vec<Contents>,
+    checks: Vec<IndexCheck>,
+    /// The size of each output that the checks read. They follow the user's.
+    checked_outputs: Vec<usize>,
     state: State,
-    writes_state: bool,
+    usage: Usage,
     progress: Progress,
     canceller: Canceller,
+}
+
+/// What an input holds.
+#[derive(Clone)]
+enum Contents {
+    Nothing,
+    Values,
+    /// An index that the check with this number refuses.
+    BadIndex(usize, i32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,36 +60,6 @@ impl Canceller {
     /// A Vulkan device stops between segments; the CPU finishes a run that it has begun.
     pub fn cancel(&self) {
         self.0.store(true, Ordering::Relaxed);
-    }
-}
-
-/// The named tensors of a graph.
-#[derive(Default)]
-struct Signature {
-    inputs: Vec<TensorInfo>,
-    outputs: Vec<TensorInfo>,
-    weights: Vec<TensorInfo>,
-    state: Vec<TensorInfo>,
-    writes_state: bool,
-}
-
-impl Signature {
-    fn of(graph: &Graph) -> Result<Self> {
-        let ir = graph.to_ir()?;
-        let mut signature = Self::default();
-        for node in &ir.nodes {
-            match &node.op {
-                Op::Input(name) => signature.inputs.push(node.info(name)),
-                Op::Weight(name) => signature.weights.push(node.info(name)),
-                Op::State(name) => signature.state.push(node.info(name)),
-                _ => signature.writes_state |= node.writes_state(),
-            }
-        }
-        for (name, value) in &ir.outputs {
-            let output = ir.value_type(*value);
-            signature.outputs.push(TensorInfo::new(name, output.dtype, &output.shape));
-        }
-        Ok(signature)
     }
 }
 
@@ -128,13 +111,23 @@ impl Device {
         for declared in &signature.state {
             job.state_positions.insert(&declared.name, state.0.catalog.find_declared(declared)?);
         }
+        let executable = self.backend().compile(&job)?;
+        let positions = |tensors: &[TensorInfo]| {
+            tensors.iter().map(|info| state.0.catalog.find(&info.name)).collect::<Result<_>>()
+        };
+        let (own, checked) = signature.outputs.split_at(signature.own_outputs);
         Ok(Program {
-            executable: self.backend().compile(&job)?,
-            is_set: vec![false; signature.inputs.len()],
+            executable,
+            contents: vec![Contents::Nothing; signature.inputs.len()],
             inputs: Catalog::new("input", signature.inputs)?,
-            outputs: Catalog::new("output", signature.outputs)?,
+            outputs: Catalog::new("output", own.to_vec())?,
+            checks: signature.checks,
+            checked_outputs: checked.iter().map(TensorInfo::bytes).collect(),
             state: state.clone(),
-            writes_state: signature.writes_state,
+            usage: Usage {
+                needs: positions(&signature.parameters)?,
+                writes: positions(&signature.written)?,
+            },
             progress: Progress::NoOutputs,
             canceller: Canceller(Arc::default()),
         })
@@ -154,6 +147,9 @@ impl Program {
     }
 
     /// Runs the graph and waits for it. Every input must have been set.
+    ///
+    /// An index past the end of its tensor is an [`Error::Graph`] with the op and the line. One in
+    /// an input is found before the run starts, which leaves the state as it was.
     pub fn compute(&mut self) -> Result<()> {
         if self.canceller.0.swap(false, Ordering::Relaxed) {
             return Err(Error::Cancelled);
@@ -174,10 +170,10 @@ impl Program {
     pub fn wait(&mut self) -> Result<()> {
         if self.progress == Progress::InFlight {
             self.progress = Progress::NoOutputs;
-            match self.executable.wait() {
+            match self.executable.wait().and_then(|()| self.check_computed_indices()) {
                 Ok(()) => self.progress = Progress::Done,
                 Err(error) => {
-                    if self.writes_state {
+                    if !self.usage.writes.is_empty() {
                         self.state.invalidate(&error);
                     }
                     return Err(error);
@@ -187,18 +183,21 @@ impl Program {
         Ok(())
     }
 
-    /// Reads an output of the latest run, and waits for that first.
+    /// Reads an output of the latest run, and waits for that first. `T` is the output's own type,
+    /// but `Bool` can also be read as numbers.
     pub fn get<T: Element>(&mut self, name: &str) -> Result<Vec<T>> {
-        let info = &self.outputs()[self.outputs.find_typed(name, T::DTYPE)?];
+        let info = &self.outputs()[self.outputs.find_readable(name, T::DTYPE)?];
         let mut values = bytemuck::zeroed_vec(info.shape.elements());
         self.get_into(name, &mut values)?;
         Ok(values)
     }
 
-    /// Like [`get`](Self::get), but allocates nothing.
+    /// Like [`get`](Self::get), but allocates nothing unless the output is `Bool`.
     pub fn get_into<T: Element>(&mut self, name: &str, out: &mut [T]) -> Result<()> {
-        self.outputs.find_elements(name, T::DTYPE, out.len())?;
-        self.get_bytes_into(name, bytemuck::cast_slice_mut(out))
+        let position = self.outputs.find_readable(name, T::DTYPE)?;
+        let TensorInfo { dtype, shape, .. } = &self.outputs()[position];
+        self.outputs.check_len(position, shape.elements(), out.len(), "elements")?;
+        read_elements(*dtype, out, |bytes| self.get_bytes_into(name, bytes))
     }
 
     pub(crate) fn get_bytes(&mut self, name: &str) -> Result<Vec<u8>> {
@@ -262,17 +261,40 @@ impl Program {
     fn write(&mut self, position: usize, bytes: &[u8]) -> Result<()> {
         self.wait()?;
         self.executable.set(position, bytes)?;
-        self.is_set[position] = true;
+        let name = self.inputs()[position].name.as_str();
+        let checks = self.checks.iter().enumerate();
+        let mut own = checks.filter(|(_, check)| check.is_input && *check.port == *name);
+        let bad = own.find_map(|(at, check)| Some(Contents::BadIndex(at, check.culprit(bytes)?)));
+        self.contents[position] = bad.unwrap_or(Contents::Values);
+        Ok(())
+    }
+
+    fn check_computed_indices(&mut self) -> Result<()> {
+        let checks = self.checks.iter().filter(|check| !check.is_input);
+        let positions = self.outputs.tensors().len()..;
+        for ((check, &size), position) in checks.zip(&self.checked_outputs).zip(positions) {
+            let mut bytes = vec![0; size];
+            self.executable.get(position, &mut bytes)?;
+            if let Some(index) = check.culprit(&bytes) {
+                return Err(check.error(index));
+            }
+        }
         Ok(())
     }
 
     pub(super) fn start(&mut self, run: Run) -> Result<()> {
         self.wait()?;
-        if let Some(unset) = self.is_set.iter().position(|is_set| !is_set) {
-            return Err(Error::Invalid(format!("input {} was never set", self.inputs()[unset])));
-        }
         self.progress = Progress::NoOutputs;
-        self.state.take_turn(self.writes_state, || self.executable.submit(run))?;
+        for (info, contents) in self.inputs().iter().zip(&self.contents) {
+            match *contents {
+                Contents::Values => {}
+                Contents::Nothing => {
+                    return Err(Error::Invalid(format!("input {info} was never set")));
+                }
+                Contents::BadIndex(check, index) => return Err(self.checks[check].error(index)),
+            }
+        }
+        self.state.take_turn(&self.usage, || self.executable.submit(run))?;
         self.progress = Progress::InFlight;
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::backend::StateMemory;
 use super::catalog::Catalog;
 use super::device::Device;
-use crate::dtype::{Element, TensorInfo};
+use crate::dtype::{Element, TensorInfo, read_elements};
 use crate::error::{Error, Result};
 
 /// Tensors that programs share and change, such as a KV cache. Clones refer to the same ones.
@@ -21,21 +21,43 @@ pub(super) struct Shared {
     pub device: Device,
     pub catalog: Catalog,
     pub memory: Arc<dyn StateMemory>,
-    /// Why the contents mean nothing, if so. It is locked while work on them is queued.
-    fault: Mutex<Option<String>>,
+    /// Locked while work on the tensors is queued.
+    condition: Mutex<Condition>,
+}
+
+struct Condition {
+    /// Why the contents mean nothing, if so.
+    fault: Option<String>,
+    /// For each tensor, whether it was written since it was filled with zeros.
+    has_values: Vec<bool>,
+}
+
+/// What some work does with the tensors at these positions.
+#[derive(Default)]
+pub(super) struct Usage {
+    /// Parameters, for which zeros would be a mistake.
+    pub needs: Vec<usize>,
+    pub writes: Vec<usize>,
 }
 
 impl Device {
     /// Allocates state tensors, filled with zeros.
     pub fn state(&self, tensors: &[TensorInfo]) -> Result<State> {
         let catalog = Catalog::new("state tensor", tensors.to_vec())?;
-        Ok(State::new(self, catalog, self.backend().state(tensors, self.limits())?))
+        Ok(State::new(self, catalog, self.backend().state(tensors, self.limits())?, false))
     }
 }
 
 impl State {
-    pub(super) fn new(device: &Device, catalog: Catalog, memory: Arc<dyn StateMemory>) -> Self {
-        Self(Arc::new(Shared { device: device.clone(), catalog, memory, fault: Mutex::default() }))
+    pub(super) fn new(
+        device: &Device,
+        catalog: Catalog,
+        memory: Arc<dyn StateMemory>,
+        has_values: bool,
+    ) -> Self {
+        let has_values = vec![has_values; catalog.tensors().len()];
+        let condition = Mutex::new(Condition { fault: None, has_values });
+        Self(Arc::new(Shared { device: device.clone(), catalog, memory, condition }))
     }
 
     /// Every tensor, in the order given to [`Device::state`].
@@ -43,11 +65,12 @@ impl State {
         self.0.catalog.tensors()
     }
 
-    /// Fills every tensor with zeros, and makes the state valid.
+    /// Fills every tensor with zeros, and makes the state valid. Parameters must be set again.
     pub fn reset(&self) -> Result<()> {
-        let mut fault = self.lock();
+        let mut condition = self.lock();
         let result = self.0.memory.zero();
-        *fault = result.as_ref().err().map(Error::to_string);
+        condition.has_values.fill(false);
+        condition.fault = result.as_ref().err().map(Error::to_string);
         result
     }
 
@@ -60,46 +83,61 @@ impl State {
     /// Replaces a tensor of any type with bytes that are laid out as in GGUF.
     pub fn set_bytes(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let position = self.0.catalog.find_bytes(name, bytes.len())?;
-        self.take_turn(true, || self.0.memory.write(position, bytes))
+        self.take_turn(&Usage { needs: Vec::new(), writes: vec![position] }, || {
+            self.0.memory.write(position, bytes)
+        })
     }
 
     /// Reads a tensor's elements.
     pub fn get<T: Element>(&self, name: &str) -> Result<Vec<T>> {
-        self.read(self.0.catalog.find_typed(name, T::DTYPE)?)
+        let position = self.0.catalog.find_readable(name, T::DTYPE)?;
+        let TensorInfo { dtype, shape, .. } = &self.tensors()[position];
+        let mut values = bytemuck::zeroed_vec(shape.elements());
+        read_elements(*dtype, &mut values, |bytes| self.read(position, bytes))?;
+        Ok(values)
     }
 
     /// Reads a tensor of any type, laid out as in GGUF.
     pub fn get_bytes(&self, name: &str) -> Result<Vec<u8>> {
-        self.read(self.0.catalog.find(name)?)
+        let position = self.0.catalog.find(name)?;
+        let mut bytes = vec![0; self.tensors()[position].bytes()];
+        self.read(position, &mut bytes)?;
+        Ok(bytes)
     }
 
-    fn read<T: bytemuck::Pod>(&self, position: usize) -> Result<Vec<T>> {
-        let mut values = bytemuck::zeroed_vec(self.tensors()[position].bytes() / size_of::<T>());
-        let bytes = bytemuck::cast_slice_mut(&mut values);
-        self.take_turn(false, || self.0.memory.read(position, bytes))?;
-        Ok(values)
+    fn read(&self, position: usize, bytes: &mut [u8]) -> Result<()> {
+        self.take_turn(&Usage::default(), || self.0.memory.read(position, bytes))
     }
 
-    /// Does `work` while nobody else does any. If it `writes` and fails, the state is invalid.
-    pub(super) fn take_turn<T>(&self, writes: bool, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut fault = self.lock();
-        if let Some(cause) = &*fault {
+    /// Does `work` while nobody else does any. If it writes and fails, the state is invalid.
+    pub(super) fn take_turn(&self, usage: &Usage, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut condition = self.lock();
+        if let Some(cause) = &condition.fault {
             let message = format!("the state is invalid until it is reset, after this: {cause}");
             return Err(Error::Invalid(message));
         }
-        work().inspect_err(|error| *fault = writes.then(|| error.to_string()))
+        if let Some(&unset) = usage.needs.iter().find(|&&at| !condition.has_values[at]) {
+            return Err(Error::Invalid(format!(
+                "parameter {} has no values: call `Module::initialize` or `load_checkpoint` first",
+                self.tensors()[unset]
+            )));
+        }
+        usage.writes.iter().for_each(|&at| condition.has_values[at] = true);
+        work().inspect_err(|error| {
+            condition.fault = (!usage.writes.is_empty()).then(|| error.to_string());
+        })
     }
 
     pub(super) fn invalidate(&self, cause: &Error) {
-        self.lock().get_or_insert_with(|| cause.to_string());
+        self.lock().fault.get_or_insert_with(|| cause.to_string());
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<String>> {
-        self.0.fault.lock().unwrap_or_else(|poisoned| {
-            self.0.fault.clear_poison();
-            let mut fault = PoisonError::into_inner(poisoned);
-            *fault = Some("a run panicked".to_owned());
-            fault
+    fn lock(&self) -> MutexGuard<'_, Condition> {
+        self.0.condition.lock().unwrap_or_else(|poisoned| {
+            self.0.condition.clear_poison();
+            let mut condition = PoisonError::into_inner(poisoned);
+            condition.fault = Some("a run panicked".to_owned());
+            condition
         })
     }
 }

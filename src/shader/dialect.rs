@@ -1,7 +1,10 @@
 //! Rewrites the kernels' dialect into plain WGSL, line for line.
 
-/// A call of this function stands for `@unroll`.
+/// Calls of these empty functions stand for `@unroll` and `@precise`.
 pub(super) const UNROLL_MARKER: &str = "unroll_next_loop";
+pub(super) const PRECISE_MARKER: &str = "compute_as_written";
+
+const MARKERS: [(&str, &str); 2] = [("@unroll", UNROLL_MARKER), ("@precise", PRECISE_MARKER)];
 
 pub(super) struct Source<'a> {
     pub wgsl: String,
@@ -17,16 +20,14 @@ impl<'a> Source<'a> {
             if let Some((name, rest)) = declaration.and_then(|text| text.split_once(':')) {
                 source.overrides.push(name.trim());
                 source.wgsl.extend(["var<private> ", name, ":", rest]);
-            } else if let Some((before, after)) = line.split_once("@unroll") {
-                source.wgsl += before;
-                after
-                    .split("@unroll")
-                    .for_each(|text| source.wgsl.extend([UNROLL_MARKER, "();", text]));
             } else {
                 source.wgsl += line;
             }
         }
-        source.wgsl.extend(["\nfn ", UNROLL_MARKER, "() {}\n"]);
+        for (attribute, marker) in MARKERS {
+            source.wgsl = source.wgsl.replace(attribute, &format!("{marker}();"));
+            source.wgsl.extend(["\nfn ", marker, "() {}\n"]);
+        }
         source
     }
 }

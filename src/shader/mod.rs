@@ -6,6 +6,7 @@
 //! |---|---|
 //! | a line `override NAME: u32;` (or `i32`, `f32`, `bool`) | a specialization constant |
 //! | `@unroll` before a loop | the `Unroll` loop control |
+//! | `@precise` at the start of a function's body | no reordering or fusing, there and in its callees |
 //! | several `var<storage>` with one binding | views of one buffer |
 //! | a call of `fn device_fence() {}` | a memory barrier of device scope |
 //! | `var constant_table = CONSTANT;` in a function | a read-only table, for any index |
@@ -14,12 +15,14 @@
 //! | a call of `fn with_element(matrix, index, value)` | sets one of the lane's own elements |
 //!
 //! Nothing is checked at run time: not indices, divisors or loop counts. Shared memory starts
-//! undefined. A module with a user's WGSL in it is the exception to both: see `guest`.
+//! undefined. A module with a user's WGSL in it is the exception to both, and is `@precise`
+//! throughout: see `guest`.
 
 mod dialect;
 mod finish;
 mod guest;
 mod layouts;
+mod precise;
 mod software;
 #[cfg(test)]
 mod tests;
@@ -115,6 +118,7 @@ fn translate(module: &Module) -> Result<Compiled, String> {
     }
     let words = spv::write_vec(&ir, &info, &options, None).map_err(|error| error.to_string())?;
     let mut spirv = Spirv::parse(&words)?;
+    precise::forbid_contraction(&mut spirv, module.guest.is_some());
     let constants = finish::finish(&mut spirv, &source.overrides)?;
 
     let bindings = ir.global_variables.iter().filter_map(|(_, variable)| variable.binding);
@@ -139,6 +143,13 @@ fn shared_bytes(ir: &naga::Module) -> Result<u32, String> {
 }
 
 impl Compiled {
+    /// The same kernel for a device that can be asked to preserve Inf, NaN and signed zeros.
+    pub fn with_special_values(self) -> Result<Self> {
+        let mut spirv = Spirv::parse(&self.spirv).map_err(Error::Internal)?;
+        precise::preserve_special_values(&mut spirv);
+        Ok(Self { spirv: spirv.to_words(), ..self })
+    }
+
     /// The same kernel in the form that suits a software driver.
     pub fn for_software(self) -> Result<Self> {
         let mut spirv = Spirv::parse(&self.spirv).map_err(Error::Internal)?;

@@ -98,7 +98,13 @@ impl Spirv {
     }
 
     pub fn decorate(&mut self, operands: &[u32]) {
-        self.code.insert(self.first_type(), Instruction::new(Op::Decorate, operands));
+        self.decorate_all([operands]);
+    }
+
+    pub fn decorate_all(&mut self, decorations: impl IntoIterator<Item = impl AsRef<[u32]>>) {
+        let at = self.first_type();
+        let decorate = |operands: &[u32]| Instruction::new(Op::Decorate, operands);
+        self.code.splice(at..at, decorations.into_iter().map(|each| decorate(each.as_ref())));
     }
 
     /// A scalar type. It is put before all other types, so that any of them can refer to it.

@@ -86,6 +86,9 @@ impl Pipelines {
 
     fn compile(&self, module: &Module) -> Result<Kernel> {
         let mut compiled = shader::compile(module)?;
+        if self.context.adapter.preserves_special_values {
+            compiled = compiled.with_special_values()?;
+        }
         if self.context.adapter.kind == Kind::Software {
             compiled = compiled.for_software()?;
         }

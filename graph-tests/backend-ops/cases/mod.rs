@@ -6,12 +6,14 @@
 mod attention;
 mod conv;
 mod elementwise;
+mod extremes;
 mod formats;
 mod fusion;
 mod ggml_fusions;
 mod gradients;
 mod images;
 mod index;
+mod isolation;
 mod layers;
 mod limits;
 mod matmul;
@@ -84,6 +86,8 @@ pub fn all() -> Vec<Case> {
         ggml_fusions::add,
         limits::add,
         random::add,
+        isolation::add,
+        extremes::add,
         perf::add,
         raced::add,
     ];

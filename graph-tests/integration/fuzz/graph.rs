@@ -5,10 +5,12 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use serde_json::{Value as Json, json};
+use vkgraph::nn::Module;
 use vkgraph::{DType, Error, Graph, Limits, Options, Plan, Precision, Result};
 
 use super::{Random, fuzz};
 use crate::devices::{cpu, vulkan};
+use crate::saved::GRADIENT_OF_VERSION_1;
 use crate::saved::samples::{SAMPLES, computed};
 
 /// The most elements in any tensor or view of a graph that is run.
@@ -17,11 +19,27 @@ const SMALL: u64 = 1 << 12;
 static FILES: LazyLock<Vec<Json>> = LazyLock::new(|| {
     let file = |add: &fn(&Graph)| {
         let graph = Graph::new();
-        add(&graph);
-        serde_json::from_str(&graph.to_json().unwrap()).unwrap()
+        graph.without_index_checks(|| add(&graph));
+        graph.to_json().unwrap()
     };
-    SAMPLES.iter().map(file).collect()
+    let others = [checked().to_json().unwrap(), GRADIENT_OF_VERSION_1.to_owned()];
+    SAMPLES
+        .iter()
+        .map(file)
+        .chain(others)
+        .map(|json| serde_json::from_str(&json).unwrap())
+        .collect()
 });
+
+/// A graph with checks of indices, a parameter and `Bool`.
+fn checked() -> Graph {
+    let g = Graph::new();
+    let (net, ids) = (Module::new(&g), g.input("ids", DType::I32, [2, 3]));
+    let rows = net.embedding(ids.slice(1, 1..), 6, 4) + net.embedding(ids + 1, 6, 4).slice(1, 1..);
+    g.output("y", rows.gt(0) & g.constant(&[true, false, true, true], [4]));
+    drop(net);
+    g
+}
 
 #[test]
 fn graphs() {
@@ -47,7 +65,7 @@ fn graphs_on_vulkan() {
     let mut options = Options::default();
     options.guards = true;
     let device = vulkan().with_options(options);
-    fuzz(16, |random, path| {
+    fuzz(32, |random, path| {
         let Some((graph, file)) = small_mutant(random, path)? else { return Ok(()) };
         computed(&graph, &file, &device).map(drop)
     });

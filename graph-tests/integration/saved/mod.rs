@@ -18,7 +18,7 @@ const VERSION_1: &str = include_str!("../../golden/graphs/version1.json");
 
 fn all_samples() -> Graph {
     let graph = Graph::new();
-    SAMPLES.iter().for_each(|add| add(&graph));
+    graph.without_index_checks(|| SAMPLES.iter().for_each(|add| add(&graph)));
     graph
 }
 
@@ -37,9 +37,44 @@ fn outputs(mut program: Program) -> Vec<(String, Vec<u32>)> {
 fn a_file_of_version_1_means_what_it_always_did() {
     let (loaded, file) = (Graph::from_json(VERSION_1).unwrap(), serde_json::from_str(VERSION_1));
     let file = file.unwrap();
-    let run = |graph| outputs(computed(graph, &file, &cpu()).unwrap());
+    let run = |graph: &Graph| outputs(computed(graph, &file, &cpu()).unwrap());
     assert_eq!(run(&loaded), run(&all_samples()));
-    assert!(loaded.to_json().unwrap() == VERSION_1);
+    assert_eq!(run(&loaded), run(&Graph::from_json(&loaded.to_json().unwrap()).unwrap()));
+}
+
+/// The gradient of the values of attention with a mask, in the form that version 1 gave it.
+pub const GRADIENT_OF_VERSION_1: &str = r#"{"format": "vkgraph", "version": 1, "nodes": [
+    {"id": 0, "op": {"input": "x"}, "results": [{"type": "F32", "shape": [2, 1, 1]}]},
+    {"id": 1, "op": {"input": "mask"}, "results": [{"type": "F32", "shape": [2, 1, 2]}]},
+    {"id": 2, "op": {"attention": {"scale": 0, "log_sums": true}},
+     "inputs": {"query": {"node": 0}, "keys": {"node": 0}, "values": {"node": 0}, "mask": {"node": 1}},
+     "results": [{"type": "F32", "shape": [2, 1, 1]}, {"type": "F32", "shape": [2, 1]}]},
+    {"id": 3, "op": {"concat": {"axis": 2}},
+     "inputs": {"part0": {"node": 2, "result": 1, "view": {"shape": [2, 1, 1], "strides": [1, 0, 0]}},
+                "part1": {"node": 2}},
+     "results": [{"type": "F32", "shape": [2, 1, 2]}]},
+    {"id": 4, "op": {"attention_gradient": {"of": "values", "scale": 0}},
+     "inputs": {"query": {"node": 0}, "keys": {"node": 0}, "values": {"node": 0}, "mask": {"node": 1},
+                "upstream": {"node": 0}, "statistics": {"node": 3}},
+     "results": [{"type": "F32", "shape": [2, 1, 1]}]}],
+    "outputs": [{"name": "gradient", "node": 4}, {"name": "log_sums", "node": 2, "result": 1}]}"#;
+
+#[test]
+fn a_gradient_of_version_1_becomes_right_under_a_finite_mask() {
+    // Statistics that take another way keep the precision of their logarithm.
+    let indirect = GRADIENT_OF_VERSION_1.replace(
+        r#""part0": {"node": 2, "result": 1, "view": {"shape": [2, 1, 1], "strides": [1, 0, 0]}}"#,
+        r#""part0": {"node": 2, "result": 1, "view": {"shape": [2, 1, 1], "strides": [0, 0, 0]}}"#,
+    );
+    for (json, bias) in [(GRADIENT_OF_VERSION_1, -1e9), (&indirect, 0.0_f32)] {
+        let graph = Graph::from_json(json).unwrap();
+        let mut program = cpu().compile(&graph, &Weights::default()).unwrap();
+        program.set("x", &[1.0_f32, 3.0]).unwrap();
+        program.set("mask", &[bias; 4]).unwrap();
+        program.compute().unwrap();
+        assert_eq!(program.get::<f32>("gradient").unwrap(), [2.0; 2]);
+        assert_eq!(program.get::<f32>("log_sums").unwrap(), [bias + 2.0_f32.ln(); 2]);
+    }
 }
 
 #[test]
@@ -49,7 +84,7 @@ fn recurrences_and_the_gradients_of_attention_are_kept() {
     let options = Attention::new().causal().mask(g.input("mask", F32, [3])).max_bias(8.0);
     let loss = q.attention(k, v, options).reshape([24]).sum(0);
     g.output("gradients", g.concat(&g.gradients(loss, &[q, k, v]), 0));
-    let recurrence = Recurrence::new(g.full([2, 2, 4, 4], 0.5)).sequences(g.arange(3));
+    let recurrence = Recurrence::new(g.full([2, 2, 4, 4], 0.5)).sequences(g.arange(3) - 1);
     let (results, states) = q.rwkv_wkv7(k, v, q, k, v, recurrence.snapshots(2));
     g.output("results", results);
     g.output("solved", states.exp().solve_tri(states));
@@ -85,7 +120,8 @@ fn the_guides_example_computes_what_it_says() {
 fn the_order_of_keys_means_nothing() {
     let mut file: Json = serde_json::from_str(VERSION_1).unwrap();
     file.sort_all_objects();
-    assert!(Graph::from_json(&file.to_string()).unwrap().to_json().unwrap() == VERSION_1);
+    let resaved = |json: &str| Graph::from_json(json).unwrap().to_json().unwrap();
+    assert!(resaved(&file.to_string()) == resaved(VERSION_1));
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn another_kind_of_file() {
     refuses("", "EOF");
     refuses("{}", "\"format\"");
     refuses(&good[..good.len() - 9], "EOF");
-    refuses(r#"{"nodes":[{"op":"new"}],"format":"vkgraph","version":2}"#, "version 2");
+    refuses(r#"{"nodes":[{"op":"new"}],"format":"vkgraph","version":3}"#, "version 3");
     refuses(&good.replace("\"outputs\"", "\"\\u001b[2J\":1,\"outputs\""), "unknown field");
     refuses(&good.replace("\"id\":3", "\"id\":4"), "ids count from 0");
 }

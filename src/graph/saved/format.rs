@@ -1,4 +1,4 @@
-//! The structure of a file, version 1. Every list has a limit, at which parsing stops.
+//! The structure of a file. Every list has a limit, at which parsing stops.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -12,6 +12,7 @@ use crate::graph::ir::Role;
 
 const MAX_NODES: usize = 1 << 18;
 const MAX_OUTPUTS: usize = 1 << 16;
+const MAX_CHECKS: usize = 1 << 14;
 const MAX_INPUTS: usize = 1 << 13;
 const MAX_NAME_BYTES: usize = 1 << 10;
 
@@ -26,6 +27,17 @@ pub(super) struct File {
     _version: IgnoredAny,
     pub nodes: List<SavedNode, MAX_NODES>,
     pub outputs: List<Output, MAX_OUTPUTS>,
+    pub checks: Option<List<Check, MAX_CHECKS>>,
+    pub parameters: Option<List<Name, MAX_NODES>>,
+}
+
+/// Indices that must be below `len` in every run.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Check {
+    pub op: Name,
+    pub len: usize,
+    pub ids: Reference,
 }
 
 #[derive(Serialize, Deserialize)]

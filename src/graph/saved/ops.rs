@@ -97,6 +97,9 @@ pub(super) enum SavedOp {
         #[serde(skip_serializing_if = "Option::is_none")]
         alibi: Option<Alibi>,
         #[serde(default, skip_serializing_if = "is_default")]
+        statistics: bool,
+        /// Only in version 1: see `upgrade`.
+        #[serde(default, skip_serializing)]
         log_sums: bool,
     },
     AttentionGradient {
@@ -187,12 +190,13 @@ impl SavedOp {
                 },
             },
             Op::Matmul { norm: _, rope: _ } => Self::Matmul,
-            Op::Attention { scoring: Scoring { scale, soft_cap, slopes }, log_sums } => {
+            Op::Attention { scoring: Scoring { scale, soft_cap, slopes }, statistics } => {
                 Self::Attention {
                     scale: scale.into(),
                     soft_cap: soft_cap.map(Into::into),
                     alibi: slopes.map(Alibi::of),
-                    log_sums,
+                    statistics,
+                    log_sums: false,
                 }
             }
             Op::AttentionGradient { scoring: Scoring { scale, soft_cap, slopes }, of } => {
@@ -245,8 +249,9 @@ impl SavedOp {
                 norm: None,
             },
             Self::Matmul => Op::Matmul { norm: None, rope: None },
-            Self::Attention { scale, soft_cap, alibi, log_sums } => {
-                Op::Attention { scoring: scoring(scale, soft_cap, alibi), log_sums }
+            Self::Attention { scale, soft_cap, alibi, statistics, log_sums } => {
+                let statistics = statistics || log_sums;
+                Op::Attention { scoring: scoring(scale, soft_cap, alibi), statistics }
             }
             Self::AttentionGradient { scale, soft_cap, alibi, of: Name(name) } => {
                 let of = Differentiated::ALL.into_iter().find(|of| of.role().to_string() == name);

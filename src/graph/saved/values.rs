@@ -136,6 +136,7 @@ pub(super) fn bytes(dtype: DType, numbers: &[Number]) -> Checked<Vec<u8>> {
                 fits((x as i32).into()).map(|()| bytes.extend((x as i32).to_le_bytes()))?
             }
             DType::I8 => fits((x as i8).into()).map(|()| bytes.extend((x as i8).to_le_bytes()))?,
+            DType::Bool => fits(f64::from(x != 0.0)).map(|()| bytes.push(u8::from(x != 0.0)))?,
             _ => return Err(format!("a constant cannot be {dtype}")),
         }
     }

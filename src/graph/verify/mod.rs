@@ -54,7 +54,7 @@ impl Verifier<'_> {
             let checked = self.stored(operand.value).and_then(|of| check_view(operand, of));
             checked.map_err(|message| format!("{role}: {message}"))?;
         }
-        node.check_wide_integers()?;
+        node.check_storage_types()?;
         ops::check(node)?;
 
         let id = self.storage.len();
@@ -104,7 +104,7 @@ pub(super) fn check_type(ValueType { dtype, shape }: &ValueType) -> Checked<()> 
     check_storable(*dtype, shape)
 }
 
-fn check_view(operand: &Operand, of: &ValueType) -> Checked<()> {
+pub(super) fn check_view(operand: &Operand, of: &ValueType) -> Checked<()> {
     let layout @ Layout { shape, strides, offset } = &operand.layout;
     require!(operand.dtype == of.dtype, "it reads {} as {}", of.dtype, operand.dtype);
     check_storable(of.dtype, shape)?;

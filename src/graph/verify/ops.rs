@@ -135,16 +135,16 @@ impl<'a> Rule<'a> {
             Op::Rope { .. } | Op::Matmul { .. } | Op::Sinkhorn { .. } => {
                 Err("it is fused".to_owned())
             }
-            Op::Attention { scoring, log_sums } => {
+            Op::Attention { scoring, statistics } => {
                 let results = self.attention(scoring)?;
                 self.optional(Role::Sinks, Kind::Floats, &results.last_axes::<2>()[..1])?;
-                let log_sums = log_sums.then(|| of(F32, &results[..results.len() - 1]));
-                Ok([of(F32, results)].into_iter().chain(log_sums).collect())
+                let statistics = statistics.then(|| of(F32, results.with_row_len(2)));
+                Ok([of(F32, results)].into_iter().chain(statistics).collect())
             }
             Op::AttentionGradient { scoring, of: operand } => {
                 let results = self.attention(scoring)?;
                 self.shaped(Role::Upstream, Kind::Floats, &results)?;
-                self.shaped(Role::Statistics, Kind::Floats, &results.with_row_len(2))?;
+                self.shaped(Role::Statistics, Kind::Floats, &results.with_row_len(3))?;
                 Ok(vec![of(F32, self.node[operand.role()].shape())])
             }
             Op::Recurrence { reads_first: _ } => self.recurrence(),
@@ -209,7 +209,7 @@ impl<'a> Rule<'a> {
             args_are_ints.push(self.shaped(role, Kind::Any, shape)?.dtype.is_integer());
         }
         let is_int = expr::check(&self.node.expr, &args_are_ints)?;
-        require!(is_int == (*dtype == I32), "its last step must be cast to give {dtype}");
+        require!(is_int == dtype.is_integer(), "its last step must be cast to give {dtype}");
         if !self.node.writes_state() {
             require!(dtype.is_writable(), "{dtype} cannot be written");
             return Ok(vec![self.declared.clone()]);

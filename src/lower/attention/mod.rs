@@ -6,7 +6,7 @@ use super::expression::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size, wgsl};
 use super::operand::{self, device_bytes};
 use super::variant::{combinations, distance, ranked};
-use super::{Cost, Lowerer, formats};
+use super::{Cost, Lowerer};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::Real;
@@ -127,7 +127,7 @@ impl<'a> Problem<'a> {
             ("f32", "from_bits(MINUS_INFINITY_BITS)"),
         )?;
         match node.input(Role::SecondDestination) {
-            Some(log_sums) => _ = kernel.write("second_destination", log_sums),
+            Some(statistics) => _ = kernel.write("second_destination", statistics),
             None => splice!(kernel, "fn second_destination_store(index: u32, value: f32) {{}}"),
         }
         kernel.emit(node, Results::floats(1), node.output().shape.row_len())?;
@@ -142,8 +142,6 @@ impl<'a> Problem<'a> {
         let shared_bytes = cache_tiles + subgroups * side * (4 * keys + 16) + 256;
         let can_run = row_lanes >= 1
             && keys >= side.max(8 * row_lanes)
-            // One word tells which keys of a tile a mask shows.
-            && (keys <= u32::BITS || !self.node.has(Role::Mask))
             && self.key_len.is_multiple_of(side.max(4 * row_lanes))
             && self.value_len.is_multiple_of(side)
             && subgroups * subgroup <= self.limits.max_workgroup_size
@@ -184,6 +182,18 @@ impl<'a> Problem<'a> {
     }
 }
 
+/// What a cache's elements are divided by to fit in f16, if matrices can take its type. A block's
+/// scale is an f16 itself, so the division rounds no more than storing that scale did.
+fn headroom(dtype: DType) -> Option<u32> {
+    match dtype {
+        DType::F16 => Some(1),
+        DType::Q4_0 | DType::Q4_1 => Some(16),
+        DType::Q5_0 | DType::Q5_1 => Some(32),
+        DType::Q8_0 | DType::IQ4_NL => Some(128),
+        _ => None,
+    }
+}
+
 impl Kernel<'_> {
     /// Includes `spans.wgsl`.
     fn find_spans(&mut self, threads: u32) {
@@ -208,14 +218,13 @@ impl Lowerer<'_> {
 
     /// Returns whether it did.
     fn cooperative_attention(&mut self, problem: &Problem<'_>) -> Result<bool> {
-        let allows_f16 = |role| match problem.node[role].dtype {
-            DType::F16 => true,
-            dtype => dtype.is_quantized() && !formats::has_wide_range(dtype),
+        let headrooms = [Role::Keys, Role::Values].map(|role| headroom(problem.node[role].dtype));
+        let may_round = self.options.precision != Precision::Exact;
+        let (Some(side), [Some(of_keys), Some(of_values)]) =
+            (self.limits.coopmat.filter(|_| may_round), headrooms)
+        else {
+            return Ok(false);
         };
-        let may_round = self.options.precision != Precision::Exact
-            && allows_f16(Role::Keys)
-            && allows_f16(Role::Values);
-        let Some(side) = self.limits.coopmat.filter(|_| may_round) else { return Ok(false) };
         let key = format!("attention/tile {}", problem.describe());
         let tiles = combinations([&[2, 4, 8], &[16, 32, 64]]);
         let variants = || ranked(tiles, |tile| problem.tile_penalty(side, tile));
@@ -229,7 +238,13 @@ impl Lowerer<'_> {
         kernel.tunable(tunable);
         kernel.use_coopmat(side);
         kernel.size("TILE_KEYS", keys).find_spans(threads);
-        kernel.include(wgsl!("attention/tile_mask")).team("group_or", threads, Combine::Or, "u32");
+        kernel.include(wgsl!("attention/tile_mask")).include(wgsl!("attention/tile_non_finite"));
+        for (name, headroom) in [("keys", of_keys), ("values", of_values)] {
+            splice!(kernel, "const {name}_HEADROOM = {headroom}f;");
+            if headroom > 1 {
+                kernel.instantiate(wgsl!("attention/block_halves"), name);
+            }
+        }
         problem.read_queries_and_cache(&mut kernel)?;
         problem.declare(&mut kernel)?;
         let tile_rows = (subgroups * side) as usize;

@@ -42,6 +42,12 @@ pub(super) enum Order {
     Fragments,
 }
 
+impl Kernel<'_> {
+    pub(super) fn staged_order(&mut self, order: Order) -> &mut Self {
+        self.include(wgsl!("matmul/staged_order")).set("ORDER", order as u32)
+    }
+}
+
 /// The activations of a product, before its norm.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Activations {
@@ -113,7 +119,7 @@ impl Lowerer<'_> {
                 self.row_kernel(wgsl!("matmul/stage_halves"), x, *depth)?;
             kernel.size("HELD", depth.div_ceil(4 * team as usize).min(8));
             kernel.set("NORM", norm.is_some()).set("EPS", norm.map_or(0.0, Real::get));
-            kernel.set("PITCH", pitch).set("ORDER", order as u32);
+            kernel.set("PITCH", pitch).staged_order(order);
             kernel.read_or("gain", gain.as_ref(), *depth, ("f32", "1.0"))?;
             kernel
                 .bind_scratch("HALVES_BINDING", &halves)

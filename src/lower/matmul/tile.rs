@@ -28,11 +28,12 @@ impl Kernel<'_> {
         self.use_coopmat(side);
         self.size("ROW_GROUPS", rows / part_rows).size("BUFFERS", buffers);
         self.set("X_PITCH", half_pitch(product.depth) / 8);
-        let halves = match product.dtype.is_quantized() {
-            true => wgsl!("matmul/chunk_halves"),
-            false => wgsl!("matmul/plain_halves"),
-        };
-        self.include(halves).scale_rows(product.dtype, product.matrices).use_f16();
+        self.use_f16();
+        if product.dtype.is_quantized() {
+            self.include(wgsl!("matmul/chunk_halves")).include(wgsl!("matmul/tile_overflow"));
+        } else {
+            self.include(wgsl!("matmul/plain_halves"));
+        }
     }
 }
 
@@ -86,8 +87,11 @@ impl Lowerer<'_> {
                 }
                 None => kernel.include(wgsl!("matmul/tiles_in_order")),
             };
-            match &factors {
-                Some(factors) => kernel.read("x", &x)?.read("x_factors", factors)?,
+            match factors.as_ref().zip(order) {
+                Some((factors, order)) => {
+                    kernel.staged_order(order).scale_rows(product.dtype, product.matrices);
+                    kernel.read("x", &x)?.read("x_factors", factors)?
+                }
                 None => kernel.read_rows("x", &x, product.depth)?,
             };
             Ok(())

@@ -1,0 +1,8 @@
+// Stores element `at` of 8 or 16 bits. The rest of its word may belong to other threads.
+
+fn SELF_store_bits(at: u32, width: u32, bits: u32) {
+    let word = at / (32u / width);
+    let shift = at % (32u / width) * width;
+    atomicAnd(&SELF_words[word], ~(((1u << width) - 1u) << shift));
+    atomicOr(&SELF_words[word], bits << shift);
+}

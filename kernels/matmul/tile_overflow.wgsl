@@ -1,0 +1,37 @@
+// Decoded weights can exceed f16's range, and then give `tile_cooperative.wgsl` sums that are not
+// finite. A lane that finds one computes its results again, with the weights in f32. That is slow,
+// but no trained model needs it, and the usual path pays nothing.
+
+fn redo_in_f32(first_step: u32, end_step: u32) {
+    let runs = min(vec2(first_step, end_step) * STEP_RUNS, vec2(row_runs()));
+    for (var i = 0u; i < PATCHES * LANE_QUADS; i++) {
+        let quad = result_quad(i / LANE_QUADS, i % LANE_QUADS);
+        if quad.token != NOWHERE {
+            var sums: mat2x4<f32>;
+            for (var k = 0u; k < 4u * MATRICES; k++) {
+                let start = weights_start(k / 4u, tile_matrix(), first_row + quad.row + k % 4u);
+                let sum = dot_in_f32(k / 4u, start, quad.x_row, runs) * x_factors(quad.x_row);
+                let is_own = vec4(0u, 1u, 2u, 3u) == vec4(k % 4u);
+                sums[0] = select(sums[0], vec4(sum), is_own & vec4(k < 4u));
+                sums[1] = select(sums[1], vec4(sum), is_own);
+            }
+            emit_results(quad, sums[0], sums[1]);
+        }
+    }
+}
+
+fn dot_in_f32(which: u32, start: u32, x_row: u32, runs: vec2<u32>) -> f32 {
+    var sum = 0.0;
+    for (var octet = runs.x * (RUN / 8u); octet < runs.y * (RUN / 8u); octet++) {
+        let run = octet / (RUN / 8u);
+        let weights = weight_octet(fetch_weights(which, start, run), run, octet % (RUN / 8u));
+        sum += dot(weights[0], staged_quad(x_row, octet * 8u));
+        sum += dot(weights[1], staged_quad(x_row, octet * 8u + 4u));
+    }
+    return sum;
+}
+
+fn staged_quad(x_row: u32, column: u32) -> vec4<f32> {
+    let at = x_row * X_PITCH * 4u + staged_words(column);
+    return reordered(vec4(unpack_f16(x_words[at.x]), unpack_f16(x_words[at.y])));
+}

@@ -1,0 +1,7 @@
+// A thread's sum along its part. Most are too short to need compensation.
+fn add_to_row_sum(sum: LongSum, terms: vec4<Number>) -> LongSum {
+    if PART_LEN <= 64u * STRIDE {
+        return LongSum(sum.value + terms, sum.lost);
+    }
+    return plus(sum, terms);
+}

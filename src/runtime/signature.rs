@@ -1,0 +1,55 @@
+//! What the runtime must know of a graph: its named tensors, and what to check in each run.
+
+use std::collections::HashSet;
+
+use crate::dtype::TensorInfo;
+use crate::error::Result;
+use crate::graph::Graph;
+use crate::graph::ir::{IndexCheck, Op, Role};
+
+#[derive(Default)]
+pub(super) struct Signature {
+    pub inputs: Vec<TensorInfo>,
+    /// The first `own_outputs` are the user's, and the others are for `checks`.
+    pub outputs: Vec<TensorInfo>,
+    pub own_outputs: usize,
+    pub weights: Vec<TensorInfo>,
+    pub state: Vec<TensorInfo>,
+    /// Those of `state` that the graph writes.
+    pub written: Vec<TensorInfo>,
+    /// Those of `state` that must have been given values.
+    pub parameters: Vec<TensorInfo>,
+    pub checks: Vec<IndexCheck>,
+}
+
+impl Signature {
+    pub fn of(graph: &Graph) -> Result<Self> {
+        let ir = graph.to_ir()?;
+        let (mut read, mut written) = (HashSet::new(), HashSet::new());
+        for (role, operand) in ir.nodes.iter().flat_map(|node| &node.inputs) {
+            if matches!(ir.nodes[operand.value.node].op, Op::State(_)) {
+                let uses = if *role == Role::Destination { &mut written } else { &mut read };
+                uses.insert(operand.value.node);
+            }
+        }
+        let mut signature = Self { own_outputs: ir.own_outputs().len(), ..Self::default() };
+        for (id, node) in ir.nodes.iter().enumerate() {
+            match &node.op {
+                Op::Input(name) => signature.inputs.push(node.info(name)),
+                Op::Weight(name) => signature.weights.push(node.info(name)),
+                Op::State(name) => {
+                    let is_needed = read.contains(&id) && ir.parameters.contains(name);
+                    signature.parameters.extend(is_needed.then(|| node.info(name)));
+                    signature.written.extend(written.contains(&id).then(|| node.info(name)));
+                    signature.state.push(node.info(name));
+                }
+                _ => {}
+            }
+        }
+        for (name, value) in &ir.outputs {
+            let output = ir.value_type(*value);
+            signature.outputs.push(TensorInfo::new(name, output.dtype, &output.shape));
+        }
+        Ok(Self { checks: ir.checks, ..signature })
+    }
+}
