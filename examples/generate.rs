@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use vkgraph::Device;
 use vkgraph::llm::{GenerateOptions, Model, Session, SessionOptions};
-use vkgraph::tokenizer::{ChatOptions, Message, Tokenizer};
+use vkgraph::tokenizer::{ChatOptions, Message, Part, Tokenizer};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arguments = std::env::args().skip(1);
@@ -15,12 +15,18 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let tokenizer = Tokenizer::from_gguf(model.file())?;
     let mut session = Session::new(&model, &Device::best()?, &SessionOptions::default())?;
 
-    let prompt = tokenizer.encode_chat(&[Message::user(question)], &ChatOptions::default())?;
-    let mut options = GenerateOptions::default();
-    options.max_tokens = Some(256);
+    let (messages, mut options) = ([Message::user(question)], GenerateOptions::default());
+    options.max_tokens = Some(1024);
+    let mut answer = session.chat(&tokenizer, &messages, &ChatOptions::default(), &options)?;
     let mut stdout = io::stdout();
-    for piece in session.generate(&tokenizer, &prompt, &options)? {
-        write!(stdout, "{}", piece?)?;
+    while let Some(parts) = answer.next_parts() {
+        for part in parts? {
+            match part {
+                Part::Reasoning(text) => eprint!("{text}"),
+                Part::Content(text) => write!(stdout, "{text}")?,
+                _ => {}
+            }
+        }
         stdout.flush()?;
     }
     Ok(writeln!(stdout)?)

@@ -59,6 +59,7 @@ mod manual {
 
     pages! {
         Readme = "../README.md",
+        Chat = "../docs/chat.md",
         CustomKernels = "../docs/custom-kernels.md",
         Hub = "../docs/hub.md",
         Models = "../docs/models.md",

@@ -2,6 +2,8 @@
 
 mod arithmetic;
 mod building;
+#[cfg(feature = "tokenizer")]
+mod chat;
 #[cfg(feature = "cli")]
 mod cli;
 mod composites;

@@ -1,24 +1,31 @@
 //! Continuing a prompt, as a stream of text.
 
-use super::sampler::{Sampler, Sampling};
+use super::sampler::Sampler;
+use super::sampling::Sampling;
 use super::session::{Feed, Logits, Session};
-use super::stop::StopFilter;
 use crate::error::Result;
-use crate::tokenizer::{Decoder, Tokenizer};
+use crate::tokenizer::{AnswerParser, ChatOptions, Message, Part, Tokenizer};
 
 /// How [`Session::generate`] chooses tokens, and when it ends.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct GenerateOptions {
-    /// How tokens are chosen.
+    /// How tokens are chosen. It starts [unset](Sampling::unset), so each setting that is not
+    /// assigned is the one that the model's file recommends.
     pub sampling: Sampling,
     /// The most tokens to generate. By default only the context sets a limit.
     pub max_tokens: Option<usize>,
-    /// The text ends just before the first of these.
+    /// The text ends just before the first of these, which may be the text of a control token.
     pub stop: Vec<String>,
     /// Whether the text goes on from the prompt's, rather than being an answer of its own. Then
-    /// it keeps a first space that the tokenizer would drop.
+    /// it keeps a first space that the tokenizer would drop, and all of it is content.
     pub continues_text: bool,
+}
+
+impl Default for GenerateOptions {
+    fn default() -> Self {
+        Self { sampling: Sampling::unset(), max_tokens: None, stop: vec![], continues_text: false }
+    }
 }
 
 /// Why a [`Generation`] ended.
@@ -35,16 +42,16 @@ pub enum Ending {
     ContextFull,
 }
 
-/// An iterator that runs one step for each item, and gives the text which that step completes:
-/// whole characters, and often none. Dropping it early leaves the session usable.
+/// An iterator that runs one step for each item, and gives the content which that step completes:
+/// whole characters, and often none. [`Self::next_parts`] gives reasoning and tool calls too.
+/// Dropping it early leaves the session usable.
 #[derive(Debug)]
 #[must_use = "nothing is generated until it is iterated"]
 pub struct Generation<'a> {
     session: &'a mut Session,
     end_tokens: &'a [u32],
-    decoder: Decoder<'a>,
+    parser: AnswerParser<'a>,
     sampler: Sampler,
-    stops: StopFilter,
     max_tokens: usize,
     /// The prompt, and then what was generated.
     tokens: Vec<u32>,
@@ -54,6 +61,17 @@ pub struct Generation<'a> {
 }
 
 impl Session {
+    /// Answers a conversation in sequence 0, with calls of the tools that `chat` offers.
+    pub fn chat<'a>(
+        &'a mut self,
+        tokenizer: &'a Tokenizer,
+        messages: &[Message],
+        chat: &ChatOptions,
+        options: &GenerateOptions,
+    ) -> Result<Generation<'a>> {
+        self.answer(tokenizer, &tokenizer.encode_chat(messages, chat)?, chat, options)
+    }
+
     /// Continues `prompt` in sequence 0. What the sequence already shares with the prompt is not
     /// computed again, so a chat can pass the whole conversation at each turn.
     pub fn generate<'a>(
@@ -62,17 +80,30 @@ impl Session {
         prompt: &[u32],
         options: &GenerateOptions,
     ) -> Result<Generation<'a>> {
-        let sampler = Sampler::new(&options.sampling)?;
+        self.answer(tokenizer, prompt, &ChatOptions::default(), options)
+    }
+
+    /// Like [`Self::chat`], for a prompt that was already encoded with these `chat` options.
+    pub fn answer<'a>(
+        &'a mut self,
+        tokenizer: &'a Tokenizer,
+        prompt: &[u32],
+        chat: &ChatOptions,
+        options: &GenerateOptions,
+    ) -> Result<Generation<'a>> {
+        let sampler = Sampler::new(&options.sampling.or_from(self.model().file().metadata())?)?;
         self.model().check_gives_logits()?;
         self.check(&Feed::new(0, prompt, Logits::Last), 0)?;
         self.reuse_prefix(0, prompt)?;
-        let decoder = tokenizer.decoder();
+        let parser = match options.continues_text {
+            true => tokenizer.completion_parser(),
+            false => tokenizer.answer_parser(prompt, chat),
+        };
         Ok(Generation {
             session: self,
             end_tokens: tokenizer.end_tokens(),
-            decoder: if options.continues_text { decoder.continuing() } else { decoder },
+            parser: parser.stop_at(&options.stop),
             sampler,
-            stops: StopFilter::new(&options.stop),
             max_tokens: options.max_tokens.unwrap_or(usize::MAX),
             tokens: prompt.to_vec(),
             prompt_len: prompt.len(),
@@ -93,31 +124,42 @@ impl Generation<'_> {
         self.ending
     }
 
-    fn step(&mut self) -> Result<String> {
+    /// The answer so far, as the message to add to the conversation.
+    pub fn message(&self) -> &Message {
+        self.parser.message()
+    }
+
+    /// Runs one step, as `next` does, and gives all that it completes: often nothing.
+    pub fn next_parts(&mut self) -> Option<Result<Vec<Part>>> {
+        if self.ending.is_some() || self.has_failed {
+            return None;
+        }
+        Some(self.step().inspect_err(|_| self.has_failed = true))
+    }
+
+    fn step(&mut self) -> Result<Vec<Part>> {
         let unfed = &self.tokens[self.session.tokens(0)?.len()..];
         if unfed.len() > self.session.batch() {
             self.session.feed(&unfed[..self.session.batch()], Logits::None)?;
-            return Ok(String::new());
+            return Ok(Vec::new());
         }
         let token = self.sampler.sample(self.session.feed(unfed, Logits::Last)?, &self.tokens)?;
         self.tokens.push(token);
 
         let is_end = self.end_tokens.contains(&token);
-        let (mut text, stopped) =
-            self.stops.push(if is_end { "" } else { self.decoder.push(token)? });
+        let mut parts = if is_end { Vec::new() } else { self.parser.push(token)? };
         self.ending = [
             (is_end, Ending::EndToken),
-            (stopped, Ending::StopString),
+            (self.parser.is_stopped(), Ending::StopString),
             (self.tokens().len() == self.max_tokens, Ending::MaxTokens),
             (self.tokens.len() > self.session.context(), Ending::ContextFull),
         ]
         .into_iter()
         .find_map(|(holds, ending)| holds.then_some(ending));
-        if self.ending.is_some() && !stopped {
-            text += &self.stops.flush();
-            text += self.decoder.finish();
+        if self.ending.is_some() {
+            parts.extend(self.parser.finish());
         }
-        Ok(text)
+        Ok(parts)
     }
 }
 
@@ -125,9 +167,7 @@ impl Iterator for Generation<'_> {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.ending.is_some() || self.has_failed {
-            return None;
-        }
-        Some(self.step().inspect_err(|_| self.has_failed = true))
+        let content = |part| if let Part::Content(text) = part { Some(text) } else { None };
+        Some(self.next_parts()?.map(|parts| parts.into_iter().filter_map(content).collect()))
     }
 }

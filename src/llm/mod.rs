@@ -27,11 +27,10 @@ mod options;
 mod placement;
 mod programs;
 mod sampler;
+mod sampling;
 mod session;
 mod settings;
 mod step;
-#[cfg(feature = "tokenizer")]
-mod stop;
 mod unread;
 
 #[cfg(feature = "tokenizer")]
@@ -40,5 +39,6 @@ pub use lora::Lora;
 pub use model::Model;
 pub use options::SessionOptions;
 pub use placement::{Memory, Placement};
-pub use sampler::{Sampler, Sampling};
+pub use sampler::Sampler;
+pub use sampling::{Sampling, Stage};
 pub use session::{Feed, Logits, Session};

@@ -1,43 +1,14 @@
 //! Choosing the next token from a row of logits.
 
 use std::cmp::Ordering;
+use std::collections::HashSet;
 
+use super::sampling::{Sampling, Stage};
 use crate::error::{Error, Result};
+use crate::gguf::Metadata;
 
-/// How a [`Sampler`] chooses. The steps apply in the order of the fields, as in llama.cpp.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Sampling {
-    /// Divides the positive logits of recent tokens, and multiplies their negative ones. The
-    /// default, 1, changes nothing.
-    pub repeat_penalty: f32,
-    /// How many tokens count as recent: 64 by default.
-    pub repeat_window: usize,
-    /// Keeps this many of the likeliest tokens, or all for 0: 40 by default.
-    pub top_k: usize,
-    /// Keeps the likeliest of those until they have this share of the probability: 0.95.
-    pub top_p: f32,
-    /// Drops tokens that have less than this share of the likeliest's probability: 0.05.
-    pub min_p: f32,
-    /// Divides the logits: 0.8 by default. With 0 the likeliest token is always taken.
-    pub temperature: f32,
-    /// The same seed gives the same choices.
-    pub seed: u64,
-}
-
-impl Default for Sampling {
-    fn default() -> Self {
-        Self {
-            repeat_penalty: 1.0,
-            repeat_window: 64,
-            top_k: 40,
-            top_p: 0.95,
-            min_p: 0.05,
-            temperature: 0.8,
-            seed: 0,
-        }
-    }
-}
+/// The tokens from which Mirostat 1 estimates the exponent of Zipf's law.
+const ZIPF_TOKENS: usize = 100;
 
 #[derive(Clone, Copy, Debug)]
 struct Candidate {
@@ -54,71 +25,158 @@ fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
 #[derive(Clone, Debug)]
 pub struct Sampler {
     sampling: Sampling,
+    stages: Vec<Stage>,
     random: u64,
+    /// The most surprise that Mirostat now allows, in bits.
+    max_surprise: f64,
     penalized: Vec<f32>,
     candidates: Vec<Candidate>,
 }
 
 impl Sampler {
-    /// Fails if a setting is out of its range.
+    /// Fails if a setting is out of its range. An unset one gets its default.
     pub fn new(sampling: &Sampling) -> Result<Self> {
-        let &Sampling { repeat_penalty, top_p, min_p, temperature, seed, .. } = sampling;
-        for (name, value, range, wanted) in [
-            ("the repetition penalty", repeat_penalty, f32::MIN_POSITIVE..=f32::MAX, "above 0"),
-            ("top-p", top_p, 0.0..=1.0, "from 0 to 1"),
-            ("min-p", min_p, 0.0..=1.0, "from 0 to 1"),
-            ("the temperature", temperature, 0.0..=f32::MAX, "0 or more"),
-        ] {
-            if !range.contains(&value) {
-                return Err(Error::Invalid(format!("{name} is {value}, but must be {wanted}")));
-            }
-        }
-        let (penalized, candidates) = Default::default();
-        Ok(Self { sampling: sampling.clone(), random: seed, penalized, candidates })
+        let sampling = sampling.or_from(&Metadata::new())?;
+        Ok(Self {
+            stages: sampling.active_stages(),
+            random: sampling.seed,
+            max_surprise: 2.0 * f64::from(sampling.mirostat_tau),
+            sampling,
+            penalized: Vec::new(),
+            candidates: Vec::new(),
+        })
     }
 
     /// The token to follow `history`. A logit of `-inf` bans its token; NaN is an error.
     pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
-        let Sampling { top_k, temperature, .. } = self.sampling;
-        let count = match top_k {
-            _ if temperature == 0.0 => 1,
-            0 => logits.len(),
-            _ => top_k.min(logits.len()),
-        };
-        let logits = penalize(logits, history, &self.sampling, &mut self.penalized);
-        likeliest(logits, count, &mut self.candidates)?;
-        let best = self.candidates.iter().copied().min_by(by_rank);
-        let best = best.ok_or_else(|| Error::Invalid("every token is banned".to_owned()))?;
-        if count == 1 {
-            return Ok(best.token);
+        let Sampling { top_k, temperature, repeat_window, .. } = self.sampling;
+        let recent = &history[history.len().saturating_sub(repeat_window)..];
+        // Stages that come first are done on the row, so that few candidates are ever made.
+        let (mut logits, mut done) = (logits, 0);
+        if self.stages.first() == Some(&Stage::Penalties)
+            || temperature == 0.0 && self.stages.contains(&Stage::Penalties)
+        {
+            logits = penalize(logits, recent, self.sampling.repeat_penalty, &mut self.penalized);
+            done = 1;
         }
-        self.drop_unlikely(best.logit);
-
-        let weight = |one: &Candidate| f64::from(((one.logit - best.logit) / temperature).exp());
-        let mut left = self.uniform() * self.candidates.iter().map(weight).sum::<f64>();
-        let drawn = self.candidates.iter().find(|candidate| {
-            left -= weight(candidate);
-            left < 0.0
-        });
-        Ok(drawn.unwrap_or(&best).token)
+        let count = match self.stages.get(done) {
+            _ if temperature == 0.0 => 1,
+            Some(Stage::TopK) => top_k.min(logits.len()),
+            _ => logits.len(),
+        };
+        let vocabulary = logits.len();
+        likeliest(logits, count, &mut self.candidates)?;
+        match self.candidates[..] {
+            [] => return Err(Error::Invalid("every token is banned".to_owned())),
+            [only] if count == 1 => return Ok(only.token),
+            _ => {}
+        }
+        for at in done..self.stages.len() {
+            self.apply(self.stages[at], self.stages.get(at + 1).copied(), recent);
+        }
+        Ok(if self.sampling.mirostat == 0 { self.draw().0 } else { self.mirostat(vocabulary) })
     }
 
-    /// Top-p and min-p both keep the head of the ranking, so min-p can go first and leave little
-    /// to sort.
-    fn drop_unlikely(&mut self, best: f32) {
-        let Sampling { top_p, min_p, .. } = self.sampling;
-        let share = |candidate: &Candidate| f64::from((candidate.logit - best).exp());
-        let mut missing = f64::from(top_p) * self.candidates.iter().map(share).sum::<f64>();
-        let floor = best + min_p.ln();
-        self.candidates.retain(|candidate| candidate.logit >= floor);
-        if top_p < 1.0 {
-            self.candidates.sort_unstable_by(by_rank);
-            let last = self.candidates.iter().position(|candidate| {
-                missing -= share(candidate);
-                missing <= 0.0
-            });
-            self.candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+    fn apply(&mut self, stage: Stage, next: Option<Stage>, recent: &[u32]) {
+        let Sampling { repeat_penalty, top_k, top_p, temperature, .. } = self.sampling;
+        match stage {
+            Stage::Penalties => {
+                let recent: HashSet<_> = recent.iter().collect();
+                for one in self.candidates.iter_mut().filter(|one| recent.contains(&one.token)) {
+                    one.logit = penalized(one.logit, repeat_penalty);
+                }
+            }
+            Stage::TopK if top_k < self.candidates.len() => {
+                self.candidates.select_nth_unstable_by(top_k, by_rank);
+                self.candidates.truncate(top_k);
+            }
+            Stage::TopK => {}
+            Stage::TopP => {
+                let (probability, mut missing) = (self.softmax(), f64::from(top_p));
+                // Both keep the head of the ranking, so min-p can go first and leave little to sort.
+                if next == Some(Stage::MinP) {
+                    self.apply(Stage::MinP, None, recent);
+                }
+                self.candidates.sort_unstable_by(by_rank);
+                let last = self.candidates.iter().position(|candidate| {
+                    missing -= probability(candidate);
+                    missing <= 0.0
+                });
+                self.candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+            }
+            Stage::MinP => {
+                let floor = self.best().logit + self.sampling.min_p.ln();
+                self.candidates.retain(|candidate| candidate.logit >= floor);
+            }
+            Stage::Xtc => {
+                if self.uniform() < self.sampling.xtc_probability.into() {
+                    let likely = self.count_from(self.sampling.xtc_threshold.into());
+                    self.candidates.drain(..likely.saturating_sub(1));
+                }
+            }
+            Stage::Temperature => {
+                // The sign of a logit matters to a later penalty, so they are not shifted unless
+                // the best would overflow.
+                let best = self.best().logit;
+                let shift = if (best / temperature).is_finite() { 0.0 } else { best };
+                self.candidates.iter_mut().for_each(|c| c.logit = (c.logit - shift) / temperature);
+            }
         }
+    }
+
+    /// Keeps the tokens that are not too surprising, draws one, and adjusts that bound.
+    fn mirostat(&mut self, vocabulary: usize) -> u32 {
+        let count = if self.sampling.mirostat == 2 {
+            self.count_from((-self.max_surprise).exp2())
+        } else {
+            self.candidates.sort_unstable_by(by_rank);
+            let (mut products, mut squares) = (0.0, 0.0);
+            for (rank, pair) in (1..ZIPF_TOKENS).zip(self.candidates.windows(2)) {
+                let step = (1.0 / rank as f64).ln_1p();
+                products += step * f64::from(pair[0].logit - pair[1].logit);
+                squares += step * step;
+            }
+            let exponent = products / squares;
+            let excess = exponent - 1.0;
+            let scale = excess / (1.0 - (vocabulary as f64).powf(-excess));
+            (scale * self.max_surprise.exp2()).powf(exponent.recip()) as usize
+        };
+        self.candidates.truncate(count.max(1));
+        let (token, probability) = self.draw();
+        let Sampling { mirostat_tau, mirostat_eta, .. } = self.sampling;
+        let error = -probability.log2() - f64::from(mirostat_tau);
+        self.max_surprise -= f64::from(mirostat_eta) * error;
+        token
+    }
+
+    /// A token, and the probability that it had.
+    fn draw(&mut self) -> (u32, f64) {
+        let (probability, mut left) = (self.softmax(), self.uniform());
+        let drawn = self.candidates.iter().copied().find(|candidate| {
+            left -= probability(candidate);
+            left < 0.0
+        });
+        let drawn = drawn.unwrap_or_else(|| self.best());
+        (drawn.token, probability(&drawn))
+    }
+
+    /// Ranks the candidates, and counts those that have at least this probability.
+    fn count_from(&mut self, least: f64) -> usize {
+        let probability = self.softmax();
+        self.candidates.sort_unstable_by(by_rank);
+        self.candidates.partition_point(|candidate| probability(candidate) >= least)
+    }
+
+    /// Gives a candidate's probability among those that are now left.
+    fn softmax(&self) -> impl Fn(&Candidate) -> f64 + use<> {
+        let best = self.best().logit;
+        let weight = move |candidate: &Candidate| f64::from((candidate.logit - best).exp());
+        let sum: f64 = self.candidates.iter().map(weight).sum();
+        move |candidate| weight(candidate) / sum
+    }
+
+    fn best(&self) -> Candidate {
+        self.candidates.iter().copied().min_by(by_rank).expect("every stage keeps a candidate")
     }
 
     /// SplitMix64, scaled to `0..1`.
@@ -130,23 +188,19 @@ impl Sampler {
     }
 }
 
-fn penalize<'a>(
-    logits: &'a [f32],
-    history: &[u32],
-    sampling: &Sampling,
-    copy: &'a mut Vec<f32>,
-) -> &'a [f32] {
-    let penalty = sampling.repeat_penalty;
-    if penalty == 1.0 {
-        return logits;
-    }
+fn penalize<'a>(logits: &[f32], recent: &[u32], penalty: f32, copy: &'a mut Vec<f32>) -> &'a [f32] {
     logits.clone_into(copy);
-    for &token in history.iter().rev().take(sampling.repeat_window) {
+    for &token in recent {
         if let Some(&logit) = logits.get(token as usize) {
-            copy[token as usize] = if logit > 0.0 { logit / penalty } else { logit * penalty };
+            copy[token as usize] = penalized(logit, penalty);
         }
     }
     copy
+}
+
+fn penalized(logit: f32, penalty: f32) -> f32 {
+    let changed = if logit > 0.0 { logit / penalty } else { logit * penalty };
+    if logit.is_finite() { changed.clamp(f32::MIN, f32::MAX) } else { logit }
 }
 
 /// Finds the `count` largest logits, in no order, in one pass. Once it has that many, nearly all
@@ -218,6 +272,40 @@ mod tests {
         assert_draws(Sampling { top_k: 3, top_p: 0.75, ..plain() }, [0.0, 4.0, 0.0, 3.0]);
         assert_draws(Sampling { min_p: 0.6, ..plain() }, [0.0, 4.0, 0.0, 3.0]);
         assert_draws(Sampling { min_p: 0.6, top_p: 0.5, ..plain() }, [0.0, 4.0, 0.0, 3.0]);
+    }
+
+    #[test]
+    fn xtc_drops_all_but_the_last_of_the_likely_tokens() {
+        let xtc = Sampling { xtc_probability: 1.0, xtc_threshold: 0.25, ..plain() };
+        assert_draws(xtc.clone(), [1.0, 0.0, 2.0, 3.0]);
+        assert_draws(Sampling { xtc_probability: 0.5, ..xtc.clone() }, [4.0, 6.0, 8.0, 12.0]);
+        assert_draws(Sampling { xtc_threshold: 0.35, ..xtc }, [1.0, 4.0, 2.0, 3.0]);
+    }
+
+    #[test]
+    fn stages_run_in_the_order_given() {
+        let usual = Sampling { temperature: 0.5, min_p: 0.4, ..plain() };
+        assert_draws(usual.clone(), [0.0, 16.0, 4.0, 9.0]);
+        let stages = Some(vec![Stage::Temperature, Stage::MinP]);
+        assert_draws(Sampling { stages, ..usual }, [0.0, 16.0, 0.0, 9.0]);
+        let stages = Some(vec![Stage::TopP, Stage::TopK]);
+        assert_draws(Sampling { stages, top_k: 3, top_p: 0.75, ..plain() }, [0.0, 4.0, 2.0, 3.0]);
+    }
+
+    #[test]
+    fn mirostat_holds_the_surprise_at_its_target() {
+        let logits: Vec<f32> = (1..=300).map(|rank| -1.1 * (rank as f32).ln()).collect();
+        for (mirostat, mirostat_tau) in [(1, 2.0), (1, 4.0), (2, 2.0), (2, 4.0)] {
+            let mut sampler =
+                Sampler::new(&Sampling { mirostat, mirostat_tau, ..plain() }).unwrap();
+            let mut surprise = || {
+                let token = sampler.sample(&logits, &[]).unwrap();
+                let kept: f32 = sampler.candidates.iter().map(|one| one.logit.exp()).sum();
+                (kept / logits[token as usize].exp()).log2()
+            };
+            let mean = (0..1000).map(|_| surprise()).sum::<f32>() / 1000.0;
+            assert!((mean - mirostat_tau).abs() < 0.1, "version {mirostat}: {mean}");
+        }
     }
 
     #[test]

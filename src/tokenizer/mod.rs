@@ -29,7 +29,8 @@ use std::fmt;
 use crate::error::Result;
 use crate::gguf::Gguf;
 use byte_level::ByteLevel;
-pub use chat::{ChatOptions, Message};
+use chat::Templates;
+pub use chat::{AnswerParser, ChatOptions, Message, Part, ToolCall};
 pub use decoder::Decoder;
 use markers::{Markers, Piece};
 use sentencepiece::SentencePiece;
@@ -76,7 +77,7 @@ pub struct Tokenizer {
     /// What `add_special` puts before and after a text.
     opening: Option<u32>,
     closing: Option<u32>,
-    chat_template: Option<String>,
+    templates: Templates,
 }
 
 /// The way that plain text, between markers, becomes tokens.
@@ -121,7 +122,7 @@ impl Tokenizer {
             && metadata.optional("general.architecture")? == Some("phi3");
         Ok(Self {
             markers: Markers::new(&vocab, swallow_space)?,
-            chat_template: metadata.optional("tokenizer.chat_template")?,
+            templates: Templates::read(metadata)?,
             vocab,
             model,
             opening,

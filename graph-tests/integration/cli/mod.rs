@@ -1,6 +1,9 @@
 //! The `vkgraph` program, as a user runs it.
 
+mod chat;
 mod exec;
+#[cfg(unix)]
+mod terminal;
 
 use std::fs;
 use std::io::Write;

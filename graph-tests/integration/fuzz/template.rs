@@ -23,7 +23,7 @@ const GRAMMAR: [(char, &str); 7] = [
     (
         'E',
         "A;A;A;E ~ E;A + A;E * N;N * A;A == A;A in E;A < A;A if E else A;not E;A or A;N ** N;\
-         N // N;N % N;N - N;A | F;A | F;(E) | F | F;A.M;(E).M;A[N];A[E];(E)[N:N:N];A[::-1];\
+         N // N;N % N;A % E;(E, E);N - N;A | F;A | F;(E) | F | F;A.M;(E).M;A[N];A[E];(E)[N:N:N];A[::-1];\
          A is eq A;A is divisibleby N;A is iterable;f(E)",
     ),
     (

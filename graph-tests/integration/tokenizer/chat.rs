@@ -69,7 +69,7 @@ fn the_generation_prompt_can_be_left_out() {
 
 #[test]
 fn bos_appears_once() {
-    for template in ["{{ bos_token }}x", "x"] {
+    for template in ["{{ bos_token }}x", "{{ 'x' }}"] {
         assert_eq!(
             encode(&with_template("llama-bpe", template), &[]).unwrap(),
             [id("<s>"), id("x")]
@@ -118,7 +118,7 @@ fn a_failing_template_is_an_error_and_never_a_fallback() {
         ("{{ '%.70000f' | format(1.5) }}", "a precision is more"),
         ("{% for a in [1] %}{{ loop.cycle() }}{% endfor %}", "needs its values"),
         (forever, "steps"),
-        (&"x".repeat(200_000), "longer than"),
+        (&"{{ x }}".repeat(30_000), "longer than"),
         (&format!("{{{{ x{} }}}}", "+x".repeat(60_000)), "words and signs"),
         (&format!("{{%if x%}}{}", "{%elif x%}".repeat(13_000)), "syntax error"),
     ] {
@@ -127,6 +127,6 @@ fn a_failing_template_is_an_error_and_never_a_fallback() {
     }
     let mut tokenizer = load(&byte_level("gpt-2"));
     assert!(encode(&tokenizer, &["Hi"]).unwrap_err().to_string().contains("no chat template"));
-    tokenizer.set_chat_template("x");
+    tokenizer.set_chat_template("{{ 'x' }}");
     assert_eq!(encode(&tokenizer, &["Hi"]).unwrap(), [id("x")]);
 }

@@ -19,14 +19,19 @@ pub enum Failure {
     Usage(String),
     /// Whoever read stdout has seen enough, as `head` does.
     ReaderLeft,
+    Interrupted,
 }
 
 impl Failure {
+    /// The exit code that a shell gives a program which Ctrl-C ended.
+    pub const INTERRUPTED: u8 = 130;
+
     pub fn report(self) -> ExitCode {
         let (message, code) = match self {
             Self::Error(message) => (message, 1),
             Self::Usage(message) => (message, 2),
             Self::ReaderLeft => return ExitCode::SUCCESS,
+            Self::Interrupted => return Self::INTERRUPTED.into(),
         };
         note(format_args!("error: {message}"));
         ExitCode::from(code)

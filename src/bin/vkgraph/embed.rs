@@ -5,7 +5,7 @@ use vkgraph::tokenizer::{EncodeOptions, Tokenizer};
 use crate::console::{Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, place};
 use crate::source::Source;
-use crate::text::{Text, required};
+use crate::text::Text;
 
 /// Prints a text's embedding, a unit vector, as a JSON array
 #[derive(clap::Args)]
@@ -25,7 +25,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Outcome {
-        let (text, model) = (required(self.text.content()?)?, self.source.open()?);
+        let (text, model) = (self.text.content()?, self.source.open()?);
         let tokenizer = Tokenizer::from_gguf(model.file())?;
         let encode = |text| tokenizer.encode(text, EncodeOptions::default().parse_special(false));
         let texts =

@@ -6,7 +6,7 @@ use vkgraph::tools::perplexity::Perplexity;
 use crate::console::{Outcome, note, print_line};
 use crate::flags::{AdapterFlag, DeviceFlags, SessionFlags, at_least_one, place};
 use crate::source::Source;
-use crate::text::{Text, required};
+use crate::text::Text;
 
 const CONTEXT: usize = 512;
 
@@ -30,8 +30,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Outcome {
-        let (text, model) =
-            (required(self.text.content()?)?, self.adapter.apply(self.source.open()?)?);
+        let (text, model) = (self.text.content()?, self.adapter.apply(self.source.open()?)?);
         let tokenizer = Tokenizer::from_gguf(model.file())?;
         let mut tokens = tokenizer.encode(&text, EncodeOptions::default().parse_special(false));
         let options = self.session.options(Some(CONTEXT.min(model.trained_context())));

@@ -4,7 +4,7 @@ use vkgraph::tokenizer::{EncodeOptions, Tokenizer};
 
 use crate::console::{Outcome, print_line};
 use crate::source::Source;
-use crate::text::{Text, required};
+use crate::text::Text;
 
 /// Prints a text's token ids as a JSON array
 #[derive(clap::Args)]
@@ -20,7 +20,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Outcome {
-        let text = required(self.text.exact()?)?;
+        let text = self.text.exact()?;
         let options = if self.no_special { EncodeOptions::PLAIN } else { EncodeOptions::default() };
         let ids = Tokenizer::from_gguf(&self.source.gguf()?)?.encode(&text, options);
         print_line(serde_json::json!(ids))

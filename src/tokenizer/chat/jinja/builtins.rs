@@ -3,13 +3,12 @@
 use std::fmt::Write as _;
 use std::slice::from_ref;
 
-use minijinja::value::{Rest, ValueKind, from_args};
+use minijinja::value::{FunctionArgs, FunctionResult, Kwargs, Rest, ValueKind, from_args};
 use minijinja::{Environment, Error, State, Value, filters, functions, tests};
 use minijinja_contrib::pycompat;
 
 use super::budget::{Budget, Cost, check_constant};
-use super::jinja::invalid;
-use super::python;
+use super::{format, invalid, python};
 
 /// Pairs each function with its cost and its names, which are separated by spaces.
 macro_rules! table {
@@ -61,16 +60,19 @@ pub(super) fn environment<'a>(budget: &Budget) -> Environment<'a> {
 
 /// What `metering.rs` and `source.rs` write into a template.
 fn add_operators(environment: &mut Environment, budget: &Budget) {
-    let [spend, touch, copy, read, times, slice] = [(); 6].map(|()| budget.clone());
+    let [spend, touch, read, add, concat, times, modulo, slice] = [(); 8].map(|()| budget.clone());
     environment.add_filter("_spend", move |bytes: usize| spend.spend(bytes, 1));
     environment.add_filter("_touch", move |value: Value| touch.touch(value));
     environment.add_filter("_store", |value: Value| check_constant(&value).map(|()| value));
-    environment.add_filter("_copy", move |value: Value, passes: usize| copy.copy(value, passes));
+    environment.add_filter("_add", move |left: Value, right: Value| add.add(left, right));
     environment.add_filter("_read", move |value: Value, passes: usize| {
         let value = read.touch(value)?;
         read.weigh(&value, passes.max(1)).map(|_| value)
     });
     environment.add_filter("_times", move |left: Value, right: Value| times.times(left, right));
+    environment.add_filter("_modulo", move |left: Value, right: Value| modulo.modulo(left, right));
+    environment.add_filter("_concat", move |values: Rest<Value>| concat.concat(&values));
+    environment.add_filter("_tuple", |items: Vec<Value>| python::tuple(items));
     type Bound = Option<i64>;
     environment.add_filter(
         "_slice",
@@ -81,24 +83,69 @@ fn add_operators(environment: &mut Environment, budget: &Budget) {
 }
 
 fn filter_table() -> impl IntoIterator<Item = (Cost, &'static str, Value)> {
-    use filters::*;
+    use filters::{
+        abs, attr, batch, bool, capitalize, default, dictsort, first, float, groupby, indent, int,
+        items, last, length, lines, list, lower, map, max, min, reject, rejectattr, replace,
+        reverse, round, safe, select, selectattr, slice, sort, split, sum, title, trim, unique,
+        upper,
+    };
     // Where MiniJinja's answer is not Python's.
     let len = |value: &Value| if value.is_undefined() { Ok(0) } else { length(value) };
+    let pairs = |value: &Value| {
+        if value.is_undefined() { Ok(Vec::new()) } else { python::tuples(items(value)?) }
+    };
+    let sorted_pairs = |value: &Value, named: Kwargs| python::tuples(dictsort(value, named)?);
+    let percent = |text: &Value, Rest(values): Rest<Value>| match &values[..] {
+        [named] if named.is_kwargs() => format::percent(&python::str(text)?, named),
+        _ => format::percent(&python::str(text)?, &python::tuple(values)),
+    };
+    let joined = |items: &Value, separator: Option<Value>, named: Kwargs| {
+        let separator = separator.or(named.get("d")?).unwrap_or_default();
+        let attribute: Option<Value> = named.get("attribute")?;
+        named.assert_all_used()?;
+        let text = |item: Value| match &attribute {
+            Some(key) => python::str(&item.get_item(key)?),
+            None => python::str(&item),
+        };
+        let texts = items.try_iter()?.map(text).collect::<Result<Vec<_>, _>>()?;
+        Ok::<_, Error>(texts.join(&python::str(&separator)?))
+    };
     table! {
         Glance: "length count" => len, "default d" => default, "first" => first, "last" => last,
             "attr" => attr, "bool" => bool;
-        Linear: "string" => python::str, "tojson" => python::tojson, "safe" => safe,
-            "escape e" => escape, "lower" => lower, "upper" => upper, "title" => title,
-            "capitalize" => capitalize, "split" => split, "lines" => lines, "round" => round,
-            "abs" => abs, "int" => int, "float" => float, "sum" => sum, "pprint" => pprint;
-        PerItem: "list" => list, "items" => items, "reverse" => reverse, "map" => map,
+        Linear: "string" => python::str, "tojson" => python::tojson, "safe" => on_text(1, safe),
+            "escape e" => python::escape, "lower" => on_text(1, lower),
+            "upper" => on_text(1, upper), "title" => on_text(1, title),
+            "capitalize" => on_text(1, capitalize), "split" => split, "lines" => lines,
+            "round" => round, "abs" => abs, "int" => int, "float" => float, "sum" => sum,
+            "pprint" => python::pprint;
+        PerItem: "list" => list, "items" => pairs, "reverse" => reverse, "map" => map,
             "select" => select, "reject" => reject, "selectattr" => selectattr,
             "rejectattr" => rejectattr;
-        Product: "trim" => trim, "join" => join, "min" => min, "max" => max, "sort" => sort,
-            "dictsort" => dictsort, "groupby" => groupby, "unique" => unique;
-        Replace: "replace" => replace;
-        Format: "format" => format;
+        Product: "trim" => on_text(1, trim), "join" => joined, "min" => min, "max" => max,
+            "sort" => sort, "dictsort" => sorted_pairs, "groupby" => groupby, "unique" => unique;
+        Replace: "replace" => on_text(3, replace);
+        Format: "format" => percent;
         Padding: "indent" => indent, "batch" => batch, "slice" => slice;
+    }
+}
+
+/// A filter whose first `count` operands become text as they do in Python.
+fn on_text<F, Rv, Args>(
+    count: usize,
+    filter: F,
+) -> impl Fn(&State, Rest<Value>) -> Result<Value, Error>
+where
+    F: functions::Function<Rv, Args>,
+    Rv: FunctionResult,
+    Args: for<'a> FunctionArgs<'a>,
+{
+    let filter = Value::from_function(filter);
+    move |state, Rest(mut all)| {
+        for operand in all.iter_mut().take(count) {
+            *operand = python::text(operand)?;
+        }
+        filter.call(state, &all)
     }
 }
 
@@ -128,7 +175,7 @@ fn test_table() -> impl IntoIterator<Item = (Cost, &'static str, Value)> {
 }
 
 fn function_table() -> impl IntoIterator<Item = (Cost, &'static str, Value)> {
-    let raise = |message: String| Err::<Value, _>(invalid(message));
+    let raise = |message: &Value| Err::<Value, _>(invalid(python::str(message)?));
     // MiniJinja's arithmetic overflows on larger numbers.
     let range = |first: i32, end: Option<i32>, step: Option<i32>| {
         functions::range(first as isize, end.map(|n| n as isize), step.map(|n| n as isize))
@@ -149,7 +196,8 @@ fn strftime_now(format: &str) -> Result<String, Error> {
 
 fn method_cost(name: &str) -> Cost {
     match name {
-        "get" | "keys" | "values" | "items" | "startswith" | "endswith" => Cost::Glance,
+        "get" | "startswith" | "endswith" => Cost::Glance,
+        "keys" | "values" | "items" => Cost::PerItem,
         "split" | "rsplit" | "find" | "rfind" | "removeprefix" | "removesuffix" => Cost::Linear,
         "replace" => Cost::Replace,
         "format" => Cost::Format,
@@ -160,11 +208,18 @@ fn method_cost(name: &str) -> Cost {
 /// The methods of Python's strings, lists and dicts.
 fn method(state: &State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {
     let other = || pycompat::unknown_method_callback(state, value, name, arguments);
-    let Some(text) = value.as_str() else { return other() };
+    let Some(text) = value.as_str() else {
+        return match name {
+            "items" => Ok(python::dict_view(name, python::tuples(other()?)?)),
+            "keys" | "values" => Ok(python::dict_view(name, other()?.try_iter()?.collect())),
+            _ => other(),
+        };
+    };
     let part = || from_args::<(&str,)>(arguments).map(|(part,)| part);
     // Python counts characters, where pycompat counts bytes.
     let index = |offset: Option<usize>| offset.map_or(-1, |n| text[..n].chars().count() as i64);
     Ok(match name {
+        "format" => format::braces(text, arguments)?.into(),
         "count" => text.matches(part()?).count().into(),
         "find" => index(text.find(part()?)).into(),
         "rfind" => index(text.rfind(part()?)).into(),

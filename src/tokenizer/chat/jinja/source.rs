@@ -154,7 +154,7 @@ mod tests {
     #[test]
     fn operators_pay_for_their_operands() {
         for (source, metered) in [
-            ("a.b + 1 if c", "( a . b | _copy(1) ) + 1 if c"),
+            ("a.b + 1 if c", "( a . b ) | _add(1) if c"),
             ("2 * a | f ** b", "((2) | _times((a | f() ** b)))"),
             ("a[::2]", "( a | _slice(none, none, 2) )"),
         ] {

@@ -1,13 +1,21 @@
 //! MiniJinja, set up to render as Jinja2 does under transformers.
 
+mod budget;
+mod builtins;
+mod format;
+mod metering;
+mod operators;
+mod python;
+mod source;
+
 use std::collections::BTreeMap;
 use std::{io, thread};
 
 use minijinja::{Error as JinjaError, ErrorKind, Value};
 
-use super::budget::Budget;
-use super::{Message, builtins, source};
 use crate::error::{Error, Result};
+use budget::Budget;
+pub(super) use python::escapes;
 
 /// MiniJinja recurses without a limit along a chain of `elif`s, and when it drops nested values.
 /// This holds what the other limits allow, and only the pages that are used cost memory.
@@ -15,14 +23,14 @@ const STACK_BYTES: usize = 256 << 20;
 /// A real template takes a few hundred steps a message.
 const BASE_STEPS: u64 = 1_000_000;
 const STEPS_PER_MESSAGE: u64 = 20_000;
-/// What a template may write beyond four copies of the messages.
+/// What a template may write beyond four copies of its variables.
 const MAX_OWN_OUTPUT_BYTES: usize = 16 << 20;
 const MAX_CAUSE_CHARS: usize = 1000;
 
 pub(super) fn render(
     source: &str,
     variables: &BTreeMap<&str, Value>,
-    messages: &[Message],
+    messages: usize,
 ) -> Result<String> {
     thread::scope(|scope| {
         let renderer = thread::Builder::new().stack_size(STACK_BYTES);
@@ -36,14 +44,13 @@ pub(super) fn render(
 fn render_on_this_thread(
     source: &str,
     variables: &BTreeMap<&str, Value>,
-    messages: &[Message],
+    messages: usize,
 ) -> Result<String> {
     let source = &source::prepare(source).map_err(|cause| failure(&cause))?;
-    let steps = BASE_STEPS + STEPS_PER_MESSAGE * messages.len() as u64;
-    let message_bytes: usize = messages.iter().map(|m| m.role.len() + m.content.len()).sum();
-    let mut output = Bounded { bytes: Vec::new(), limit: MAX_OWN_OUTPUT_BYTES + 4 * message_bytes };
-
-    let budget = Budget::for_inputs(variables.values()).map_err(|e| failure(&e.to_string()))?;
+    let steps = BASE_STEPS + STEPS_PER_MESSAGE * messages as u64;
+    let (budget, input_bytes) =
+        Budget::for_inputs(variables.values()).map_err(|error| failure(&error.to_string()))?;
+    let mut output = Bounded { bytes: Vec::new(), limit: MAX_OWN_OUTPUT_BYTES + 4 * input_bytes };
     let mut environment = builtins::environment(&budget);
     environment.set_debug(false);
     environment.set_trim_blocks(true);
@@ -67,7 +74,7 @@ fn failure(cause: &str) -> Error {
     Error::Invalid(format!("the chat template failed: {cause}"))
 }
 
-pub(super) fn invalid(message: String) -> JinjaError {
+fn invalid(message: String) -> JinjaError {
     JinjaError::new(ErrorKind::InvalidOperation, message)
 }
 

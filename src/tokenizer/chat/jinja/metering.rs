@@ -1,19 +1,20 @@
 //! Rewrites the code in a tag so that its operators pay for their work.
 //!
 //! MiniJinja counts steps, but one step may copy, compare or repeat a value of any size, and there
-//! is no hook for operators. So their operands are passed through the filters of `budget.rs`:
+//! is no hook for operators. So their operands are passed through the filters that use `budget.rs`:
 //!
-//! - in `a ~ b`, `a == b`, `x[a]` and `x.method(a)`, `a` becomes `a | _read(passes)`;
-//! - in `a + b` it becomes `a | _copy(passes)`, and in `a[i]` and `for x in a`, `a | _touch`;
-//! - in `[a]` and `set namespace.x = a`, it becomes `a | _store`;
-//! - `a * b` becomes `a | _times(b)`, and `a[i:j:k]` becomes `a | _slice(i, j, k)`.
+//! - in `a == b`, `x[a]` and `x.method(a)`, `a` becomes `a | _read(passes)`;
+//! - in `a[i]` and `for x in a`, it becomes `a | _touch`;
+//! - in `[a]` and `set namespace.x = a`, it becomes `a | _store`.
+//!
+//! Operators that make values become filters, which also gives them Python's meaning:
+//! `a + b` becomes `a | _add(b)`, and likewise `~`, `*`, `%`, slices and tuples.
 
 type Code = Result<String, String>;
 
 const COMPARISONS: [&str; 7] = ["==", "!=", "<", "<=", ">", ">=", "in"];
-const JOINS: [&str; 2] = ["+", "~"];
 /// Operators and separators whose work does not depend on a value's size.
-const OTHER_LINKS: [&str; 7] = ["-", "and", "or", "if", "else", ",", "="];
+const OTHER_LINKS: [&str; 6] = ["and", "or", "if", "else", ",", "="];
 /// Each character of `f(*text)` becomes a value.
 const SPREAD_PASSES: usize = 32;
 
@@ -31,12 +32,13 @@ enum Use {
 
 /// The inside of `{{ }}`.
 pub(super) fn output(tokens: &[&str]) -> Code {
-    Rewriter::new(tokens).rest(Use::Kept)
+    let code = Rewriter { tokens }.rest(Use::Kept)?;
+    Ok(if is_tuple(tokens) { format!("({code}) | _tuple") } else { code })
 }
 
 /// The inside of `{% %}`.
 pub(super) fn statement(tokens: &[&str]) -> Code {
-    let mut rewriter = Rewriter::new(tokens);
+    let mut rewriter = Rewriter { tokens };
     let keyword = rewriter.name()?;
     let mut code = keyword.to_owned();
     match keyword {
@@ -58,7 +60,10 @@ pub(super) fn statement(tokens: &[&str]) -> Code {
             let targets = rewriter.targets("=");
             let is_stored = targets.contains('.') || is_tuple(rewriter.tokens);
             let usage = if is_stored { Use::Stored } else { Use::Kept };
-            return Ok(format!("set {targets} {}", rewriter.rest(usage)?));
+            let is_tuple = !targets.is_empty() && is_tuple(rewriter.tokens);
+            let value = rewriter.rest(usage)?;
+            let value = if is_tuple { format!("({value}) | _tuple") } else { value };
+            return Ok(format!("set {targets} {value}"));
         }
         "macro" | "call" | "filter" => {
             if keyword != "call" {
@@ -76,18 +81,9 @@ pub(super) fn statement(tokens: &[&str]) -> Code {
 
 struct Rewriter<'a> {
     tokens: &'a [&'a str],
-    /// In `a + b + c`, `a` is copied twice.
-    joins: usize,
-    /// Then a sum may be compared, with all that its elements hold.
-    compares: bool,
 }
 
 impl<'a> Rewriter<'a> {
-    fn new(tokens: &'a [&'a str]) -> Self {
-        let joins = tokens.iter().filter(|token| JOINS.contains(token)).count();
-        Self { tokens, joins, compares: tokens.iter().any(|token| COMPARISONS.contains(token)) }
-    }
-
     /// The next token, or "" at the end.
     fn peek(&self) -> &'a str {
         self.tokens.first().copied().unwrap_or_default()
@@ -152,29 +148,23 @@ impl<'a> Rewriter<'a> {
             while self.eat("not") {
                 code += "not ";
             }
-            let term = self.product()?;
+            let term = self.sum()?;
             let is_constant = term.parse::<u64>().is_ok();
             let is_negated = self.tokens.starts_with(&["not", "in"]) && self.eat("not");
             let after = self.peek();
 
-            let beside = |links: &[&str]| links.contains(&before) || links.contains(&after);
+            let is_compared = COMPARISONS.contains(&before) || COMPARISONS.contains(&after);
             let read = |passes| format!("({term} | _read({passes}))");
             code += &match usage {
                 _ if is_constant || after == "=" => term,
                 _ if is_spread => read(SPREAD_PASSES),
-                _ if beside(&JOINS) => {
-                    match usage == Use::Read || self.compares || beside(&["~"]) {
-                        true => read(self.joins),
-                        false => format!("({term} | _copy({}))", self.joins),
-                    }
-                }
-                _ if beside(&COMPARISONS) => read(1),
+                _ if is_compared => read(1),
                 Use::Read => read(1),
                 Use::Iterated => format!("({term} | _touch)"),
                 Use::Stored => format!("({term} | _store)"),
                 Use::Kept => term,
             };
-            if ![&JOINS[..], &COMPARISONS, &OTHER_LINKS].iter().any(|all| all.contains(&after)) {
+            if !COMPARISONS.contains(&after) && !OTHER_LINKS.contains(&after) {
                 break;
             }
             before = self.next();
@@ -183,12 +173,41 @@ impl<'a> Rewriter<'a> {
         Ok(code)
     }
 
+    fn sum(&mut self) -> Code {
+        let mut code = self.concatenation()?;
+        for count in 0.. {
+            // A chain of filters needs no brackets, of which MiniJinja allows only so many.
+            if self.eat("+") {
+                let left = if count == 0 { format!("({code})") } else { code };
+                code = format!("{left} | _add({})", self.concatenation()?);
+            } else if self.eat("-") {
+                code = format!("({code} - {})", self.concatenation()?);
+            } else {
+                break;
+            }
+        }
+        Ok(code)
+    }
+
+    fn concatenation(&mut self) -> Code {
+        let (first, mut rest) = (self.product()?, Vec::new());
+        while self.eat("~") {
+            rest.push(self.product()?);
+        }
+        Ok(if rest.is_empty() {
+            first
+        } else {
+            format!("({first}) | _concat({})", rest.join(", "))
+        })
+    }
+
     fn product(&mut self) -> Code {
         let mut code = self.power()?;
         while let operator @ ("*" | "/" | "//" | "%") = self.peek() {
             self.next();
             code = match (operator, self.power()?) {
                 ("*", factor) => format!("(({code}) | _times({factor}))"),
+                ("%", divisor) => format!("(({code}) | _modulo({divisor}))"),
                 // In brackets, so that a filter after it takes the whole.
                 (_, divisor) => format!("({code} {operator} {divisor})"),
             };
@@ -217,7 +236,11 @@ impl<'a> Rewriter<'a> {
                     "[" => ("]", Use::Stored),
                     _ => ("}", Use::Read),
                 };
-                format!("{open}{} {close}", self.list_until(close, usage)?)
+                let before = self.tokens;
+                let code = format!("{open}{} {close}", self.list_until(close, usage)?);
+                let inside = &before[..before.len() - self.tokens.len() - 1];
+                let is_tuple = open == "(" && (inside.is_empty() || is_tuple(inside));
+                if is_tuple { format!("({code} | _tuple)") } else { code }
             }
             token if is_string(token) => {
                 let count = self.tokens.iter().take_while(|token| is_string(token)).count();

@@ -9,15 +9,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use minijinja::value::ValueKind;
 use minijinja::{Error, Value};
 
-use super::jinja::invalid;
+use super::invalid;
 
 const BASE_WORK: usize = 64 << 20;
 /// What each byte of the messages and the other variables adds.
 const WORK_PER_INPUT_BYTE: usize = 512;
 /// The weight of an element of a list, or a key or value of a dict, beside its text.
-const ITEM_BYTES: usize = 64;
+pub(super) const ITEM_BYTES: usize = 64;
 /// Going through a text by its characters, against copying it.
-const SLOW_PASS: usize = 16;
+pub(super) const SLOW_PASS: usize = 16;
 const MAX_DEPTH: usize = 64;
 /// Rust's formatting, which MiniJinja passes it to, panics above 65,535.
 const MAX_PRECISION: usize = 10_000;
@@ -47,10 +47,11 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub fn for_inputs<'v>(inputs: impl Iterator<Item = &'v Value>) -> Result<Self, Error> {
+    /// With the weight of the inputs.
+    pub fn for_inputs<'v>(inputs: impl Iterator<Item = &'v Value>) -> Result<(Self, usize), Error> {
         let unlimited = Self::of(usize::MAX);
         let bytes = inputs.map(|input| unlimited.weigh(input, 1)).sum::<Result<usize, _>>()?;
-        Ok(Self::of(bytes.saturating_mul(WORK_PER_INPUT_BYTE).saturating_add(BASE_WORK)))
+        Ok((Self::of(bytes.saturating_mul(WORK_PER_INPUT_BYTE).saturating_add(BASE_WORK)), bytes))
     }
 
     fn of(whole: usize) -> Self {
@@ -85,13 +86,6 @@ impl Budget {
             }
         }
         Ok(weight)
-    }
-
-    /// Pays for copying a text, or a list without what its elements hold.
-    pub fn copy(&self, value: Value, passes: usize) -> Result<Value, Error> {
-        let value = self.touch(value)?;
-        let list = || value.len().unwrap_or(0) * size_of::<Value>();
-        self.spend(value.as_str().map_or_else(list, str::len), passes).map(|()| value)
     }
 
     /// Pays for turning a value into text.
@@ -162,57 +156,9 @@ impl Budget {
     }
 
     /// A bound on the elements or characters of a value.
-    fn count(&self, value: &Value) -> Result<usize, Error> {
+    pub fn count(&self, value: &Value) -> Result<usize, Error> {
         let value = self.touch(value.clone())?;
         Ok(value.as_str().map(str::len).or_else(|| value.len()).unwrap_or(0))
-    }
-
-    /// Python's `*`.
-    pub fn times(&self, left: Value, right: Value) -> Result<Value, Error> {
-        let is_number = |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool);
-        let (value, factor) = if is_number(&right) { (left, right) } else { (right, left) };
-        let kinds = format!("{} by {}", value.kind(), factor.kind());
-        let impossible = || invalid(format!("cannot multiply {kinds}"));
-        let whole = |number: &Value| match number.kind() {
-            ValueKind::Bool => Some(i128::from(number.is_true())),
-            _ => i128::try_from(number.clone()).ok().filter(|_| number.is_integer()),
-        };
-        if is_number(&value) && is_number(&factor) {
-            let real = |n: &Value| whole(n).map_or_else(|| n.clone().try_into(), |n| Ok(n as f64));
-            return match whole(&value).zip(whole(&factor)) {
-                Some((a, b)) => a.checked_mul(b).map(integer).ok_or_else(impossible),
-                None => Ok(Value::from(real(&value)? * real(&factor)?)),
-            };
-        }
-
-        let copies = whole(&factor).ok_or_else(impossible)?.max(0);
-        let (copies, value) = (copies.try_into().unwrap_or(usize::MAX), self.touch(value)?);
-        if let Some(text) = value.as_str() {
-            self.spend(copies, text.len().max(1))?;
-            return Ok(text.repeat(copies).into());
-        }
-        let len = value.len().filter(|_| value.kind() == ValueKind::Seq).ok_or_else(impossible)?;
-        self.spend(copies.saturating_add(1), len * ITEM_BYTES)?;
-        let items: Vec<_> = value.try_iter()?.collect();
-        Ok(items.into_iter().cycle().take(len * copies).collect())
-    }
-
-    /// Python's `value[start:stop:step]`.
-    pub fn slice(&self, value: Value, bounds: [Option<i64>; 3]) -> Result<Value, Error> {
-        let value = self.touch(value)?;
-        if let Some(text) = value.as_str() {
-            self.spend(text.len(), SLOW_PASS)?;
-            let chars: Vec<_> = text.chars().collect();
-            return Ok(
-                String::from_iter(positions(chars.len(), bounds)?.map(|at| chars[at])).into()
-            );
-        }
-        let len = match value.kind() {
-            ValueKind::Seq | ValueKind::Undefined | ValueKind::None => value.len().unwrap_or(0),
-            kind => return Err(invalid(format!("a {kind} cannot be sliced"))),
-        };
-        let item = |at| self.spend(1, ITEM_BYTES).and_then(|()| value.get_item_by_index(at));
-        positions(len, bounds)?.map(item).collect::<Result<Vec<_>, _>>().map(Value::from)
     }
 }
 
@@ -225,30 +171,9 @@ pub(super) fn check_constant(value: &Value) -> Result<(), Error> {
     Ok(())
 }
 
-fn integer(number: i128) -> Value {
-    i64::try_from(number).map_or_else(|_| number.into(), Value::from)
-}
-
 /// Of an argument, or of the named arguments that it holds.
 fn largest_number(argument: &Value) -> usize {
     let pairs = argument.as_object().and_then(|object| object.try_iter_pairs());
     let values = pairs.into_iter().flatten().map(|(_, value)| value).chain([argument.clone()]);
     values.filter_map(|value| usize::try_from(value).ok()).max().unwrap_or(0)
-}
-
-fn positions(
-    len: usize,
-    [start, stop, step]: [Option<i64>; 3],
-) -> Result<impl Iterator<Item = usize>, Error> {
-    let (len, step) = (len as i64, step.unwrap_or(1));
-    let (first, end) = match step {
-        0 => return Err(invalid("a slice's step is 0".into())),
-        1.. => (0, len),
-        _ => (len - 1, -1),
-    };
-    let place =
-        |at: i64| (if at < 0 { at + len } else { at }).clamp(first.min(end), first.max(end));
-    let (start, stop) = (start.map_or(first, place), stop.map_or(end, place));
-    let all = std::iter::successors(Some(start), move |at| at.checked_add(step));
-    Ok(all.take_while(move |at| stop.cmp(at) == step.cmp(&0)).map(|at| at as usize))
 }

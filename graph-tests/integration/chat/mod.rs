@@ -1,0 +1,21 @@
+//! Conversations: their prompts, the parts of their answers, and whole turns of scripted models.
+
+mod answers;
+mod generation;
+mod prompts;
+pub mod script;
+
+use serde_json::{Value as Json, json};
+
+/// The one tool that the tests offer.
+pub fn weather() -> Json {
+    let properties = json!({
+        "city": {"type": "string"},
+        "zip": {"type": ["string", "null"]},
+        "days": {"type": "integer"},
+        "hot": {"type": "boolean"},
+        "more": {"type": "object"},
+    });
+    let parameters = json!({"type": "object", "properties": properties});
+    json!({"type": "function", "function": {"name": "weather", "parameters": parameters}})
+}

@@ -1,0 +1,117 @@
+//! `vkgraph run`
+
+mod answer;
+mod chat;
+mod input;
+mod sampling;
+mod template;
+
+use std::thread;
+
+use vkgraph::llm::{GenerateOptions, Model};
+use vkgraph::tokenizer::{ChatOptions, EncodeOptions, Message, Tokenizer};
+
+use crate::console::{Outcome, note};
+use crate::flags::{AdapterFlag, DeviceFlags, SessionFlags, join, load};
+use crate::source::Source;
+use crate::text::Text;
+use answer::Answerer;
+use sampling::SamplingFlags;
+use template::TemplateFlags;
+
+/// The room that is made for an answer when `-n` does not say.
+const ANSWER_TOKENS: usize = 1024;
+
+/// Answers a prompt or, without one, chats
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    source: Source,
+    #[command(flatten)]
+    text: Text,
+    /// Continues the text, instead of answering it through the chat template
+    #[arg(long, conflicts_with = "template")]
+    raw: bool,
+    /// The most tokens in an answer
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Ends an answer before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    #[command(flatten)]
+    template: TemplateFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    session: SessionFlags,
+    #[command(flatten)]
+    adapter: AdapterFlag,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Arguments {
+    pub fn run(self) -> Outcome {
+        let mut options = GenerateOptions::default();
+        options.sampling = self.sampling.sampling()?;
+        options.max_tokens = self.max_tokens;
+        options.stop = self.stop.clone();
+        let text = (self.text.is_given() || self.raw).then(|| self.text.content()).transpose()?;
+        let (mut answerer, prompt) = self.start(text.as_deref(), options)?;
+        match text {
+            Some(_) => answerer.answer(&prompt).map(drop),
+            None => chat::run(answerer, self.template.opening()),
+        }
+    }
+
+    /// Everything before the first step. The device opens while the file is read and the
+    /// tokenizer is built, and then the weights upload while the pipelines are built.
+    fn start(
+        &self,
+        text: Option<&str>,
+        mut options: GenerateOptions,
+    ) -> Outcome<(Answerer, Vec<u32>)> {
+        let (chat, path) = (self.template.options()?, self.source.gguf_path()?);
+        let read = || -> Outcome<_> {
+            let model = self.adapter.apply(Model::open(&path)?)?;
+            let mut tokenizer = Tokenizer::from_gguf(model.file())?;
+            self.template.apply(&mut tokenizer)?;
+            Ok((self.encode(&tokenizer, text, &chat)?, tokenizer, model))
+        };
+        let (encoded, device) = thread::scope(|scope| {
+            let opening = scope.spawn(|| self.device.open());
+            (read(), join(opening))
+        });
+        let (prompt, tokenizer, model) = encoded?;
+        options.sampling = options.sampling.or_from(model.file().metadata())?;
+        options.continues_text = self.completes(&tokenizer);
+
+        let mut sizes = self.session.options(None);
+        sizes.expected_tokens =
+            prompt.len().saturating_add(self.max_tokens.unwrap_or(ANSWER_TOKENS));
+        let session = load(&model, &device?, &sizes, prompt.len())?;
+        Ok((Answerer { session, tokenizer, chat, options }, prompt))
+    }
+
+    fn completes(&self, tokenizer: &Tokenizer) -> bool {
+        self.raw || tokenizer.chat_template().is_none() && !self.template.need_template()
+    }
+
+    /// For a chat this is a stand-in, which shows that the template works.
+    fn encode(
+        &self,
+        tokenizer: &Tokenizer,
+        text: Option<&str>,
+        chat: &ChatOptions,
+    ) -> Outcome<Vec<u32>> {
+        if let Some(text) = text.filter(|_| self.completes(tokenizer)) {
+            if !self.raw {
+                note("notice: the model has no chat template, so it continues the text");
+            }
+            return Ok(tokenizer.encode(text, EncodeOptions::default()));
+        }
+        let mut messages = self.template.opening();
+        messages.push(Message::user(text.unwrap_or("Hello")));
+        Ok(tokenizer.encode_chat(&messages, chat)?)
+    }
+}
