@@ -98,9 +98,16 @@ fn a_conversation_takes_the_form_that_its_template_reads() {
     let from_client = json!([{"role": "assistant", "content": null, "tool_calls": [call]}]);
     let mut talkative = call_and_result();
     (talkative[0].content, talkative[0].reasoning) = ("Wait.".into(), "Hmm.".into());
+    let named = |id: &str| json!({"id": id, "function": {"name": id}});
+    let result =
+        |id: &str| json!({"role": "tool", "tool_call_id": id, "content": id.to_uppercase()});
+    let parallel = json!([{"role": "assistant", "tool_calls": [named("a"), named("b")]}, result("b"), result("a")]);
+    let data = json!([{"role": "tool", "content": [{"type": "file", "name": "a"}, "b"]}]);
     let calls = "{% for c in m.tool_calls %}{{ c.function.name }}";
     for (body, messages, expected) in [
         ("{{ m.content }}", listed.clone(), "Q"),
+        ("{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}", parallel, "aAbB"),
+        ("{{ m.content if m.content is string }}", data, "{\"type\":\"file\",\"name\":\"a\"}\nb"),
         ("{{ m.content if m.content is string }}", listed.clone(), "Q"),
         ("{{ '' + m.content }}", listed, "Q"),
         (

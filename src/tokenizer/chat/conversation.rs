@@ -4,13 +4,18 @@
 //! object or its text. Given the wrong form, one fails, another prints Python's notation, and a
 //! third leaves the message out.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value as Json, json};
 
 use super::message::{Message, ToolCall};
 use crate::error::{Error, Result};
 
-/// The types of listed content that are not text.
+/// The types of listed content that are not text. In a tool's result, only the first three
+/// cannot be its own data.
 const MEDIA: [&str; 5] = ["image", "audio", "video", "file", "document"];
+/// Letters, which no filter of a template escapes.
+const TAG: &str = "zqjx";
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Conversation {
@@ -27,15 +32,16 @@ pub(super) enum Form {
     NullContent,
     /// Some of them also join the arguments to a string.
     TextArguments,
-    /// gpt-oss takes reasoning or content beside a call, but not both.
-    ContentInReasoning,
+    /// Llama 3 and gpt-oss take one call in a message, and the latter takes reasoning or content
+    /// beside it, but not both.
+    OneCallEach,
     /// Granite 3 has calls as a list in the content, after this marker.
     CallsInContent(&'static str),
 }
 
 impl Form {
-    pub const ALTERNATIVES: [Self; 4] =
-        [Self::Plain, Self::NullContent, Self::TextArguments, Self::ContentInReasoning];
+    pub const COMMON: [Self; 5] =
+        [Self::Given, Self::Plain, Self::NullContent, Self::TextArguments, Self::OneCallEach];
 }
 
 impl Conversation {
@@ -46,14 +52,17 @@ impl Conversation {
 
     /// A template would put a placeholder for a picture, which nothing here fills.
     pub fn check_is_text(&self) -> Result<()> {
-        let parts = self.messages.iter().filter_map(|m| m["content"].as_array()).flatten();
-        let mut kinds = parts.filter_map(|part| part["type"].as_str());
-        match kinds.find(|kind| MEDIA.iter().any(|medium| kind.contains(medium))) {
-            Some(kind) => Err(Error::Unsupported(format!(
-                "a message has content of the type {kind:?}, but only text can be encoded"
-            ))),
-            None => Ok(()),
+        for message in &self.messages {
+            let media = if message["role"] == "tool" { &MEDIA[..3] } else { &MEDIA };
+            let parts = message["content"].as_array().into_iter().flatten();
+            let mut kinds = parts.filter_map(|part| part["type"].as_str());
+            if let Some(kind) = kinds.find(|kind| media.iter().any(|one| kind.contains(one))) {
+                return Err(Error::Unsupported(format!(
+                    "a message has content of the type {kind:?}, but only text can be encoded"
+                )));
+            }
         }
+        Ok(())
     }
 
     pub fn in_form(mut self, form: Form, reasoning_key: &str) -> Self {
@@ -69,45 +78,68 @@ impl Conversation {
                 rewrite(json, message, form, reasoning_key);
             }
         }
+        if form == Form::OneCallEach {
+            self.messages = one_call_each(self.messages);
+        }
         self
     }
 
-    /// Checks that each part which a template might not know makes a difference to the prompt.
+    /// Checks that each part which a template might not know has reached the prompt.
     pub fn check_is_in(
         &self,
         prompt: &str,
         render: impl Fn(&Self) -> Option<String>,
     ) -> Result<()> {
-        type Change = fn(&mut Json);
-        let changes: [(&str, Change); 3] = [
-            ("tool calls", |m| m.get_mut("tool_calls").into_iter().for_each(mark_names)),
-            ("the results of tools", |m| {
-                if m["role"] == "tool" {
-                    mark_content(m);
-                }
-            }),
-            ("listed content", |m| {
-                if m["content"].is_array() {
-                    mark_content(m);
-                }
-            }),
-        ];
-        let mut changed: Vec<_> = (changes.into_iter())
-            .map(|(part, change)| {
-                let mut other = self.clone();
-                other.messages.iter_mut().for_each(change);
-                (part, other)
-            })
-            .collect();
-        changed.insert(0, ("tools", Self { messages: self.messages.clone(), tools: Vec::new() }));
-        let is_lost = |other: &Self| other != self && render(other).is_some_and(|p| p == prompt);
-        let lost = changed.iter().find(|(_, other)| is_lost(other)).map(|(part, _)| *part);
+        let lacks_tools = || {
+            let without = Self { messages: self.messages.clone(), tools: Vec::new() };
+            !self.tools.is_empty() && render(&without).is_some_and(|other| other == prompt)
+        };
+        let lost = lacks_tools().then_some("tools").or_else(|| self.dropped_part(&render));
         match lost.or_else(|| self.misprinted_part(prompt)) {
             Some(part) => Err(Error::Unsupported(format!(
                 "the chat template has no place for {part}, so the model would not see them"
             ))),
             None => Ok(()),
         }
+    }
+
+    /// Adds a numbered tag to each call, result and listed text, and sees which does not come out.
+    fn dropped_part(&self, render: impl Fn(&Self) -> Option<String>) -> Option<&'static str> {
+        let (mut tagged, mut parts) = (self.clone(), Vec::new());
+        let mut tag = |part: &'static str, text: Option<&mut Json>| {
+            if let Some(Json::String(text)) = text {
+                *text += &format!("{TAG}{}{TAG}", parts.len());
+                parts.push(part);
+            }
+        };
+        for message in &mut tagged.messages {
+            let calls = message.get_mut("tool_calls").and_then(Json::as_array_mut);
+            for call in calls.into_iter().flatten() {
+                let path = if call["function"].is_object() { "/function/name" } else { "/name" };
+                tag("tool calls", call.pointer_mut(path));
+            }
+            let is_result = message["role"] == "tool";
+            match message.get_mut("content") {
+                Some(Json::Array(items)) => {
+                    let is_said = |item: &&mut Json| item.get("thinking").is_none();
+                    for item in items.iter_mut().filter(is_said) {
+                        tag(
+                            "listed texts",
+                            if item["text"].is_string() {
+                                item.get_mut("text")
+                            } else {
+                                some_text(item)
+                            },
+                        );
+                    }
+                }
+                Some(content) if is_result => tag("the results of tools", some_text(content)),
+                _ => {}
+            }
+        }
+        let prompt = (!parts.is_empty()).then(|| render(&tagged))??;
+        let found: HashSet<_> = prompt.split(TAG).flat_map(str::parse::<usize>).collect();
+        parts.into_iter().enumerate().find(|(index, _)| !found.contains(index)).map(|lost| lost.1)
     }
 
     /// What the template printed as data, since it expected another form.
@@ -119,7 +151,7 @@ impl Conversation {
             arguments.as_str().is_some_and(|text| serde_json::from_str::<Map<_, _>>(text).is_ok())
         });
         if has_lists && prompt.contains("'type': 'text'") {
-            return Some("listed content");
+            return Some("listed texts");
         }
         texts.any(|text| prompt.contains(&text.to_string())).then_some("arguments that are text")
     }
@@ -134,7 +166,7 @@ fn rewrite(json: &mut Map<String, Json>, message: Message, form: Form, reasoning
                     call.arguments = call.arguments.to_string().into();
                 }
             }),
-            Form::ContentInReasoning if !reasoning.is_empty() && !content.is_empty() => {
+            Form::OneCallEach if !reasoning.is_empty() && !content.is_empty() => {
                 json.insert(reasoning_key.into(), format!("{reasoning}\n{content}").into());
                 content.clear();
             }
@@ -155,24 +187,37 @@ fn rewrite(json: &mut Map<String, Json>, message: Message, form: Form, reasoning
     };
 }
 
-fn mark_names(calls: &mut Json) {
-    for call in calls.as_array_mut().into_iter().flatten() {
-        let path = if call["function"].is_object() { "/function/name" } else { "/name" };
-        call.pointer_mut(path).into_iter().for_each(mark);
+/// The last string in a value, since a `type` usually comes first.
+fn some_text(json: &mut Json) -> Option<&mut Json> {
+    match json {
+        Json::String(_) => Some(json),
+        Json::Array(items) => items.iter_mut().rev().find_map(some_text),
+        Json::Object(object) => object.values_mut().rev().find_map(some_text),
+        _ => None,
     }
 }
 
-fn mark_content(message: &mut Json) {
-    match message.get_mut("content") {
-        Some(Json::Array(parts)) => {
-            parts.iter_mut().filter_map(|p| p.get_mut("text")).for_each(mark)
+/// Gives each call a message of its own, with its result after it.
+fn one_call_each(messages: Vec<Json>) -> Vec<Json> {
+    let (mut done, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(mut message) = messages.next() {
+        let calls = message["tool_calls"].as_array().filter(|calls| calls.len() > 1).cloned();
+        let Some(calls) = calls else {
+            done.push(message);
+            continue;
+        };
+        let mut results =
+            Vec::from_iter(std::iter::from_fn(|| messages.next_if(|m| m["role"] == "tool")));
+        for call in calls {
+            let answers =
+                |result: &Json| result.get("tool_call_id").is_none_or(|id| *id == call["id"]);
+            let result = results.iter().position(answers).map(|at| results.remove(at));
+            message["tool_calls"] = json!([call]);
+            let next = json!({"role": message["role"], "content": ""});
+            done.push(std::mem::replace(&mut message, next));
+            done.extend(result);
         }
-        content => content.into_iter().for_each(mark),
+        done.extend(results);
     }
-}
-
-fn mark(text: &mut Json) {
-    if let Json::String(text) = text {
-        text.push('x');
-    }
+    done
 }

@@ -18,7 +18,7 @@ pub(super) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "
 pub struct Message {
     /// Who speaks: `system`, `user`, `assistant`, `tool`, or another role that the template knows.
     pub role: String,
-    /// What is said. Of listed content it is the texts, each on a new line.
+    /// What is said. Of listed content it is each part on a new line: its text, or else its JSON.
     pub content: String,
     /// What the model thought before it answered: `reasoning_content`, `thinking` or `reasoning`.
     pub reasoning: String,
@@ -121,12 +121,19 @@ impl Message {
         let mut message = Self::new(role, "");
         match json.get("content") {
             Some(Json::Array(parts)) => {
-                let texts = |key: &str| -> Vec<_> {
-                    let text = |part| Json::as_str(part).filter(|_| key == "text");
-                    parts.iter().filter_map(|part| text(part).or(part[key].as_str())).collect()
+                let (thoughts, said): (Vec<_>, Vec<_>) =
+                    parts.iter().partition(|part| part["thinking"].is_string());
+                let text = |part: &Json, key| {
+                    part[key]
+                        .as_str()
+                        .or(part.as_str())
+                        .map_or_else(|| part.to_string(), String::from)
                 };
-                message.content = texts("text").join("\n");
-                message.reasoning = texts("thinking").join("\n");
+                let lines = |parts: Vec<&Json>, key| {
+                    Vec::from_iter(parts.iter().map(|part| text(part, key))).join("\n")
+                };
+                (message.content, message.reasoning) =
+                    (lines(said, "text"), lines(thoughts, "thinking"));
             }
             Some(Json::String(text)) => message.content = text.clone(),
             None | Some(Json::Null) => {}

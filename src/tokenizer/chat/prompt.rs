@@ -80,22 +80,26 @@ impl<'a> Prompter<'a> {
 
     /// The first form of a conversation that the template renders without a loss, and its prompt.
     fn first_complete(&self, in_form: impl Fn(Form) -> Conversation) -> Result<(Form, String)> {
-        let attempt = |form| {
+        let (mut tried, mut error) = (Vec::new(), None);
+        let marker = Format::of(self.tokenizer, &self.source).marker_of_calls_in_content();
+        for form in Form::COMMON.into_iter().chain(marker.map(Form::CallsInContent)) {
             let conversation = in_form(form);
-            let prompt = self.render(&conversation)?;
-            conversation.check_is_in(&prompt, |changed| self.render(changed).ok())?;
-            Ok((form, prompt))
-        };
-        attempt(Form::Given).or_else(|error: Error| {
-            let mut tried = vec![in_form(Form::Given)];
-            let mut is_new = |&form: &Form| {
-                let conversation = in_form(form);
-                (!tried.contains(&conversation)).then(|| tried.push(conversation)).is_some()
-            };
-            let marker = Format::of(self.tokenizer, &self.source).marker_of_calls_in_content();
-            let forms = Form::ALTERNATIVES.into_iter().chain(marker.map(Form::CallsInContent));
-            forms.filter(|form| is_new(form)).find_map(|form| attempt(form).ok()).ok_or(error)
-        })
+            if tried.contains(&conversation) {
+                continue;
+            }
+            let outcome = self.render(&conversation).and_then(|prompt| {
+                conversation.check_is_in(&prompt, |changed| self.render(changed).ok())?;
+                Ok((form, prompt))
+            });
+            match outcome {
+                Ok(found) => return Ok(found),
+                // The plain form's error is the one that no other form would have avoided.
+                Err(cause) if matches!(form, Form::Given | Form::Plain) => error = Some(cause),
+                Err(_) => {}
+            }
+            tried.push(conversation);
+        }
+        Err(error.expect("the given form was tried"))
     }
 
     fn render(&self, conversation: &Conversation) -> Result<String> {
