@@ -1,12 +1,14 @@
-"""Writes chat.json: what other programs make of templates and conversations.
+"""Writes chat.json: what other programs make of templates, conversations and logits.
 
     python chat.py PATH/TO/libllama.so
 
-Texts come from Jinja2 as transformers sets it up, and the layouts of names from llama.cpp.
+Texts come from Jinja2 as transformers sets it up. The layouts of names, and the probabilities that
+samplers leave, come from llama.cpp.
 """
 
 import ctypes
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -84,9 +86,65 @@ MESSAGES: list[Json] = [
     {"role": "assistant", "reasoning_content": "So.", "tool_calls": [], "prefix": True},
 ]
 
-NAMES = """chatml deepseek3 falcon3 gemma granite llama2 llama2-sys llama3 mistral-v1 mistral-v3
-mistral-v3-tekken mistral-v7 mistral-v7-tekken phi3 phi4 zephyr""".split()
+NAMES = ["chatml", "deepseek3", "falcon3", "gemma", "granite", "llama2", "llama2-sys", "llama3"]
+NAMES += [f"mistral-{version}" for version in ("v1", "v3", "v3-tekken", "v7", "v7-tekken")]
+NAMES += ["phi3", "phi4", "zephyr"]
 TURNS = [("system", " S "), ("user", " # "), ("assistant", " A "), ("user", "@")]
+
+LOGITS = [round(3 - 1.3 * math.log(1 + 7 * token % 12), 2) for token in range(12)]
+RECENT = [0, 7, 11]
+# Keys under `general.sampling`.
+SAMPLING: list[Json] = [
+    {"sequence": "top_p;min_p;temperature", "top_p": 0.9, "min_p": 0.1, "temp": 2},
+    {"sequence": "temperature;top_p;top_k", "top_k": 8, "top_p": 0.7, "temp": 2},
+    {"sequence": "top_k;temperature;penalties", "top_k": 5, "temp": 0.7, "penalty_repeat": 3},
+    {"sequence": "penalties;min_p", "min_p": 0.3, "penalty_repeat": 3},
+    {"sequence": "top_k;xtc", "top_k": 6, "xtc_probability": 1, "xtc_threshold": 0.1},
+    {"mirostat": 1, "mirostat_tau": 1.2, "temp": 0.9},
+    {"mirostat": 2, "mirostat_tau": 2.2, "temp": 0.9},
+]
+
+
+class Candidate(ctypes.Structure):
+    _fields_ = [("id", ctypes.c_int32), ("logit", ctypes.c_float), ("p", ctypes.c_float)]
+
+
+class Candidates(ctypes.Structure):
+    _fields_ = [
+        ("data", ctypes.POINTER(Candidate)),
+        ("size", ctypes.c_size_t),
+        ("selected", ctypes.c_int64),
+        ("sorted", ctypes.c_bool),
+    ]
+
+
+def probabilities(llama: ctypes.CDLL, keys: Json) -> list[float]:
+    def real(key: str) -> ctypes.c_float:
+        return ctypes.c_float(keys.get(key, 0))
+
+    one, count, zero = ctypes.c_size_t(1), len(LOGITS), ctypes.c_float(0)
+    stages: dict[str, tuple[Any, ...]] = {
+        "penalties": ("penalties", count, 64, real("penalty_repeat"), zero, zero),
+        "top_k": ("top_k", keys.get("top_k")),
+        "top_p": ("top_p", real("top_p"), one),
+        "min_p": ("min_p", real("min_p"), one),
+        "xtc": ("xtc", real("xtc_probability"), real("xtc_threshold"), one, 1),
+        "temperature": ("temp", real("temp")),
+        "1": ("mirostat", count, 1, real("mirostat_tau"), zero, 100),
+        "2": ("mirostat_v2", 1, real("mirostat_tau"), zero),
+    }
+    data = (Candidate * count)(*(Candidate(token, logit, 0) for token, logit in enumerate(LOGITS)))
+    left = Candidates(data, count, -1, False)
+    for stage in keys.get("sequence", f"temperature;{keys.get('mirostat')}").split(";"):
+        name, arguments = stages[stage][0], stages[stage][1:]
+        start = getattr(llama, f"llama_sampler_init_{name}")
+        start.restype = ctypes.c_void_p
+        sampler = ctypes.c_void_p(start(*arguments))
+        for token in RECENT:
+            llama.llama_sampler_accept(sampler, token)
+        llama.llama_sampler_apply(sampler, ctypes.byref(left))
+    weights = {kept.id: math.exp(kept.logit) for kept in left.data[: left.size]}
+    return [round(weights.get(token, 0) / sum(weights.values()), 4) for token in range(count)]
 
 
 def render(template: str) -> str:
@@ -112,6 +170,9 @@ def main() -> None:
         "texts": {template: render(template) for template in templates},
         "turns": TURNS,
         "names": {name: [lay_out(llama, name, TURNS[skip:]) for skip in (0, 1)] for name in NAMES},
+        "logits": LOGITS,
+        "recent": RECENT,
+        "sampling": [[keys, probabilities(llama, keys)] for keys in SAMPLING],
     }
     text = json.dumps(golden, ensure_ascii=False, indent=1)
     Path(__file__).with_suffix(".json").write_text(text + "\n", encoding="utf-8")

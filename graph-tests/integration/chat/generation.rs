@@ -1,12 +1,12 @@
 //! Whole answers of scripted models, and the sampling that a file asks for.
 
-use serde_json::json;
+use serde_json::{Value as Json, from_value, json};
 use vkgraph::gguf::{Metadata, Value};
-use vkgraph::llm::{Ending, GenerateOptions, Sampling, Session, SessionOptions, Stage};
+use vkgraph::llm::{Ending, GenerateOptions, Sampler, Sampling, Session, SessionOptions, Stage};
 use vkgraph::tokenizer::{ChatOptions, Message};
 
 use super::script::Script;
-use super::weather;
+use super::{GOLDEN, weather};
 use crate::devices::{cpu, vulkan};
 
 #[test]
@@ -55,6 +55,32 @@ fn file(settings: impl IntoIterator<Item = (&'static str, Value)>) -> Metadata {
         metadata.insert(format!("general.sampling.{name}"), value);
     }
     metadata
+}
+
+#[test]
+fn a_files_settings_give_the_probabilities_that_llama_cpp_does() {
+    const DRAWS: u64 = 5000;
+    let logits: Vec<f32> = from_value(GOLDEN["logits"].clone()).unwrap();
+    let recent: Vec<u32> = from_value(GOLDEN["recent"].clone()).unwrap();
+    for case in GOLDEN["sampling"].as_array().unwrap() {
+        let value = |json: &Json| match (json.as_str(), json.as_i64()) {
+            (Some(text), _) => Value::from(text),
+            (_, Some(integer)) => integer.into(),
+            _ => json.as_f64().unwrap().into(),
+        };
+        let keys = case[0].as_object().unwrap().iter().map(|(key, json)| (&**key, value(json)));
+        let (mut sampling, mut counts) =
+            (Sampling::unset().or_from(&file(keys)).unwrap(), [0.0; 12]);
+        for seed in 0..DRAWS {
+            sampling.seed = seed;
+            counts[Sampler::new(&sampling).unwrap().sample(&logits, &recent).unwrap() as usize] +=
+                1.0;
+        }
+        for (count, probability) in counts.into_iter().zip(case[1].as_array().unwrap()) {
+            let expected = DRAWS as f64 * probability.as_f64().unwrap();
+            assert!((count - expected).abs() <= 4.0 * expected.sqrt(), "{case}: {counts:?}");
+        }
+    }
 }
 
 #[test]

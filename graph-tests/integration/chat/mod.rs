@@ -5,7 +5,12 @@ mod generation;
 mod prompts;
 pub mod script;
 
+use std::sync::LazyLock;
+
 use serde_json::{Value as Json, json};
+
+static GOLDEN: LazyLock<Json> =
+    LazyLock::new(|| serde_json::from_str(include_str!("../../golden/chat.json")).unwrap());
 
 /// The one tool that the tests offer.
 pub fn weather() -> Json {

@@ -1,15 +1,10 @@
 //! Prompts against Jinja2 and llama.cpp, from `golden/chat.py`, and what may not get lost in them.
 
-use std::sync::LazyLock;
-
-use serde_json::{Value as Json, from_value, json};
+use serde_json::{from_value, json};
 use vkgraph::tokenizer::{ChatOptions, Message, Tokenizer, ToolCall};
 
 use super::script::Script;
-use super::weather;
-
-static GOLDEN: LazyLock<Json> =
-    LazyLock::new(|| serde_json::from_str(include_str!("../../golden/chat.json")).unwrap());
+use super::{GOLDEN, weather};
 
 fn tokenizer(controls: &[&str], template: &str) -> Tokenizer {
     Script::new(controls, &[]).template(template).tokenizer()

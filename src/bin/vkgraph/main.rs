@@ -28,7 +28,7 @@ use console::Failure;
 #[derive(Parser)]
 #[command(name = "vkgraph", version)]
 enum Command {
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
     Embed(embed::Arguments),
     Perplexity(perplexity::Arguments),
     Logits(logits::Arguments),
