@@ -149,8 +149,7 @@ def probabilities(llama: ctypes.CDLL, keys: Json) -> list[float]:
 
 def render(template: str) -> str:
     conversations: list[Any] = [MESSAGES]
-    texts, _ = render_jinja_template(conversations, tools=TOOLS, chat_template=template)
-    return str(texts[0])
+    return str(render_jinja_template(conversations, tools=TOOLS, chat_template=template)[0][0])
 
 
 def lay_out(llama: ctypes.CDLL, name: str, turns: list[tuple[str, str]]) -> str:

@@ -230,6 +230,14 @@ fn a_malformed_call_stays_text() {
     assert_eq!(calls(&bare), json!([["weather", {}]]));
 }
 
+/// The answer is granite-3.1-1b-a400m-instruct's, under transformers.
+#[test]
+fn granite_may_write_another_tag_than_its_template_asks_for() {
+    let answer = r#"<tool_call>[{"arguments": {"city": "Paris"}, "name": "get_weather"}]"#;
+    let message = parse(&tokenizer("<|tool_call|>"), "", answer);
+    assert_eq!(calls(&message), json!([["get_weather", {"city": "Paris"}]]));
+}
+
 #[test]
 fn without_tools_a_call_is_content() {
     let (tokenizer, answer) = (tokenizer("[TOOL_CALLS] [ARGS]"), "[TOOL_CALLS]now[ARGS]{}");
