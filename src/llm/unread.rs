@@ -4,7 +4,7 @@
 use super::blocks::Findings;
 use super::settings::{Settings, as_number};
 use crate::error::Result;
-use crate::gguf::Value;
+use crate::gguf::{FromValue, Value};
 
 /// Keys that change a model's arithmetic, each with the values that do not.
 const NEUTRAL: &[(&str, &[f64])] = &[
@@ -22,7 +22,6 @@ const NEUTRAL: &[(&str, &[f64])] = &[
     // No function, a softmax before the choice of experts, or one after it.
     ("expert_gating_func", &[0.0, 1.0, 3.0]),
     ("expert_weights_scale", &[0.0, 1.0]),
-    ("hidden_activation", &[]),
     ("logit_scale", &[0.0, 1.0]),
     ("num_loops", &[0.0, 1.0]),
     ("residual_scale", &[0.0, 1.0]),
@@ -41,6 +40,9 @@ pub(super) fn check(settings: &Settings, findings: &Findings, context: usize) ->
         let is_harmless = match (key.as_str(), NEUTRAL.iter().find(|(known, _)| known == key)) {
             (_, Some((_, neutral))) => all(value, |number| neutral.contains(&number)),
             ("attention.sliding_window", _) => all(value, |n| n == 0.0 || n >= context as f64),
+            ("hidden_activation", _) => {
+                <&str>::from_value(value).is_some_and(|name| is_own_activation(settings, name))
+            }
             (key, _) => !(findings.rotates && key.starts_with("rope.")),
         };
         if !is_harmless {
@@ -50,6 +52,15 @@ pub(super) fn check(settings: &Settings, findings: &Findings, context: usize) ->
         tracing::debug!("{}", settings.error(key, "has no effect"));
     }
     Ok(())
+}
+
+/// `name` is one of transformers' names.
+fn is_own_activation(settings: &Settings, name: &str) -> bool {
+    match settings.architecture() {
+        "bert" => name == "gelu",
+        "gemma2" | "gemma3" | "gpt2" => matches!(name, "gelu_pytorch_tanh" | "gelu_new"),
+        _ => matches!(name, "silu" | "swish"),
+    }
 }
 
 /// Whether a value is a number that passes, or a list of such numbers.

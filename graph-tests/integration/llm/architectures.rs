@@ -40,7 +40,7 @@ architectures! {
     llama llama_linear llama_factors llama_yarn mixtral qwen2 qwen3 qwen3moe granite granitemoe
     granitemoe_shared gemma2 gemma3 phi3 gpt2 gpt_oss mamba2 qwen35
     gemma2_27b gemma3_27b gemma3_pattern qwen2_tied_bias llama_scales mixtral_scales
-    mixtral_hadamard qwen35_hadamard qwen35_layers mamba2_one_group
+    mixtral_hadamard qwen35_hadamard qwen35_layers mamba2_one_group granite_unrotated
 }
 
 /// The golden logits are for unrounded activations. By default both programs round them to 8 bits

@@ -60,12 +60,13 @@ fn what_would_be_ignored() {
     assert_refused(unknown.open(), "\"llama9\" is not supported; these are: bert");
     assert_refused(llama().tensor("blk.0.extra", &[4], 0.0, 1.0).open(), "\"blk.0.extra\"");
     assert_refused(llama().set("rope.scaling.type", "ntk").open(), "is \"ntk\"");
-    let keys: [(_, _, Value); 11] = [
+    let keys: [(_, _, Value); 12] = [
         ("llama", "rope.scaling.novel", 2.0_f32.into()),
         ("llama", "rope.scaling.alpha", 1000.0_f32.into()),
         ("llama", "attention.max_alibi_bias", 8.0_f32.into()),
         ("llama", "embedding_scale", 12.0_f32.into()),
         ("llama", "attention.rope_pattern", vec![true, false].into()),
+        ("llama", "hidden_activation", "relu".into()),
         ("mixtral", "expert_gating_func", 2_u32.into()),
         ("mixtral", "expert_group_count", 3_u32.into()),
         ("qwen2", "attention.sliding_window", 8_u32.into()),
@@ -113,6 +114,7 @@ fn harmless_keys_and_tensors_change_nothing() {
         assert_close(logits, &golden(name), PEER_TOLERANCE, name);
         session.embed(&tokens()).unwrap();
     }
+    Tiny::named("llama").set("hidden_activation", "silu").open().unwrap();
 }
 
 #[test]

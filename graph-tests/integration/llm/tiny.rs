@@ -40,7 +40,10 @@ impl Tiny {
             "qwen3" => Self::new("qwen3", 2, 2, 32).decoder().head_norms().dense(),
             "qwen3moe" => Self::new("qwen3moe", 2, 1, 32).decoder().head_norms().experts().head(),
             "granite" => Self::granite("granite").dense(),
-            "granitemoe" => Self::granite("granitemoe").experts(),
+            "granitemoe" => {
+                Self::granite("granitemoe").experts().set("rope.scaling.finetuned", false)
+            }
+            "granite-unrotated" => Self::named("granite").set("rope.scaling.finetuned", false),
             "granitemoe-shared" => Self::granite("granitemoe").experts().shared_expert(),
             "gemma2" => Self::gemma("gemma2", 2).set("attn_logit_softcapping", 1.5_f32),
 

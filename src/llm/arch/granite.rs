@@ -9,8 +9,9 @@ pub(super) fn granite(model: Scope<'_>) -> Result<Tensor<'_>> {
     let embedding_scale = settings.optional_positive("embedding_scale")?.unwrap_or(1.0);
     let residual_scale = settings.optional_positive("residual_scale")?.unwrap_or(1.0);
     let logit_scale = settings.positive("logit_scale")?;
-    // Granite's converter uses this key to say whether there is a rotation at all.
-    let rotates = settings.optional("rope.scaling.finetuned")?.unwrap_or(true);
+    // In a dense model, this key says whether there is a rotation at all.
+    let rotates = settings.architecture() == "granitemoe"
+        || settings.optional("rope.scaling.finetuned")?.unwrap_or(true);
     let rope = model.rope(Pairing::Adjacent)?;
     let attention = SelfAttention { rope: rotates.then_some(&rope), ..SelfAttention::default() };
 
