@@ -15,6 +15,9 @@ const WEIGHT_PITCH = LANES + 1u;
 alias Block = array<vec4<f32>, EACH>;
 
 var<workgroup> weight_tile: array<vec4<f32>, OWN * WEIGHT_PITCH>;
+// The number of the latest block that had a weight of 0. Its first value is undefined, and harmless.
+var<workgroup> block_with_zeros: u32;
+var<private> blocks_done: u32;
 var<private> sums: array<array<mat2x4<f32>, LANE_OCTETS>, EACH>;
 
 fn own_place(r: u32) -> u32 {
@@ -37,11 +40,27 @@ fn advance(base: u32, end: u32) {
     request_walked(base + WALKED, end);
 }
 
+// A hidden row may hold Inf or NaN, which a weight of 0 would not silence. Testing each weight is
+// slow, so that is done only in blocks that have such a weight.
 fn add_weighted(weights: Block) {
+    var are_zero = vec4(false);
     @unroll for (var r = 0u; r < EACH; r++) {
         weight_tile[own_place(r) * WEIGHT_PITCH + thread % LANES] = weights[r];
+        are_zero |= weights[r] == vec4(0.0);
+    }
+    blocks_done++;
+    if any(are_zero) {
+        block_with_zeros = blocks_done;
     }
     workgroupBarrier();
+    if MASKED || block_with_zeros == blocks_done {
+        add_walked_rows(true);
+    } else {
+        add_walked_rows(false);
+    }
+}
+
+fn add_walked_rows(skips_zeros: bool) {
     for (var lane = 0u; lane < LANES; lane++) {
         var theirs: Block;
         @unroll for (var r = 0u; r < EACH; r++) {
@@ -51,8 +70,7 @@ fn add_weighted(weights: Block) {
             let octet = min(i / 4u * LANES + thread % LANES, SUMMED_OCTETS - 1u);
             let term = summed(lane + i % 4u * LANES, octet);
             @unroll for (var r = 0u; r < EACH; r++) {
-                // A hidden row may hold Inf or NaN, which a weight of 0 would not silence.
-                if magnitude_bits(theirs[r][i % 4u]) != 0u {
+                if !skips_zeros || magnitude_bits(theirs[r][i % 4u]) != 0u {
                     sums[r][i / 4u] += term * theirs[r][i % 4u];
                 }
             }

@@ -97,18 +97,18 @@ fn commit(base: u32) {
             key_tile[cell * KEY_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
         }
     }
-    var marks = vec4(0u);
     @unroll for (var i = 0u; i < VALUE_LOADS; i++) {
         let cell = (i * THREADS + thread) / (VALUE_LEN / 8u);
         let column = (i * THREADS + thread) * 8u % VALUE_LEN;
         if cell < TILE_KEYS {
             let packed = values_in_flight[i];
-            let halves = values_halves(packed, column / values_RUN, column % values_RUN / 8u);
+            var halves = values_halves(packed, column / values_RUN, column % values_RUN / 8u);
+            if is_partly_hidden(base) {
+                halves = without_non_finite(halves, base + cell);
+            }
             value_tile[cell * VALUE_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
-            marks |= mark_non_finite(halves);
         }
     }
-    report_non_finite(marks, base);
 }
 
 // Takes this lane's scores from the patch, and returns the largest of its row.
@@ -149,11 +149,6 @@ fn by_row(value: f32) -> Sums {
     for (var quad = row_lane(); quad < SIDE / 4u; quad += ROW_LANES) {
         patches[patch_row() + quad] = vec4(value);
     }
-    return load_patch();
-}
-
-// What the lanes have just written to the start of their rows of the patch.
-fn load_patch() -> Sums {
     subgroupBarrier();
     let matrix = coopLoadT<Sums>(&patches[patch_start()], SCORE_PITCH);
     subgroupBarrier();
@@ -206,12 +201,6 @@ fn run(group: u32) {
                 request_mask(row, base + TILE_KEYS);
                 continue;
             }
-            if needs_cleaning(base) {
-                @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
-                    sums[n] = sums[n] + non_finite_terms(row, base, span, n);
-                }
-                clear_non_finite();
-            }
 
             @unroll for (var n = 0u; n < TILE_KEYS / SIDE; n++) {
                 var dots = Sums();
@@ -257,6 +246,7 @@ fn run(group: u32) {
         }
     }
 
+    settle_tainted();
     let factor = conclude(row, shift, row_sum(total), is_live && row_lane() == 0u) * values_HEADROOM;
     @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
         let corner = &patches[patch_start()];
@@ -265,7 +255,8 @@ fn run(group: u32) {
         coopStoreT(fragment, corner, pitch);
         subgroupBarrier();
         for (var quad = row_lane(); is_live && quad < SIDE / 4u; quad += ROW_LANES) {
-            emit_quad(row, n * SIDE + quad * 4u, patches[patch_row() + quad] * factor);
+            let column = n * SIDE + quad * 4u;
+            emit_quad(row, column, with_non_finite(patches[patch_row() + quad] * factor, row, column));
         }
     }
 }

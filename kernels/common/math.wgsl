@@ -13,6 +13,10 @@ fn is_nan(x: f32) -> bool {
     return magnitude_bits(x) > INFINITY_BITS;
 }
 
+fn are_nan(x: vec4<f32>) -> vec4<bool> {
+    return (bitcast<vec4<u32>>(x) & vec4(0x7fffffffu)) > vec4(INFINITY_BITS);
+}
+
 fn is_finite(x: f32) -> bool {
     return magnitude_bits(x) < INFINITY_BITS;
 }

@@ -16,11 +16,12 @@ fn row_factor(row: u32) -> f32 {
     return 1.0;
 }
 
-fn row_factors_4(row: u32) -> vec4<f32> {
-    let samples = min(first_row + row + vec4(0u, 1u, 2u, 3u), vec4(OUTPUTS - 1u)) / positions();
-    let images = samples * MATRIX_COUNT + tile_matrix();
-    if positions() % 4u == 0u {
-        return vec4(image_scale(images.x));
-    }
-    return vec4(image_scale(images.x), image_scale(images.y), image_scale(images.z), image_scale(images.w));
+fn inverse_row_factors(row: u32) -> vec4<f32> {
+    let rows = min(first_row + row + vec4(0u, 1u, 2u, 3u), vec4(OUTPUTS - 1u));
+    let samples = select(rows / positions(), vec4(0u), OUTPUTS == positions());
+    // Four rows lie in one sample wherever that has whole quads.
+    let images = select(samples, samples.xxxx, positions() % 4u == 0u) * MATRIX_COUNT + tile_matrix();
+    let scales = vec4(image_scale(images.x), image_scale(images.y), image_scale(images.z), image_scale(images.w));
+    // The inverse of a power of two.
+    return bitcast<vec4<f32>>(0x7f000000u - bitcast<vec4<u32>>(scales));
 }

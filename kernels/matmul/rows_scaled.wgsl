@@ -16,6 +16,7 @@ fn row_factor(row: u32) -> f32 {
     return row_factors[row];
 }
 
-fn row_factors_4(row: u32) -> vec4<f32> {
-    return vec4(row_factors[row], row_factors[row + 1u], row_factors[row + 2u], row_factors[row + 3u]);
+// Of four rows.
+fn inverse_row_factors(row: u32) -> vec4<f32> {
+    return 1.0 / vec4(row_factors[row], row_factors[row + 1u], row_factors[row + 2u], row_factors[row + 3u]);
 }

@@ -6,6 +6,6 @@ fn row_factor(row: u32) -> f32 {
     return 1.0;
 }
 
-fn row_factors_4(row: u32) -> vec4<f32> {
+fn inverse_row_factors(row: u32) -> vec4<f32> {
     return vec4(1.0);
 }

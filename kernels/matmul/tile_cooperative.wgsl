@@ -141,12 +141,12 @@ fn result_quad(i: u32, j: u32) -> ResultQuad {
 
 fn emit_from_patch(quad: ResultQuad) {
     let factor = x_factors(quad.x_row);
+    let first_factors = factor * inverse_row_factors(quad.row);
+    let second_factors = factor * inverse_row_factors(TILE_ROWS - OUT_ROWS + quad.row);
     if quad.token != NOWHERE {
         let first = tiles[quad.in_patch];
         let second = tiles[quad.in_patch + PATCH_SIZE - SIDE * PATCH_PITCH];
         has_overflowed |= !is_finite(sum4(first + second)) & is_finite(factor);
-        let first_factors = factor / row_factors_4(quad.row);
-        let second_factors = factor / row_factors_4(TILE_ROWS - OUT_ROWS + quad.row);
         emit_results(quad, first * first_factors, second * second_factors);
     }
 }
