@@ -18,6 +18,7 @@ use vkgraph::gguf::{Metadata, Writer};
 use vkgraph::llm::{Lora, Model};
 use vkgraph::nn::{Init, Module, Optimizer};
 use vkgraph::tokenizer::{EncodeOptions, Tokenizer};
+use vkgraph::tools::{check_output, remove_parts_on_signals};
 use vkgraph::{DType, Device, DeviceId, DeviceOptions, Graph, TensorInfo};
 
 /// The matrices that are adapted.
@@ -55,6 +56,7 @@ struct Arguments {
 
 fn train(arguments: &Arguments) -> Result<(), Box<dyn std::error::Error>> {
     let model = Model::open(&arguments.model)?;
+    check_output(&arguments.output, model.file().parts().chain([&*arguments.text]))?;
     let text = std::fs::read_to_string(&arguments.text)
         .map_err(|error| format!("{}: {error}", arguments.text.display()))?;
     let ids = Tokenizer::from_gguf(model.file())?.encode(&text, EncodeOptions::default());
@@ -129,6 +131,7 @@ fn train(arguments: &Arguments) -> Result<(), Box<dyn std::error::Error>> {
 }
 
 fn main() -> ExitCode {
+    remove_parts_on_signals();
     let outcome = train(&Arguments::parse()).inspect_err(|error| eprintln!("error: {error}"));
     outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -414,14 +414,13 @@ fn a_full_disk_or_a_kill_leaves_the_old_file_whole() {
     let checkpoint = Checkpoint::new("llama");
     checkpoint.save();
     fs::write(checkpoint.out(), "old").unwrap();
-    // Only a kill leaves the part that was written.
-    for (cut, entries) in [(Cut::FullDisk, 2), (Cut::Kill, 3)] {
+    for cut in [Cut::Kill, Cut::FullDisk] {
         cut_short(cut, |vkgraph| {
             vkgraph.arg("convert").arg(checkpoint.folder()).arg("-o").arg(checkpoint.out());
         });
         assert_eq!(fs::read(checkpoint.out()).unwrap(), b"old");
-        assert_eq!(fs::read_dir(checkpoint.root.path()).unwrap().count(), entries);
     }
+    assert_eq!(fs::read_dir(checkpoint.root.path()).unwrap().count(), 2);
 }
 
 #[test]

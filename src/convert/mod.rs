@@ -24,7 +24,7 @@ use std::path::Path;
 
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::files::Safetensors;
+use crate::files::{Safetensors, check_output};
 use crate::gguf::Writer;
 use config::Config;
 pub use file_type::FileType;
@@ -47,6 +47,7 @@ pub fn convert(
         let message = "this is a file; name the folder that holds a checkpoint's config.json";
         return Err(Error::format(folder, message));
     }
+    check_output(out.as_ref(), [folder])?;
     let config = Config::open(&folder.join("config.json"))?;
     let architecture = architectures::find(&config)?;
     let weights = Safetensors::open(folder)?;

@@ -4,8 +4,7 @@ use std::fs;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
-
+use super::part::Part;
 use crate::error::{Error, Result};
 
 /// A file that is written beside its destination, and takes that name on [`Self::commit`].
@@ -14,7 +13,7 @@ use crate::error::{Error, Result};
 #[derive(Debug)]
 pub(crate) struct AtomicFile {
     path: PathBuf,
-    out: BufWriter<NamedTempFile>,
+    out: BufWriter<Part>,
 }
 
 impl AtomicFile {
@@ -24,17 +23,12 @@ impl AtomicFile {
             return Err(Error::format(path, "this is a folder or a device; name a file to write"));
         }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-        // Opened here, to get the permissions of an ordinary file rather than a private one's.
-        let file = tempfile::Builder::new()
-            .prefix(".vkgraph-")
-            .suffix(".part")
-            .make_in(folder.unwrap_or(Path::new(".")), |path| fs::File::create_new(path))
-            .map_err(Error::io(path))?;
+        let part = Part::create(folder.unwrap_or(Path::new("."))).map_err(Error::io(path))?;
         if let Some(old) = old {
             // Some file systems keep no permissions, which is no reason to fail.
-            file.as_file().set_permissions(old.permissions()).ok();
+            part.file.set_permissions(old.permissions()).ok();
         }
-        Ok(Self { path: path.to_owned(), out: BufWriter::new(file) })
+        Ok(Self { path: path.to_owned(), out: BufWriter::new(part) })
     }
 
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
@@ -44,9 +38,9 @@ impl AtomicFile {
     /// Waits until the data is on the disk, and then gives the file its name.
     pub(crate) fn commit(self) -> Result<()> {
         let Self { path, out } = self;
-        let file = out.into_inner().map_err(|failed| Error::io(&path)(failed.into_error()))?;
-        file.as_file().sync_all().map_err(Error::io(&path))?;
-        file.persist(&path).map(drop).map_err(|failed| Error::io(&path)(failed.error))
+        let part = out.into_inner().map_err(|failed| Error::io(&path)(failed.into_error()))?;
+        part.file.sync_all().map_err(Error::io(&path))?;
+        part.persist(&path).map_err(Error::io(&path))
     }
 }
 

@@ -1,6 +1,9 @@
 //! What all file formats share: mapping a file, finding its tensors, and replacing it safely.
 
 mod atomic;
+mod identity;
+mod json;
+mod part;
 mod safetensors;
 mod safetensors_writer;
 mod tensor_map;
@@ -9,11 +12,23 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use memmap2::Mmap;
-use serde::de::DeserializeOwned;
 
 pub(crate) use self::safetensors::Safetensors;
 use crate::error::{Error, Result};
 pub(crate) use atomic::{AtomicFile, write_atomically};
+pub use identity::check_output;
+#[cfg(feature = "cli")]
+pub(crate) use identity::checkpoint_files;
+#[cfg(feature = "hub")]
+pub(crate) use identity::stamp;
+pub use json::read_json;
+pub(crate) use json::read_json_within;
+#[cfg(feature = "cli")]
+pub(crate) use json::without_bom;
+#[cfg(feature = "cli")]
+pub(crate) use part::remove_abandoned_parts;
+#[cfg(feature = "cli")]
+pub use part::remove_parts_on_signals;
 pub(crate) use safetensors_writer::write_safetensors;
 pub(crate) use tensor_map::TensorMap;
 
@@ -29,29 +44,6 @@ pub(crate) fn map(path: &Path) -> Result<Mmap> {
     // SAFETY: the mapping is read-only, and this crate replaces files by renaming, never in
     // place. That no other program changes a file in use is a documented condition of opening it.
     unsafe { Mmap::map(&file) }.map_err(Error::io(path))
-}
-
-/// Parses a JSON file of settings or names. Parsed, it can take some 50 times its size.
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    read_json_within(path, 32 << 20)
-}
-
-/// Parses a JSON file of at most `limit` bytes.
-pub(crate) fn read_json_within<T: DeserializeOwned>(path: &Path, limit: usize) -> Result<T> {
-    let bytes = map(path)?;
-    if bytes.len() > limit {
-        let message = format!("{} bytes of JSON are over the limit of {limit}", bytes.len());
-        return Err(Error::format(path, message));
-    }
-    serde_json::from_slice(&bytes).map_err(|cause| match impostor(&bytes) {
-        Some(found) => Error::format(path, format!("this is not JSON but {found}")),
-        None => Error::format(path, json_complaint(&cause)),
-    })
-}
-
-/// The parser quotes the file, at any length and with its control characters.
-fn json_complaint(cause: &serde_json::Error) -> String {
-    format!("{:.500}", cause.to_string()).replace(char::is_control, " ")
 }
 
 /// Says what a file is, if it is one of the things that people mistake for a model.

@@ -7,7 +7,8 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use super::{TensorMap, cut_short, impostor, json_complaint, map, read_json};
+use super::json::json_complaint;
+use super::{TensorMap, cut_short, impostor, map, read_json};
 use crate::dtype::{DType, Shape, TensorInfo, check_storable};
 use crate::error::{Error, Result};
 
@@ -19,7 +20,7 @@ const MAX_HEADER_BYTES: u64 = 32 << 20;
 const MAX_NAME_BYTES: usize = 1 << 10;
 
 /// Mapped safetensors files. Their tensors' bytes need not be aligned.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Safetensors {
     tensors: TensorMap,
     /// Tensors that no `TensorInfo` can describe, each with the reason. Checkpoints often hold
@@ -55,6 +56,13 @@ impl Safetensors {
 
     pub(crate) fn path(&self) -> &Path {
         self.tensors.path()
+    }
+
+    /// The files that were read.
+    #[cfg(feature = "cli")]
+    pub(crate) fn paths(&self) -> impl Iterator<Item = std::path::PathBuf> {
+        let index = self.path().is_dir().then(|| self.path().join(INDEX_FILE));
+        self.tensors.paths().map(Path::to_owned).chain(index)
     }
 
     pub(crate) fn metadata(&self, key: &str) -> Option<&str> {
@@ -214,7 +222,8 @@ mod tests {
         assert!(error(folder.path()).contains("neither"));
 
         write("1", &file(&[("a", Dtype::I8, &[1, 2], &[1, 2]), ("m", Dtype::F8_E5M2, &[1], &[1])]));
-        write(INDEX_FILE, br#"{"weight_map": {"a": "1", "m": "1", "b": "2"}}"#);
+        let index = concat!('\u{feff}', r#"{"weight_map": {"a": "1", "m": "1", "b": "2"}}"#);
+        write(INDEX_FILE, index.as_bytes());
         assert!(error(folder.path()).contains(r#"shard "2" is missing"#));
 
         write("2", &file(&[("b", Dtype::BF16, &[], &[3, 4])]));

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use memmap2::Mmap;
 
@@ -14,10 +15,10 @@ use crate::error::{Error, Result};
 ///
 /// Every tensor in it has a valid shape and a name of its own, lies inside its file, and shares
 /// no byte with another.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct TensorMap {
     path: PathBuf,
-    files: Vec<Mmap>,
+    files: Vec<(PathBuf, Arc<Mmap>)>,
     infos: Vec<TensorInfo>,
     /// For each of `infos`, the number of its file and its bytes there.
     places: Vec<(usize, Range<usize>)>,
@@ -53,7 +54,7 @@ impl TensorMap {
             self.places.push((self.files.len(), start as usize..end as usize));
             self.infos.push(info);
         }
-        self.files.push(file);
+        self.files.push((path.to_owned(), Arc::new(file)));
 
         let bytes = |index: usize| &self.places[index].1;
         let mut order: Vec<usize> = (first..self.infos.len()).collect();
@@ -70,6 +71,10 @@ impl TensorMap {
         &self.path
     }
 
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|(path, _)| path.as_path())
+    }
+
     pub(crate) fn tensors(&self) -> &[TensorInfo] {
         &self.infos
     }
@@ -80,13 +85,14 @@ impl TensorMap {
 
     pub(crate) fn data(&self, name: &str) -> Result<&[u8]> {
         let (file, bytes) = &self.places[self.find(name)?];
-        Ok(&self.files[*file][bytes.clone()])
+        Ok(&self.files[*file].1[bytes.clone()])
     }
 
     /// Unmaps the pages under a part of what `data` gave, so that they no longer count as the
     /// process's memory. They come back when they are next read.
     pub(crate) fn release(&self, bytes: &[u8]) {
-        for file in self.files.iter().filter(|file| file.as_ptr_range().contains(&bytes.as_ptr())) {
+        let files = self.files.iter().map(|(_, file)| file);
+        for file in files.filter(|file| file.as_ptr_range().contains(&bytes.as_ptr())) {
             drop_pages(file, bytes.as_ptr().addr() - file.as_ptr().addr(), bytes.len());
         }
     }

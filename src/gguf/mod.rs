@@ -65,6 +65,11 @@ impl Gguf {
         self.tensors.path()
     }
 
+    /// The paths of all its parts.
+    pub fn parts(&self) -> impl Iterator<Item = &Path> {
+        self.tensors.paths()
+    }
+
     /// The keys and their values.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::convert::{FileType, convert};
 use crate::error::{Error, Result};
+use crate::files::{checkpoint_files, remove_abandoned_parts, stamp};
 
 /// The F16 GGUF file of the folder `checkpoint`, in `cache`. It is converted if it has not been,
 /// or if the checkpoint or this program has changed since.
@@ -17,9 +18,12 @@ pub fn converted(
     let checkpoint = checkpoint.canonicalize().map_err(Error::io(checkpoint))?;
     let folder = cache.join("converted");
     let prefix = format!("{:016x}-", hash(&checkpoint));
-    let version = hash(&(env!("CARGO_PKG_VERSION"), stamps(&checkpoint)?));
+    let stamps: Vec<_> =
+        checkpoint_files(&checkpoint).into_iter().map(|it| (stamp(&it), it)).collect();
+    let version = hash(&(env!("CARGO_PKG_VERSION"), stamps));
     let path = folder.join(format!("{prefix}{version:016x}.gguf"));
     if path.is_file() {
+        remove_abandoned_parts(&folder);
         return Ok(path);
     }
     fs::create_dir_all(&folder).map_err(Error::io(&folder))?;
@@ -31,30 +35,6 @@ pub fn converted(
         }
     }
     Ok(path)
-}
-
-/// Something of each file that changes when its contents do, without reading gigabytes.
-fn stamps(folder: &Path) -> Result<Vec<impl Hash>> {
-    let mut paths = Vec::new();
-    for entry in fs::read_dir(folder).map_err(Error::io(folder))? {
-        let path = entry.map_err(Error::io(folder))?.path();
-        // Some models keep settings one level down, such as `1_Pooling/config.json`.
-        paths.extend([path.join("config.json"), path]);
-    }
-    paths.sort();
-    let stamp = |path: PathBuf| {
-        let file = fs::metadata(&path).ok().filter(fs::Metadata::is_file)?;
-        // Unlike the time of modification, this one cannot be carried over by a copy.
-        #[cfg(unix)]
-        let changed = {
-            use std::os::unix::fs::MetadataExt;
-            (file.ctime(), file.ctime_nsec())
-        };
-        #[cfg(not(unix))]
-        let changed = file.created().ok();
-        Some((path, file.len(), file.modified().ok(), changed))
-    };
-    Ok(paths.into_iter().filter_map(stamp).collect())
 }
 
 fn hash(value: &impl Hash) -> u64 {

@@ -1,11 +1,11 @@
 //! Runs a saved graph on tensors from files.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::files::{self, AtomicFile, Safetensors, write_safetensors};
+use crate::files::{self, AtomicFile, Safetensors, check_output, without_bom, write_safetensors};
 use crate::gguf::Gguf;
 use crate::graph::ir::Op;
 use crate::graph::{Graph, saved};
@@ -14,7 +14,8 @@ use crate::runtime::{Device, Divergence};
 /// Whether a path names a saved graph rather than a model, by its name or its first bytes.
 pub fn is_graph(path: &Path) -> bool {
     let starts_like_json = |file: &[u8]| {
-        file.iter().take(256).filter(|byte| !byte.is_ascii_whitespace()).take(2).eq(b"{\"")
+        let head = without_bom(&file[..file.len().min(256)]);
+        head.iter().filter(|byte| !byte.is_ascii_whitespace()).take(2).eq(b"{\"")
     };
     path.extension().is_some_and(|ending| ending == "json")
         || files::map(path).is_ok_and(|file| starts_like_json(&file))
@@ -28,7 +29,7 @@ pub fn read_graph(path: &Path) -> Result<Graph> {
         return Err(Error::format(path, format!("{len} bytes are over a saved graph's {limit}")));
     }
     let found = files::impostor(&file).or(file.starts_with(b"GGUF").then_some("GGUF"));
-    match (found, str::from_utf8(&file)) {
+    match (found, str::from_utf8(&without_bom(&file))) {
         (None, Ok(json)) => {
             Graph::from_json(json).map_err(|why| Error::format(path, why.to_string()))
         }
@@ -52,6 +53,13 @@ impl TensorFile {
         Safetensors::open(path).map(Self::Safetensors)
     }
 
+    fn paths(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Gguf(file) => file.parts().map(Path::to_owned).collect(),
+            Self::Safetensors(files) => files.paths().collect(),
+        }
+    }
+
     fn find(&self, name: &str) -> Result<Option<(&TensorInfo, &[u8])>> {
         Ok(match self {
             Self::Gguf(file) if file.info(name).is_ok() => {
@@ -68,15 +76,17 @@ impl TensorFile {
 /// A saved graph, with the files that hold its inputs, its weights and its first state.
 pub struct Job {
     graph: Graph,
+    graph_path: PathBuf,
     files: Vec<(PathBuf, TensorFile)>,
 }
 
 impl Job {
     /// Each tensor comes from the first of `tensor_files` that has its name.
     pub fn open(graph: &Path, tensor_files: &[PathBuf]) -> Result<Self> {
-        let graph = read_graph(graph)?;
+        let (graph_path, graph) = (graph.to_owned(), read_graph(graph)?);
         let open = |path: &PathBuf| Ok((path.clone(), TensorFile::open(path)?));
-        let job = Self { graph, files: tensor_files.iter().map(open).collect::<Result<_>>()? };
+        let files = tensor_files.iter().map(open).collect::<Result<_>>()?;
+        let job = Self { graph, graph_path, files };
         job.tensors()?;
         Ok(job)
     }
@@ -95,11 +105,7 @@ impl Job {
 
     /// Runs once, and writes the outputs and, if it has a path, the state.
     pub fn run(&self, device: &Device, outputs: &Path, state: Option<&Path>) -> Result<()> {
-        // A bad path shows before the work.
-        [outputs]
-            .into_iter()
-            .chain(state)
-            .try_for_each(|path| AtomicFile::create(path).map(drop))?;
+        self.check_outputs(outputs, state)?;
         let tensors = self.tensors()?;
         let mut program =
             device.compute_once(self.graph.to_ir()?, &|name| tensors.get(name).copied())?;
@@ -109,6 +115,39 @@ impl Job {
         }
         let infos = program.outputs().to_vec();
         write_safetensors(outputs, &[], &infos, |name| program.get_bytes(name))
+    }
+
+    /// Refuses paths that cannot be written, and those whose writing would lose something.
+    fn check_outputs(&self, outputs: &Path, state: Option<&Path>) -> Result<()> {
+        let paths = || [outputs].into_iter().chain(state);
+        paths().try_for_each(|path| check_output(path, [&self.graph_path]))?;
+        let ir = self.graph.to_ir()?;
+        let state_names: HashSet<&str> = (ir.nodes.iter())
+            .filter_map(|node| if let Op::State(name) = &node.op { Some(&**name) } else { None })
+            .collect();
+        for (path, file) in &self.files {
+            check_output(outputs, file.paths())?;
+            // A run that goes on from a saved state may save the next in its place.
+            let is_saved_state = matches!(file, TensorFile::Safetensors(file)
+                if path.is_file() && file.names().all(|name| state_names.contains(name)));
+            if let Some(state) = state.filter(|_| !is_saved_state) {
+                check_output(state, file.paths())?;
+            }
+        }
+        paths().try_for_each(|path| AtomicFile::create(path).map(drop))?;
+
+        // Neither file need exist yet, but their folders do.
+        let place = |path: &Path| {
+            let path = std::path::absolute(path).ok()?;
+            Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
+        };
+        match state.and_then(place) {
+            Some(path) if Some(&path) == place(outputs).as_ref() => Err(Error::Invalid(format!(
+                "the outputs and the state cannot both be written to {}",
+                outputs.display()
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn tensors(&self) -> Result<HashMap<String, &[u8]>> {

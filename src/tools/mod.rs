@@ -9,3 +9,5 @@ pub mod perplexity;
 pub mod profile;
 pub mod terminal;
 pub mod tune;
+
+pub use crate::files::{check_output, read_json, remove_parts_on_signals};

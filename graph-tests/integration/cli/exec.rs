@@ -12,7 +12,7 @@ use crate::devices::vulkan;
 
 impl Folder {
     /// `y = sqrt(x × w)`, which is added to the state `total`.
-    fn with_graph() -> Self {
+    pub(super) fn with_graph() -> Self {
         let graph = Graph::new();
         let w = graph.weight(&TensorInfo::new("w", F32, [2]));
         let (y, total) = ((graph.input("x", F32, [2]) * w).sqrt(), graph.state("total", F32, [2]));
@@ -76,7 +76,8 @@ fn a_failure_names_its_cause_and_leaves_the_old_output() {
 #[test]
 fn a_saved_graph_has_a_plan_and_a_drawing() {
     let folder = Folder::with_graph();
-    fs::copy(folder.0.path().join("graph.json"), folder.0.path().join("nameless")).unwrap();
+    let json = fs::read_to_string(folder.0.path().join("graph.json")).unwrap();
+    fs::write(folder.0.path().join("nameless"), format!("\u{feff}{json}")).unwrap();
     let plan = folder.json("plan nameless --json --device cpu");
     assert_eq!((&plan["nodes"], &plan["dispatches"]), (&4.into(), &2.into()));
     let dot = folder.stdout("plan graph.json --dot --max-segment-dispatches 1 --device cpu");

@@ -92,7 +92,7 @@ impl SessionFlags {
 pub struct AdapterFlag {
     /// A LoRA adapter for the model
     #[arg(long, value_name = "FILE.gguf")]
-    lora: Option<PathBuf>,
+    pub lora: Option<PathBuf>,
 }
 
 impl AdapterFlag {

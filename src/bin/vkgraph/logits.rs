@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use vkgraph::tools::check_output;
 use vkgraph::tools::logits::write_npy;
 
 use crate::console::Outcome;
@@ -29,8 +30,9 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Outcome {
+        check_output(&self.output, &self.adapter.lora)?;
         let (model, options) = (
-            self.adapter.apply(self.source.open()?)?,
+            self.adapter.apply(self.source.open_sparing(&self.output)?)?,
             self.session.options(Some(self.tokens.len())),
         );
         let mut session = place(&model, &self.device.open()?, &options)?.load()?;

@@ -45,6 +45,7 @@ enum Command {
 
 fn main() -> ExitCode {
     console::show_warnings();
+    vkgraph::tools::remove_parts_on_signals();
     let outcome = match Command::parse() {
         Command::Run(arguments) => arguments.run(),
         Command::Embed(arguments) => arguments.run(),

@@ -32,7 +32,11 @@ impl Arguments {
     pub fn run(self) -> Outcome {
         let mut options = self.session.options(Some(self.depth.saturating_add(self.tokens)));
         options.batch = options.batch.max(self.tokens);
-        let (model, device) = (self.source.open()?, self.device.open()?);
+        let model = match &self.trace {
+            Some(path) => self.source.open_sparing(path)?,
+            None => self.source.open()?,
+        };
+        let device = self.device.open()?;
         let peaks = profile::Peaks::measure(&device)?;
         let mut session = load(&model, &device, &options, self.tokens)?;
         let measured = profile::measure(&mut session, self.tokens, self.depth)?;
