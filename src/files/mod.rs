@@ -20,7 +20,7 @@ pub use identity::check_output;
 #[cfg(feature = "cli")]
 pub(crate) use identity::checkpoint_files;
 #[cfg(feature = "hub")]
-pub(crate) use identity::stamp;
+pub(crate) use identity::{is_same_file, stamp};
 pub use json::read_json;
 pub(crate) use json::read_json_within;
 #[cfg(feature = "cli")]

@@ -7,25 +7,31 @@
 //!     snapshots/COMMIT/PATH               links to blobs
 //!     refs/main                           a commit
 //!     vkgraph/COMMIT.json                 the hub's file listing, so that it is asked only once
+//!     vkgraph/verified/HASH               the stamp of a file that had this hash
 //! ```
 
 use std::cmp::Reverse;
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::name::{ModelName, RepoFile, is_hash, is_safe_path};
 use crate::error::{Error, Result};
-use crate::files::write_atomically;
+use crate::files::{map, write_atomically};
 
 pub(super) struct RepoCache {
+    root: PathBuf,
     folder: PathBuf,
     locks: PathBuf,
+    symlinks: bool,
 }
 
 impl RepoCache {
-    pub fn new(root: &Path, name: &ModelName) -> Self {
+    pub fn new(root: &Path, name: &ModelName, symlinks: bool) -> Self {
         let folder = format!("models--{}", name.repo.replace('/', "--"));
-        Self { folder: root.join(&folder), locks: root.join(".locks").join(folder) }
+        let locks = root.join(".locks").join(&folder);
+        Self { root: root.to_owned(), folder: root.join(folder), locks, symlinks }
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
@@ -34,6 +40,10 @@ impl RepoCache {
 
     pub fn blobs(&self) -> PathBuf {
         self.folder.join("blobs")
+    }
+
+    pub fn records(&self) -> PathBuf {
+        self.folder.join("vkgraph").join("verified")
     }
 
     pub fn lock_path(&self, hash: &str) -> PathBuf {
@@ -80,7 +90,8 @@ impl RepoCache {
         commits
     }
 
-    /// A listing of what a snapshot holds, without hashes.
+    /// A listing of what a snapshot holds, without hashes. A link whose blob is gone is listed
+    /// too, so that the model is not taken for one that never had the file.
     pub fn present_files(&self, commit: &str) -> Vec<RepoFile> {
         let mut files = Vec::new();
         let mut folders = vec![(self.snapshot(commit), String::new())];
@@ -89,10 +100,9 @@ impl RepoCache {
                 let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                     folders.push((entry.path(), path + "/"));
-                } else if let Ok(target) = fs::metadata(entry.path())
-                    && is_safe_path(&path)
-                {
-                    files.push(RepoFile { path, size: target.len(), hash: String::new() });
+                } else if is_safe_path(&path) {
+                    let size = fs::metadata(entry.path()).map_or(0, |target| target.len());
+                    files.push(RepoFile { path, size, hash: String::new() });
                 }
             }
         }
@@ -102,22 +112,39 @@ impl RepoCache {
     /// Makes a finished blob appear in a snapshot, in the cheapest way that the file system has.
     pub fn link(&self, commit: &str, file: &RepoFile) -> Result<()> {
         let blob = self.blobs().join(&file.hash);
-        replace(&file.path_in(&self.snapshot(commit)), |link| {
-            #[cfg(unix)]
+        let path = file.path_in(&self.snapshot(commit));
+        // Relative, so that the cache can be moved.
+        let target =
+            format!("{}blobs/{}", "../".repeat(file.path.split('/').count() + 1), file.hash);
+        if self.symlinks && replace(&path, |link| symlink(&target, link)).is_ok() {
+            return Ok(());
+        }
+        // Python may have made the blob itself a relative link.
+        replace(&path, |link| fs::hard_link(blob.canonicalize()?, link))
+            .or_else(|_| write_atomically(&path, &map(&blob)?))
+    }
+
+    /// Removes a blob, and the file that it links to if Python keeps that for several repositories.
+    pub fn remove_blob(&self, blob: &Path) -> Result<()> {
+        let is_in_cache =
+            |path: &PathBuf| self.root.canonicalize().is_ok_and(|it| path.starts_with(it));
+        for path in blob.canonicalize().ok().filter(is_in_cache).into_iter().chain([blob.into()]) {
+            if let Err(cause) = fs::remove_file(&path)
+                && cause.kind() != io::ErrorKind::NotFound
             {
-                // Relative, so that the cache can be moved.
-                let up = "../".repeat(file.path.split('/').count() + 1);
-                if std::os::unix::fs::symlink(format!("{up}blobs/{}", file.hash), link).is_ok() {
-                    return Ok(());
-                }
+                return Err(Error::format(
+                    &path,
+                    format!("it is damaged, and cannot be removed: {cause}"),
+                ));
             }
-            fs::hard_link(&blob, link).or_else(|_| fs::copy(&blob, link).map(drop))
-        })
+        }
+        Ok(())
     }
 }
 
-pub(super) fn has_size(path: &Path, size: u64) -> bool {
-    fs::metadata(path).is_ok_and(|metadata| metadata.is_file() && metadata.len() == size)
+#[cfg(not(unix))]
+fn symlink(_target: &str, _link: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// The entries of a folder; none if it cannot be read.
@@ -132,7 +159,7 @@ pub(super) fn create_parent(path: &Path) -> Result<&Path> {
     Ok(parent)
 }
 
-/// Has `create` make a file or link under a temporary name, then renames it to `path`.
+/// Has `create` make a link under a temporary name, then renames it to `path`.
 fn replace(path: &Path, create: impl FnMut(&Path) -> io::Result<()>) -> Result<()> {
     let made = tempfile::Builder::new().make_in(create_parent(path)?, create);
     made.and_then(|temporary| Ok(temporary.persist(path)?)).map_err(Error::io(path))

@@ -1,15 +1,17 @@
 //! The hub's HTTP interface: redirects, errors, retries and paging.
 
 use std::io::Read;
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use super::name::{ModelName, RepoFile, is_hash, is_safe_path};
+use super::proxy;
 use crate::error::{Error, Result};
 
 /// A request is given up after this many failures in a row.
@@ -21,6 +23,8 @@ const MAX_REDIRECTS: usize = 10;
 /// The hub lists 1,000 entries a page.
 const MAX_PAGES: usize = 200;
 const MAX_JSON_BYTES: u64 = 16 << 20;
+const ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub(super) type Response = ureq::http::Response<ureq::Body>;
 
@@ -45,6 +49,8 @@ pub(super) struct Client<'a> {
     agent: ureq::Agent,
     endpoint: &'a str,
     origin: Origin,
+    /// The proxy, and the variable that names it.
+    proxy: Option<(String, ureq::Proxy)>,
     token: Option<&'a str>,
     repo: &'a str,
     timeout: Duration,
@@ -63,7 +69,10 @@ impl<'a> Client<'a> {
         if token.is_some_and(|token| !token.bytes().all(|b| b.is_ascii_graphic())) {
             return Err(Error::Invalid("the hub token (HF_TOKEN) is not one ASCII word".into()));
         }
+        let variable = |name: &str| Some(env::var_os(name)?.to_string_lossy().into_owned());
+        let proxy = proxy::from_variables(origin.secure, variable)?;
         let config = ureq::Agent::config_builder()
+            .proxy(proxy.as_ref().map(|(_, proxy)| proxy.clone()))
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .user_agent(concat!("vkgraph/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
@@ -75,7 +84,7 @@ impl<'a> Client<'a> {
             .timeout_recv_response(Some(timeout))
             .timeout_per_read(Some(timeout))
             .build();
-        Ok(Self { agent: config.into(), endpoint, origin, token, repo: &name.repo, timeout })
+        Ok(Self { agent: config.into(), endpoint, origin, proxy, token, repo: &name.repo, timeout })
     }
 
     /// The longest that a working download can go without receiving a byte.
@@ -134,7 +143,7 @@ impl<'a> Client<'a> {
 
     /// Asks for a file from byte `start` on. The server may send all of it instead.
     pub fn get_file(&self, commit: &str, path: &str, start: u64) -> Result<Response, Failure> {
-        let path = percent_encode(path);
+        let path = utf8_percent_encode(path, ESCAPED);
         self.get(&format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.repo), start)
     }
 
@@ -169,7 +178,8 @@ impl<'a> Client<'a> {
                 request = request.header("range", format!("bytes={start}-"));
             }
             let response = request.call().map_err(|error| {
-                Failure::Passing(format!("no answer from {} ({error})", origin.host), None)
+                let (host, route) = (&origin.host, self.route(&url));
+                Failure::Passing(format!("no answer from {host}{route} ({error})"), None)
             })?;
             match (response.status().as_u16(), header(&response, "location")) {
                 (200 | 206, _) => return Ok(response),
@@ -178,6 +188,16 @@ impl<'a> Client<'a> {
             }
         }
         Err(self.error("too many redirects").into())
+    }
+
+    /// For a message: the proxy that `url` is reached through, if any.
+    fn route(&self, url: &str) -> String {
+        match &self.proxy {
+            Some((variable, proxy)) if !url.parse().is_ok_and(|uri| proxy.is_no_proxy(&uri)) => {
+                format!(" through the {} proxy in {variable}", proxy.protocol())
+            }
+            _ => String::new(),
+        }
     }
 
     fn refusal(&self, response: &Response, origin: &Origin) -> Failure {
@@ -292,17 +312,6 @@ fn resolve(base: &str, reference: &str) -> String {
         let folder = rest.rsplit_once('/').map_or(rest, |(folder, _)| folder);
         format!("{scheme}://{folder}/{reference}")
     }
-}
-
-fn percent_encode(path: &str) -> String {
-    let encode = |byte: u8| {
-        if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) {
-            char::from(byte).to_string()
-        } else {
-            format!("%{byte:02X}")
-        }
-    };
-    path.bytes().map(encode).collect()
 }
 
 #[cfg(test)]

@@ -6,35 +6,30 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::cache::{RepoCache, create_parent, entries, has_size};
+use super::cache::{RepoCache, create_parent, entries};
 use super::client::{Client, Failure, GATED, Response, header};
 use super::name::{RepoFile, is_hash};
+use super::progress::{Progress, Reporter};
+use super::verify::{Verifier, is_intact};
 use crate::error::{Error, Result};
+use crate::files::stamp;
 
 const LOCK_POLL: Duration = Duration::from_millis(100);
 const CHUNK_BYTES: usize = 256 << 10;
-
-/// How far the download of one file has come. Only its last report has `done == total`.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Progress<'a> {
-    /// The file's path in its repository.
-    pub file: &'a str,
-    /// Bytes on disk, with those of earlier, interrupted downloads.
-    pub done: u64,
-    /// The file's size in bytes.
-    pub total: u64,
-}
+/// A file that arrives damaged so many times is given up.
+const DOWNLOADS: usize = 3;
 
 /// Makes `file` appear in the snapshot of `commit`.
 pub(super) fn download(
     client: &Client,
     cache: &RepoCache,
+    verifier: &Verifier,
     commit: &str,
     file: &RepoFile,
-    progress: &mut dyn FnMut(Progress),
+    report: Reporter,
 ) -> Result<()> {
-    if has_size(&file.path_in(&cache.snapshot(commit)), file.size) {
+    let path = file.path_in(&cache.snapshot(commit));
+    if verifier.holds(&path, file, report)? {
         return Ok(());
     }
     if file.hash.starts_with('*') {
@@ -44,24 +39,55 @@ pub(super) fn download(
         return Err(client.error(&format!("the hub gave an invalid hash for {}", file.path)));
     }
 
+    let record = |path: &Path| stamp(path).inspect(|stamp| verifier.record(&file.hash, stamp));
     let blob = cache.blobs().join(&file.hash);
-    if !has_size(&blob, file.size) {
-        let at = |done| Progress { file: &file.path, done, total: file.size };
-        let mut report = |done| {
-            if done < file.size {
-                progress(at(done));
-            }
-        };
-        let _lock = lock(client, cache, file, &mut report)?;
-        if !has_size(&blob, file.size) {
-            let mut partial = Partial::open(blob.with_extension("incomplete"), file.size)?;
-            report(partial.len);
-            client.retry(|| partial.complete(client, commit, file, &mut report))?;
-            partial.rename(&blob)?;
+    if !verifier.holds(&blob, file, report)? {
+        let _lock = lock(client, cache, file, &mut unfinished(file, report))?;
+        if !verifier.holds(&blob, file, report)? {
+            download_blob(client, commit, file, &blob, report)?;
+            record(&blob);
         }
-        progress(at(file.size));
+        report(Progress::of(file, file.size));
     }
-    cache.link(commit, file)
+    cache.link(commit, file)?;
+    // A hard link or a copy has another stamp than the blob had.
+    record(&path);
+    Ok(())
+}
+
+fn download_blob(
+    client: &Client,
+    commit: &str,
+    file: &RepoFile,
+    blob: &Path,
+    report: Reporter,
+) -> Result<()> {
+    for _ in 0..DOWNLOADS {
+        let mut partial = Partial::open(blob.with_extension("incomplete"), file.size)?;
+        unfinished(file, report)(partial.len);
+        client.retry(|| partial.complete(client, commit, file, &mut unfinished(file, report)))?;
+        // Read back, so that what earlier runs wrote is checked too.
+        if is_intact(&partial.path, file, report)? {
+            return partial.rename(blob);
+        }
+        partial.remove()?;
+        tracing::warn!("the download of {} is damaged, and was discarded", file.path);
+    }
+    let kind = if file.hash.len() == 64 { "SHA-256" } else { "Git" };
+    Err(client.error(&format!(
+        "{} did not have its listed {kind} hash in {DOWNLOADS} downloads; the mirror or a proxy \
+         damages it",
+        file.path
+    )))
+}
+
+/// Reports the bytes on disk, except the last: a download is done only once it is verified.
+fn unfinished(file: &RepoFile, report: Reporter) -> impl FnMut(u64) {
+    move |done| {
+        if done < file.size {
+            report(Progress::of(file, done));
+        }
+    }
 }
 
 /// Takes the blob's lock. While another process has it, reports that one's progress, and waits for
@@ -179,12 +205,17 @@ impl Partial {
         })
     }
 
+    fn remove(self) -> Result<()> {
+        drop(self.file);
+        fs::remove_file(&self.path).map_err(Error::io(&self.path))
+    }
+
     fn rename(self, blob: &Path) -> Result<()> {
         self.file.sync_all().map_err(Error::io(&self.path))?;
         drop(self.file);
         match fs::rename(&self.path, blob) {
             // Without locks, another process may have got here first.
-            Err(_) if has_size(blob, self.len) => Ok(()),
+            Err(_) if blob.is_file() && !self.path.exists() => Ok(()),
             renamed => renamed.map_err(Error::io(blob)),
         }
     }

@@ -11,20 +11,29 @@
 mod cache;
 mod client;
 mod download;
+mod environment;
 mod name;
+mod progress;
+mod proxy;
 mod select;
+mod verify;
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fmt, fs};
+use std::{env, fmt};
 
 use crate::error::{Error, Result};
+use crate::runtime::Cache;
 use cache::RepoCache;
 use client::Client;
-pub use download::Progress;
 pub use name::ModelName;
 use name::RepoFile;
+pub use progress::Progress;
+use progress::Reporter;
+use select::{Format, Wanted};
+use verify::Verifier;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Where models come from and where they are kept.
 #[derive(Clone)]
@@ -33,7 +42,11 @@ pub struct Hub {
     endpoint: String,
     token: Option<String>,
     offline: bool,
+    symlinks: bool,
     timeout: Duration,
+    listing_timeout: Duration,
+    /// Where verified files are noted if the cache is read-only.
+    spare_records: Option<PathBuf>,
 }
 
 impl Hub {
@@ -44,51 +57,18 @@ impl Hub {
             endpoint: "https://huggingface.co".into(),
             token: None,
             offline: false,
-            timeout: Duration::from_secs(30),
+            symlinks: true,
+            timeout: TIMEOUT,
+            listing_timeout: TIMEOUT,
+            spare_records: None,
         }
     }
 
     /// The hub as Python's `huggingface_hub` sees it: reads `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`
-    /// (or the token file), `HF_ENDPOINT`, `HF_HUB_OFFLINE` and `HF_HUB_DOWNLOAD_TIMEOUT`.
+    /// (or the token file), `HF_ENDPOINT`, `HF_HUB_OFFLINE` and their like.
     pub fn from_env() -> Result<Self> {
-        Self::from_variables(env::home_dir(), |name| env::var_os(name))
-    }
-
-    fn from_variables(
-        user_home: Option<PathBuf>,
-        variable: impl Fn(&str) -> Option<OsString>,
-    ) -> Result<Self> {
-        let variable = |name| variable(name).filter(|value| !value.is_empty());
-        let text = |name| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
-        let path = |name| {
-            let path = PathBuf::from(variable(name)?);
-            match (path.strip_prefix("~"), &user_home) {
-                (Ok(rest), Some(home)) => Some(home.join(rest)),
-                _ => Some(path),
-            }
-        };
-        let home = path("HF_HOME").or_else(|| {
-            let caches = path("XDG_CACHE_HOME").or(user_home.as_ref().map(|p| p.join(".cache")));
-            Some(caches?.join("huggingface"))
-        });
-        let in_home = |name| Some(home.as_ref()?.join(name));
-
-        let cache = path("HF_HUB_CACHE").or(in_home("hub")).ok_or_else(|| {
-            Error::Invalid("there is no home folder to keep downloads in; set HF_HOME".into())
-        })?;
-        let mut hub = Self::new(cache);
-        let token_file = || fs::read_to_string(path("HF_TOKEN_PATH").or(in_home("token"))?).ok();
-        if let Some(token) = text("HF_TOKEN").or_else(token_file) {
-            hub = hub.token(token);
-        }
-        if let Some(endpoint) = text("HF_ENDPOINT") {
-            hub = hub.endpoint(endpoint);
-        }
-        if let Some(seconds) = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok()) {
-            hub = hub.timeout(Duration::from_secs(seconds));
-        }
-        let offline = text("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
-        Ok(hub.offline(matches!(offline.as_str(), "1" | "true" | "yes" | "on")))
+        let spare_records = Cache::Default.folder().map(|folder| folder.join("verified"));
+        Ok(Self { spare_records, ..environment::hub(env::home_dir(), |name| env::var_os(name))? })
     }
 
     /// Uses the mirror at `url`.
@@ -109,43 +89,99 @@ impl Hub {
 
     /// How long the server may stay silent before a request counts as failed: 30 s unless set.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.clamp(Duration::from_millis(1), Duration::from_hours(24)), ..self }
+        Self { timeout: bounded(timeout), listing_timeout: bounded(timeout), ..self }
     }
 
     /// The local path of a model, downloaded if need be: a GGUF file (the first part of a split
     /// one, with the others beside it), or a folder with a safetensors checkpoint.
     ///
-    /// A model that was fetched before is returned at once, without a look at the network.
-    pub fn fetch(&self, name: &ModelName, mut progress: impl FnMut(Progress)) -> Result<PathBuf> {
-        let cache = RepoCache::new(&self.cache, name);
+    /// Every file is verified by its hash. A model that was fetched before is returned without a
+    /// look at the network.
+    pub fn fetch(&self, name: &ModelName, progress: impl FnMut(Progress)) -> Result<PathBuf> {
+        self.fetch_checked(name, |_| Ok(()), progress)
+    }
+
+    /// Like [`fetch`](Self::fetch), but before a checkpoint's weights are downloaded, `check` gets
+    /// the folder with its settings and its tokenizer, and can refuse it.
+    pub fn fetch_checked(
+        &self,
+        name: &ModelName,
+        check: impl FnOnce(&Path) -> Result<()>,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<PathBuf> {
+        self.get(Wanted { name, format: Format::Any }, check, &mut progress)
+    }
+
+    /// Like [`fetch_checked`](Self::fetch_checked), but takes the safetensors checkpoint even
+    /// where there are GGUF files.
+    pub fn fetch_checkpoint(
+        &self,
+        name: &ModelName,
+        check: impl FnOnce(&Path) -> Result<()>,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<PathBuf> {
+        if name.quant.is_some() {
+            return Err(Error::Invalid(format!("{name} is a GGUF file, and not a checkpoint")));
+        }
+        self.get(Wanted { name, format: Format::Checkpoint }, check, &mut progress)
+    }
+
+    fn get(
+        &self,
+        wanted: Wanted,
+        check: impl FnOnce(&Path) -> Result<()>,
+        report: Reporter,
+    ) -> Result<PathBuf> {
+        let name = wanted.name;
+        let cache = RepoCache::new(&self.cache, name, self.symlinks);
+        let verifier = Verifier::new(&cache, self.spare_records.as_deref());
+        let mut find_cached = |commit: &str, files: &[RepoFile]| {
+            let snapshot = cache.snapshot(commit);
+            let provide =
+                |file: &RepoFile| match verifier.holds(&file.path_in(&snapshot), file, report)? {
+                    true => Ok(()),
+                    false => Err(Error::Network(format!("{} is not in the cache", file.path))),
+                };
+            select::gather(wanted, files, &snapshot, |_| Ok(()), provide).ok()
+        };
         if let Some(commit) = cache.main_commit()
             && let Some(files) = cache.saved_listing(&commit)
-            && let Ok(path) = find_cached(name, &files, &cache.snapshot(&commit))
+            && let Some(path) = find_cached(&commit, &files)
         {
             return Ok(path);
         }
 
-        if self.offline {
-            return find_in_any_snapshot(name, &cache).ok_or_else(|| {
-                Error::Network(format!(
-                    "{name} is not complete in {}, and offline mode (HF_HUB_OFFLINE) is on",
+        let client = |timeout| Client::new(&self.endpoint, self.token.as_deref(), timeout, name);
+        let ask = || {
+            if self.offline {
+                return Err(Error::Network(format!(
+                    "{name} is not complete in {}, and offline mode (HF_HUB_OFFLINE or \
+                     TRANSFORMERS_OFFLINE) is on",
                     self.cache.display()
-                ))
-            });
-        }
-        let client = Client::new(&self.endpoint, self.token.as_deref(), self.timeout, name)?;
-        let commit = match client.main_commit() {
-            Ok(commit) => commit,
+                )));
+            }
+            let client = client(self.listing_timeout)?;
+            let commit = client.main_commit()?;
+            Ok((client.list_files(&commit)?, commit))
+        };
+        let (files, commit) = match ask() {
+            Ok(listed) => listed,
+            // Without the hub, an older revision will do, and so will another program's download.
             Err(error) => {
-                let Some(path) = find_in_any_snapshot(name, &cache) else { return Err(error) };
-                tracing::warn!("{error}; using the copy in the cache");
-                return Ok(path);
+                let found = cache.commits().iter().find_map(|commit| {
+                    let saved = cache.saved_listing(commit);
+                    find_cached(commit, &saved.unwrap_or_else(|| cache.present_files(commit)))
+                });
+                if found.is_some() && !self.offline {
+                    tracing::warn!("{error}; using the copy in the cache");
+                }
+                return found.ok_or(error);
             }
         };
 
-        let files = client.list_files(&commit)?;
-        let path = select::gather(name, &files, &cache.snapshot(&commit), |file| {
-            download::download(&client, &cache, &commit, file, &mut progress)
+        let client = client(self.timeout)?;
+        let path = select::gather(wanted, &files, &cache.snapshot(&commit), check, |file| {
+            download::download(&client, &cache, &verifier, &commit, file, report)
         })?;
         // Last, so that an interrupted download leaves the previous revision in use. The model is
         // whole by now, so a cache that cannot be written (a shared, read-only one) is no failure.
@@ -167,59 +203,6 @@ impl fmt::Debug for Hub {
     }
 }
 
-fn find_cached(name: &ModelName, files: &[RepoFile], snapshot: &Path) -> Result<PathBuf> {
-    select::gather(name, files, snapshot, |file| {
-        if cache::has_size(&file.path_in(snapshot), file.size) {
-            Ok(())
-        } else {
-            Err(Error::Network(format!("{} is not in the cache", file.path)))
-        }
-    })
-}
-
-/// Without the hub, an older revision will do, and so will what another program downloaded.
-fn find_in_any_snapshot(name: &ModelName, cache: &RepoCache) -> Option<PathBuf> {
-    cache.commits().iter().find_map(|commit| {
-        let files = cache.saved_listing(commit).unwrap_or_else(|| cache.present_files(commit));
-        find_cached(name, &files, &cache.snapshot(commit)).ok()
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn hub(variables: &[(&str, &str)]) -> Hub {
-        let variable = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.into());
-        Hub::from_variables(Some("user".into()), variable).unwrap()
-    }
-
-    #[test]
-    fn the_most_specific_variable_places_the_cache() {
-        let all = [("XDG_CACHE_HOME", "xdg"), ("HF_HOME", "~/hf"), ("HF_HUB_CACHE", "models")];
-        let caches =
-            ["user/.cache/huggingface/hub", "xdg/huggingface/hub", "user/hf/hub", "models"];
-        for (count, cache) in caches.into_iter().enumerate() {
-            assert_eq!(hub(&all[..count]).cache, Path::new(cache));
-        }
-        assert!(Hub::from_variables(None, |_| None).unwrap_err().to_string().contains("HF_HOME"));
-    }
-
-    #[test]
-    fn the_token_comes_from_the_variable_or_else_the_file_and_is_never_shown() {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("token"), "from-file\n").unwrap();
-        let home = ("HF_HOME", folder.path().to_str().unwrap());
-        assert_eq!(hub(&[home, ("HF_TOKEN", "")]).token.unwrap(), "from-file");
-        let hub = hub(&[home, ("HF_TOKEN", "secret")]);
-        assert!(!format!("{hub:?}").contains("secret"));
-        assert_eq!(hub.token.unwrap(), "secret");
-    }
-
-    #[test]
-    fn endpoint_and_offline_mode_are_read() {
-        let set = hub(&[("HF_ENDPOINT", "https://mirror.example/hf/"), ("HF_HUB_OFFLINE", "True")]);
-        assert_eq!((set.endpoint.as_str(), set.offline), ("https://mirror.example/hf", true));
-        assert!(!hub(&[("HF_HUB_OFFLINE", "0")]).offline);
-    }
+fn bounded(timeout: Duration) -> Duration {
+    timeout.clamp(Duration::from_millis(1), Duration::from_hours(24))
 }

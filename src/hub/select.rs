@@ -13,8 +13,12 @@ use crate::files::read_json;
 const DEFAULT_QUANTS: [&str; 8] =
     ["Q4_K_M", "Q4_0", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"];
 
-/// Words in the names of GGUF files that accompany a model and are not one.
-const NOT_A_MODEL: [&str; 2] = ["mmproj", "imatrix.gguf"];
+/// Words for GGUF files that accompany a model: projectors and the drafters of speculative
+/// decoding. A file or folder whose name starts with one is no model. Later in a name, one may also
+/// mark a whole model that includes such a part.
+const COMPANIONS: [&str; 5] = ["mmproj", "mtp", "eagle3", "dflash", "dspark"];
+/// Words that companions have, and the names of some models too.
+const DOUBTFUL: [&str; 4] = ["lora", "adapter", "draft", "vocoder"];
 
 /// What conversion reads beside the weights.
 const CHECKPOINT_SETTINGS: [&str; 8] = [
@@ -24,16 +28,34 @@ const CHECKPOINT_SETTINGS: [&str; 8] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "modules.json",
-    "1_Pooling/config.json",
+    "chat_template.json",
+    MODULES,
 ];
+const MODULES: &str = "modules.json";
+const NAMED_TEMPLATES: &str = "additional_chat_templates/";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+#[derive(Clone, Copy)]
+pub(super) struct Wanted<'a> {
+    pub name: &'a ModelName,
+    pub format: Format,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Format {
+    /// GGUF if there is a model in it, or else the checkpoint.
+    Any,
+    Checkpoint,
+}
 
 /// Calls `provide` for each file of the model, which must put it into `snapshot`, and returns the
-/// model's path.
+/// model's path. `check` judges a checkpoint before its weights are provided.
 pub(super) fn gather(
-    name: &ModelName,
+    Wanted { name, format }: Wanted,
     files: &[RepoFile],
     snapshot: &Path,
+    check: impl FnOnce(&Path) -> Result<()>,
     mut provide: impl FnMut(&RepoFile) -> Result<()>,
 ) -> Result<PathBuf> {
     let find = |path: &str| files.iter().find(|file| file.path == path);
@@ -41,7 +63,9 @@ pub(super) fn gather(
         find(path).ok_or_else(|| Error::Invalid(format!("{} lacks the file {path:?}", name.repo)))
     };
 
-    if let Some(gguf) = choose_gguf(name, files)? {
+    if let Format::Any = format
+        && let Some(gguf) = choose_gguf(name, files)?
+    {
         // All parts are looked up first, so that a missing one costs no download.
         let parts: Vec<_> = match split_name(&gguf.path) {
             Some((stem, _, count)) => (1..=count)
@@ -49,30 +73,46 @@ pub(super) fn gather(
                 .collect::<Result<_>>()?,
             None => vec![gguf],
         };
-        parts.into_iter().try_for_each(provide)?;
-        return Ok(gguf.path_in(snapshot));
+        parts.iter().copied().try_for_each(provide)?;
+        return Ok(parts[0].path_in(snapshot));
     }
 
-    let mut needed = match (find("model.safetensors"), find("model.safetensors.index.json")) {
-        (Some(whole), _) => vec![whole],
-        (None, Some(index)) => {
-            provide(index)?;
-            let shards = shard_names(&index.path_in(snapshot))?;
-            shards.iter().map(|shard| require(shard)).collect::<Result<_>>()?
-        }
-        (None, None) => {
-            return Err(Error::Unsupported(format!(
-                "{} has neither a GGUF file nor a model.safetensors checkpoint",
-                name.repo
-            )));
-        }
+    let Some(weights) = find(WEIGHTS).or(find(INDEX)) else {
+        let lacks = match format {
+            Format::Any => "neither a GGUF file of a model nor a",
+            Format::Checkpoint => "no",
+        };
+        return Err(Error::Unsupported(format!("{} has {lacks} {WEIGHTS} checkpoint", name.repo)));
     };
     require("config.json")?;
-    needed.extend(CHECKPOINT_SETTINGS.into_iter().filter_map(find));
-    // The weights come last, so that a snapshot that has them is whole.
-    needed.sort_by_key(|file| file.path.ends_with(".safetensors"));
-    needed.into_iter().try_for_each(provide)?;
+    let templates = files.iter().filter(|file| file.path.starts_with(NAMED_TEMPLATES));
+    CHECKPOINT_SETTINGS.into_iter().filter_map(find).chain(templates).try_for_each(&mut provide)?;
+    let modules = match find(MODULES) {
+        Some(list) => module_folders(&list.path_in(snapshot))?,
+        None => Vec::new(),
+    };
+    let of_modules = |file| modules.iter().filter_map(move |it| find(&format!("{it}/{file}")));
+    of_modules("config.json").try_for_each(&mut provide)?;
+    check(snapshot)?;
+
+    let mut shards = vec![weights];
+    if weights.path == INDEX {
+        provide(weights)?;
+        let names = shard_names(&weights.path_in(snapshot))?;
+        shards = names.iter().map(|shard| require(shard)).collect::<Result<_>>()?;
+    }
+    // The model's own weights come last, so that a snapshot that has them is whole.
+    of_modules(WEIGHTS).chain(shards).try_for_each(provide)?;
     Ok(snapshot.to_owned())
+}
+
+/// The folders of a sentence-transformers model's steps, such as `1_Pooling` and `2_Dense`.
+fn module_folders(list: &Path) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Module {
+        path: String,
+    }
+    Ok(read_json::<Vec<Module>>(list)?.into_iter().map(|module| module.path).collect())
 }
 
 fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
@@ -83,15 +123,25 @@ fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     Ok(read_json::<Index>(index)?.weight_map.into_values().collect())
 }
 
-/// The whole GGUF file, or first part, that `name` means. `None` if it means a checkpoint.
+/// The GGUF file, or a part of it, that `name` means. `None` if it means a checkpoint.
 fn choose_gguf<'a>(name: &ModelName, files: &'a [RepoFile]) -> Result<Option<&'a RepoFile>> {
-    let is_model = |file: &&RepoFile| {
-        let path = file.path.to_lowercase();
-        path.ends_with(".gguf")
-            && !NOT_A_MODEL.iter().any(|word| path.contains(word))
-            && split_name(&file.path).is_none_or(|(_, part, _)| part == 1)
-    };
-    let models: Vec<_> = files.iter().filter(is_model).collect();
+    let ggufs = files.iter().filter(|file| file.path.to_lowercase().ends_with(".gguf"));
+    if let Some(file) = ggufs.clone().find(|file| Some(&file.path) == name.quant.as_ref()) {
+        if is_companion(&file.path) {
+            return Err(Error::Invalid(format!("{name} is not a model, but accompanies one")));
+        }
+        return Ok(Some(file));
+    }
+    let is_first = |file: &&RepoFile| split_name(&file.path).is_none_or(|(_, part, _)| part == 1);
+    let mut models: Vec<_> = ggufs.filter(is_first).filter(|it| !is_companion(&it.path)).collect();
+    // A doubtful name is taken for a model's only if there is no plainer one.
+    let least_doubt = models.iter().map(|file| doubt(&file.path)).min();
+    models.retain(|file| Some(doubt(&file.path)) == least_doubt);
+    let has_checkpoint = files.iter().any(|file| [WEIGHTS, INDEX].contains(&&*file.path));
+    if name.quant.is_none() && has_checkpoint && least_doubt > Some(0) {
+        return Ok(None);
+    }
+
     let matching = |quant: &str| -> Vec<_> {
         models.iter().copied().filter(|file| has_word(&file.path, quant)).collect()
     };
@@ -102,17 +152,19 @@ fn choose_gguf<'a>(name: &ModelName, files: &'a [RepoFile]) -> Result<Option<&'a
             .find(|found| !found.is_empty())
             .unwrap_or_else(|| models.clone()),
         Some(quant) if models.is_empty() => {
-            return Err(Error::Invalid(format!("{repo} has no GGUF files; leave out :{quant}")));
+            return Err(Error::Invalid(format!(
+                "{repo} has no GGUF files of a model; leave out :{quant}"
+            )));
         }
         Some(quant) => matching(quant),
     };
 
     // Variants add words to the plain name: `m-UD-Q4_K_M` and `m-Q4_K_M-00001-of-00002`.
-    let words = |file: &'a RepoFile| file.path.split(['-', '.', '/']).collect::<BTreeSet<_>>();
+    let pieces = |file: &'a RepoFile| file.path.split(['-', '.', '/']).collect::<BTreeSet<_>>();
     let plainest = candidates.iter().copied().min_by_key(|file| file.path.len());
     let list = |files: &[&RepoFile]| files.iter().map(|f| &*f.path).collect::<Vec<_>>().join(", ");
     match plainest {
-        Some(file) if candidates.iter().all(|other| words(file).is_subset(&words(other))) => {
+        Some(file) if candidates.iter().all(|other| pieces(file).is_subset(&pieces(other))) => {
             Ok(Some(file))
         }
         Some(_) => Err(Error::Invalid(format!(
@@ -121,6 +173,26 @@ fn choose_gguf<'a>(name: &ModelName, files: &'a [RepoFile]) -> Result<Option<&'a
         ))),
         None => Err(Error::Invalid(format!("{name} matches none of {}", list(&models)))),
     }
+}
+
+fn words(name: &str) -> impl Iterator<Item = String> {
+    name.split(|c: char| !c.is_alphanumeric()).map(str::to_lowercase)
+}
+
+fn is_companion(path: &str) -> bool {
+    let starts_with =
+        |name, list: &[&str]| words(name).next().is_some_and(|it| list.contains(&&*it));
+    let (lower, file) = (path.to_lowercase(), path.rsplit('/').next().unwrap_or(path));
+    path.split('/').any(|name| starts_with(name, &COMPANIONS))
+        || lower.contains("mmproj")
+        // Elsewhere in a name, this says that a model was quantized with an importance matrix.
+        || starts_with(file, &["imatrix"])
+        || lower.ends_with("imatrix.gguf")
+}
+
+/// How many words in a path suggest a companion.
+fn doubt(path: &str) -> usize {
+    words(path).filter(|word| COMPANIONS.contains(&&**word) || DOUBTFUL.contains(&&**word)).count()
 }
 
 /// Whether `word` is in `path` as a whole: `F16` is not in `m-BF16`, nor `Q6_K` in `m-Q6_K_L`.
@@ -175,6 +247,36 @@ mod tests {
             assert_eq!(chosen(name, &paths).unwrap(), path);
         }
         assert!(chosen("a/b:Q4_K", &paths).unwrap_err().to_string().contains("m-Q6_K.gguf"));
+    }
+
+    #[test]
+    fn a_companion_is_not_taken_for_the_model() {
+        for companion in [
+            "mtp-m-Q4_K_M.gguf",
+            "mtp-Q4_K_M.gguf",
+            "MTP/m-Q4_K_M.gguf",
+            "m-Q4_K_M-MTP.gguf",
+            "eagle3-m-Q4_K_M.gguf",
+            "dflash_m.Q4_K_M.gguf",
+            "m-LoRA-Q4_K_M.gguf",
+            "m.mmproj-Q4_K_M.gguf",
+            "imatrix_m-Q4_K_M.gguf",
+        ] {
+            let paths = [companion, "m-Q8_0.gguf"];
+            assert_eq!(chosen("a/b", &paths).unwrap(), paths[1]);
+            assert!(chosen("a/b:Q4_K_M", &paths).is_err(), "{companion}");
+            assert_eq!(chosen("a/b", &[companion, WEIGHTS]).unwrap(), "");
+        }
+        assert!(chosen("a/b:mtp-m.gguf", &["mtp-m.gguf"]).is_err());
+    }
+
+    #[test]
+    fn a_model_may_have_a_companions_word_in_its_name() {
+        let paths = ["m-MTP-Q4_0.gguf", "mtp-m-Q4_K_M.gguf", "m-MTP-Q8_0.gguf"];
+        assert_eq!(chosen("a/b", &paths).unwrap(), paths[0]);
+        let paths = ["m-MTP-Q4_0.gguf", "m-imatrix-IQ2_M.gguf", "m-Q8_0.gguf"];
+        assert_eq!(chosen("a/b:m-MTP-Q4_0.gguf", &paths).unwrap(), paths[0]);
+        assert_eq!(chosen("a/b:IQ2_M", &paths).unwrap(), paths[1]);
     }
 
     #[test]

@@ -1,5 +1,8 @@
 //! The hub client against a mock server.
 
+#[cfg(feature = "cli")]
+mod command;
+mod hashes;
 mod server;
 
 use std::fs;
@@ -92,6 +95,7 @@ fn a_split_file_comes_with_all_its_parts_or_not_at_all() {
     let second = first.with_file_name("m x-00002-of-00002.gguf");
     assert_eq!(fs::read(second).unwrap(), content(parts[1]));
     assert_eq!(server.downloads().len(), 2);
+    assert_eq!(fetch(&hub(&server, &cache), &format!("owner/repo:{}", parts[1])).unwrap(), first);
 
     let (server, cache) = (Server::of(Repo::of(&parts[..1])), tempdir().unwrap());
     assert_fails(&hub(&server, &cache), parts[1]);
@@ -113,11 +117,21 @@ fn a_checkpoint_comes_with_just_what_conversion_reads() {
 }
 
 #[test]
-fn a_sentence_transformer_comes_with_its_pooling() {
-    let paths = ["1_Pooling/config.json", "config.json", "model.safetensors", "modules.json"];
-    let (server, cache) = (Server::of(Repo::of(&paths)), tempdir().unwrap());
+fn a_checkpoint_comes_with_its_modules_and_named_templates() {
+    let paths = [
+        "modules.json",
+        "1_Pool/config.json",
+        "2_Dense/config.json",
+        "2_Dense/model.safetensors",
+        "additional_chat_templates/tool_use.jinja",
+        "config.json",
+        "model.safetensors",
+    ];
+    let mut repo = Repo::of(&paths);
+    repo.0[0].1 = json!([{"path": ""}, {"path": "1_Pool"}, {"path": "2_Dense"}]).to_string().into();
+    let (server, cache) = (Server::of(repo), tempdir().unwrap());
     let folder = fetch(&hub(&server, &cache), "owner/repo").unwrap();
-    for path in paths {
+    for path in &paths[1..] {
         assert_eq!(fs::read(folder.join(path)).unwrap(), content(path));
     }
 }

@@ -22,7 +22,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Outcome {
-        let (checkpoint, mut bar) = (self.source.fetch()?, ByteProgress::default());
+        let (checkpoint, mut bar) = (self.source.checkpoint()?, ByteProgress::default());
         let progress = |done, total| bar.report("converting to GGUF", done, total);
         Ok(convert(checkpoint, &self.output, self.file_type, progress)?)
     }

@@ -3,32 +3,55 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use vkgraph::Cache;
+use vkgraph::convert::check_config;
 use vkgraph::gguf::Gguf;
-use vkgraph::hub::{Hub, ModelName};
+use vkgraph::hub::{Hub, ModelName, Progress};
 use vkgraph::llm::Model;
 use vkgraph::tools::check_output;
 use vkgraph::tools::conversions::converted;
+use vkgraph::{Cache, Error};
 
 use crate::console::{ByteProgress, Failure, Outcome};
 
 #[derive(Args)]
 pub struct Source {
-    /// A GGUF file, a folder with a safetensors checkpoint, or a Hugging Face owner/repo or
-    /// owner/repo:QUANT
+    /// A GGUF file, a folder with a safetensors checkpoint, or a Hugging Face owner/repo,
+    /// owner/repo:QUANT or address
     pub model: PathBuf,
 }
 
 impl Source {
     /// The file or the folder, downloaded if need be.
-    pub fn fetch(&self) -> Outcome<PathBuf> {
-        let Some(name) = self.hub_name() else { return Ok(self.model.clone()) };
+    fn fetch(&self) -> Outcome<PathBuf> {
+        self.fetch_by(|hub, name, progress| hub.fetch_checked(name, check_convertible, progress))
+    }
+
+    /// The checkpoint's folder, downloaded if need be.
+    pub fn checkpoint(&self) -> Outcome<PathBuf> {
+        self.fetch_by(|hub, name, progress| hub.fetch_checkpoint(name, check_convertible, progress))
+    }
+
+    fn fetch_by(
+        &self,
+        fetch: impl FnOnce(Hub, &ModelName, &mut dyn FnMut(Progress)) -> vkgraph::Result<PathBuf>,
+    ) -> Outcome<PathBuf> {
+        let Some(name) = ModelName::unless_local(&self.model)? else {
+            return Ok(self.model.clone());
+        };
         let mut bar = ByteProgress::default();
-        let fetched = Hub::from_env()?.fetch(&name, |progress| {
-            bar.report(&format!("downloading {}", progress.file), progress.done, progress.total);
+        let fetched = fetch(Hub::from_env()?, &name, &mut |progress| {
+            let Progress { file, done, total, verifying, .. } = progress;
+            // The report that ends a download comes after its verification.
+            if done < total {
+                let task = if verifying { "verifying" } else { "downloading" };
+                bar.report(&format!("{task} {file}"), done, total);
+            }
         });
-        fetched.map_err(|error| {
-            Failure::Error(format!("{name} is no file or folder, and cannot be fetched: {error}"))
+        fetched.map_err(|error| match error {
+            Error::Network(_) => Failure::Error(format!(
+                "{name} is no file or folder, and cannot be fetched: {error}"
+            )),
+            _ => error.into(),
         })
     }
 
@@ -53,13 +76,14 @@ impl Source {
         check_output(output, file.parts())?;
         Ok(Model::from_gguf(file)?)
     }
+}
 
-    /// A path that exists comes first, and a mistyped file name is not sent to the hub.
-    fn hub_name(&self) -> Option<ModelName> {
-        let text = self.model.to_str()?;
-        let is_local = self.model.exists() || text.ends_with(".gguf") && !text.contains(':');
-        text.parse().ok().filter(|_| !is_local)
+fn check_convertible(folder: &Path) -> vkgraph::Result<()> {
+    check_config(folder.join("config.json"))?;
+    if folder.join("tokenizer.json").exists() {
+        return Ok(());
     }
+    Err(Error::Unsupported("the checkpoint has no tokenizer.json, which conversion needs".into()))
 }
 
 fn as_gguf(path: PathBuf) -> Outcome<PathBuf> {
