@@ -33,7 +33,7 @@ struct Arguments {
 }
 
 fn time(Arguments { flags, batch, profile, .. }: Arguments) -> Outcome {
-    let checkpoint = Checkpoint::open(&flags)?;
+    let checkpoint = Checkpoint::open(&flags, &["resnet", "whisper"])?;
     let config: serde_json::Value = checkpoint.json("config.json")?;
     let (g, whisper_config);
     g = Graph::new();

@@ -59,7 +59,8 @@ fn train(arguments: &Arguments) -> Result<(), Box<dyn std::error::Error>> {
     check_output(&arguments.output, model.file().parts().chain([&*arguments.text]))?;
     let text = std::fs::read_to_string(&arguments.text)
         .map_err(|error| format!("{}: {error}", arguments.text.display()))?;
-    let ids = Tokenizer::from_gguf(model.file())?.encode(&text, EncodeOptions::default());
+    let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
+    let ids = Tokenizer::from_gguf(model.file())?.encode(text, EncodeOptions::default());
     let ids: Vec<i32> = ids.into_iter().map(u32::cast_signed).collect();
     if ids.len() < 2 {
         return Err(format!("{} has fewer than two tokens", arguments.text.display()).into());

@@ -3,7 +3,7 @@
 
     compare_examples.py target/release/examples FILE.wav FILE.png ... [--device vulkan:0]
 
-transformers gets a WAV file only at 16 kHz, so sox converts it first.
+transformers gets audio only at 16 kHz, so sox converts it first.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from transformers.image_utils import load_image
 from transformers.models.convnext.image_processing_pil_convnext import ConvNextImageProcessorPil
 
 WHISPER, RESNET = "openai/whisper-tiny", "microsoft/resnet-50"
+AUDIO = (".wav", ".flac", ".mp3")
 
 
 def output(*command: str | Path) -> bytes:
@@ -65,7 +66,7 @@ def main() -> None:
     args, flags = cli.parse_known_args()
     torch.set_grad_enabled(False)
     agree = [
-        (same_text if file.suffix == ".wav" else same_logits)(args.examples, file, flags)
+        (same_text if file.suffix in AUDIO else same_logits)(args.examples, file, flags)
         for file in args.files
     ]
     sys.exit(0 if all(agree) else "the examples differ from transformers")

@@ -35,8 +35,9 @@ struct Config {
 }
 
 fn classify(Arguments { flags, image, top }: Arguments) -> Outcome {
-    let picture = Picture::open(&image).map_err(|error| format!("{}: {error}", image.display()))?;
-    let checkpoint = Checkpoint::open(&flags)?;
+    let open = || Picture::decode(&std::fs::read(&image)?);
+    let picture = open().map_err(|error| format!("{}: {error}", image.display()))?;
+    let checkpoint = Checkpoint::open(&flags, &["resnet"])?;
     let Config { depths, id2label } = checkpoint.json("config.json")?;
 
     let g = Graph::new();

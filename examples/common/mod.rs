@@ -1,11 +1,12 @@
 //! What the examples on Hugging Face checkpoints share: flags, loading, and weights by name.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
-use vkgraph::hub::Hub;
+use vkgraph::hub::{Hub, ModelName};
+use vkgraph::tools::read_json;
 use vkgraph::{DType, Device, DeviceId, DeviceOptions, Graph, Tensor, TensorInfo, Weights};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
@@ -29,11 +30,22 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn open(Flags { model, device, half }: &Flags) -> Outcome<Self> {
-        let folder = match model.exists() {
-            true => model.clone(),
-            false => Hub::from_env()?.fetch(&model.to_string_lossy().parse()?, |_| {})?,
+    /// Refuses a checkpoint that is none of `model_types`, before its weights are downloaded.
+    pub fn open(Flags { model, device, half }: &Flags, model_types: &[&str]) -> Outcome<Self> {
+        let check = |folder: &Path| {
+            let config: serde_json::Value = read_json(&folder.join("config.json"))?;
+            match config["model_type"].as_str() {
+                Some(found) if !model_types.contains(&found) => Err(vkgraph::Error::Unsupported(
+                    format!("the model_type is {found:?}, not {}", model_types.join(" or ")),
+                )),
+                _ => Ok(()),
+            }
         };
+        let folder = match ModelName::unless_local(model)? {
+            Some(name) => Hub::from_env()?.fetch_checkpoint(&name, check, |_| {})?,
+            None => model.clone(),
+        };
+        check(&folder)?;
         let device = Device::open_with(*device, &DeviceOptions::default())?;
         eprintln!("device: {}", device.info().name);
         let weights = if *half {
@@ -45,9 +57,7 @@ impl Checkpoint {
     }
 
     pub fn json<T: DeserializeOwned>(&self, name: &str) -> Outcome<T> {
-        let read =
-            || -> Outcome<T> { Ok(serde_json::from_slice(&fs::read(self.folder.join(name))?)?) };
-        read().map_err(|error| format!("{}: {error}", self.folder.join(name).display()).into())
+        Ok(read_json(&self.folder.join(name))?)
     }
 }
 

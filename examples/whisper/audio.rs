@@ -1,33 +1,31 @@
-//! From a WAV file to Whisper's log-mel features.
+//! From an audio file to Whisper's log-mel features.
 
 use std::f64::consts::PI;
+use std::io::{self, Read};
 use std::path::Path;
 
-use hound::{SampleFormat, WavReader};
 use vkgraph::{DType, Device, Graph, Stft, Weights};
 
 use crate::common::Outcome;
+use crate::file;
 
 pub const RATE: usize = 16_000;
 pub const HOP: usize = 160;
 const FRAME_LEN: usize = 400;
 const BINS: usize = FRAME_LEN / 2 + 1;
 
-/// The mean of the channels, at [`RATE`].
+/// The mean of the channels, at [`RATE`]. The path `-` is stdin.
 pub fn read(path: &Path) -> Outcome<Vec<f32>> {
-    let mut reader = WavReader::open(path)?;
-    let spec = reader.spec();
-    if !(1000..=1_000_000).contains(&spec.sample_rate) {
-        return Err(format!("{} Hz is no rate for speech", spec.sample_rate).into());
-    }
-    let full_scale = 2.0_f32.powi(i32::from(spec.bits_per_sample) - 1);
-    let samples: Result<Vec<f32>, _> = match spec.sample_format {
-        SampleFormat::Float => reader.samples().collect(),
-        SampleFormat::Int => reader.samples::<i32>().map(|x| Ok(x? as f32 / full_scale)).collect(),
+    let mut bytes = Vec::new();
+    match path == "-" {
+        true => io::stdin().read_to_end(&mut bytes)?,
+        false => std::fs::File::open(path)?.read_to_end(&mut bytes)?,
     };
-    let mean = |frame: &[f32]| frame.iter().sum::<f32>() / frame.len() as f32;
-    let mono: Vec<f32> = samples?.chunks(spec.channels.into()).map(mean).collect();
-    Ok(if spec.sample_rate as usize == RATE { mono } else { resample(&mono, spec.sample_rate) })
+    let (samples, rate) = file::decode(bytes)?;
+    if !(1000..=1_000_000).contains(&rate) {
+        return Err(format!("{rate} Hz is no rate for speech").into());
+    }
+    Ok(if rate as usize == RATE { samples } else { resample(&samples, rate) })
 }
 
 /// With a windowed sinc, which is long because the features see 80 dB below the peak.

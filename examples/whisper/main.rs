@@ -3,6 +3,7 @@
 mod audio;
 #[path = "../common/mod.rs"]
 mod common;
+mod file;
 mod model;
 mod tokens;
 
@@ -20,7 +21,7 @@ use vkgraph::{DType, Graph, Program};
 struct Arguments {
     #[command(flatten)]
     flags: Flags,
-    /// A WAV file of any rate, depth and length
+    /// A WAV, FLAC or MP3 file of any rate, depth and length, or - for stdin
     audio: PathBuf,
 }
 
@@ -59,7 +60,7 @@ fn prompt(decoder: &mut Program, rules: &Rules, has_times: bool) -> Outcome<Vec<
 
 fn transcribe(Arguments { flags, audio: path }: Arguments) -> Outcome {
     let mut samples = audio::read(&path).map_err(|error| format!("{}: {error}", path.display()))?;
-    let checkpoint = Checkpoint::open(&flags)?;
+    let checkpoint = Checkpoint::open(&flags, &["whisper"])?;
     let config: Config = checkpoint.json("config.json")?;
     let rules: Rules = checkpoint.json("generation_config.json")?;
     let spellings = tokens::spellings(&checkpoint.json("tokenizer.json")?)?;

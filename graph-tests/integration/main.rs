@@ -17,6 +17,7 @@ mod faults;
 mod fusions;
 mod fuzz;
 mod groups;
+mod host_memory;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(all(target_os = "linux", feature = "tokenizer"))]

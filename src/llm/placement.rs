@@ -19,6 +19,8 @@ const LEAST_DEFAULT_CONTEXT: usize = 256;
 pub struct Memory {
     /// The weights.
     pub weights: u64,
+    /// Whether the weights stay in their file, and so [need no memory](Device::pages_weights).
+    pub paged: bool,
     /// The KV cache, and any recurrent state.
     pub cache: u64,
     /// A generous estimate for the intermediate results of the largest step.
@@ -28,9 +30,13 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// The sum of the weights, the cache and the scratch memory.
+    /// The sum of the cache, the scratch memory and, unless they are paged, the weights.
     pub fn needed(&self) -> u64 {
-        self.weights.saturating_add(self.cache).saturating_add(self.scratch)
+        self.allocated_weights().saturating_add(self.cache).saturating_add(self.scratch)
+    }
+
+    pub(super) fn allocated_weights(&self) -> u64 {
+        if self.paged { 0 } else { self.weights }
     }
 }
 
@@ -38,10 +44,11 @@ impl fmt::Display for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [needed, weights, cache, scratch, free] =
             [self.needed(), self.weights, self.cache, self.scratch, self.free].map(binary_units);
-        write!(
-            f,
-            "{needed} needed (weights {weights}, cache {cache}, scratch {scratch}), {free} free"
-        )
+        let rest = format!("cache {cache}, scratch {scratch}");
+        match self.paged {
+            true => write!(f, "{needed} needed ({rest}), {free} free, weights {weights} mapped"),
+            false => write!(f, "{needed} needed (weights {weights}, {rest}), {free} free"),
+        }
     }
 }
 
@@ -134,6 +141,7 @@ impl Placement {
             + 2 * cache.sequences.min(buckets.batch) * findings.largest_recurrent_state;
         let memory = Memory {
             weights: weights.map(|info| device.footprint(info)).sum(),
+            paged: device.pages_weights(),
             cache: findings.state.iter().map(|info| device.footprint(info)).sum(),
             scratch: (values * size_of::<f32>()) as u64,
             free,

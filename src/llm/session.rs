@@ -90,7 +90,7 @@ impl Session {
     pub fn reconfigure(self, options: &SessionOptions) -> Result<Self> {
         let (old, weights) = (self.programs.placement.clone(), self.programs.weights.clone());
         drop(self);
-        let free = old.device.free_memory().saturating_add(old.memory().weights);
+        let free = old.device.free_memory().saturating_add(old.memory().allocated_weights());
         Self::with_weights(Placement::within(&old.model, &old.device, options, free)?, weights)
     }
 

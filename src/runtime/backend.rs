@@ -33,6 +33,10 @@ pub(super) trait Backend: Send + Sync {
     }
     fn footprint(&self, info: &TensorInfo) -> u64;
     fn free_memory(&self, limits: &Limits) -> u64;
+    /// Whether weights from a file take none of the free memory.
+    fn pages_weights(&self, _: &Limits) -> bool {
+        false
+    }
     fn load(&self, tensors: &[TensorInfo], from: Source, limits: &Limits) -> Result<WeightMemory>;
     fn state(&self, tensors: &[TensorInfo], limits: &Limits) -> Result<Arc<dyn StateMemory>>;
     /// Does the part of `compile` that needs no tensors, and keeps the result for it.

@@ -1,9 +1,10 @@
 //! The CPU executor as a back end.
 
-use std::fs;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::backend::{Backend, Executable, Job, Run, Source, StateMemory, WeightMemory};
+use super::host_memory::HostMemory;
 use super::info::{DeviceId, DeviceInfo, DeviceKind};
 use super::profile::Profile;
 use crate::cpu::CpuProgram;
@@ -17,32 +18,60 @@ use crate::options::{Options, Precision};
 use crate::passes::simplify;
 use crate::plan::Plan;
 
+/// Asking the host takes longer than compiling a small program.
+const LEAST_CHECKED_BYTES: u64 = 1 << 20;
+
 pub(super) fn info() -> DeviceInfo {
     DeviceInfo {
         id: DeviceId::Cpu,
         name: format!("CPU ({} threads)", rayon::current_num_threads()),
         kind: DeviceKind::Cpu,
         driver: format!("vkgraph {}", env!("CARGO_PKG_VERSION")),
-        limits: Limits { memory_bytes: host_memory().unwrap_or(u64::MAX), ..Limits::default() },
+        limits: Limits { memory_bytes: HostMemory::now().total, ..Limits::default() },
     }
 }
 
-/// Known only where there is a `/proc`. Elsewhere, the allocator's refusal is the limit.
-fn host_memory() -> Option<u64> {
-    let report = fs::read_to_string("/proc/meminfo").ok()?;
-    let total = report.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
-    total.trim().strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
-}
-
-#[derive(Default)]
 pub(super) struct Cpu {
-    ledger: Ledger,
+    /// The `memory_bytes` that it was opened with.
+    total: u64,
+    /// What counts against `memory_bytes`.
+    held: Ledger,
+    /// What is allocated, as opposed to mapped.
+    allocated: Ledger,
+    /// The most that the host was seen to have free.
+    most_free: AtomicU64,
 }
 
 impl Cpu {
-    fn charge(&self, purpose: &str, tensors: &[TensorInfo], limits: &Limits) -> Result<Charge> {
-        let bytes = tensors.iter().map(|info| self.footprint(info)).fold(0, u64::saturating_add);
-        self.ledger.charge(purpose, bytes, limits.memory_bytes)
+    pub fn new(limits: &Limits) -> Self {
+        let (held, allocated, most_free) = Default::default();
+        Self { total: limits.memory_bytes, held, allocated, most_free }
+    }
+
+    /// The most that may be allocated in all. The host counts zeroed memory as free until it is
+    /// written, so what it has free now is only one bound.
+    fn host_budget(&self) -> u64 {
+        let free = HostMemory::now().free;
+        let most_free = self.most_free.fetch_max(free, Ordering::Relaxed).max(free);
+        most_free.min(free.saturating_add(self.allocated.used()))
+    }
+
+    fn bytes(&self, tensors: &[TensorInfo]) -> u64 {
+        tensors.iter().map(|info| self.footprint(info)).fold(0, u64::saturating_add)
+    }
+
+    fn charge(
+        &self,
+        purpose: &str,
+        tensors: &[TensorInfo],
+        limits: &Limits,
+    ) -> Result<Vec<Charge>> {
+        let bytes = self.bytes(tensors);
+        let budget = if bytes < LEAST_CHECKED_BYTES { u64::MAX } else { self.host_budget() };
+        Ok(vec![
+            self.held.charge(purpose, bytes, limits.memory_bytes)?,
+            self.allocated.charge(purpose, bytes, budget)?,
+        ])
     }
 }
 
@@ -52,11 +81,21 @@ impl Backend for Cpu {
     }
 
     fn free_memory(&self, limits: &Limits) -> u64 {
-        limits.memory_bytes.saturating_sub(self.ledger.used())
+        let on_host = self.host_budget().saturating_sub(self.allocated.used());
+        limits.memory_bytes.saturating_sub(self.held.used()).min(on_host)
+    }
+
+    fn pages_weights(&self, limits: &Limits) -> bool {
+        limits.memory_bytes >= self.total
     }
 
     fn load(&self, tensors: &[TensorInfo], from: Source, limits: &Limits) -> Result<WeightMemory> {
-        let _charge = self.charge("the weights", tensors, limits)?;
+        const PURPOSE: &str = "the weights";
+        let _charge = match from {
+            Source::Slices(_) => self.charge(PURPOSE, tensors, limits)?,
+            _ if self.pages_weights(limits) => Vec::new(),
+            _ => vec![self.held.charge(PURPOSE, self.bytes(tensors), limits.memory_bytes)?],
+        };
         Ok(Arc::new(HostWeights { source: from.into_owned(), _charge }))
     }
 
@@ -108,7 +147,7 @@ fn zeroed(tensors: &[TensorInfo]) -> Result<Vec<Vec<u8>>> {
 
 struct HostWeights {
     source: Source<'static>,
-    _charge: Charge,
+    _charge: Vec<Charge>,
 }
 
 struct HostWeight {
@@ -119,7 +158,7 @@ struct HostWeight {
 
 struct HostState {
     tensors: Mutex<Vec<Vec<u8>>>,
-    _charge: Charge,
+    _charge: Vec<Charge>,
 }
 
 impl HostState {
@@ -153,7 +192,7 @@ struct HostProgram {
     weights: Vec<HostWeight>,
     state: Arc<HostState>,
     state_positions: Vec<usize>,
-    _charge: Charge,
+    _charge: Vec<Charge>,
 }
 
 impl Executable for HostProgram {

@@ -117,9 +117,17 @@ impl Device {
         Self { options: Arc::new(options), ..self.clone() }
     }
 
-    /// How many more bytes can be allocated, within `memory_bytes` and the driver's budget.
+    /// How many more bytes can be allocated, within `memory_bytes` and what the driver, or for the
+    /// CPU the host, has free.
     pub fn free_memory(&self) -> u64 {
         self.backend().free_memory(&self.limits)
+    }
+
+    /// Whether weights from a file take none of the [free memory](Self::free_memory), because the
+    /// system pages them in and out. That holds for the CPU unless its `memory_bytes` is lowered,
+    /// and for a group with such a member.
+    pub fn pages_weights(&self) -> bool {
+        self.backend().pages_weights(&self.limits)
     }
 
     /// How many bytes a weight or a state tensor takes here.
@@ -173,8 +181,9 @@ impl Device {
     }
 
     fn cpu(fallback_reason: Option<String>) -> Self {
-        let backend = Box::new(cpu::Cpu::default());
-        Self::new(Opened { backend, info: cpu::info(), fallback_reason, cache_folder: None })
+        let info = cpu::info();
+        let backend = Box::new(cpu::Cpu::new(&info.limits));
+        Self::new(Opened { backend, info, fallback_reason, cache_folder: None })
     }
 
     pub(super) fn on(backend: Box<dyn Backend>, info: DeviceInfo) -> Self {

@@ -62,7 +62,7 @@ impl Device {
         let Some(Group { members, placement: None }) = self.backend().as_group() else {
             return Ok(self.clone());
         };
-        let room: Vec<u64> =
+        let mut room: Vec<u64> =
             members.iter().map(|member| member.free_memory().saturating_sub(reserve)).collect();
         let mut placement = Placement { homes: Homes::new(), bytes: vec![0; members.len()] };
         let mut home = 0;
@@ -70,7 +70,12 @@ impl Device {
             let need = |home: usize| {
                 bundle.iter().map(|(_, info)| members[home].footprint(info)).sum::<u64>()
             };
-            let has_room = |&home: &usize| placement.bytes[home] + need(home) <= room[home];
+            let taken = |home: usize| {
+                let is_paged = |op| matches!(op, &Op::Weight(_)) && members[home].pages_weights();
+                let allocated = bundle.iter().filter(|(op, _)| !is_paged(op));
+                allocated.map(|(_, info)| members[home].footprint(info)).sum::<u64>()
+            };
+            let has_room = |&home: &usize| taken(home) <= room[home];
             home = (home..members.len()).find(has_room).ok_or_else(|| {
                 let (name, full) = (&bundle[0].1.name, size(placement.bytes.iter().sum()));
                 Error::OutOfMemory(format!(
@@ -78,6 +83,7 @@ impl Device {
                     self.info().name
                 ))
             })?;
+            room[home] -= taken(home);
             placement.bytes[home] += need(home);
             placement.homes.extend(bundle.iter().map(|(op, _)| (op.clone(), home)));
         }
@@ -139,6 +145,10 @@ impl Backend for Group {
         self.members.iter().map(Device::free_memory).fold(0, u64::saturating_add)
     }
 
+    fn pages_weights(&self, _: &Limits) -> bool {
+        self.members.iter().any(Device::pages_weights)
+    }
+
     fn load(&self, tensors: &[TensorInfo], from: Source, _: &Limits) -> Result<WeightMemory> {
         let load = |(index, member): (usize, &Device)| {
             let is_here = |(_, info): &(usize, &TensorInfo)| {
@@ -148,7 +158,8 @@ impl Backend for Group {
                 tensors.iter().enumerate().filter(is_here).collect();
             let source = match &from {
                 Source::Gguf(file) => Source::Gguf(file.clone()),
-                _ => Source::Slices(
+                Source::Safetensors(files) => Source::Safetensors(files.clone()),
+                Source::Slices(_) => Source::Slices(
                     own.iter()
                         .map(|(at, info)| Ok(from.data(*at, &info.name)?.into()))
                         .collect::<Result<_>>()?,

@@ -8,6 +8,7 @@ mod compare;
 mod cpu;
 mod device;
 mod group;
+mod host_memory;
 mod info;
 pub mod interop;
 mod profile;
