@@ -21,7 +21,7 @@ const COMPANIONS: [&str; 5] = ["mmproj", "mtp", "eagle3", "dflash", "dspark"];
 const DOUBTFUL: [&str; 4] = ["lora", "adapter", "draft", "vocoder"];
 
 /// What conversion reads beside the weights.
-const CHECKPOINT_SETTINGS: [&str; 8] = [
+const CHECKPOINT_SETTINGS: [&str; 9] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -29,6 +29,7 @@ const CHECKPOINT_SETTINGS: [&str; 8] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "embedding_config.json",
     MODULES,
 ];
 const MODULES: &str = "modules.json";
