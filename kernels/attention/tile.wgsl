@@ -88,7 +88,7 @@ fn request(base: u32, end: u32) {
     }
 }
 
-fn commit(base: u32) {
+fn commit(base: u32, seen_keys: u32) {
     @unroll for (var i = 0u; i < KEY_LOADS; i++) {
         let cell = (i * THREADS + thread) / (KEY_LEN / 8u);
         let column = (i * THREADS + thread) * 8u % KEY_LEN;
@@ -103,6 +103,7 @@ fn commit(base: u32) {
         if cell < TILE_KEYS {
             let packed = values_in_flight[i];
             var halves = values_halves(packed, column / values_RUN, column % values_RUN / 8u);
+            halves = select(halves, vec4(0u), MASKED && (seen_keys >> cell) % 2u == 0u);
             if is_partly_hidden(base) {
                 halves = without_non_finite(halves, base + cell);
             }
@@ -192,12 +193,15 @@ fn run(group: u32) {
             request_mask(row, start);
         }
         for (var base = start; base < span.y; base += TILE_KEYS) {
-            let is_seen = !MASKED || settle_mask(base, span);
+            var seen_keys = 0u;
+            if MASKED {
+                seen_keys = settle_mask(base, span);
+            }
             workgroupBarrier();
-            commit(base);
+            commit(base, seen_keys);
             workgroupBarrier();
             request(base + TILE_KEYS, span.y);
-            if !is_seen {
+            if MASKED && seen_keys == 0u {
                 request_mask(row, base + TILE_KEYS);
                 continue;
             }

@@ -14,17 +14,17 @@ fn request_mask(row: u32, base: u32) {
     }
 }
 
-// Hides what is out of range too. Returns whether some row sees some key of the tile.
-fn settle_mask(base: u32, span: vec2<u32>) -> bool {
+// Hides what is out of range too. Returns one bit for each key of the tile that some row sees.
+fn settle_mask(base: u32, span: vec2<u32>) -> u32 {
     let own_span = vec2(max(range.x, span.x), min(range.y, span.y));
-    var seen = vec4(false);
+    var bits = vec4(0u);
     @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
         let keys = first_own_key() + quad * 4u + QUAD;
         let is_seen = are_within(base + keys, own_span) & are_shown(biases[quad]);
         biases[quad] = hide(biases[quad], is_seen);
-        seen |= is_seen;
+        bits |= vec4<u32>(is_seen) << keys;
     }
-    return group_max(u32(any(seen))) == 1u;
+    return group_or(bits.x | bits.y | bits.z | bits.w);
 }
 
 fn apply_mask(row: u32) {

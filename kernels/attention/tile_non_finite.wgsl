@@ -17,8 +17,7 @@ fn is_partly_hidden(base: u32) -> bool {
 }
 
 fn without_non_finite(halves: vec4<u32>, cell: u32) -> vec4<u32> {
-    // Adding 1 to an exponent that is all ones carries into the sign bit.
-    let marks = ((halves & vec4(0x7c007c00u)) + 0x04000400u) & vec4(0x80008000u);
+    let marks = mark_non_finite(halves);
     if all(marks == vec4(0u)) {
         return halves;
     }

@@ -211,6 +211,11 @@ fn pack_octet(octet: mat2x4<f32>) -> vec4<u32> {
     );
 }
 
+// Of eight f16, the sign bit of each that is Inf or NaN: 1 more than its exponent carries there.
+fn mark_non_finite(halves: vec4<u32>) -> vec4<u32> {
+    return ((halves & vec4(0x7c007c00u)) + 0x04000400u) & vec4(0x80008000u);
+}
+
 fn pack_bytes(bytes: vec4<i32>) -> u32 {
     let low = bitcast<vec4<u32>>(bytes) & vec4(0xffu);
     return low.x | (low.y << 8u) | (low.z << 16u) | (low.w << 24u);

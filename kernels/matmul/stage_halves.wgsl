@@ -1,6 +1,5 @@
 // Rounds activations to f16 for the cooperative matrices, after an optional RMS norm with a gain.
-// Each row is scaled by a power of two into f16's range, and its factor undoes that. The factor
-// of a row that holds Inf or NaN is not finite.
+// Each row is scaled by a power of two into f16's range, and its factor undoes that.
 
 override NORM: bool;
 override EPS: f32;
@@ -13,22 +12,21 @@ fn process(row: u32, first: u32) {
     // A thread's part of the row stays in registers, as far as it is no longer than HELD quads.
     var held: array<vec4<f32>, HELD>;
     var squares = vec4(0.0);
-    var largest = vec4(0u); // compared as integers, so that NaN wins
+    var largest = vec4(0.0);
     @unroll for (var i = 0u; i < HELD; i++) {
         let values = x_quad(row, first + i * STRIDE);
         held[i] = values * gain_quad(row, first + i * STRIDE);
         squares += values * values;
-        largest = max(largest, bitcast<vec4<u32>>(abs(held[i])));
+        largest = max(largest, abs(held[i]));
     }
     for (var column = first + HELD * STRIDE; column < LEN; column += STRIDE) {
         let values = x_quad(row, column);
         squares += values * values;
-        largest = max(largest, bitcast<vec4<u32>>(abs(values * gain_quad(row, column))));
+        largest = max(largest, abs(values * gain_quad(row, column)));
     }
 
-    let of_row = team_max(max(max(largest.x, largest.y), max(largest.z, largest.w)));
-    let scale = half_range_factor(from_bits(of_row));
-    var factor = select(1.0 / scale, from_bits(of_row), of_row >= INFINITY_BITS);
+    let scale = half_range_factor(team_max(max4(largest)));
+    var factor = 1.0 / scale;
     if NORM {
         factor *= inverseSqrt(team_sum(sum4(squares)) / f32(LEN) + EPS);
     }

@@ -26,8 +26,6 @@ var<workgroup> tiles: array<vec4<f32>, max(BUFFERS * BUFFER_SIZE, THREADS / SUBG
 
 var<private> x_starts: array<u32, X_LOADS>;
 var<private> x_in_flight: array<vec4<u32>, X_LOADS>;
-// Whether a finite token gave this lane a sum that is not finite.
-var<private> has_overflowed: bool;
 
 fn loads_x(i: u32) -> bool {
     return (i + 1u) * THREADS <= TILE_TOKENS * STEP_OCTETS || loaded_place(i) < TILE_TOKENS;
@@ -100,6 +98,7 @@ fn multiply_tile(first_step: u32, end_step: u32) {
 
     workgroupBarrier();
     let pitch = PATCH_PITCH;
+    var probe = vec4(0.0);
     @unroll for (var i = 0u; i < PATCHES; i++) {
         @unroll for (var which = 0u; which < MATRICES; which++) {
             let corner = &tiles[subgroup * PATCH_SIZE + which * SIDE * PATCH_PITCH];
@@ -107,12 +106,17 @@ fn multiply_tile(first_step: u32, end_step: u32) {
             coopStoreT(fragment, corner, pitch);
         }
         subgroupBarrier();
+        // A weight that overflows spoils the sum of every token, so one token's sums will show it.
+        if i < ROW_FRAGMENTS / MATRICES {
+            let at = result_quad(i, 0u).in_patch;
+            probe += tiles[at] + tiles[at + PATCH_SIZE - SIDE * PATCH_PITCH];
+        }
         @unroll for (var j = 0u; j < LANE_QUADS; j++) {
             emit_from_patch(result_quad(i, j));
         }
         subgroupBarrier();
     }
-    if has_overflowed {
+    if !is_finite(sum4(probe)) {
         redo_in_f32(first_step, end_step);
     }
 }
@@ -146,7 +150,6 @@ fn emit_from_patch(quad: ResultQuad) {
     if quad.token != NOWHERE {
         let first = tiles[quad.in_patch];
         let second = tiles[quad.in_patch + PATCH_SIZE - SIDE * PATCH_PITCH];
-        has_overflowed |= !is_finite(sum4(first + second)) & is_finite(factor);
         emit_results(quad, first * first_factors, second * second_factors);
     }
 }

@@ -125,6 +125,7 @@ pub(super) enum Combine {
     Sum,
     Min,
     Max,
+    Or,
 }
 
 pub(super) struct Kernel<'a> {
@@ -246,6 +247,7 @@ impl<'a> Kernel<'a> {
             Combine::Sum => ("a + b", "subgroupAdd"),
             Combine::Min => ("min(a, b)", "subgroupMin"),
             Combine::Max => ("max(a, b)", "subgroupMax"),
+            Combine::Or => ("a | b", "subgroupOr"),
         };
         splice!(self, "const {name}_SIZE = {size}u; alias {name}_Value = {ty};");
         splice!(self, "fn {name}_combine(a: {ty}, b: {ty}) -> {ty} {{ return {pair}; }}");

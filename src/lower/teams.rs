@@ -105,7 +105,7 @@ impl<'a> Lowerer<'a> {
         len: usize,
     ) -> Result<RowKernel<'a>> {
         let teams = Teams::new(&x.layout, len, 1, self.limits);
-        let mut row_kernel = self.team_kernel(file, teams, ["f32", "u32"]);
+        let mut row_kernel = self.team_kernel(file, teams, ["f32"; 2]);
         row_kernel.kernel.read_rows("x", x, len)?;
         Ok(row_kernel)
     }

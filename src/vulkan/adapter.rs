@@ -28,8 +28,8 @@ pub(crate) struct Adapter {
     pub(super) timestamp_bits: u32,
     /// If not, the device has only one subgroup size.
     pub(super) can_require_subgroup_size: bool,
-    /// Whether a kernel can demand IEEE's Inf, NaN and signed zeros in `f32`.
-    pub(super) preserves_special_values: bool,
+    /// Whether kernels can and must demand IEEE's Inf, NaN and signed zeros in `f32`.
+    pub(super) asks_for_special_values: bool,
 }
 
 /// The driver's answers. Those of extensions that it lacks stay zero.
@@ -136,7 +136,7 @@ impl Adapter {
             queue_family: family as u32,
             timestamp_bits: if has_clock { families[family].timestamp_valid_bits } else { 0 },
             can_require_subgroup_size: false,
-            preserves_special_values: false,
+            asks_for_special_values: false,
         };
 
         let report = adapter.report();
@@ -148,8 +148,10 @@ impl Adapter {
         adapter.driver = driver.map(text).join(" ");
         adapter.can_require_subgroup_size =
             report.sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
-        adapter.preserves_special_values =
-            all(&[report.core_1_2.shader_signed_zero_inf_nan_preserve_float32]);
+        // NVIDIA's driver keeps them unasked, and decodes 3% slower when asked.
+        adapter.asks_for_special_values =
+            all(&[report.core_1_2.shader_signed_zero_inf_nan_preserve_float32])
+                && report.core_1_2.driver_id != vk::DriverId::NVIDIA_PROPRIETARY;
         adapter.limits = adapter.read_limits(&report);
         if adapter.limits.check().is_err() {
             return Err(lacks("8 storage buffers, 128 invocations or 16 KiB of shared memory"));

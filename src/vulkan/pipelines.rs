@@ -86,7 +86,7 @@ impl Pipelines {
 
     fn compile(&self, module: &Module) -> Result<Kernel> {
         let mut compiled = shader::compile(module)?;
-        if self.context.adapter.preserves_special_values {
+        if self.context.adapter.asks_for_special_values {
             compiled = compiled.with_special_values()?;
         }
         if self.context.adapter.kind == Kind::Software {

@@ -142,6 +142,8 @@ impl<'a> Problem<'a> {
         let shared_bytes = cache_tiles + subgroups * side * (4 * keys + 16) + 256;
         let can_run = row_lanes >= 1
             && keys >= side.max(8 * row_lanes)
+            // One word tells which keys of a tile a mask shows.
+            && (keys <= u32::BITS || !self.node.has(Role::Mask))
             && self.key_len.is_multiple_of(side.max(4 * row_lanes))
             && self.value_len.is_multiple_of(side)
             && subgroups * subgroup <= self.limits.max_workgroup_size
@@ -238,7 +240,8 @@ impl Lowerer<'_> {
         kernel.tunable(tunable);
         kernel.use_coopmat(side);
         kernel.size("TILE_KEYS", keys).find_spans(threads);
-        kernel.include(wgsl!("attention/tile_mask")).include(wgsl!("attention/tile_non_finite"));
+        kernel.include(wgsl!("attention/tile_mask")).team("group_or", threads, Combine::Or, "u32");
+        kernel.include(wgsl!("attention/tile_non_finite"));
         for (name, headroom) in [("keys", of_keys), ("values", of_values)] {
             splice!(kernel, "const {name}_HEADROOM = {headroom}f;");
             if headroom > 1 {
