@@ -187,6 +187,20 @@ fn shards_give_the_same_file() {
 }
 
 #[test]
+fn byte_order_marks_give_the_same_file() {
+    let checkpoint = Checkpoint { shards: 2, ..Checkpoint::new("bert") };
+    checkpoint.convert(FileType::F32).unwrap();
+    let plain = fs::read(checkpoint.out()).unwrap();
+    let settings = checkpoint.files.as_object().unwrap().keys().map(String::as_str);
+    for path in settings.chain(["model.safetensors.index.json"]) {
+        let text = fs::read_to_string(checkpoint.folder().join(path)).unwrap();
+        checkpoint.write(path, format!("\u{feff}{text}"));
+    }
+    convert(checkpoint.folder(), checkpoint.out(), FileType::F32, |_, _| ()).unwrap();
+    assert!(fs::read(checkpoint.out()).unwrap() == plain);
+}
+
+#[test]
 fn settings_as_transformers_4_wrote_them_give_the_same_file() {
     let scaling = json!({
         "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
