@@ -23,14 +23,13 @@ fn a_model_is_spared_by_any_name() {
     let path = |name: &str| folder.0.path().join(name);
     fs::create_dir(path("sub")).unwrap();
     fs::hard_link(path("model"), path("hard")).unwrap();
-    let mut names = vec!["model", "./sub/../model", "hard"];
     #[cfg(unix)]
     {
         std::os::unix::fs::symlink("model", path("soft")).unwrap();
         std::os::unix::fs::symlink(".", path("here")).unwrap();
-        names.extend(["soft", "here/model"]);
     }
-    for name in names {
+    let linked = ["soft", "here/model"].into_iter().filter(|_| cfg!(unix));
+    for name in ["model", "./sub/../model", "hard"].into_iter().chain(linked) {
         folder.assert_spares(&format!("logits model --tokens 1 -o {name}"), "model");
         folder.assert_spares(&format!("profile {name} --trace model"), "model");
     }
