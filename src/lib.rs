@@ -4,44 +4,38 @@
 //! [`Program::compute`] any number of times. [`Plan`] shows what it became. [`llm`] runs GGUF
 //! language models on this same API.
 
-pub mod convert;
-mod cpu;
+mod backend;
+mod compiler;
 mod dtype;
 mod error;
-mod files;
-pub mod gguf;
-mod grad;
+mod formats;
 mod graph;
-#[cfg(feature = "hub")]
-pub mod hub;
-mod ledger;
 mod limits;
 pub mod llm;
-mod lower;
 pub mod nn;
 mod ops;
 mod options;
-mod passes;
-mod plan;
 mod runtime;
-mod shader;
-#[cfg(feature = "tokenizer")]
-pub mod tokenizer;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod tools;
-mod vulkan;
 
+pub use compiler::plan::Plan;
 pub use dtype::{DType, Element, Shape, TensorInfo};
 pub use error::{Error, Result};
+pub use formats::gguf;
+#[cfg(feature = "hub")]
+pub use formats::hub;
 pub use graph::{Attention, CustomOp, Graph, IntoTensor, Pairing, Recurrence, Scalar, Tensor};
 pub use half::{bf16, f16};
 pub use limits::Limits;
+pub use llm::convert;
+#[cfg(feature = "tokenizer")]
+pub use llm::tokenizer;
 pub use ops::{
     Conv, GridSample, Interpolation, Padding, Pool, Rope, Stft, Unmasking, UpFirDn, Yarn,
 };
 pub use options::{Options, Precision, Tuning};
-pub use plan::Plan;
 pub use runtime::{
     Cache, Canceller, Contest, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions,
     DispatchTime, Divergence, Profile, Program, State, Weights, interop,

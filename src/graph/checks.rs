@@ -112,7 +112,7 @@ fn largest(bytes: &[u8], layout: &Layout) -> i32 {
 
 impl Ir {
     /// `ids` is a view of an input or of a computed value, and shows no element twice.
-    pub(super) fn add_check(&mut self, op: Arc<str>, location: Origin, len: usize, ids: Operand) {
+    pub(crate) fn add_check(&mut self, op: Arc<str>, location: Origin, len: usize, ids: Operand) {
         let Operand { value, layout, .. } = ids;
         let (port, is_input) = match &self.nodes[value.node].op {
             Op::Input(name) => (name.clone(), true),

@@ -9,6 +9,7 @@ pub(crate) mod custom;
 mod elementwise;
 pub(crate) mod expr;
 pub(crate) mod func;
+mod grad;
 mod hadamard;
 mod index;
 pub(crate) mod ir;
@@ -18,10 +19,9 @@ mod random;
 mod recall;
 mod recurrent;
 mod rows;
-pub(crate) mod saved;
 pub(crate) mod solve;
 mod tensor;
-mod verify;
+pub(crate) mod verify;
 mod view;
 
 use std::cell::RefCell;
@@ -188,6 +188,22 @@ impl Graph {
     /// A graph that is only to be compiled.
     pub(crate) fn from_ir(ir: Ir) -> Self {
         Self { builder: RefCell::new(Builder { ir, ..Builder::default() }) }
+    }
+
+    /// A graph that can be built on.
+    pub(crate) fn resumed(ir: Ir) -> Self {
+        let mut graph = Self::from_ir(ir);
+        let builder = graph.builder.get_mut();
+        for (id, storage) in builder.ir.storage().into_iter().enumerate() {
+            let op = &builder.ir.nodes[id].op;
+            if matches!(op, Op::Input(_) | Op::Weight(_) | Op::State(_)) {
+                builder.named_sources.insert(op.clone(), id);
+            } else if storage != id {
+                builder.latest_write.insert(storage, id);
+            }
+        }
+        builder.output_names.extend(builder.ir.outputs.iter().map(|(name, _)| name.clone()));
+        graph
     }
 
     pub(crate) fn to_ir(&self) -> Result<Ir> {

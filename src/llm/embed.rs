@@ -3,7 +3,7 @@
 use super::session::{Logits, Session};
 use super::settings::Settings;
 use crate::error::{Error, Result};
-use crate::gguf::Gguf;
+use crate::formats::gguf::Gguf;
 
 /// The projections that may follow the pooling, in order, with the keys of their activations.
 const DENSE_STEPS: [(&str, &str); 2] =

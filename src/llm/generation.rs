@@ -4,7 +4,7 @@ use super::sampler::Sampler;
 use super::sampling::Sampling;
 use super::session::{Feed, Logits, Session};
 use crate::error::Result;
-use crate::tokenizer::{AnswerParser, ChatOptions, Message, Part, Tokenizer};
+use crate::llm::tokenizer::{AnswerParser, ChatOptions, Message, Part, Tokenizer};
 
 /// How [`Session::generate`] chooses tokens, and when it ends.
 #[derive(Clone, Debug, PartialEq)]

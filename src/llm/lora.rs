@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::gguf::Gguf;
+use crate::formats::gguf::Gguf;
 use crate::graph::{Graph, Tensor};
 
 /// Updates that turn a model's matrices `W (M, K)` into `W + alpha / rank × B A`, for

@@ -17,6 +17,7 @@
 
 mod arch;
 mod blocks;
+pub mod convert;
 mod embed;
 mod faults;
 #[cfg(feature = "tokenizer")]
@@ -31,6 +32,8 @@ mod sampling;
 mod session;
 mod settings;
 mod step;
+#[cfg(feature = "tokenizer")]
+pub mod tokenizer;
 mod unread;
 
 #[cfg(feature = "tokenizer")]

@@ -13,7 +13,7 @@ use super::step::{Buckets, CacheShape, Inputs, Output, Rows, StepShape, port};
 use super::unread;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::gguf::Gguf;
+use crate::formats::gguf::Gguf;
 use crate::graph::{Graph, Tensor};
 
 const CAUSAL: &str = "attention.causal";

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use super::sampling::{Sampling, Stage};
 use crate::error::{Error, Result};
-use crate::gguf::Metadata;
+use crate::formats::gguf::Metadata;
 
 /// The tokens from which Mirostat 1 estimates the exponent of Zipf's law.
 const ZIPF_TOKENS: usize = 100;

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use crate::error::{Error, Result};
-use crate::gguf::Metadata;
+use crate::formats::gguf::Metadata;
 
 /// What [`Sampling::unset`] puts in a field. No range of a setting includes either.
 const UNSET_NUMBER: f32 = f32::MIN;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use crate::error::{Error, Result};
-use crate::gguf::{FromValue, Metadata, Value};
+use crate::formats::gguf::{FromValue, Metadata, Value};
 
 /// Far above any model's, and low enough that products of counts cannot overflow.
 const MAX_COUNT: usize = 1 << 20;

@@ -4,7 +4,7 @@
 use super::blocks::Findings;
 use super::settings::{Settings, as_number};
 use crate::error::Result;
-use crate::gguf::{FromValue, Value};
+use crate::formats::gguf::{FromValue, Value};
 
 /// Keys that change a model's arithmetic, each with the values that do not.
 const NEUTRAL: &[(&str, &[f64])] = &[

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::optimizer::SKIPS;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::files::{Safetensors, write_safetensors};
+use crate::formats::{Safetensors, write_safetensors};
 use crate::runtime::State;
 
 /// The key of the format's version, in the file's metadata.

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use super::init::{Init, Noise};
 use crate::dtype::{DType, Shape, TensorInfo};
 use crate::error::{Error, Result};
-use crate::files::Safetensors;
+use crate::formats::Safetensors;
 use crate::graph::{Graph, Tensor, require};
 use crate::runtime::{State, Weights};
 

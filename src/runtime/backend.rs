@@ -11,15 +11,15 @@ use std::time::Duration;
 use super::group::Group;
 use super::profile::Profile;
 use super::vulkan::Gpu;
+use crate::backend::vulkan::Handover;
+use crate::compiler::plan::Plan;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::files::Safetensors;
-use crate::gguf::Gguf;
+use crate::formats::Safetensors;
+use crate::formats::gguf::Gguf;
 use crate::graph::Graph;
 use crate::limits::Limits;
 use crate::options::Options;
-use crate::plan::Plan;
-use crate::vulkan::Handover;
 
 /// Weights, in a form that only their back end knows.
 pub(super) type WeightMemory = Arc<dyn Any + Send + Sync>;

@@ -9,14 +9,14 @@ use std::fmt;
 use super::device::Device;
 use super::info::DeviceId;
 use super::program::Program;
+use crate::compiler::passes::partition::port_name;
+use crate::compiler::{lower, passes};
 use crate::dtype::{DType, Shape, TensorInfo};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Role, Value, ValueType};
 use crate::graph::layout::Layout;
 use crate::options::{Options, Precision};
-use crate::passes::partition::port_name;
-use crate::{lower, passes};
 
 /// The first element that [`Device::compare_with_cpu`] found to be wrong.
 #[derive(Clone, Debug)]

@@ -7,16 +7,16 @@ use super::backend::{Backend, Executable, Job, Run, Source, StateMemory, WeightM
 use super::host_memory::HostMemory;
 use super::info::{DeviceId, DeviceInfo, DeviceKind};
 use super::profile::Profile;
-use crate::cpu::CpuProgram;
+use crate::backend::cpu::CpuProgram;
+use crate::backend::memory_budget::{Charge, Ledger, size};
+use crate::compiler::passes::simplify;
+use crate::compiler::plan::Plan;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::graph::ir::Op;
-use crate::ledger::{Charge, Ledger, size};
 use crate::limits::Limits;
 use crate::options::{Options, Precision};
-use crate::passes::simplify;
-use crate::plan::Plan;
 
 /// Asking the host takes longer than compiling a small program.
 const LEAST_CHECKED_BYTES: u64 = 1 << 20;

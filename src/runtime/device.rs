@@ -7,11 +7,11 @@ use std::sync::Arc;
 use super::backend::Backend;
 use super::info::{DeviceId, DeviceInfo, DeviceOptions};
 use super::{cpu, trial, tune, vulkan};
+use crate::backend::vulkan::{Adapter, Context};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::options::Options;
-use crate::vulkan::{Adapter, Context};
 
 /// An open device, with the [`Limits`] and [`Options`] by which it compiles graphs. Clones share
 /// the device, and it closes when they and all that was made on it are gone.

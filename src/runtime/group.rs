@@ -13,16 +13,16 @@ use super::profile::Profile;
 use super::program::Program;
 use super::state::State;
 use super::weights::Weights;
+use crate::backend::memory_budget::size;
+use crate::compiler::passes::partition::{Homes, Stage, bundles, partition, port_name};
+use crate::compiler::passes::simplify;
+use crate::compiler::plan::Plan;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::graph::ir::{Ir, Op};
-use crate::ledger::size;
 use crate::limits::Limits;
 use crate::options::Options;
-use crate::passes::partition::{Homes, Stage, bundles, partition, port_name};
-use crate::passes::simplify;
-use crate::plan::Plan;
 
 #[derive(Clone)]
 pub(super) struct Group {

@@ -17,9 +17,9 @@ use super::backend::Run;
 use super::catalog::Catalog;
 use super::vulkan::{self, Gpu, GpuState};
 use super::{Device, DeviceOptions, Program, State, Weights};
+use crate::backend::vulkan::{Adapter, Context, Handover, HostQueue, Instance, Tensors};
 use crate::dtype::{TensorInfo, planar};
 use crate::error::{Error, Result};
-use crate::vulkan::{Adapter, Context, Handover, HostQueue, Instance, Tensors};
 
 /// An application's device and queue, and what it enabled on them.
 ///

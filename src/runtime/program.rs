@@ -12,11 +12,11 @@ use super::profile::Profile;
 use super::signature::Signature;
 use super::state::{State, Usage};
 use super::weights::Weights;
+use crate::compiler::plan::Plan;
 use crate::dtype::{Element, TensorInfo, read_elements};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::graph::ir::IndexCheck;
-use crate::plan::Plan;
 
 /// A graph that is ready to run: set its inputs, [`compute`](Self::compute), and get its outputs.
 ///

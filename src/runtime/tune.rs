@@ -13,7 +13,7 @@ use super::info::DeviceInfo;
 use super::program::Program;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::files::{read_json, write_atomically};
+use crate::formats::{read_json, write_atomically};
 use crate::options::Tuning;
 
 /// Variants differ in the order of their sums. Rounded activations carry that through a model,

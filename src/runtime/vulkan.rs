@@ -9,15 +9,15 @@ use super::backend::{
 };
 use super::info::{DeviceId, DeviceInfo, DeviceKind, DeviceOptions};
 use super::profile::{DispatchTime, Profile};
+use crate::backend::vulkan::{
+    self, Adapter, Arena, Context, Instance, Kind, Operands, Pipelines, Program, Tensors,
+};
+use crate::compiler::plan::{Bank, Plan, Port};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::limits::Limits;
 use crate::options::Options;
-use crate::plan::{Bank, Plan, Port};
-use crate::vulkan::{
-    self, Adapter, Arena, Context, Instance, Kind, Operands, Pipelines, Program, Tensors,
-};
 
 /// Every Vulkan device, or why it cannot be used.
 pub(super) fn adapters() -> Result<Vec<Result<Adapter>>> {

@@ -9,8 +9,8 @@ use super::catalog::{Catalog, missing};
 use super::device::Device;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::files::Safetensors;
-use crate::gguf::Gguf;
+use crate::formats::Safetensors;
+use crate::formats::gguf::Gguf;
 
 const NOUN: &str = "weight";
 

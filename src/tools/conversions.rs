@@ -4,9 +4,9 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use crate::convert::{FileType, convert};
 use crate::error::{Error, Result};
-use crate::files::{checkpoint_files, remove_abandoned_parts, stamp};
+use crate::formats::{checkpoint_files, remove_abandoned_parts, stamp};
+use crate::llm::convert::{FileType, convert};
 
 /// The F16 GGUF file of the folder `checkpoint`, in `cache`. It is converted if it has not been,
 /// or if the checkpoint or this program has changed since.

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::files::{self, AtomicFile, Safetensors, check_output, without_bom, write_safetensors};
-use crate::gguf::Gguf;
+use crate::formats::gguf::Gguf;
+use crate::formats::saved;
+use crate::formats::{self, AtomicFile, Safetensors, check_output, without_bom, write_safetensors};
+use crate::graph::Graph;
 use crate::graph::ir::Op;
-use crate::graph::{Graph, saved};
 use crate::runtime::{Device, Divergence};
 
 /// Whether a path names a saved graph rather than a model, by its name or its first bytes.
@@ -18,17 +19,17 @@ pub fn is_graph(path: &Path) -> bool {
         head.iter().filter(|byte| !byte.is_ascii_whitespace()).take(2).eq(b"{\"")
     };
     path.extension().is_some_and(|ending| ending == "json")
-        || files::map(path).is_ok_and(|file| starts_like_json(&file))
+        || formats::map(path).is_ok_and(|file| starts_like_json(&file))
 }
 
 /// Reads a saved graph.
 pub fn read_graph(path: &Path) -> Result<Graph> {
-    let file = files::map(path)?;
+    let file = formats::map(path)?;
     if file.len() > saved::MAX_BYTES {
         let (len, limit) = (file.len(), saved::MAX_BYTES);
         return Err(Error::format(path, format!("{len} bytes are over a saved graph's {limit}")));
     }
-    let found = files::impostor(&file).or(file.starts_with(b"GGUF").then_some("GGUF"));
+    let found = formats::impostor(&file).or(file.starts_with(b"GGUF").then_some("GGUF"));
     match (found, str::from_utf8(&without_bom(&file))) {
         (None, Ok(json)) => {
             Graph::from_json(json).map_err(|why| Error::format(path, why.to_string()))
@@ -47,7 +48,7 @@ enum TensorFile {
 
 impl TensorFile {
     fn open(path: &Path) -> Result<Self> {
-        if !path.is_dir() && files::map(path)?.starts_with(b"GGUF") {
+        if !path.is_dir() && formats::map(path)?.starts_with(b"GGUF") {
             return Gguf::open(path).map(Self::Gguf);
         }
         Safetensors::open(path).map(Self::Safetensors)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::terminal::harmless_name;
-use crate::gguf::Gguf;
+use crate::formats::gguf::Gguf;
 
 /// The metadata, the tensors, and their totals by type.
 pub fn describe(file: &Gguf) -> String {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::error::Result;
-use crate::files::AtomicFile;
+use crate::formats::AtomicFile;
 use crate::llm::{Logits, Session};
 
 /// Feeds `tokens`, `batch` at a time, and writes an f32 `(tokens, vocabulary)` `.npy` file.

@@ -10,4 +10,4 @@ pub mod profile;
 pub mod terminal;
 pub mod tune;
 
-pub use crate::files::{check_output, read_json, remove_parts_on_signals};
+pub use crate::formats::{check_output, read_json, remove_parts_on_signals};

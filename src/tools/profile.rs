@@ -9,7 +9,7 @@ use serde_json::json;
 use super::bench::RandomText;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::files::write_atomically;
+use crate::formats::write_atomically;
 use crate::graph::Graph;
 use crate::llm::{Logits, Session};
 use crate::runtime::{Device, DispatchTime, Profile, Weights};

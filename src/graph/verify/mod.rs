@@ -13,7 +13,7 @@ use super::layout::Layout;
 use super::{Checked, require};
 use crate::dtype::check_storable;
 
-pub(super) fn verify(ir: &Ir) -> Checked<()> {
+pub(crate) fn verify(ir: &Ir) -> Checked<()> {
     let mut verifier = Verifier { ir, storage: Vec::new(), latest: Vec::new() };
     let mut sources = HashSet::new();
     for (id, node) in ir.nodes.iter().enumerate() {
@@ -90,21 +90,21 @@ impl Verifier<'_> {
     }
 }
 
-pub(super) fn not_earlier(node: NodeId) -> String {
+pub(crate) fn not_earlier(node: NodeId) -> String {
     format!("there is no node {node} before it")
 }
 
-pub(super) fn no_result(node: NodeId, output: u8) -> String {
+pub(crate) fn no_result(node: NodeId, output: u8) -> String {
     format!("node {node} has no result {output}")
 }
 
-pub(super) fn check_type(ValueType { dtype, shape }: &ValueType) -> Checked<()> {
+pub(crate) fn check_type(ValueType { dtype, shape }: &ValueType) -> Checked<()> {
     let is_read = dtype.is_float() || dtype.is_encoded() || dtype.is_integer();
     require!(is_read, "graphs do not compute on {dtype}");
     check_storable(*dtype, shape)
 }
 
-pub(super) fn check_view(operand: &Operand, of: &ValueType) -> Checked<()> {
+pub(crate) fn check_view(operand: &Operand, of: &ValueType) -> Checked<()> {
     let layout @ Layout { shape, strides, offset } = &operand.layout;
     require!(operand.dtype == of.dtype, "it reads {} as {}", of.dtype, operand.dtype);
     check_storable(of.dtype, shape)?;

@@ -2,7 +2,7 @@
 
 use super::Scope;
 use crate::error::Result;
-use crate::gguf::Array;
+use crate::formats::gguf::Array;
 use crate::graph::Tensor;
 use crate::llm::step::Output;
 

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::error::{Error, Result};
-use crate::gguf::Metadata;
+use crate::formats::gguf::Metadata;
 use crate::graph::Tensor;
 
 pub(super) struct Hadamard<'m> {

@@ -23,7 +23,7 @@ use super::settings::{Heads, Settings, Sizes};
 use super::step::{CacheShape, Inputs, Output, Rows, StepShape, port};
 use crate::dtype::{DType, Shape, TensorInfo};
 use crate::error::{Error, Result};
-use crate::gguf::Gguf;
+use crate::formats::gguf::Gguf;
 use crate::graph::{Graph, Tensor};
 
 /// What building a graph finds out about a model.

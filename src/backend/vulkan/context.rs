@@ -1,0 +1,192 @@
+//! An open device, and the ownership of what is made on it.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ash::prelude::VkResult;
+use ash::{ext, vk};
+
+use super::adapter::Adapter;
+use super::memory::Allocator;
+use super::queue::{HostQueue, Queue};
+use crate::backend::memory_budget::{Charge, Ledger};
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+
+/// An open device. The fields drop in order: the device after its allocator, then the instance.
+pub(crate) struct Context {
+    pub(super) allocator: Allocator,
+    pub(super) queue: Queue,
+    pub(super) device: Device,
+    pub(super) adapter: Adapter,
+    /// Present if a tool is listening.
+    pub(super) labels: Option<ext::debug_utils::Device>,
+    ledger: Ledger,
+}
+
+/// A logical device. It closes when dropped, unless it is an application's.
+pub(super) struct Device {
+    raw: ash::Device,
+    is_owned: bool,
+}
+
+impl Deref for Device {
+    type Target = ash::Device;
+
+    fn deref(&self) -> &ash::Device {
+        &self.raw
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if self.is_owned {
+            // SAFETY: whatever was made on the device is gone, because it held the `Context`.
+            unsafe { self.raw.destroy_device(None) };
+        }
+    }
+}
+
+impl Context {
+    /// `timeout` bounds a wait in which no submission finishes.
+    pub fn open(adapter: Adapter, timeout: Duration) -> Result<Arc<Self>> {
+        let device = Device { raw: adapter.create_device()?, is_owned: true };
+        Self::new(adapter, device, None, timeout)
+    }
+
+    /// # Safety
+    ///
+    /// `device` was opened on `adapter` with what its limits promise and with `queue`, and
+    /// outlives the result.
+    pub unsafe fn adopt(
+        adapter: Adapter,
+        device: &ash::Device,
+        queue: HostQueue,
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
+        Self::new(adapter, Device { raw: device.clone(), is_owned: false }, Some(queue), timeout)
+    }
+
+    fn new(
+        adapter: Adapter,
+        device: Device,
+        queue: Option<HostQueue>,
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
+        // Parameters drop in reverse order, so on an error the device closes before its instance.
+        let instance = &adapter.instance;
+        let is_watched = instance.debug_utils.is_some() && !adapter.tools().is_empty();
+        let context = Self {
+            allocator: Allocator::new(&adapter, &device)?,
+            queue: Queue::new(&adapter, &device, queue, timeout)?,
+            labels: is_watched.then(|| ext::debug_utils::Device::new(&instance.raw, &device)),
+            device,
+            adapter,
+            ledger: Ledger::default(),
+        };
+        context.check()?;
+        Ok(Arc::new(context))
+    }
+
+    pub fn free_memory(&self, limits: &Limits) -> u64 {
+        self.budget(limits).saturating_sub(self.ledger.used())
+    }
+
+    /// Claims device memory before it is allocated. Drivers grant more than they have, and then
+    /// crawl or lose the device.
+    pub(super) fn reserve(&self, purpose: &str, bytes: u64, limits: &Limits) -> Result<Charge> {
+        self.check()?;
+        self.ledger.charge(purpose, bytes, if bytes == 0 { u64::MAX } else { self.budget(limits) })
+    }
+
+    fn budget(&self, limits: &Limits) -> u64 {
+        let headroom = self.adapter.heap_headroom(self.allocator.device_heap());
+        limits.memory_bytes.min(headroom.unwrap_or(u64::MAX).saturating_add(self.ledger.used()))
+    }
+
+    /// Fails if the device is lost, or if the validation layer has complained.
+    pub(super) fn check(&self) -> Result<()> {
+        if let Some(cause) = self.queue.loss() {
+            return Err(Error::DeviceLost(format!("{cause}; open a new `Device`")));
+        }
+        self.adapter.instance.complaint.check()
+    }
+
+    /// Makes a call that allocates. `action` completes "could not".
+    pub(super) fn call<T>(
+        &self,
+        action: &str,
+        call: impl FnOnce(&ash::Device) -> VkResult<T>,
+    ) -> Result<T> {
+        self.adapter.instance.call(action, || call(&self.device))
+    }
+
+    #[cfg(test)]
+    pub(super) fn faults(&self) -> &super::faults::Faults {
+        &self.adapter.instance.faults
+    }
+
+    /// Makes an object that is destroyed when dropped.
+    pub(super) fn create<H: Handle>(
+        self: &Arc<Self>,
+        action: &str,
+        call: impl FnOnce(&ash::Device) -> VkResult<H>,
+    ) -> Result<Owned<H>> {
+        Ok(Owned { raw: self.call(action, call)?, context: self.clone() })
+    }
+
+    /// Whether objects may be destroyed. After a time-out the device may still be using them, so
+    /// they are leaked, and the device with them.
+    pub(super) fn can_destroy(self: &Arc<Self>) -> bool {
+        let is_hung = self.queue.is_hung();
+        if is_hung {
+            std::mem::forget(self.clone());
+        }
+        !is_hung
+    }
+}
+
+pub(super) trait Handle: Copy {
+    /// # Safety
+    ///
+    /// The object is `device`'s, and is not in use.
+    unsafe fn destroy(self, device: &ash::Device);
+}
+
+macro_rules! handles {
+    ($($handle:ident => $destroy:ident,)*) => {$(
+        impl Handle for vk::$handle {
+            unsafe fn destroy(self, device: &ash::Device) {
+                // SAFETY: the caller's promise.
+                unsafe { device.$destroy(self, None) }
+            }
+        }
+    )*};
+}
+
+handles! {
+    CommandPool => destroy_command_pool,
+    DescriptorPool => destroy_descriptor_pool,
+    DescriptorSetLayout => destroy_descriptor_set_layout,
+    Pipeline => destroy_pipeline,
+    PipelineCache => destroy_pipeline_cache,
+    PipelineLayout => destroy_pipeline_layout,
+    QueryPool => destroy_query_pool,
+    ShaderModule => destroy_shader_module,
+}
+
+/// A Vulkan object. Its holder drops the `Commands` that use it first.
+pub(super) struct Owned<H: Handle> {
+    pub raw: H,
+    pub context: Arc<Context>,
+}
+
+impl<H: Handle> Drop for Owned<H> {
+    fn drop(&mut self) {
+        if self.context.can_destroy() {
+            // SAFETY: the commands that used it waited for their submissions when dropped.
+            unsafe { self.raw.destroy(&self.context.device) };
+        }
+    }
+}

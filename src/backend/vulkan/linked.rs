@@ -1,0 +1,228 @@
+//! A plan with the memory, pipelines and descriptors that its commands use.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use ash::vk;
+
+use super::choice::{Kind, Usage};
+use super::context::{Context, Owned};
+use super::instance::lock;
+use super::memory::{Buffer, Mapped};
+use super::pipelines::{Pipeline, Pipelines};
+use super::quota::SetQuota;
+use super::tensors::Region;
+use super::transfer::{self, Upload};
+use crate::compiler::plan::{self, Binding, BufferKind, Dispatch, Place, Plan};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+
+/// Inputs up to this size are written straight into device memory, which saves a copy in each run.
+const DIRECT_INPUT_BYTES: u64 = 64 << 10;
+
+/// Scratch memory for programs that take turns.
+#[derive(Default)]
+pub(crate) struct Arena(Mutex<Vec<Option<Region>>>);
+
+impl Arena {
+    /// Its buffer number `index`. One that is too small is replaced, and stays with its programs.
+    fn region(
+        &self,
+        context: &Arc<Context>,
+        index: usize,
+        bytes: u64,
+        limits: &Limits,
+    ) -> Result<Region> {
+        let mut regions = lock(&self.0);
+        if regions.len() <= index {
+            regions.resize(index + 1, None);
+        }
+        let region = match regions[index].take().filter(|region| region.bytes >= bytes) {
+            Some(region) => region,
+            None => {
+                let _charge = Arc::new(context.reserve("the arena", bytes, limits)?);
+                Region { buffer: Arc::new(Buffer::new(context, bytes)?), offset: 0, bytes, _charge }
+            }
+        };
+        Ok(Region { bytes, ..regions[index].insert(region).clone() })
+    }
+}
+
+/// The memory that a plan does not bring itself.
+pub(crate) struct Operands<'a> {
+    /// One for each of the plan's weights.
+    pub weights: Vec<Region>,
+    /// One for each of the plan's state tensors.
+    pub state: Vec<Region>,
+    /// The caller keeps the runs of its programs from being submitted at the same time.
+    pub arena: &'a Arena,
+}
+
+/// The memory of every `Place`.
+pub(super) struct Memory {
+    pub buffers: Vec<Region>,
+    pub weights: Vec<Region>,
+    pub state: Vec<Region>,
+    /// For each of `buffers` that holds inputs or outputs, the host's side of it: a copy, or the
+    /// buffer itself.
+    pub mapped: Vec<Option<Mapped>>,
+    /// Receives the plan's guards, one after another.
+    pub guards: Option<Mapped>,
+}
+
+impl Memory {
+    /// Buffers are not robust, so a range that is out of bounds must not reach the driver.
+    fn describe(&self, binding: &Binding, label: &str) -> Result<vk::DescriptorBufferInfo> {
+        let region = match binding.place {
+            Place::Buffer(index) => self.buffers.get(index),
+            Place::Weight(index) => self.weights.get(index),
+            Place::State(index) => self.state.get(index),
+        };
+        let Range { start, end } = binding.bytes;
+        let region = region.filter(|region| start < end && end <= region.bytes);
+        let region = region
+            .ok_or_else(|| Error::Internal(format!("{label}: {binding:?} is out of bounds")))?;
+        Ok(vk::DescriptorBufferInfo {
+            buffer: region.buffer.raw,
+            offset: region.offset + start,
+            range: end - start,
+        })
+    }
+}
+
+pub(super) struct Linked {
+    pub context: Arc<Context>,
+    pub plan: Plan,
+    /// One for each dispatch.
+    pub sets: Vec<vk::DescriptorSet>,
+    _pool: Owned<vk::DescriptorPool>,
+    _quota: Option<SetQuota>,
+    pub pipelines: Vec<Arc<Pipeline>>,
+    pub memory: Memory,
+}
+
+impl Linked {
+    /// Writes the descriptors, which never change afterwards.
+    pub fn new(
+        context: &Arc<Context>,
+        pipelines: &Pipelines,
+        plan: Plan,
+        operands: Operands,
+        limits: &Limits,
+    ) -> Result<Self> {
+        let is_software = context.adapter.kind == Kind::Software;
+        let _quota = is_software.then(|| SetQuota::claim(plan.dispatches.len())).transpose()?;
+        let memory = allocate(context, &plan, operands, limits)?;
+        let pipelines = pipelines.build(&plan, limits)?;
+        let mut buffers = Vec::new();
+        for Dispatch { label, bindings, pipeline, .. } in &plan.dispatches {
+            if bindings.len() != plan.pipelines[*pipeline].bindings as usize {
+                return Err(Error::Internal(format!("{label} has the wrong number of bindings")));
+            }
+            for binding in bindings {
+                buffers.push(memory.describe(binding, label)?);
+            }
+        }
+
+        let ty = vk::DescriptorType::STORAGE_BUFFER;
+        let sizes = [vk::DescriptorPoolSize { ty, descriptor_count: buffers.len().max(1) as u32 }];
+        let max_sets = plan.dispatches.len().max(1) as u32;
+        let info = vk::DescriptorPoolCreateInfo::default().max_sets(max_sets).pool_sizes(&sizes);
+        // SAFETY: no count is 0.
+        let pool = context.create("create a descriptor pool", |device| unsafe {
+            device.create_descriptor_pool(&info, None)
+        })?;
+        let layout = |dispatch: &Dispatch| pipelines[dispatch.pipeline].layout.set.raw;
+        let layouts: Vec<_> = plan.dispatches.iter().map(layout).collect();
+        let mut sets = Vec::new();
+        if !layouts.is_empty() {
+            let info = vk::DescriptorSetAllocateInfo::default()
+                .descriptor_pool(pool.raw)
+                .set_layouts(&layouts);
+            // SAFETY: no other thread knows the pool.
+            sets = context.call("allocate descriptors", |device| unsafe {
+                device.allocate_descriptor_sets(&info)
+            })?;
+        }
+
+        let targets = sets.iter().zip(&plan.dispatches);
+        let targets = targets.flat_map(|(&set, dispatch)| {
+            (0..dispatch.bindings.len() as u32).map(move |at| (set, at))
+        });
+        let writes = targets.zip(buffers.chunks(1)).map(|((set, binding), buffer)| {
+            let write = vk::WriteDescriptorSet::default().dst_set(set).dst_binding(binding);
+            write.descriptor_type(ty).buffer_info(buffer)
+        });
+        // SAFETY: each set has those bindings, and each range lies in its buffer.
+        unsafe { context.device.update_descriptor_sets(&writes.collect::<Vec<_>>(), &[]) };
+        Ok(Self { context: context.clone(), plan, sets, _pool: pool, _quota, pipelines, memory })
+    }
+}
+
+fn allocate(
+    context: &Arc<Context>,
+    plan: &Plan,
+    operands: Operands,
+    limits: &Limits,
+) -> Result<Memory> {
+    let charged = |&plan::Buffer { ref kind, bytes }| match kind {
+        BufferKind::Arena => 0,
+        // With unified memory, the host's copy comes out of the same budget, and a large one counts.
+        BufferKind::Inputs | BufferKind::Outputs
+            if context.allocator.is_unified() && bytes > DIRECT_INPUT_BYTES =>
+        {
+            2 * bytes
+        }
+        _ => bytes,
+    };
+    let own_bytes = plan.buffers.iter().map(charged).sum();
+    let charge = Arc::new(context.reserve("inputs, outputs and constants", own_bytes, limits)?);
+    let (mut buffers, mut mapped, mut arenas) = (Vec::new(), Vec::new(), 0);
+    for &plan::Buffer { ref kind, bytes } in &plan.buffers {
+        let is_direct = *kind == BufferKind::Inputs
+            && bytes <= DIRECT_INPUT_BYTES
+            && context.allocator.has_direct_memory();
+        let host = match kind {
+            BufferKind::Inputs => {
+                let mut host = Mapped::new(
+                    context,
+                    bytes,
+                    if is_direct { Usage::Direct } else { Usage::Host },
+                )?;
+                // Kernels may load the padding between inputs.
+                host.write(0..bytes, |all| {
+                    all.fill(0);
+                    Ok(())
+                })?;
+                Some(host)
+            }
+            BufferKind::Outputs => Some(Mapped::new(context, bytes, Usage::Host)?),
+            _ => None,
+        };
+        let own = |buffer| Region { buffer, offset: 0, bytes, _charge: charge.clone() };
+        buffers.push(match &host {
+            Some(host) if is_direct => own(host.buffer.clone()),
+            _ if *kind == BufferKind::Arena => {
+                arenas += 1;
+                operands.arena.region(context, arenas - 1, bytes, limits)?
+            }
+            _ => own(Arc::new(Buffer::new(context, bytes)?)),
+        });
+        mapped.push(host);
+    }
+
+    let constants =
+        plan.buffers.iter().zip(&buffers).filter_map(|(buffer, to)| match &buffer.kind {
+            BufferKind::Constants(bytes) => {
+                Some(Upload { dtype: DType::I8, row_len: 1, bytes, to })
+            }
+            _ => None,
+        });
+    transfer::upload(context, &constants.collect::<Vec<_>>(), &|_| ())?;
+    let guard_bytes: u64 =
+        plan.guards.iter().map(|guard| guard.bytes.end - guard.bytes.start).sum();
+    let guards =
+        (guard_bytes > 0).then(|| Mapped::new(context, guard_bytes, Usage::Host)).transpose()?;
+    Ok(Memory { buffers, weights: operands.weights, state: operands.state, mapped, guards })
+}

@@ -1,0 +1,187 @@
+//! Buffers, through vk-mem.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::Arc;
+
+use ash::vk;
+use vk_mem::Alloc;
+
+use super::adapter::Adapter;
+use super::choice::{self, MemoryType, Usage};
+use super::context::Context;
+use super::instance::failure;
+use crate::backend::memory_budget::size;
+use crate::error::{Error, Result};
+
+/// Small buffers share blocks of up to this size, so little memory lies unused.
+const BLOCK_BYTES: u64 = 64 << 20;
+
+pub(super) struct Allocator {
+    pub raw: vk_mem::Allocator,
+    device: MemoryType,
+    host: MemoryType,
+    direct: Option<MemoryType>,
+}
+
+/// With one usage for all buffers, all can have the same memory types.
+fn buffer_info(bytes: u64) -> vk::BufferCreateInfo<'static> {
+    use vk::BufferUsageFlags as Usage;
+    let usage = Usage::STORAGE_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
+    vk::BufferCreateInfo::default().size(bytes).usage(usage)
+}
+
+impl Allocator {
+    /// The allocator must be dropped before `device` is closed.
+    pub fn new(adapter: &Adapter, device: &ash::Device) -> Result<Self> {
+        let action = "create an allocator";
+        // SAFETY: the buffer is only asked what memory it could have.
+        let allowed = adapter.instance.call(action, || unsafe {
+            let probe = device.create_buffer(&buffer_info(256), None)?;
+            let requirements = device.get_buffer_memory_requirements(probe);
+            device.destroy_buffer(probe, None);
+            Ok(requirements.memory_type_bits)
+        })?;
+        let mut types = adapter.memory_types.clone();
+        types.retain(|memory| allowed >> memory.index & 1 == 1);
+        let choose = |usage| choice::memory_type(usage, adapter.kind, &types);
+        let (Some(on_device), Some(host)) = (choose(Usage::Device), choose(Usage::Host)) else {
+            return Err(Error::Unsupported(format!("{} has no memory for buffers", adapter.name)));
+        };
+        let mut info = vk_mem::AllocatorCreateInfo::new(&adapter.instance.raw, device, adapter.raw);
+        info.vulkan_api_version = vk::API_VERSION_1_2;
+        info.preferred_large_heap_block_size = BLOCK_BYTES;
+        // SAFETY: the instance and the device outlive the allocator.
+        let raw = adapter.instance.call(action, || unsafe { vk_mem::Allocator::new(info) })?;
+        Ok(Self { raw, device: on_device, host, direct: choose(Usage::Direct) })
+    }
+
+    pub fn device_heap(&self) -> usize {
+        self.device.heap
+    }
+
+    /// Whether buffers for the host take from the heap that the budget is for.
+    pub fn is_unified(&self) -> bool {
+        self.host.heap == self.device.heap
+    }
+
+    pub fn has_direct_memory(&self) -> bool {
+        self.direct.is_some()
+    }
+}
+
+/// Its holder drops the `Commands` that use it first.
+pub(super) struct Buffer {
+    pub raw: vk::Buffer,
+    pub bytes: u64,
+    /// An application's buffer has none.
+    allocation: Option<vk_mem::Allocation>,
+    context: Arc<Context>,
+}
+
+impl Buffer {
+    /// Device memory, with undefined contents.
+    pub fn new(context: &Arc<Context>, bytes: u64) -> Result<Self> {
+        Self::allocate(
+            context,
+            bytes,
+            context.allocator.device,
+            vk_mem::AllocationCreateFlags::empty(),
+        )
+    }
+
+    /// # Safety
+    ///
+    /// `raw` is a buffer of the device, like ours in usage, with at least `bytes` bound to memory.
+    /// It outlives the result.
+    pub unsafe fn adopt(context: &Arc<Context>, raw: vk::Buffer, bytes: u64) -> Self {
+        Self { raw, bytes, allocation: None, context: context.clone() }
+    }
+
+    fn allocation(&self) -> &vk_mem::Allocation {
+        self.allocation.as_ref().expect("only buffers of our own are mapped")
+    }
+
+    fn allocate(
+        context: &Arc<Context>,
+        bytes: u64,
+        memory: MemoryType,
+        flags: vk_mem::AllocationCreateFlags,
+    ) -> Result<Self> {
+        let placement = vk_mem::AllocationCreateInfo {
+            flags,
+            memory_type_bits: 1 << memory.index,
+            ..Default::default()
+        };
+        let (raw, allocation) = context.call(&format!("allocate {}", size(bytes)), |_| {
+            // SAFETY: the description is valid, and vk-mem refuses a size of 0.
+            unsafe { context.allocator.raw.create_buffer(&buffer_info(bytes), &placement) }
+        })?;
+        Ok(Self { raw, bytes, allocation: Some(allocation), context: context.clone() })
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if self.context.can_destroy()
+            && let Some(allocation) = &mut self.allocation
+        {
+            // SAFETY: the commands that used it waited for their submissions when dropped.
+            unsafe { self.context.allocator.raw.destroy_buffer(self.raw, allocation) };
+        }
+    }
+}
+
+/// A buffer that the host can reach. Its holder waits for the device before each access.
+pub(super) struct Mapped {
+    pub buffer: Arc<Buffer>,
+    start: NonNull<u8>,
+}
+
+// SAFETY: the pointer is to memory that `buffer` owns, and that no other `Mapped` points to.
+unsafe impl Send for Mapped {}
+
+impl Mapped {
+    /// `Usage::Direct` memory where asked for and present, and host memory otherwise.
+    pub fn new(context: &Arc<Context>, bytes: u64, usage: Usage) -> Result<Self> {
+        let allocator = &context.allocator;
+        let memory = allocator.direct.filter(|_| usage == Usage::Direct).unwrap_or(allocator.host);
+        let buffer =
+            Buffer::allocate(context, bytes, memory, vk_mem::AllocationCreateFlags::MAPPED)?;
+        let start = allocator.raw.get_allocation_info(buffer.allocation()).mapped_data;
+        let start = NonNull::new(start.cast())
+            .ok_or_else(|| failure("map a buffer", vk::Result::ERROR_MEMORY_MAP_FAILED))?;
+        Ok(Self { buffer: Arc::new(buffer), start })
+    }
+
+    /// Lets `fill` write a range, and flushes it if the memory is not coherent.
+    pub fn write(
+        &mut self,
+        range: Range<u64>,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let Buffer { bytes, context, .. } = &*self.buffer;
+        // SAFETY: the whole buffer is mapped, and `&mut self` is the only way to it.
+        let whole = unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), *bytes as usize) };
+        fill(&mut whole[range.start as usize..range.end as usize])?;
+        let flushed = context.allocator.raw.flush_allocation(
+            self.buffer.allocation(),
+            range.start,
+            range.end - range.start,
+        );
+        flushed.map_err(|result| failure("flush memory", result))
+    }
+
+    /// A range as the device left it.
+    pub fn read(&self, range: Range<u64>) -> Result<&[u8]> {
+        let Buffer { bytes, context, .. } = &*self.buffer;
+        let (allocator, allocation) = (&context.allocator.raw, self.buffer.allocation());
+        let invalidated =
+            allocator.invalidate_allocation(allocation, range.start, range.end - range.start);
+        invalidated.map_err(|result| failure("invalidate memory", result))?;
+        // SAFETY: the whole buffer is mapped, and writing it takes `&mut self`.
+        let whole = unsafe { slice::from_raw_parts(self.start.as_ptr(), *bytes as usize) };
+        Ok(&whole[range.start as usize..range.end as usize])
+    }
+}

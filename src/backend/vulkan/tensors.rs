@@ -1,0 +1,162 @@
+//! Weights and state: tensors side by side in a few large buffers.
+
+use std::sync::Arc;
+
+use ash::vk;
+
+use super::chores::{self, Chore, Contents};
+use super::commands::{Commands, Party};
+use super::context::Context;
+use super::memory::Buffer;
+use super::transfer::{self, Upload};
+use crate::backend::memory_budget::{Charge, size};
+use crate::compiler::plan::{Bank, banks};
+use crate::dtype::{TensorInfo, planar};
+use crate::error::{Error, Result};
+use crate::limits::Limits;
+
+/// Every device can bind a buffer at multiples of this.
+const ALIGNMENT: u64 = 256;
+
+/// Tensors share buffers up to this size. Larger ones are hard to find room for.
+const SHARED_BUFFER_BYTES: u64 = 1 << 30;
+
+/// The device memory that a tensor takes.
+pub(crate) fn footprint(info: &TensorInfo) -> u64 {
+    planar::tensor_bytes(info).next_multiple_of(ALIGNMENT)
+}
+
+/// A part of a buffer, which it keeps alive.
+#[derive(Clone)]
+pub(crate) struct Region {
+    pub(super) buffer: Arc<Buffer>,
+    pub(super) offset: u64,
+    pub(super) bytes: u64,
+    /// Counts the memory as used for as long as it is.
+    pub(super) _charge: Arc<Charge>,
+}
+
+impl Region {
+    pub(super) fn chore<'a>(&'a self, contents: Contents<'a>) -> Chore<'a> {
+        Chore { to: &self.buffer, offset: self.offset, bytes: self.bytes, contents }
+    }
+}
+
+pub(crate) struct Tensors {
+    context: Arc<Context>,
+    /// Each tensor's banks.
+    tensors: Vec<Vec<(Bank, Region)>>,
+}
+
+impl Tensors {
+    /// Makes room for tensors, with undefined contents. `purpose` names them in errors.
+    pub fn allocate(
+        context: &Arc<Context>,
+        purpose: &str,
+        infos: &[TensorInfo],
+        limits: &Limits,
+    ) -> Result<Self> {
+        let total = infos.iter().map(footprint).fold(0, u64::saturating_add);
+        let charge = Arc::new(context.reserve(purpose, total, limits)?);
+        let mut sizes = Vec::new();
+        let mut place = |bank: Bank| {
+            let (bytes, most) = (footprint(&bank.info), limits.max_buffer_bytes);
+            if bytes > most {
+                let (info, most) = (bank.info, size(most));
+                let message = format!("tensor {info} cannot be divided among buffers of {most}");
+                return Err(Error::Unsupported(message));
+            }
+            if sizes.last().is_none_or(|used| used + bytes > most.min(SHARED_BUFFER_BYTES)) {
+                sizes.push(0);
+            }
+            let buffer = sizes.len() - 1;
+            sizes[buffer] += bytes;
+            Ok((bank, buffer, sizes[buffer] - bytes))
+        };
+        let places =
+            infos.iter().map(|info| banks(info, limits).into_iter().map(&mut place).collect());
+        let places = places.collect::<Result<Vec<Vec<_>>>>()?;
+
+        let buffers = sizes.iter().map(|&bytes| Buffer::new(context, bytes).map(Arc::new));
+        let buffers = buffers.collect::<Result<Vec<_>>>()?;
+        let with_region = |(bank, buffer, offset): (Bank, usize, u64)| {
+            let (buffer, bytes) = (buffers[buffer].clone(), bank.bytes());
+            (bank, Region { buffer, offset, bytes, _charge: charge.clone() })
+        };
+        let tensors = places.into_iter().map(|banks| banks.into_iter().map(with_region).collect());
+        Ok(Self { context: context.clone(), tensors: tensors.collect() })
+    }
+
+    /// Adds a tensor that lies in an application's buffer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Buffer::adopt`], and the tensor fits from `offset` on, which is aligned for binding.
+    pub unsafe fn import(&mut self, info: &TensorInfo, raw: vk::Buffer, offset: u64) -> Result<()> {
+        let bank = Bank { info: info.clone(), start: 0, gguf: 0..info.bytes() };
+        let bytes = bank.bytes();
+        // SAFETY: the caller's promise.
+        let buffer = Arc::new(unsafe { Buffer::adopt(&self.context, raw, offset + bytes) });
+        let _charge = Arc::new(self.context.reserve("", 0, &Limits::default())?);
+        self.tensors.push(vec![(bank, Region { buffer, offset, bytes, _charge })]);
+        Ok(())
+    }
+
+    /// Where a plan's bank of a tensor lies.
+    pub fn region(&self, tensor: usize, wanted: &Bank) -> Result<Region> {
+        let within = |(bank, region): &(Bank, Region)| {
+            let (skipped, bytes) = (wanted.start.checked_sub(bank.start)?, wanted.bytes());
+            let offset = region.offset + skipped;
+            (skipped + bytes <= region.bytes).then(|| Region { offset, bytes, ..region.clone() })
+        };
+        self.tensors[tensor].iter().find_map(within).ok_or_else(|| {
+            let name = &wanted.info.name;
+            Error::Invalid(format!("{name:?} was allocated under another `max_buffer_bytes`"))
+        })
+    }
+
+    pub fn zero(&self) -> Result<()> {
+        if self.tensors.is_empty() {
+            return Ok(());
+        }
+        let regions = self.tensors.iter().flatten();
+        let batches = chores::batches(regions.map(|(_, region)| region.chore(Contents::Fill(0))));
+        let mut commands = Commands::new(&self.context, batches.len())?;
+        for (index, batch) in batches.iter().enumerate() {
+            commands.record(index, "the zeroing of state".to_owned(), |recorder| {
+                recorder.barrier(Party::device(), Party::COPIES);
+                batch.iter().for_each(|chore| chore.record(recorder));
+            })?;
+            commands.submit(index)?;
+        }
+        commands.wait_for_all().map(drop)
+    }
+
+    /// Replaces tensors, given by position, with bytes in GGUF's layout.
+    pub fn write<'a>(&self, tensors: impl IntoIterator<Item = (usize, &'a [u8])>) -> Result<()> {
+        self.write_releasing(tensors, &|_| ())
+    }
+
+    /// The same, calling `release` with each run of the bytes as soon as it has been read.
+    pub fn write_releasing<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = (usize, &'a [u8])>,
+        release: &dyn Fn(&[u8]),
+    ) -> Result<()> {
+        let uploads = tensors.into_iter().flat_map(|(tensor, bytes)| {
+            self.tensors[tensor].iter().map(move |(Bank { info, gguf, .. }, to)| {
+                let bytes = &bytes[gguf.clone()];
+                Upload { dtype: info.dtype, row_len: info.shape.row_len(), bytes, to }
+            })
+        });
+        transfer::upload(&self.context, &uploads.collect::<Vec<_>>(), release)
+    }
+
+    /// Reads a tensor into GGUF's layout.
+    pub fn read(&self, tensor: usize, bytes: &mut [u8]) -> Result<()> {
+        self.tensors[tensor].iter().try_for_each(|(Bank { info, gguf, .. }, from)| {
+            let bytes = &mut bytes[gguf.clone()];
+            transfer::download(&self.context, info.dtype, info.shape.row_len(), from, bytes)
+        })
+    }
+}

@@ -1,0 +1,353 @@
+//! Assembles a kernel from the files in `kernels/` and a few generated lines.
+//!
+//! Sizes of arrays and workgroups are `const`s in the text, so each choice of them is a module.
+//! Everything else about a problem is a specialization constant.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{Display, Write};
+use std::ops::Range;
+
+use super::{Access, Cost, Launch, Lowerer, Tunable};
+use crate::compiler::shader::{Guest, Module, Pipeline};
+use crate::error::{Error, Result};
+use crate::graph::ir::{Node, Op, Role};
+use crate::limits::Limits;
+
+/// A file of `kernels/`. Its path identifies it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct File {
+    pub path: &'static str,
+    pub text: &'static str,
+}
+
+impl PartialEq for File {
+    fn eq(&self, other: &Self) -> bool {
+        self.path == other.path
+    }
+}
+
+impl Eq for File {}
+
+impl std::hash::Hash for File {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.path.hash(state);
+    }
+}
+
+macro_rules! wgsl {
+    ($path:literal) => {
+        $crate::compiler::lower::kernel::File {
+            path: $path,
+            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $path, ".wgsl")),
+        }
+    };
+}
+pub(super) use wgsl;
+
+/// Appends formatted WGSL to a kernel.
+macro_rules! splice {
+    ($kernel:expr, $($text:tt)+) => {
+        $kernel.append(format_args!($($text)+))
+    };
+}
+pub(super) use splice;
+
+/// In a template, what stands before this line is shared by all its instances.
+const SHARED_PART_END: &str = "// For each operand:";
+
+/// All that determines a module's text.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Source {
+    generated: String,
+    /// Each with the name that replaces `SELF` in it, or an empty one.
+    files: Vec<(File, String)>,
+    /// The functions that `prepare` calls.
+    preparations: BTreeSet<String>,
+    uses_f16: bool,
+    uses_coopmat: bool,
+    /// A user's part, with the name of its op.
+    guest: Option<(&'static str, Guest)>,
+}
+
+impl Source {
+    fn text(&self) -> String {
+        let mut text = String::new();
+        if self.uses_f16 {
+            text += "enable f16;\n";
+        }
+        if self.uses_coopmat {
+            text += "enable wgpu_cooperative_matrix;\n";
+        }
+        for (index, (file, name)) in self.files.iter().enumerate() {
+            let is_repeat = self.files[..index].iter().any(|(earlier, _)| earlier == file);
+            let own_part = file.text.split_once(SHARED_PART_END).filter(|_| is_repeat);
+            text += &own_part.map_or(file.text, |(_, own)| own).replace("SELF", name);
+        }
+        text += "fn prepare() {";
+        text.extend(self.preparations.iter().flat_map(|function| [function, "();"]));
+        text + "}\n" + &self.generated
+    }
+}
+
+/// A value of a specialization constant.
+pub(super) trait Constant {
+    fn bits(self) -> u32;
+}
+
+impl Constant for u32 {
+    fn bits(self) -> u32 {
+        self
+    }
+}
+
+impl Constant for usize {
+    /// Operands have fewer than 2^31 elements by the time that they reach a kernel.
+    fn bits(self) -> u32 {
+        self as u32
+    }
+}
+
+impl Constant for f32 {
+    fn bits(self) -> u32 {
+        self.to_bits()
+    }
+}
+
+impl Constant for bool {
+    fn bits(self) -> u32 {
+        self.into()
+    }
+}
+
+/// How a team of threads combines a value.
+#[derive(Clone, Copy)]
+pub(super) enum Combine {
+    Sum,
+    Min,
+    Max,
+    Or,
+}
+
+pub(super) struct Kernel<'a> {
+    pub lowerer: &'a Lowerer<'a>,
+    pub draft: Draft,
+}
+
+/// A kernel that is ready to launch.
+pub(super) struct Draft {
+    name: &'static str,
+    source: Source,
+    constants: Vec<(String, u32)>,
+    pub accesses: Vec<Access>,
+    groups: usize,
+    cost: Cost,
+    tunable: Option<Tunable>,
+}
+
+/// The subgroup size that kernels see: 1 on the baseline.
+pub(super) fn subgroup_size(limits: &Limits) -> u32 {
+    limits.subgroup_size.unwrap_or(1)
+}
+
+/// The largest power of two of threads, up to `wanted`, that a workgroup can have.
+pub(super) fn threads_up_to(wanted: u32, limits: &Limits) -> u32 {
+    (1 << wanted.min(limits.max_workgroup_size).ilog2()).max(subgroup_size(limits))
+}
+
+impl<'a> Kernel<'a> {
+    /// `file` defines `run`, or is the part that gives the kernel its name.
+    pub fn new(lowerer: &'a Lowerer<'a>, file: File, threads: u32) -> Self {
+        let draft = Draft {
+            name: file.path,
+            source: Source { generated: String::with_capacity(4096), ..Source::default() },
+            constants: Vec::new(),
+            accesses: Vec::new(),
+            groups: 0,
+            cost: Cost::default(),
+            tunable: None,
+        };
+        let mut kernel = Self { lowerer, draft };
+        kernel.include(file).include(wgsl!("common/entry")).include(wgsl!("common/math"));
+        kernel.include(match lowerer.limits.subgroup_size {
+            Some(_) => wgsl!("common/with_subgroups"),
+            None => wgsl!("common/without_subgroups"),
+        });
+        kernel.size("THREADS", threads).size("SUBGROUP", subgroup_size(lowerer.limits));
+        kernel
+    }
+
+    pub fn append(&mut self, text: std::fmt::Arguments<'_>) {
+        // Writing to a string cannot fail.
+        let _ = writeln!(self.draft.source.generated, "{text}");
+    }
+
+    pub fn include(&mut self, file: File) -> &mut Self {
+        self.instantiate(file, "")
+    }
+
+    /// Includes a template, with `name` for its `SELF`.
+    pub fn instantiate(&mut self, file: File, name: &str) -> &mut Self {
+        let files = &mut self.draft.source.files;
+        if !files.iter().any(|(known, known_name)| *known == file && known_name == name) {
+            files.push((file, name.to_owned()));
+        }
+        self
+    }
+
+    /// Has every workgroup call a function before `run`. Returns whether that is new.
+    pub fn prepare_with(&mut self, function: String) -> bool {
+        self.draft.source.preparations.insert(function)
+    }
+
+    /// Declares a `const`.
+    pub fn size(&mut self, name: &str, value: impl Constant) -> &mut Self {
+        splice!(self, "const {name} = {}u;", value.bits());
+        self
+    }
+
+    /// Sets an `override` that a file declares.
+    pub fn set(&mut self, name: impl Into<String>, value: impl Constant) -> &mut Self {
+        self.draft.constants.push((name.into(), value.bits()));
+        self
+    }
+
+    /// Declares an `override` and sets it. Returns its name.
+    pub fn declare(&mut self, name: impl Display, ty: &str, value: impl Constant) -> String {
+        let name = name.to_string();
+        splice!(self, "override {name}: {ty};");
+        self.set(&name, value);
+        name
+    }
+
+    /// Takes in a user's WGSL, and goes by its op's name.
+    pub fn host(&mut self, name: &'static str, guest: Guest) {
+        self.draft.name = name;
+        self.draft.source.guest = Some((name, guest));
+    }
+
+    pub fn use_f16(&mut self) {
+        self.draft.source.uses_f16 = true;
+    }
+
+    /// Declares `SIDE`, and the matrix types `Left`, `Right` and `Sums`. The first two hold f16:
+    /// see `shader`.
+    pub fn use_coopmat(&mut self, side: u32) {
+        self.draft.source.uses_coopmat = true;
+        self.size("SIDE", side);
+        for (name, role) in [("Left", 'A'), ("Right", 'B'), ("Sums", 'C')] {
+            splice!(self, "alias {name} = coop_mat{side}x{side}<f32, {role}>;");
+        }
+    }
+
+    /// Defines `name(value)`, which combines a `ty` across each run of `size` threads. If that is
+    /// more than a subgroup, the whole workgroup must call it.
+    pub fn team(&mut self, name: &str, size: u32, combine: Combine, ty: &str) -> &mut Self {
+        let subgroup = subgroup_size(self.lowerer.limits);
+        let (pair, whole) = match combine {
+            Combine::Sum => ("a + b", "subgroupAdd"),
+            Combine::Min => ("min(a, b)", "subgroupMin"),
+            Combine::Max => ("max(a, b)", "subgroupMax"),
+            Combine::Or => ("a | b", "subgroupOr"),
+        };
+        splice!(self, "const {name}_SIZE = {size}u; alias {name}_Value = {ty};");
+        splice!(self, "fn {name}_combine(a: {ty}, b: {ty}) -> {ty} {{ return {pair}; }}");
+        let signature = format_args!("(value: {ty}) -> {ty}");
+        if size.min(subgroup) == 1 {
+            splice!(self, "fn {name}_in_subgroup{signature} {{ return value; }}");
+        } else if size < subgroup {
+            self.instantiate(wgsl!("common/team_shuffle"), name);
+        } else {
+            splice!(self, "fn {name}_in_subgroup{signature} {{ return {whole}(value); }}");
+        }
+        if size > subgroup {
+            let other = if subgroup == 1 { "value" } else { "subgroupShuffleXor(value, mask)" };
+            splice!(
+                self,
+                "fn {name}_shuffle(value: {ty}, mask: u32) -> {ty} {{ return {other}; }}"
+            );
+            return self.instantiate(wgsl!("common/team_shared"), name);
+        }
+        splice!(self, "fn {name}{signature} {{ return {name}_in_subgroup(value); }}");
+        self
+    }
+
+    pub fn tunable(&mut self, tunable: Tunable) {
+        self.draft.tunable = Some(tunable);
+    }
+
+    /// Ends a kernel that touches each operand at most once for each element of its work, as a
+    /// lookup or a write by index touches only a part of its table.
+    pub fn finish_streaming(self, node: &Node, groups: usize, flops: f64) -> Draft {
+        let input = node.input(Role::X).filter(|_| node.op != Op::Gather);
+        let elements =
+            node.output().shape.elements().max(input.map_or(0, |x| x.shape().elements()));
+        // Views of one value may show the same bytes.
+        let mut moved = BTreeMap::<_, (u64, Range<u64>)>::new();
+        for Access { value, bytes, writes } in &self.draft.accesses {
+            let (sum, span) = moved.entry((*value, *writes)).or_insert((0, bytes.clone()));
+            *sum += (bytes.end - bytes.start).min(4 * elements as u64);
+            *span = span.start.min(bytes.start)..span.end.max(bytes.end);
+        }
+        let bytes = moved.values().map(|(sum, span)| (span.end - span.start).min(*sum));
+        let bytes = bytes.sum::<u64>() as f64;
+        self.finish(groups, Cost { flops, bytes })
+    }
+
+    pub fn finish(self, groups: usize, cost: Cost) -> Draft {
+        Draft { groups, cost, ..self.draft }
+    }
+}
+
+impl Lowerer<'_> {
+    pub(super) fn launch(&mut self, node: &Node, draft: Draft) -> Result<()> {
+        let Draft { name, source, constants, accesses, groups, cost, tunable } = draft;
+        let label = label(name, node);
+        let too_large = |what: &str| Error::Unsupported(format!("{label}: {what}"));
+        let groups = u32::try_from(groups).map_err(|_| too_large("too many workgroups"))?;
+        if accesses.len() > self.limits.max_bindings as usize {
+            return Err(too_large("it needs more bindings than the device has"));
+        }
+
+        let modules = &mut self.lowered.modules;
+        let module = *self.modules.entry(source).or_insert_with_key(|source| {
+            let guest = source.guest.clone().map(|(_, guest)| guest);
+            modules.push(Module { name, source: source.text(), guest });
+            modules.len() - 1
+        });
+        let pipelines = &mut self.lowered.pipelines;
+        let values = constants.iter().map(|(_, bits)| *bits).collect();
+        let pipeline = *self.pipelines.entry((module, values)).or_insert_with(|| {
+            let (subgroup_size, bindings) = (self.limits.subgroup_size, accesses.len() as u32);
+            pipelines.push(Pipeline { module, constants, subgroup_size, bindings });
+            pipelines.len() - 1
+        });
+        let fusions = Vec::new();
+        self.lowered.launches.push(Launch {
+            label,
+            fusions,
+            pipeline,
+            accesses,
+            groups,
+            cost,
+            tunable,
+        });
+        Ok(())
+    }
+}
+
+fn label(kernel: &str, node: &Node) -> String {
+    let mut label = format!("{kernel} {}", node.output().shape);
+    if let Some(weight) = node.input(Role::Weight) {
+        let count = if node.has(Role::SecondWeight) { "two " } else { "" };
+        let _ = write!(label, " by {count}{}", weight.describe());
+    }
+    if let Some(prologue) = &node.prologue {
+        let _ = write!(label, " of {prologue}");
+    }
+    let functions = node.expr.to_string();
+    if !functions.is_empty() {
+        let _ = write!(label, " {functions}");
+    }
+    let _ = write!(label, " at {}", node.location);
+    label
+}

@@ -1,0 +1,155 @@
+//! Tiled products, on cooperative matrices or in plain f32.
+
+use super::Product;
+use super::prepare::{Order, half_pitch};
+use super::tile_choice::{Method, Problem, Variant};
+use crate::compiler::lower::expression::Results;
+use crate::compiler::lower::kernel::{Kernel, threads_up_to, wgsl};
+use crate::compiler::lower::{Cost, Lowerer, Tunable};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::graph::ir::{Node, Operand};
+
+impl Kernel<'_> {
+    /// Includes the parts that multiply a tile by this method.
+    fn multiply_by(&mut self, method: Method, variant: Variant, product: &Product) {
+        let Variant { rows, part_rows, part_tokens, buffers, .. } = variant;
+        match method {
+            Method::Float => self.include(wgsl!("matmul/weights_in_turn")),
+            Method::Shared(_) => self
+                .include(wgsl!("matmul/weights_in_turn"))
+                .include(wgsl!("matmul/fragments_from_shared")),
+            Method::Registers => self.include(wgsl!("matmul/fragments_in_registers")),
+        };
+        let Some(side) = method.side() else {
+            self.size("THREAD_ROWS", part_rows).size("THREAD_TOKENS", part_tokens);
+            return;
+        };
+        self.use_coopmat(side);
+        self.size("ROW_GROUPS", rows / part_rows).size("BUFFERS", buffers);
+        self.set("X_PITCH", half_pitch(product.depth) / 8);
+        self.use_f16();
+        if product.dtype.is_quantized() {
+            self.include(wgsl!("matmul/chunk_halves")).include(wgsl!("matmul/tile_overflow"));
+        } else {
+            self.include(wgsl!("matmul/plain_halves"));
+        }
+    }
+}
+
+/// How a product is cut into tiles, and how those are multiplied.
+pub(in crate::compiler::lower) struct Tiling {
+    method: Method,
+    variant: Variant,
+    tunable: Tunable,
+}
+
+impl Lowerer<'_> {
+    pub(in crate::compiler::lower) fn tiling(
+        &mut self,
+        product: &Product,
+        method: Method,
+    ) -> Result<Tiling> {
+        let problem = Problem { product, limits: self.limits, method };
+        let key = format!("matmul/tile {method:?} {}", product.describe());
+        let no_variant = || Error::Internal(format!("no tile suits {}", product.describe()));
+        let (variant, tunable) =
+            self.choose(key, Variant::FIELDS, || problem.variants()).ok_or_else(no_variant)?;
+        Ok(Tiling { method, variant: variant.into(), tunable })
+    }
+
+    pub(super) fn tiled_product(&mut self, node: &Node, product: &Product) -> Result<()> {
+        let (method, order) = match product.cooperative_side(self.limits, self.options) {
+            None => (Method::Float, None),
+            Some(side) if !product.dtype.is_quantized() => {
+                (Method::Shared(side), Some(Order::Plain))
+            }
+            Some(_) if self.limits.known_matrix_layout => {
+                (Method::Registers, Some(Order::Fragments))
+            }
+            Some(side) => (Method::Shared(side), Some(Order::Chunks)),
+        };
+        let tiling = self.tiling(product, method)?;
+        let (x, factors) = match order {
+            Some(order) => {
+                self.halves(node, product, order).map(|(x, factors)| (x, Some(factors)))?
+            }
+            None => (self.normalized(node, product)?, None),
+        };
+        let grouping = product
+            .has_experts
+            .then(|| self.grouping(node, product, tiling.variant.tokens as usize))
+            .transpose()?;
+        let prepared = [&x].into_iter().chain(&factors).chain(&grouping);
+        let Some(recording) = self.repeat_or_record("tiles", node, prepared) else { return Ok(()) };
+        let cost = product.cost(node, product.matrix_count.min(product.tokens));
+        self.multiply_tiles(node, product, tiling, cost, |kernel| {
+            product.declare(kernel, node)?;
+            match &grouping {
+                Some(grouping) => {
+                    kernel.include(wgsl!("matmul/tiles_by_expert")).read("grouping", grouping)?
+                }
+                None => kernel.include(wgsl!("matmul/tiles_in_order")),
+            };
+            match factors.as_ref().zip(order) {
+                Some((factors, order)) => {
+                    kernel.staged_order(order).scale_rows(product.dtype, product.matrices);
+                    kernel.read("x", &x)?.read("x_factors", factors)?
+                }
+                None => kernel.read_rows("x", &x, product.depth)?,
+            };
+            Ok(())
+        })?;
+        self.keep(recording);
+        Ok(())
+    }
+
+    /// `bind` defines the factors, and the order of the tokens.
+    pub(in crate::compiler::lower) fn multiply_tiles(
+        &mut self,
+        node: &Node,
+        product: &Product,
+        Tiling { method, variant, tunable }: Tiling,
+        cost: Cost,
+        bind: impl FnOnce(&mut Kernel<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let problem = Problem { product, limits: self.limits, method };
+        let Variant { rows, tokens, depth, splits, .. } = variant;
+        let part_shape = [splits as usize, product.tokens * product.outputs];
+        let part_count = if splits > 1 { product.matrices } else { 0 };
+        let parts: Vec<Operand> =
+            (0..part_count).map(|_| self.scratch(DType::F32, part_shape)).collect();
+
+        let file =
+            method.side().map_or(wgsl!("matmul/tile_float"), |_| wgsl!("matmul/tile_cooperative"));
+        let mut kernel = Kernel::new(self, file, problem.threads(variant));
+        kernel.tunable(tunable.clone());
+        kernel.include(wgsl!("matmul/tile")).multiply_by(method, variant, product);
+        kernel.size("TILE_ROWS", rows).size("TILE_TOKENS", tokens).size("TILE_DEPTH", depth);
+        kernel.set("TOKEN_TILES", problem.token_tiles(variant));
+        kernel.set("ALL_TOKENS", product.tokens).set("SPLITS", splits);
+        bind(&mut kernel)?;
+        if parts.is_empty() {
+            kernel.emit(node, Results::floats(2), product.outputs)?;
+        } else {
+            kernel.emit_to_scratch(&parts, product.outputs);
+        }
+        let draft = kernel.finish(problem.groups(variant), cost);
+        self.launch(node, draft)?;
+        if parts.is_empty() { Ok(()) } else { self.sum_splits(node, &parts, tunable) }
+    }
+
+    fn sum_splits(&mut self, node: &Node, parts: &[Operand], tunable: Tunable) -> Result<()> {
+        let (splits, count) = (parts[0].shape()[0], parts[0].shape()[1]);
+        let threads = threads_up_to(256, self.limits);
+        let mut kernel = Kernel::new(self, wgsl!("matmul/sum_splits"), threads);
+        kernel.tunable(Tunable { is_follow_up: true, ..tunable });
+        kernel.set("SPLITS", splits).read_rows("parts", &parts[0], count)?;
+        kernel.read_or("second_parts", parts.get(1), count, ("f32", "0.0"))?;
+        kernel.emit(node, Results::floats(2), count)?;
+        let sums = (splits * parts.len() * count) as f64;
+        let cost = Cost { flops: sums, bytes: 4.0 * (sums + count as f64) };
+        let draft = kernel.finish(count.div_ceil(4 * threads as usize), cost);
+        self.launch(node, draft)
+    }
+}

@@ -1,0 +1,218 @@
+//! Which tile suits a product on a device.
+
+use super::Product;
+use super::prepare::{MAX_EXPERT_TILE, expert_tiles};
+use crate::compiler::lower::kernel::subgroup_size;
+use crate::compiler::lower::variant::{combinations, distance, ranked};
+use crate::limits::Limits;
+
+#[derive(Clone, Copy)]
+pub(super) struct Variant {
+    /// The tile. Its rows are those of both matrices together.
+    pub rows: u32,
+    pub tokens: u32,
+    pub depth: u32,
+    /// What one subgroup sums on cooperative matrices, or else one thread.
+    pub part_rows: u32,
+    pub part_tokens: u32,
+    pub buffers: u32,
+    pub splits: u32,
+}
+
+impl From<[u32; 7]> for Variant {
+    fn from([rows, tokens, depth, part_rows, part_tokens, buffers, splits]: [u32; 7]) -> Self {
+        Self { rows, tokens, depth, part_rows, part_tokens, buffers, splits }
+    }
+}
+
+impl Variant {
+    pub const FIELDS: [&str; 7] =
+        ["rows", "tokens", "depth", "part_rows", "part_tokens", "buffers", "splits"];
+
+    fn parts(self) -> u32 {
+        (self.rows / self.part_rows) * (self.tokens / self.part_tokens)
+    }
+}
+
+/// How a tile is multiplied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::compiler::lower) enum Method {
+    /// In f32, by single threads.
+    Float,
+    /// On cooperative matrices of this side, with the weights in shared memory.
+    Shared(u32),
+    /// The same with a side of 16, and the weights decoded straight into the matrices.
+    Registers,
+}
+
+impl Method {
+    pub fn side(self) -> Option<u32> {
+        match self {
+            Self::Float => None,
+            Self::Shared(side) => Some(side),
+            Self::Registers => Some(16),
+        }
+    }
+
+    /// Fitted to the output of `vkgraph tune --list` on an H100.
+    fn costs(self) -> Costs {
+        match self {
+            Self::Registers => Costs {
+                fragment: 5.0,
+                weight: 35.0,
+                activation: 4.0,
+                latency: 14e5,
+                alone: 115.0,
+                partial_sum: 250.0,
+            },
+            _ => Costs {
+                fragment: f64::from(self.side().unwrap_or(8)) / 2.2,
+                weight: 80.0,
+                activation: 40.0,
+                latency: 9e5,
+                alone: 24.0,
+                partial_sum: 330.0,
+            },
+        }
+    }
+}
+
+/// Times in units of one multiply-add on one core.
+struct Costs {
+    /// Reading a factor from shared memory.
+    fragment: f64,
+    /// Loading and decoding a weight, and loading an activation.
+    weight: f64,
+    activation: f64,
+    /// The wait for one step's loads and barriers.
+    latency: f64,
+    /// A workgroup of fewer threads than this cannot keep a core busy by itself.
+    alone: f64,
+    /// Storing and adding up a result of one split.
+    partial_sum: f64,
+}
+
+/// The time of a dispatch of `sum_splits.wgsl`, in the same units.
+const MERGE_DISPATCH: f64 = 15e6;
+/// In one core. Other GPUs have as many, or up to three times more.
+const REGISTERS: f64 = 65_536.0;
+
+/// A product as the tiled kernels see it on one device.
+pub(super) struct Problem<'a> {
+    pub product: &'a Product,
+    pub limits: &'a Limits,
+    pub method: Method,
+}
+
+impl Problem<'_> {
+    pub fn threads(&self, variant: Variant) -> u32 {
+        variant.parts() * self.method.side().map_or(1, |_| subgroup_size(self.limits))
+    }
+
+    pub fn token_tiles(&self, variant: Variant) -> usize {
+        let Product { has_experts, matrix_count, batch_tokens, .. } = *self.product;
+        match has_experts {
+            true => expert_tiles(self.product, variant.tokens as usize),
+            false => matrix_count * batch_tokens.div_ceil(variant.tokens as usize),
+        }
+    }
+
+    pub fn groups(&self, variant: Variant) -> usize {
+        let row_tiles =
+            (self.product.outputs * self.product.matrices).div_ceil(variant.rows as usize);
+        self.token_tiles(variant) * row_tiles * variant.splits as usize
+    }
+
+    fn shared_bytes(&self, variant: Variant) -> u32 {
+        let Variant { rows, tokens, depth, buffers, .. } = variant;
+        let Some(side) = self.method.side() else { return (rows + tokens) * (4 * depth + 16) };
+        let patches = variant.parts() * self.product.matrices as u32 * side * (4 * side + 16);
+        let rows = if self.method == Method::Registers { 0 } else { rows };
+        patches.max(buffers * (rows + tokens) * (2 * depth + 16))
+    }
+
+    fn can_run(&self, variant: Variant) -> bool {
+        let Variant { rows, tokens, depth, part_rows, part_tokens, splits, .. } = variant;
+        let (product, limits) = (self.product, self.limits);
+        let threads = self.threads(variant);
+        let split_bytes = 4 * u64::from(splits) * (product.tokens * product.outputs) as u64;
+        part_rows <= rows
+            && part_tokens <= tokens
+            && part_rows >= self.method.side().unwrap_or(1) * product.matrices as u32
+            && (subgroup_size(limits).max(depth / 4)..=limits.max_workgroup_size).contains(&threads)
+            && self.shared_bytes(variant) <= limits.max_shared_bytes
+            && (self.method != Method::Float || tokens * depth / 4 >= threads)
+            && (!product.has_experts || tokens as usize <= MAX_EXPERT_TILE)
+            && (splits == 1 || product.depth >= (2 * splits * depth) as usize)
+            && (splits == 1 || split_bytes < limits.max_binding_bytes.min(1 << 30))
+    }
+
+    /// The workgroups that have work. An expert's last tile is half full on average.
+    fn busy_groups(&self, variant: Variant) -> f64 {
+        let Product { has_experts, tokens, matrix_count, .. } = *self.product;
+        let busy_tiles = (tokens / variant.tokens as usize + matrix_count / 2).max(matrix_count);
+        let share =
+            if has_experts { busy_tiles as f64 / self.token_tiles(variant) as f64 } else { 1.0 };
+        self.groups(variant) as f64 * share.min(1.0)
+    }
+
+    /// A model of the time that a variant takes, or `None` if it cannot run or would spill.
+    fn time(&self, variant: Variant) -> Option<f64> {
+        self.can_run(variant).then_some(())?;
+        let Variant { rows, tokens, depth, part_rows, part_tokens, buffers, splits } = variant;
+        let [rows, tokens, depth, part_rows, part_tokens, splits] =
+            [rows, tokens, depth, part_rows, part_tokens, splits].map(f64::from);
+        let (product, cores, costs) =
+            (self.product, f64::from(self.limits.compute_units), self.method.costs());
+        let threads = f64::from(self.threads(variant));
+        // Each subgroup that needs a weight reads it from shared memory, or else decodes it itself.
+        let uses = rows * tokens / part_tokens;
+        let (decoded, reread) =
+            if self.method == Method::Registers { (uses, 0.0) } else { (rows, uses) };
+
+        let loads = (tokens + decoded / 3.0) * depth / 8.0 / threads;
+        let sums = rows * tokens / threads;
+        (loads <= 14.0 && sums + 4.0 * loads + 32.0 <= (0.85 * REGISTERS / threads).min(230.0))
+            .then_some(())?;
+        let by_registers = REGISTERS / threads / (sums + 8.0 * loads + 46.0).min(255.0);
+        let by_shared =
+            4.5 * f64::from(self.limits.max_shared_bytes) / f64::from(self.shared_bytes(variant));
+        let resident = by_registers.min(by_shared).floor().clamp(1.0, 16.0);
+
+        let reads = costs.fragment * (rows * tokens / part_rows + reread);
+        let work =
+            depth * (rows * tokens + reads + costs.weight * decoded + costs.activation * tokens);
+        let each_core = (self.busy_groups(variant) / cores).ceil();
+        let waiting =
+            (each_core / resident).ceil() * (costs.latency + costs.alone * work / threads);
+        let steps = product.depth as f64 / splits / depth + 2.0;
+        let partial_sums = splits * (product.tokens * product.outputs * product.matrices) as f64;
+        let merge = if splits > 1.0 {
+            MERGE_DISPATCH + costs.partial_sum * partial_sums / cores
+        } else {
+            0.0
+        };
+        let time = steps * (each_core * work + waiting) + merge;
+        // What the model misses: barriers cost more with more threads, and less with two buffers.
+        Some(time * (1.0 + 0.08 * distance(threads, 128) + 0.005 / f64::from(buffers)))
+    }
+
+    /// Those that can run, the most promising first.
+    pub fn variants(&self) -> Vec<[u32; 7]> {
+        // A convolution's filter gradient has few results, each a sum over every pixel.
+        let splits = &[1, 2, 4, 8, 32, 128][..if self.product.depth > 32_768 { 6 } else { 4 }];
+        let sides = [1, 2, 4, 8, 16].map(|fragments| fragments * self.method.side().unwrap_or(16));
+        let tiles: [&[u32]; 7] = match self.method {
+            Method::Float => {
+                [&sides[1..4], &sides[..4], &[32], &[2, 4, 8], &[2, 4, 8], &[1], splits]
+            }
+            Method::Shared(_) => {
+                [&sides[1..], &sides, &[32, 64, 128], &sides[..3], &sides[..3], &[1, 2], splits]
+            }
+            Method::Registers => {
+                [&sides[1..], &sides[..4], &[128], &sides[..3], &sides[..4], &[1, 2], splits]
+            }
+        };
+        ranked(combinations(tiles), |variant| self.time(variant.into()))
+    }
+}

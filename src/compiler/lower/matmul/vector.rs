@@ -1,0 +1,260 @@
+//! Matrix times a few vectors.
+
+use super::Product;
+use crate::compiler::lower::Lowerer;
+use crate::compiler::lower::expression::Results;
+use crate::compiler::lower::kernel::{Combine, Kernel, subgroup_size, wgsl};
+use crate::compiler::lower::operand::run_len;
+use crate::compiler::lower::variant::{combinations, distance, ranked};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::graph::expr::Real;
+use crate::graph::ir::{HeadRope, Node, Pairing, Role};
+use crate::limits::Limits;
+use crate::options::{Options, Precision};
+
+/// The most tokens that share one pass over the weights.
+const MAX_TOKENS: usize = 4;
+const MAX_PANEL_STEPS: u32 = 16;
+
+/// A product as `vector.wgsl` sees it on one device.
+struct Problem<'a> {
+    product: &'a Product,
+    limits: &'a Limits,
+    /// Whether activations are rounded to 8 bits.
+    is_integer: bool,
+    /// Tokens in a workgroup.
+    tokens: u32,
+    /// Runs in the rows of all slots, end to end.
+    runs: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Variant {
+    threads: u32,
+    lanes: u32,
+    rows: u32,
+    ahead: u32,
+}
+
+impl From<[u32; 4]> for Variant {
+    fn from([threads, lanes, rows, ahead]: [u32; 4]) -> Self {
+        Self { threads, lanes, rows, ahead }
+    }
+}
+
+impl Variant {
+    const FIELDS: [&str; 4] = ["threads", "lanes", "rows", "ahead"];
+    const CHOICES: [&[u32]; 4] =
+        [&[128, 256, 512, 1024], &[4, 8, 16, 32, 64, 128, 256], &[1, 2, 4], &[1, 2, 4]];
+
+    fn group_rows(self) -> u32 {
+        self.threads / self.lanes * self.rows
+    }
+}
+
+impl<'a> Problem<'a> {
+    fn new(product: &'a Product, limits: &'a Limits, options: &Options) -> Self {
+        let may_round = product.dtype.is_quantized() && options.precision != Precision::Exact;
+        let passes = product.batch_tokens.div_ceil(MAX_TOKENS);
+        Self {
+            product,
+            limits,
+            is_integer: may_round && limits.int_dot && limits.subgroup_size.is_some(),
+            tokens: product.batch_tokens.div_ceil(passes) as u32,
+            runs: (product.slots * product.depth.div_ceil(run_len(product.dtype))) as u32,
+        }
+    }
+
+    /// How many times a whole matrix is read.
+    fn passes(&self) -> usize {
+        let Product { tokens, batch_tokens, .. } = *self.product;
+        tokens / batch_tokens * batch_tokens.div_ceil(self.tokens as usize)
+    }
+
+    fn groups(&self, variant: Variant) -> usize {
+        self.passes() * self.product.outputs.div_ceil(variant.group_rows() as usize)
+    }
+
+    /// The runs of activations that are staged at a time, if even one step's fit.
+    fn panel_runs(&self, variant: Variant) -> Option<u32> {
+        let Variant { threads, lanes, ahead, .. } = variant;
+        let subgroup = subgroup_size(self.limits);
+        let sums = self.tokens
+            * self.product.matrices as u32
+            * variant.group_rows()
+            * lanes.div_ceil(subgroup);
+        let reductions = 4 * (sums + (1 + self.tokens) * threads / subgroup) + 64;
+        let run_bytes =
+            self.tokens * if self.is_integer { 48 } else { 4 * run_len(self.product.dtype) as u32 };
+        // The arrays are padded by up to four runs.
+        let room =
+            (self.limits.max_shared_bytes.checked_sub(reductions)? / run_bytes).checked_sub(4)?;
+        // A panel's code is unrolled.
+        let room = room.min((MAX_PANEL_STEPS / self.tokens).max(ahead) * lanes);
+        let whole = self.runs.next_multiple_of(lanes);
+        if whole <= room {
+            return Some(whole);
+        }
+        let stride = lanes * ahead;
+        let panels = whole.div_ceil((room >= stride).then_some(room / stride * stride)?);
+        Some(whole.div_ceil(panels).next_multiple_of(stride))
+    }
+
+    /// Whether rope needs a whole head in each workgroup, rather than whole pairs.
+    fn has_whole_heads(&self) -> bool {
+        self.product.rope.is_some_and(|rope| rope.norm.is_some() || rope.pairing == Pairing::Halves)
+    }
+
+    /// Whether the workgroup's rows hold what rope combines.
+    fn keeps_heads_together(&self, variant: Variant) -> bool {
+        let rows = variant.group_rows() as usize;
+        self.product.rope.is_none_or(|HeadRope { head_len, .. }| match self.has_whole_heads() {
+            true => rows == head_len,
+            false => rows.is_multiple_of(2) && head_len.is_multiple_of(2),
+        })
+    }
+
+    /// How far a variant is from the shape that serves best, or `None` if it cannot run.
+    fn penalty(&self, variant: Variant) -> Option<f64> {
+        let Variant { threads, lanes, rows, ahead } = variant;
+        let limits = self.limits;
+        let steps = self.runs.div_ceil(lanes);
+        let loads = rows * ahead * self.product.matrices as u32;
+        let can_run = (subgroup_size(limits).max(lanes)..=limits.max_workgroup_size)
+            .contains(&threads)
+            && rows * self.tokens <= lanes
+            && ahead <= steps
+            && loads <= if threads > 512 { 4 } else { 8 }
+            && self.keeps_heads_together(variant);
+        can_run.then_some(())?;
+        self.panel_runs(variant)?;
+
+        let best = self.ideal();
+        let idle_lanes = f64::from(steps * lanes) / f64::from(self.runs);
+        Some(
+            4.0 * idle_lanes.log2()
+                + distance(lanes, best.lanes)
+                + distance(threads, best.threads)
+                + distance(rows, best.rows)
+                + 0.5 * distance(ahead, best.ahead),
+        )
+    }
+
+    /// The shape that serves best where nothing constrains it.
+    fn ideal(&self) -> Variant {
+        let subgroup = subgroup_size(self.limits);
+        // One wave of threads keeps enough loads in flight. Beyond that, fewer lanes for each row
+        // put more rows in a workgroup, which then stages the activations for more of them.
+        let wave = self.limits.compute_units as usize * 1024;
+        let all_rows = self.passes() * self.product.outputs;
+        let to_fill = (wave / all_rows).clamp(1, 256) as u32;
+        let (fewest, most) = if subgroup == 1 { (8, 16) } else { (16, 2 * subgroup.max(32)) };
+        let lanes = 1 << to_fill.min(self.runs / 2).clamp(fewest, most).ilog2();
+        let is_long = self.runs as usize * run_len(self.product.dtype) > 4096;
+        let is_single = self.product.matrices == 1;
+        let is_tall = is_single && all_rows * lanes as usize >= 3 * wave;
+        // Each read of the activations should serve more rows where there are more of them.
+        let has_two_rows = is_tall || is_single && self.tokens > 2 && to_fill <= 32;
+        // F32 is all loads, two for each run. Staging matters little, and an even spread much.
+        if self.product.dtype == DType::F32 && is_long && self.tokens == 1 && !is_tall {
+            return Variant { threads: 512, lanes: most, rows: 1, ahead: 2 };
+        }
+        Variant {
+            threads: if is_long && !has_two_rows || self.has_whole_heads() { 1024 } else { 512 },
+            lanes: if is_tall {
+                1 << (self.runs / 4).clamp(fewest, 2 * fewest).ilog2()
+            } else {
+                lanes
+            },
+            rows: if has_two_rows { 2 } else { 1 },
+            ahead: match self.tokens {
+                1 if is_single && self.runs >= 8 * lanes && to_fill >= fewest => 4,
+                1 => 2,
+                _ => {
+                    if is_single {
+                        1
+                    } else {
+                        2
+                    }
+                }
+            },
+        }
+    }
+
+    fn variants(&self) -> Vec<[u32; 4]> {
+        ranked(combinations(Variant::CHOICES), |variant| self.penalty(variant.into()))
+    }
+}
+
+pub(super) fn can_rotate(product: &Product, limits: &Limits, options: &Options) -> bool {
+    // A workgroup that needs whole heads leaves most cores idle. That beats a dispatch of its own
+    // only while a head's weights are few.
+    const MAX_HEAD_BYTES: usize = 160 << 10;
+    let problem = Problem::new(product, limits, options);
+    let head_bytes =
+        product.rope.map_or(0, |rope| rope.head_len * product.dtype.bytes(product.depth));
+    (!problem.has_whole_heads() || head_bytes <= MAX_HEAD_BYTES)
+        && combinations(Variant::CHOICES).any(|variant| problem.penalty(variant.into()).is_some())
+}
+
+impl Lowerer<'_> {
+    pub(super) fn vector_product(&mut self, node: &Node, product: &Product) -> Result<()> {
+        let problem = Problem::new(product, self.limits, self.options);
+        let numbers = if problem.is_integer { "int8" } else { "f32" };
+        let heads = product.rope.map_or(String::new(), |HeadRope { head_len, pairing, norm }| {
+            format!(" rope={pairing:?}{head_len}{}", if norm.is_some() { "+norm" } else { "" })
+        });
+        let key = format!("matmul/vector {numbers} {}{heads}", product.describe());
+        let no_variant = || Error::Internal(format!("no variant suits {}", product.describe()));
+        let (variant, tunable) =
+            self.choose(key, Variant::FIELDS, || problem.variants()).ok_or_else(no_variant)?;
+        let variant = Variant::from(variant);
+        let Variant { threads, lanes, rows, ahead } = variant;
+
+        let mut kernel = Kernel::new(self, wgsl!("matmul/vector"), threads);
+        kernel.tunable(tunable);
+        kernel
+            .size("LANES", lanes)
+            .size("ROWS", rows)
+            .size("AHEAD", ahead)
+            .size("TOKENS", problem.tokens);
+        kernel.size("PANEL_RUNS", problem.panel_runs(variant).ok_or_else(no_variant)?);
+        kernel.set("HAS_IDS", product.has_experts);
+        kernel.set("SLOTS", product.slots).set("NORM", product.norm.is_some());
+        kernel.set("EPS", product.norm.map_or(0.0, Real::get));
+        kernel.team("lanes_sum", lanes.min(subgroup_size(self.limits)), Combine::Sum, "f32");
+        kernel.team("subgroup_sum", subgroup_size(self.limits), Combine::Sum, "f32");
+        if problem.is_integer {
+            kernel.include(wgsl!("matmul/vector_int8"));
+            kernel.team("four_max", 4, Combine::Max, "u32").team(
+                "four_sum",
+                4,
+                Combine::Sum,
+                "i32",
+            );
+        } else {
+            kernel.include(wgsl!("matmul/vector_float"));
+        }
+        product.declare(&mut kernel, node)?;
+        kernel.read_rows("x", &node[Role::X], product.depth)?;
+        kernel.read_or("gain", node.input(Role::Gain), product.depth, ("f32", "1.0"))?;
+        kernel.read_or("mix", node.input(Role::Mix), 1, ("f32", "1.0"))?;
+        if let Some(HeadRope { head_len, pairing, norm }) = product.rope {
+            kernel.include(wgsl!("matmul/vector_rope_tail")).set("HEAD_LEN", head_len);
+            kernel.team(
+                "head_sum",
+                if norm.is_some() { head_len as u32 } else { 1 },
+                Combine::Sum,
+                "f32",
+            );
+            kernel.rotation(node, head_len, pairing, norm)?;
+        } else {
+            kernel.include(wgsl!("matmul/vector_tail"));
+        }
+        kernel.emit(node, Results::floats(2), product.outputs)?;
+        let cost = product.cost(node, problem.passes() * product.slots);
+        let draft = kernel.finish(problem.groups(variant), cost);
+        self.launch(node, draft)
+    }
+}

@@ -1,0 +1,256 @@
+//! From nodes to kernel launches: which kernel, with which constants, on which bytes.
+//!
+//! Memory is still virtual here. A launch names byte ranges of values, and `plan` places those.
+
+mod attention;
+mod banks;
+mod conv;
+mod custom;
+mod elementwise;
+mod epilogue;
+mod expression;
+mod formats;
+mod index;
+pub(crate) mod joint_writes;
+mod kernel;
+mod matmul;
+mod operand;
+mod recurrent;
+mod repeat;
+mod rows;
+mod solve;
+mod sort;
+mod split;
+mod teams;
+mod top_k;
+mod variant;
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+pub(crate) use banks::{Bank, banks};
+use kernel::Source;
+pub(crate) use variant::Tunable;
+
+use crate::compiler::shader::{Module, Pipeline};
+use crate::dtype::{DType, Shape};
+use crate::error::{Error, Result};
+use crate::graph::ir::{Ir, Node, Op, Operand, Role, Value, ValueType};
+use crate::limits::Limits;
+use crate::options::Options;
+
+/// Far more than any model needs. A few nodes on huge views could otherwise exhaust the host.
+pub(crate) const MAX_DISPATCHES: usize = 1 << 20;
+
+/// The error for what passes [`MAX_DISPATCHES`].
+pub(crate) fn too_much_work(label: std::fmt::Arguments<'_>) -> Error {
+    Error::Unsupported(format!("{label} takes the plan past {MAX_DISPATCHES} dispatches"))
+}
+
+/// A graph's launches, in an order in which they can run one by one.
+#[derive(Debug, Default)]
+pub(crate) struct Lowered {
+    pub launches: Vec<Launch>,
+    pub modules: Vec<Module>,
+    pub pipelines: Vec<Pipeline>,
+    /// Values that lowering added. Their node numbers go on from the graph's.
+    pub scratch: Vec<Scratch>,
+    /// How many writes of state joined the launch before them.
+    pub joint_writes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Launch {
+    /// The op, its shapes and the user's line.
+    pub label: String,
+    /// The rules that made its node.
+    pub fusions: Vec<&'static str>,
+    pub pipeline: usize,
+    /// One for each binding, in order.
+    pub accesses: Vec<Access>,
+    /// Workgroups never wait for each other, so any range of them can be dispatched alone.
+    pub groups: u32,
+    pub cost: Cost,
+    pub tunable: Option<Tunable>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Access {
+    pub value: Value,
+    /// Starts on a multiple of `Limits::binding_alignment`, and ends on one of 16.
+    pub bytes: Range<u64>,
+    pub writes: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Scratch {
+    pub of: ValueType,
+    /// Whether it must be zero when the run starts.
+    pub is_counter: bool,
+}
+
+/// The work of a launch: an upper bound where it depends on data.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Cost {
+    pub flops: f64,
+    pub bytes: f64,
+}
+
+struct Lowerer<'a> {
+    ir: &'a Ir,
+    /// As [`Ir::storage`].
+    storage: Vec<usize>,
+    /// What the current node's decoders leave of the device's.
+    limits: &'a Limits,
+    options: &'a Options,
+    lowered: Lowered,
+    modules: HashMap<Source, usize>,
+    pipelines: HashMap<(usize, Vec<u32>), usize>,
+    choices: variant::Choices,
+    preparations: matmul::Preparations,
+    originals: repeat::Originals,
+}
+
+pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
+    let limits_left: Vec<_> = ir.nodes.iter().map(|node| limits_for(node, limits)).collect();
+    let mut lowerer = Lowerer {
+        ir,
+        storage: ir.storage(),
+        limits,
+        options,
+        lowered: Lowered::default(),
+        modules: HashMap::new(),
+        pipelines: HashMap::new(),
+        choices: variant::Choices::default(),
+        preparations: matmul::Preparations::default(),
+        originals: repeat::Originals::default(),
+    };
+    let mut nodes = ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()).peekable();
+    while let Some((id, node)) = nodes.next() {
+        lowerer.limits = &limits_left[id];
+        let mut node = node.clone();
+        while options.fusion
+            && let Some(both) = nodes.peek().and_then(|(_, next)| lowerer.joined(&node, next))
+        {
+            node = both;
+            nodes.next();
+            lowerer.lowered.joint_writes += 1;
+        }
+        let (first, node) = (lowerer.lowered.launches.len(), with_destinations(node, id));
+        lowerer.node(&node)?;
+        for launch in &mut lowerer.lowered.launches[first..] {
+            launch.fusions.clone_from(&node.fusions);
+        }
+    }
+    Ok(lowerer.lowered)
+}
+
+/// What the node's kernels may use of the device.
+fn limits_for(node: &Node, limits: &Limits) -> Limits {
+    custom::limits_for(node, formats::limits_left(node, limits))
+}
+
+/// From here on a node's outputs are operands too, so that a piece of it can write a part.
+fn with_destinations(mut node: Node, id: usize) -> Node {
+    let roles = [Role::Destination, Role::SecondDestination];
+    for ((output, role), of) in (0..).zip(roles).zip(node.outputs.clone()) {
+        if !node.has(role) {
+            node.inputs.push((role, Operand::whole(Value { node: id, output }, &of)));
+        }
+    }
+    node
+}
+
+/// Whether a kernel runs this fused node in one piece.
+pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
+    let limits = &limits_for(node, limits);
+    // Variants are chosen by the main operands alone, so an epilogue may bring no codebook.
+    let crowds = |(role, input): &(Role, Operand)| {
+        matches!(role, Role::Arg(_)) && formats::shared_bytes(input.dtype) > 0
+    };
+    let bindings = node.inputs.len() + node.outputs.len() - usize::from(node.writes_state());
+    let whole = |of| Operand::whole(Value::first(0), of);
+    let outputs = node.outputs.iter().skip(usize::from(node.writes_state())).map(whole);
+    let spare_bindings = (limits.max_bindings as usize).checked_sub(bindings);
+    let totaled_rows = rows::totaled_rows(node);
+    let has_kernel = |spare_bindings: usize| match node.op {
+        Op::Map if totaled_rows.is_none() => true,
+        _ if node.output().dtype.is_quantized() || node.inputs.iter().any(crowds) => false,
+        _ if node.prologue.is_some() && !rows::suits_prologue(node) => false,
+        Op::Map => totaled_rows.is_some_and(|rows| rows::can_total(node, &rows, limits)),
+        _ if totaled_rows.is_some() => false,
+        Op::Concat { .. } => elementwise::can_concat(node),
+        Op::Matmul { .. } => matmul::can_run(node, spare_bindings, limits, options),
+        Op::TopK { .. } => top_k::can_run(node, spare_bindings, limits),
+        Op::Sinkhorn { .. } => rows::can_balance(node[Role::X].shape()),
+        Op::Conv(_) => conv::can_run(node, spare_bindings),
+        // A long row's last launch reads two things in the place of one.
+        Op::Cumsum | Op::Argsort { .. } | Op::SegmentSum => spare_bindings >= 1,
+        // Splitting the keys takes two more.
+        Op::Attention { .. } => spare_bindings >= 2,
+        _ => true,
+    };
+    spare_bindings.is_some_and(has_kernel)
+        && node.inputs.iter().all(|(_, operand)| operand::fits(operand, limits))
+        && outputs.into_iter().all(|output| operand::fits(&output, limits))
+}
+
+impl Lowerer<'_> {
+    /// Lowers a node that has its destinations.
+    fn node(&mut self, node: &Node) -> Result<()> {
+        if let Op::Concat { axis } = node.op {
+            return self.concat(node, axis);
+        }
+        if let Some((role, _)) = node.inputs.iter().find(|(_, x)| self.must_split(x)) {
+            if self.lowered.launches.len() >= MAX_DISPATCHES {
+                return Err(too_much_work(format_args!("{} at {}", node.op.name(), node.location)));
+            }
+            return self.split(node, *role);
+        }
+        let Some(recording) = self.repeat_or_record("whole", node, []) else { return Ok(()) };
+        match node.op {
+            Op::Map => self.map(node),
+            Op::Custom(ref custom) => self.custom(node, custom),
+            Op::Gather => self.gather(node),
+            Op::SegmentSum => self.segment_sum(node),
+            Op::Philox { word } => self.philox(node, word),
+            Op::Reduce(reduction) => self.reduce(node, reduction),
+            Op::Cumsum => self.cumsum(node),
+            Op::Argsort { descending } => self.argsort(node, descending),
+            Op::Conv(ref sweeps) => self.conv(node, **sweeps),
+            Op::Norm { .. } | Op::Softmax => self.normalize(node),
+            Op::Hadamard => self.hadamard(node),
+            Op::Rope { pairing, norm } => self.rope(node, pairing, norm),
+            Op::Sinkhorn { divisions, eps } => self.sinkhorn(node, divisions, eps),
+            Op::TopK { k, routing } => self.top_k(node, k, routing),
+            Op::Matmul { .. } => self.matmul(node),
+            Op::Attention { .. } => self.attention(node),
+            Op::AttentionGradient { of, .. } => self.attention_gradient(node, of),
+            Op::Recurrence { reads_first } => self.recurrence(node, reads_first),
+            Op::SolveTri => self.solve_tri(node),
+            _ => unreachable!("{} needs no kernel", node.op.name()),
+        }?;
+        self.keep(recording);
+        Ok(())
+    }
+
+    fn scratch(&mut self, dtype: DType, shape: impl Into<Shape>) -> Operand {
+        self.add_scratch(ValueType { dtype, shape: shape.into() }, false)
+    }
+
+    /// Words that are zero when the run starts.
+    fn counters(&mut self, count: usize) -> Operand {
+        self.add_scratch(ValueType { dtype: DType::I32, shape: [count].into() }, true)
+    }
+
+    fn add_scratch(&mut self, of: ValueType, is_counter: bool) -> Operand {
+        let value = Value::first(self.ir.nodes.len() + self.lowered.scratch.len());
+        let operand = Operand::whole(value, &of);
+        self.lowered.scratch.push(Scratch { of, is_counter });
+        operand
+    }
+
+    fn is_iota(&self, operand: &Operand) -> bool {
+        self.ir.nodes.get(operand.value.node).is_some_and(|node| node.op == Op::Iota)
+    }
+}

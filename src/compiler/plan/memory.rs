@@ -1,0 +1,291 @@
+//! Gives every value a place. Intermediate ones share an arena, by their lifetimes in waves.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
+
+use super::arena::{Address, Allocator};
+use super::{Buffer, BufferKind, Guard, Place, Plan, Port, PortBank};
+use crate::compiler::lower::{Access, Bank, Launch, Scratch, banks};
+use crate::dtype::TensorInfo;
+use crate::error::{Error, Result};
+use crate::graph::ir::{Ir, Op, Value, ValueType};
+use crate::limits::Limits;
+use crate::options::Options;
+
+/// The strictest descriptor alignment that Vulkan allows a device.
+const ALIGNMENT: u64 = 256;
+const GUARD_BYTES: u64 = 256;
+
+/// A bank of a tensor, which is placed as a whole. All versions of a state tensor are one.
+pub(super) type TensorId = usize;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Home {
+    Arena,
+    Inputs,
+    Outputs,
+    Constants,
+    Counters,
+    Weight,
+    State,
+    /// Takes no memory, or that of another tensor.
+    Nowhere,
+}
+
+/// The graph's values and the scratch values of lowering.
+pub(super) struct Tensors {
+    tensors: Vec<(Bank, Home)>,
+    /// Each value's banks.
+    values: Vec<Range<TensorId>>,
+    /// The position in `values` of each node's output 0. Its other outputs follow.
+    first_of_node: Vec<usize>,
+}
+
+impl Tensors {
+    pub fn new(ir: &Ir, scratch: &[Scratch], limits: &Limits) -> Self {
+        let mut all = Self { tensors: Vec::new(), values: Vec::new(), first_of_node: Vec::new() };
+        for (id, (node, storage)) in ir.nodes.iter().zip(ir.storage()).enumerate() {
+            let (name, home) = match &node.op {
+                Op::Input(name) => (&**name, Home::Inputs),
+                Op::Weight(name) => (&**name, Home::Weight),
+                Op::State(name) => (&**name, Home::State),
+                Op::Constant(_) => ("", Home::Constants),
+                _ if node.op == Op::Iota || node.writes_state() => ("", Home::Nowhere),
+                _ => ("", Home::Arena),
+            };
+            all.first_of_node.push(if storage == id {
+                all.values.len()
+            } else {
+                all.first_of_node[storage]
+            });
+            node.outputs.iter().for_each(|of| all.add(name, of, home, limits));
+        }
+        for Scratch { of, is_counter } in scratch {
+            all.first_of_node.push(all.values.len());
+            all.add("", of, if *is_counter { Home::Counters } else { Home::Arena }, limits);
+        }
+        for (_, value) in &ir.outputs {
+            all.banks_of(*value).for_each(|id| all.tensors[id].1 = Home::Outputs);
+        }
+        all
+    }
+
+    fn add(&mut self, name: &str, of: &ValueType, home: Home, limits: &Limits) {
+        let (first, info) = (self.tensors.len(), TensorInfo::new(name, of.dtype, &of.shape));
+        self.tensors.extend(banks(&info, limits).into_iter().map(|bank| (bank, home)));
+        self.values.push(first..self.tensors.len());
+    }
+
+    fn banks_of(&self, value: Value) -> Range<TensorId> {
+        self.values[self.first_of_node[value.node] + usize::from(value.output)].clone()
+    }
+
+    fn bank(&self, id: TensorId) -> &Bank {
+        &self.tensors[id].0
+    }
+
+    pub fn count(&self) -> usize {
+        self.tensors.len()
+    }
+
+    pub fn is_transient(&self, id: TensorId) -> bool {
+        self.tensors[id].1 == Home::Arena
+    }
+
+    /// Each access's tensor and bytes, and whether it writes.
+    pub fn accesses<'a>(
+        &'a self,
+        launch: &'a Launch,
+    ) -> impl Iterator<Item = (TensorId, Range<u64>, bool)> + 'a {
+        launch.accesses.iter().map(|Access { value, bytes, writes }| {
+            let banks = self.banks_of(*value);
+            let later = &self.tensors[banks.start + 1..banks.end];
+            let id = banks.start + later.partition_point(|(bank, _)| bank.start <= bytes.start);
+            let start = self.bank(id).start;
+            (id, bytes.start - start..bytes.end - start, *writes)
+        })
+    }
+
+    /// Those accesses that can conflict with others: to tensors that a run may write.
+    pub fn contested<'a>(
+        &'a self,
+        launch: &'a Launch,
+    ) -> impl Iterator<Item = (TensorId, Range<u64>, bool)> + 'a {
+        self.accesses(launch).filter(|(id, ..)| {
+            !matches!(self.tensors[*id].1, Home::Weight | Home::Inputs | Home::Constants)
+        })
+    }
+}
+
+/// The first and the last wave that use a tensor, and the first launch that does.
+#[derive(Clone, Copy)]
+struct Lifetime {
+    first: usize,
+    last: usize,
+    launch: usize,
+}
+
+/// Where each tensor starts.
+pub(super) struct Places(pub Vec<Option<(Place, u64)>>);
+
+impl Places {
+    /// Of a tensor that a launch uses, or the host.
+    pub fn of(&self, id: TensorId) -> (Place, u64) {
+        self.0[id].expect("every tensor in use has a place")
+    }
+}
+
+pub(super) struct Placer<'a> {
+    pub tensors: &'a Tensors,
+    pub launches: &'a [Launch],
+    pub waves: &'a [usize],
+    pub limits: &'a Limits,
+    pub options: &'a Options,
+}
+
+impl Placer<'_> {
+    /// Fills in the plan's buffers, ports, weights, state and guards. `outputs` describes the
+    /// graph's outputs as the user built them.
+    pub fn place(&self, ir: &Ir, outputs: Vec<TensorInfo>, plan: &mut Plan) -> Result<Places> {
+        let lifetimes = self.lifetimes();
+        let mut places = Places(vec![None; lifetimes.len()]);
+        let kinds = [
+            (Home::Arena, BufferKind::Arena),
+            (Home::Inputs, BufferKind::Inputs),
+            (Home::Outputs, BufferKind::Outputs),
+            (Home::Constants, BufferKind::Constants(Vec::new())),
+            (Home::Counters, BufferKind::Counters),
+        ];
+        for (home, kind) in kinds {
+            let is_port = matches!(home, Home::Inputs | Home::Outputs);
+            let is_needed = |&id: &TensorId| lifetimes[id].is_some() || is_port;
+            let members: Vec<TensorId> = self.members(home).filter(is_needed).collect();
+            let is_guarded = self.options.guards && matches!(home, Home::Arena | Home::Outputs);
+            let reuse = (home == Home::Arena && !is_guarded).then_some(&lifetimes[..]);
+            let fence = if is_guarded { GUARD_BYTES } else { 0 };
+            // A device's limit leaves room for the guards of a full bank.
+            let capacity = self.limits.max_buffer_bytes / ALIGNMENT * ALIGNMENT;
+            let mut allocator = Allocator::new(capacity.saturating_add(2 * fence));
+            for (id, (buffer, start)) in self.allocate(&members, reuse, fence, &mut allocator)? {
+                let buffer = plan.buffers.len() + buffer;
+                places.0[id] = Some((Place::Buffer(buffer), start + fence));
+                if let Some(lifetime) = lifetimes[id].filter(|_| is_guarded) {
+                    let bank = self.tensors.bank(id);
+                    // Quantized rows are padded on the device.
+                    let is_padded = bank.info.dtype.is_quantized();
+                    let len = if is_padded { bank.bytes() } else { bank.gguf.len() as u64 };
+                    let end = start + fence + len.next_multiple_of(4);
+                    let owner = &self.launches[lifetime.launch].label;
+                    let guard = |bytes| Guard { buffer, bytes, owner: owner.clone() };
+                    plan.guards.extend([guard(start..start + fence), guard(end..end + fence)]);
+                }
+            }
+            plan.buffers.extend(
+                allocator.sizes().iter().map(|&bytes| Buffer { kind: kind.clone(), bytes }),
+            );
+        }
+
+        for id in self.members(Home::Weight).filter(|&id| lifetimes[id].is_some()) {
+            places.0[id] = Some((Place::Weight(plan.weights.len()), 0));
+            plan.weights.push(self.tensors.bank(id).clone());
+        }
+        for id in self.members(Home::State) {
+            places.0[id] = Some((Place::State(plan.state.len()), 0));
+            plan.state.push(self.tensors.bank(id).clone());
+        }
+        let port_bank = |id: TensorId| match places.of(id) {
+            (Place::Buffer(buffer), offset) => {
+                PortBank { bank: self.tensors.bank(id).clone(), buffer, offset }
+            }
+            _ => unreachable!("inputs and outputs lie in the program's own buffers"),
+        };
+        let port = |value: Value, info| Port {
+            info,
+            banks: self.tensors.banks_of(value).map(port_bank).collect(),
+        };
+        for (id, node) in ir.nodes.iter().enumerate() {
+            if let Op::Input(name) = &node.op {
+                plan.inputs.push(port(Value::first(id), node.info(name)));
+            }
+        }
+        let outputs = ir.outputs.iter().zip(outputs);
+        plan.outputs = outputs.map(|((_, value), info)| port(*value, info)).collect();
+        self.fill_constants(ir, &places, plan);
+        Ok(places)
+    }
+
+    fn members(&self, home: Home) -> impl Iterator<Item = TensorId> + '_ {
+        (0..self.tensors.tensors.len()).filter(move |&id| self.tensors.tensors[id].1 == home)
+    }
+
+    fn lifetimes(&self) -> Vec<Option<Lifetime>> {
+        let mut lifetimes: Vec<Option<Lifetime>> = vec![None; self.tensors.tensors.len()];
+        for (launch, &wave) in self.waves.iter().enumerate() {
+            for (id, ..) in self.tensors.accesses(&self.launches[launch]) {
+                let lifetime =
+                    lifetimes[id].get_or_insert(Lifetime { first: wave, last: wave, launch });
+                (lifetime.first, lifetime.last) =
+                    (lifetime.first.min(wave), lifetime.last.max(wave));
+            }
+        }
+        lifetimes
+    }
+
+    /// With `lifetimes`, memory is reused from the wave after a tensor's last. So reuse never
+    /// adds a barrier.
+    fn allocate(
+        &self,
+        members: &[TensorId],
+        lifetimes: Option<&[Option<Lifetime>]>,
+        fence: u64,
+        allocator: &mut Allocator,
+    ) -> Result<Vec<(TensorId, Address)>> {
+        let size = |id| self.tensors.bank(id).bytes().next_multiple_of(ALIGNMENT) + 2 * fence;
+        let waves = |id: TensorId| {
+            lifetimes
+                .and_then(|all| all[id])
+                .map_or((0, usize::MAX), |life| (life.first, life.last))
+        };
+        let mut by_birth = members.to_vec();
+        by_birth.sort_by_cached_key(|&id| (waves(id).0, Reverse(size(id))));
+
+        let mut placed = Vec::with_capacity(members.len());
+        let mut alive = BinaryHeap::<Reverse<(usize, Address, u64)>>::new();
+        for id in by_birth {
+            let (first, last) = waves(id);
+            while let Some(&Reverse((_, address, bytes))) =
+                alive.peek().filter(|Reverse((end, ..))| *end < first)
+            {
+                allocator.free(address, bytes);
+                alive.pop();
+            }
+            let address = allocator.allocate(size(id)).ok_or_else(|| {
+                let TensorInfo { dtype, shape, .. } = &self.tensors.bank(id).info;
+                let most = self.limits.max_buffer_bytes;
+                Error::Unsupported(format!(
+                    "a tensor {dtype} {shape} cannot be divided among buffers of {most} bytes"
+                ))
+            })?;
+            alive.push(Reverse((last, address, size(id))));
+            placed.push((id, address));
+        }
+        Ok(placed)
+    }
+
+    fn fill_constants(&self, ir: &Ir, places: &Places, plan: &mut Plan) {
+        for (node, op) in ir.nodes.iter().map(|node| &node.op).enumerate() {
+            let Op::Constant(data) = op else { continue };
+            for id in self.tensors.banks_of(Value::first(node)) {
+                if let Some((Place::Buffer(buffer), offset)) = places.0[id]
+                    && let Buffer { kind: BufferKind::Constants(contents), bytes } =
+                        &mut plan.buffers[buffer]
+                {
+                    let data = &data[self.tensors.bank(id).gguf.clone()];
+                    contents.resize(*bytes as usize, 0);
+                    contents[offset as usize..][..data.len()].copy_from_slice(data);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Sorts launches into waves. Those in one wave are independent, and need no barrier between them.
+
+use super::memory::Tensors;
+use super::ranges::Hazards;
+use crate::compiler::lower::Launch;
+
+/// How far a launch may run ahead of the program order, in bytes of results. A wide graph needs
+/// about this much more memory than if it ran in order. Beside writing so much, a barrier is cheap.
+pub(super) const MAX_LEAD_BYTES: u64 = 64 << 20;
+
+/// Each launch's wave. There are as few as dependencies and [`MAX_LEAD_BYTES`] allow.
+pub(super) fn waves(launches: &[Launch], tensors: &Tensors) -> Vec<usize> {
+    let mut waves = earliest_waves(launches, tensors);
+
+    // A launch that makes more than it consumes waits until it is needed, or a wide graph would
+    // hold all such results at once. This is the same walk, with time running backwards.
+    let last = waves.iter().copied().max().unwrap_or(0);
+    let mut hazards = Hazards::new();
+    for (launch, wave) in launches.iter().zip(&mut waves).rev() {
+        if arena_bytes(launch, tensors, true) > arena_bytes(launch, tensors, false) {
+            *wave = last - hazards.first_free_wave(tensors.contested(launch));
+        }
+        hazards.record(tensors.contested(launch), last - *wave);
+    }
+    waves
+}
+
+fn earliest_waves(launches: &[Launch], tensors: &Tensors) -> Vec<usize> {
+    let mut hazards = Hazards::new();
+    let mut waves: Vec<usize> = Vec::with_capacity(launches.len());
+    // The launches from `oldest` on write `lead` bytes. All before it are done by wave `floor`.
+    let (mut oldest, mut lead, mut floor) = (0, 0, 0);
+    for launch in launches {
+        lead += arena_bytes(launch, tensors, true);
+        while lead > MAX_LEAD_BYTES && oldest < waves.len() {
+            lead -= arena_bytes(&launches[oldest], tensors, true);
+            floor = floor.max(waves[oldest] + 1);
+            oldest += 1;
+        }
+        let wave = hazards.first_free_wave(tensors.contested(launch)).max(floor);
+        hazards.record(tensors.contested(launch), wave);
+        waves.push(wave);
+    }
+    waves
+}
+
+/// How much of the arena a launch writes, or else reads.
+fn arena_bytes(launch: &Launch, tensors: &Tensors, writes: bool) -> u64 {
+    let counted = tensors.accesses(launch).filter(|x| x.2 == writes && tensors.is_transient(x.0));
+    counted.map(|(_, bytes, _)| bytes.end - bytes.start).sum()
+}

@@ -1,0 +1,90 @@
+//! The architectures that can be converted. Each is a function that reads the settings it
+//! knows, and lists the keys and tensors of its GGUF form.
+
+mod bert;
+mod decoder;
+mod gpt2;
+mod llama_family;
+
+use super::config::Config;
+use super::model::Model;
+use crate::error::Result;
+use crate::formats::Safetensors;
+
+pub(super) struct Architecture {
+    /// Its name in `config.json`.
+    model_type: &'static str,
+    /// Its name in GGUF.
+    name: &'static str,
+    /// What may come before the names of its tensors.
+    body_prefix: &'static str,
+    describe: fn(&mut Model) -> Result<()>,
+}
+
+const fn row(
+    model_type: &'static str,
+    name: &'static str,
+    body_prefix: &'static str,
+    describe: fn(&mut Model) -> Result<()>,
+) -> Architecture {
+    Architecture { model_type, name, body_prefix, describe }
+}
+
+const ARCHITECTURES: &[Architecture] = &[
+    row("bert", "bert", "bert.", bert::describe),
+    row("gemma2", "gemma2", "model.", llama_family::gemma2),
+    row("gemma3_text", "gemma3", "model.", llama_family::gemma3),
+    row("gpt2", "gpt2", "transformer.", gpt2::describe),
+    row("granite", "granite", "model.", llama_family::granite),
+    row("granitemoe", "granitemoe", "model.", llama_family::granite_moe),
+    row("llama", "llama", "model.", llama_family::llama),
+    row("mistral", "llama", "model.", llama_family::mistral),
+    row("mixtral", "llama", "model.", llama_family::mixtral),
+    row("phi3", "phi3", "model.", llama_family::phi3),
+    row("qwen2", "qwen2", "model.", llama_family::qwen2),
+    row("qwen3", "qwen3", "model.", llama_family::qwen3),
+    row("qwen3_moe", "qwen3moe", "model.", llama_family::qwen3_moe),
+];
+
+pub(super) fn find(config: &Config) -> Result<&'static Architecture> {
+    if config.get("quantization_config").is_some() {
+        let complaint = "says that the weights are already quantized; convert the original ones";
+        return Err(config.error("quantization_config", complaint));
+    }
+    let model_type: String = config.required("model_type")?;
+    ARCHITECTURES.iter().find(|known| known.model_type == model_type).ok_or_else(|| {
+        let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.model_type).collect();
+        config.unsupported("model_type", format!("{model_type:?}"), known.join(", "))
+    })
+}
+
+impl Architecture {
+    /// Without `weights`, only the settings are checked. A model that `pools` is for embeddings.
+    pub(super) fn describe<'a>(
+        &self,
+        config: &'a Config,
+        weights: Option<&'a Safetensors>,
+        pools: bool,
+    ) -> Result<Model<'a>> {
+        let mut model = Model::new(self.name, self.body_prefix, config, weights);
+        model.pools = pools;
+        (self.describe)(&mut model)?;
+        model.check_all_used()?;
+        Ok(model)
+    }
+}
+
+/// Adds the matrix that makes the logits, unless it is the table `embeddings` again.
+fn output(model: &mut Model, embeddings: &str, shape: &[usize], tied: bool) -> Result<()> {
+    const HEAD: &str = "lm_head.weight";
+    let tied = model.config.flag("tie_word_embeddings", tied)?;
+    if tied && (!model.has(HEAD) || model.are_equal(HEAD, embeddings)) {
+        model.leave_out(HEAD);
+        return Ok(());
+    }
+    if model.pools && !model.has(HEAD) {
+        model.set("embedding_only", true);
+        return Ok(());
+    }
+    model.weight("output", "lm_head", shape)
+}

@@ -1,0 +1,169 @@
+//! Reads `config.json`, and notices settings that nothing asked for.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result};
+use crate::formats::read_json;
+
+/// Settings that do not change a trained model's output. A `*` at an end matches anything.
+const INERT: &[&str] = &[
+    // Where the checkpoint came from, and how to load it.
+    "_*",
+    "*_version",
+    "architectures",
+    "auto_map",
+    "dtype",
+    "torch_dtype",
+    "is_llama_config",
+    "transformers.js_config",
+    "unsloth_*",
+    // Training.
+    "*dropout",
+    "*dropout_prob",
+    "*pdrop",
+    "gradient_checkpointing",
+    "initializer_range",
+    "pretraining_tp",
+    "router_aux_loss_coef",
+    "router_jitter_noise",
+    // How transformers runs it, and what that returns.
+    "cache_implementation",
+    "output_attentions",
+    "output_hidden_states",
+    "output_past",
+    "output_router_logits",
+    "reorder_and_upcast_attn",
+    "return_dict",
+    "task_specific_params",
+    "use_cache",
+    // Heads for classification.
+    "id2label",
+    "label2id",
+    "summary_*",
+];
+
+/// Far above any real size, and low enough that a product of two cannot overflow.
+const MAX_SIZE: usize = 1 << 26;
+
+/// A JSON object of settings. A setting that is `null` counts as absent.
+pub(super) struct Config {
+    path: PathBuf,
+    /// The keys of the objects round this one, each with a dot after it.
+    prefix: String,
+    settings: Map<String, Value>,
+    read: RefCell<HashSet<String>>,
+}
+
+impl Config {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        Ok(Self::new(path, String::new(), read_json(path)?))
+    }
+
+    /// Like `open`, but a missing file has no settings.
+    pub(super) fn open_optional(path: &Path) -> Result<Self> {
+        if path.exists() {
+            Self::open(path)
+        } else {
+            Ok(Self::new(path, String::new(), Map::new()))
+        }
+    }
+
+    fn new(path: &Path, prefix: String, settings: Map<String, Value>) -> Self {
+        Self { path: path.to_owned(), prefix, settings, read: RefCell::default() }
+    }
+
+    /// The object under `key`, which has no settings if it is absent.
+    pub(super) fn section(&self, key: &str) -> Result<Self> {
+        let settings = self.optional(key)?.unwrap_or_default();
+        Ok(Self::new(&self.path, format!("{}{key}.", self.prefix), settings))
+    }
+
+    /// Whether the key is there, even if it is `null`.
+    pub(super) fn mentions(&self, key: &str) -> bool {
+        self.settings.contains_key(key)
+    }
+
+    /// A setting as it is, which from now on counts as read.
+    pub(super) fn get(&self, key: &str) -> Option<&Value> {
+        self.read.borrow_mut().insert(key.to_owned());
+        self.settings.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(super) fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let parsed = self.get(key).map(T::deserialize).transpose();
+        parsed.map_err(|cause| self.error(key, format!("is wrong: {cause}")))
+    }
+
+    pub(super) fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.ok_or_else(|| self.error(key, "is missing"))
+    }
+
+    /// A count or an extent, which must be there unless it has a default.
+    pub(super) fn size(&self, key: &str, default: Option<usize>) -> Result<usize> {
+        match self.optional(key)?.or(default) {
+            Some(size @ 1..=MAX_SIZE) => Ok(size),
+            Some(size) => Err(self.error(key, format!("is {size}, not from 1 to {MAX_SIZE}"))),
+            None => Err(self.error(key, "is missing")),
+        }
+    }
+
+    /// A positive number, which must be there unless it has a default.
+    pub(super) fn number(&self, key: &str, default: Option<f32>) -> Result<f32> {
+        match self.optional(key)?.or(default) {
+            Some(number) if number > 0.0 && number.is_finite() => Ok(number),
+            Some(number) => Err(self.error(key, format!("is {number}, but must be positive"))),
+            None => Err(self.error(key, "is missing")),
+        }
+    }
+
+    pub(super) fn flag(&self, key: &str, default: bool) -> Result<bool> {
+        Ok(self.optional(key)?.unwrap_or(default))
+    }
+
+    /// For what GGUF has no key for: the setting must be absent, or have the value that readers
+    /// assume.
+    pub(super) fn assume(&self, key: &str, assumed: impl Into<Value>) -> Result<()> {
+        let assumed = assumed.into();
+        let same_number = |value: &Value| value.is_number() && value.as_f64() == assumed.as_f64();
+        match self.get(key) {
+            Some(value) if *value != assumed && !same_number(value) => {
+                Err(self.unsupported(key, value, &assumed))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn unsupported(&self, key: &str, value: impl Display, only: impl Display) -> Error {
+        self.error(key, format!("is {value}, but only {only} can be converted"))
+    }
+
+    pub(super) fn error(&self, key: &str, complaint: impl Display) -> Error {
+        Error::format(&self.path, format!("{:?} {complaint}", format!("{}{key}", self.prefix)))
+    }
+
+    /// Fails if the conversion would ignore a setting.
+    pub(super) fn check_all_read(&self) -> Result<()> {
+        let read = self.read.borrow();
+        let ignored = |(key, value): &(&String, &Value)| {
+            !value.is_null() && !read.contains(*key) && !INERT.iter().any(|p| matches(p, key))
+        };
+        let remedy = "is a setting that the converted model would ignore; if it has no effect on \
+                      the output, remove it";
+        self.settings.iter().find(ignored).map_or(Ok(()), |(key, _)| Err(self.error(key, remedy)))
+    }
+}
+
+/// Whether `name` is `pattern`, in which a `*` at one end stands for anything.
+pub(super) fn matches(pattern: &str, name: &str) -> bool {
+    match (pattern.strip_prefix('*'), pattern.strip_suffix('*')) {
+        (Some(end), _) => name.ends_with(end),
+        (_, Some(start)) => name.starts_with(start),
+        _ => name == pattern,
+    }
+}

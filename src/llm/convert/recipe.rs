@@ -1,0 +1,138 @@
+//! How a GGUF tensor is made from a checkpoint's tensors, a row at a time.
+
+use half::f16;
+use rayon::prelude::*;
+
+use crate::dtype::{DType, Shape, blocks};
+use crate::error::{Error, Result};
+use crate::formats::Safetensors;
+
+/// How many elements are encoded between two writes.
+const BATCH_LEN: usize = 1 << 22;
+
+/// How a tensor differs from its source.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Change {
+    None,
+    /// Gemma's norms store their weights less one.
+    AddOne,
+    /// GPT-2 stores a matrix as (inputs, outputs).
+    Transpose,
+    /// transformers rotates element `i` of a head with element `i + head_len / 2`. GGUF's `llama`
+    /// rotates neighbours, so the rows of each head are reordered to make them that.
+    InterleaveHalves {
+        head_len: usize,
+    },
+    /// Each expert's gate and up matrices are stored as one. This takes the first or the second.
+    Half(usize),
+}
+
+impl Change {
+    /// The shape that the source of a tensor of this shape has.
+    pub(super) fn source_shape(self, shape: &[usize]) -> Shape {
+        match (self, shape) {
+            (Self::Transpose, &[rows, columns]) => [columns, rows].into(),
+            (Self::Half(_), &[experts, rows, columns]) => [experts, 2 * rows, columns].into(),
+            _ => shape.into(),
+        }
+    }
+}
+
+pub(super) enum Source {
+    /// Tensors of the checkpoint, one after another. Their shapes have been checked.
+    Tensors(Vec<String>, Change),
+    /// Numbers that come from the settings, or from a small file beside them.
+    Values(Vec<f32>),
+}
+
+pub(super) struct Recipe {
+    pub(super) name: String,
+    pub(super) shape: Shape,
+    pub(super) source: Source,
+}
+
+impl Recipe {
+    /// Hands `write` the tensor's bytes as `dtype`, in pieces.
+    pub(super) fn encode(
+        &self,
+        weights: &Safetensors,
+        dtype: DType,
+        mut write: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (names, change) = match &self.source {
+            Source::Values(values) => return write(&dtype.encode(values)?),
+            Source::Tensors(names, change) => (names, *change),
+        };
+        // A bias goes with its matrix's rows, so a vector is taken as a column.
+        let row_len = if self.shape.len() == 1 { 1 } else { self.shape.row_len() };
+        let rows = self.shape.elements() / row_len / names.len();
+        let (row_bytes, batch_rows) = (dtype.bytes(row_len), BATCH_LEN.div_ceil(row_len));
+
+        for name in names {
+            let (info, data) = (weights.info(name)?, weights.data(name)?);
+            let source = Rows { dtype: info.dtype, shape: &info.shape, data, change };
+            let encode_row = |values: &mut Vec<f32>, index, out: &mut [u8]| {
+                source.read(index, values);
+                check_range(values, dtype).map_err(|reason| {
+                    Error::format(weights.path(), format!("tensor {name:?} {reason}"))
+                })?;
+                blocks::encode(dtype, values, out)
+            };
+            for first in (0..rows).step_by(batch_rows) {
+                let mut batch = vec![0; batch_rows.min(rows - first) * row_bytes];
+                batch.par_chunks_mut(row_bytes).enumerate().try_for_each_init(
+                    || vec![0.0; row_len],
+                    |values, (index, out)| encode_row(values, first + index, out),
+                )?;
+                write(&batch)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A tensor of the checkpoint, seen through a change.
+struct Rows<'a> {
+    dtype: DType,
+    shape: &'a Shape,
+    data: &'a [u8],
+    change: Change,
+}
+
+impl Rows<'_> {
+    fn read(&self, index: usize, out: &mut [f32]) {
+        let stored_index = match self.change {
+            Change::None | Change::AddOne => index,
+            Change::InterleaveHalves { head_len } => {
+                let within = index % head_len;
+                index - within + within / 2 + within % 2 * (head_len / 2)
+            }
+            Change::Half(half) => {
+                let rows = self.shape[1] / 2;
+                (index / rows * 2 + half) * rows + index % rows
+            }
+            Change::Transpose => {
+                let elements = self.data.chunks_exact(self.dtype.block_bytes());
+                let column = elements.skip(index).step_by(self.shape.row_len());
+                return blocks::decode(self.dtype, &column.collect::<Vec<_>>().concat(), out);
+            }
+        };
+        let size = self.dtype.bytes(out.len());
+        blocks::decode(self.dtype, &self.data[stored_index * size..][..size], out);
+        if let Change::AddOne = self.change {
+            out.iter_mut().for_each(|value| *value += 1.0);
+        }
+    }
+}
+
+/// Quantized types keep their scales in f16, and are held to its range too.
+fn check_range(values: &[f32], dtype: DType) -> Result<(), String> {
+    let limit = if matches!(dtype, DType::F32 | DType::BF16) { f32::MAX } else { f16::MAX.into() };
+    match values.iter().find(|value| value.is_nan() || value.abs() > limit) {
+        None => Ok(()),
+        Some(value) if value.is_finite() => {
+            Err(format!("holds {value:e}, which is too large for {dtype}; convert to BF16"))
+        }
+        Some(value) => Err(format!("holds {value}, so the checkpoint is damaged")),
+    }
+}
