@@ -7,10 +7,20 @@ use std::path::{Path, PathBuf};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong. Every message names the cause, and the remedy where there is one.
+///
+/// ```
+/// use vkgraph::{Error, Weights};
+///
+/// match Weights::default().info("lm_head.weight") {
+///     Err(Error::NotFound { name, .. }) => assert_eq!(name, "lm_head.weight"),
+///     other => panic!("{other:?}"),
+/// }
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An op was given operands or parameters that it does not accept.
+    /// An op was given operands or parameters that it does not accept, or a run gave it an index
+    /// past the end.
     #[error("{op}: {message} (at {location})")]
     #[non_exhaustive]
     Graph {
@@ -20,8 +30,69 @@ pub enum Error {
         message: String,
         /// The caller's file, line and column.
         location: String,
+        /// The index past the end, if that was the cause. The program can then run on other inputs.
+        bad_index: Option<i64>,
     },
-    /// An argument is wrong: an unknown name, a buffer of the wrong length, a prompt too long.
+    /// No weight, input, output or state tensor has this name.
+    #[error("there is no {kind} named {name:?}{}", suggestion(nearest))]
+    #[non_exhaustive]
+    NotFound {
+        /// `"weight"`, `"input"`, `"output"` or `"state tensor"`.
+        kind: &'static str,
+        /// The name that was asked for.
+        name: String,
+        /// Up to three names that exist, the most similar first.
+        nearest: Vec<String>,
+    },
+    /// A tensor has another type, shape or length than the caller gave or the graph declares.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// The tensor's name.
+        name: String,
+        /// What it has, and what was expected.
+        message: String,
+    },
+    /// A parameter was never initialized, an input never set, or an output not yet computed.
+    #[error("{message}")]
+    #[non_exhaustive]
+    NoValues {
+        /// The tensor's name.
+        name: String,
+        /// Which of the three it is, and the remedy.
+        message: String,
+    },
+    /// A run that wrote this `State` failed or was cancelled. It holds that failure's message.
+    #[error("the state is invalid until it is reset, after this: {0}")]
+    InvalidState(String),
+    /// A sequence would be longer than a language model's context. Nothing was added to it.
+    #[error(
+        "{tokens} tokens are more than the context of {context}; shorten the prompt or ask for a \
+         larger context"
+    )]
+    #[non_exhaustive]
+    ContextFull {
+        /// The length that the sequence would have had.
+        tokens: usize,
+        /// The most tokens that it can have.
+        context: usize,
+    },
+    /// A token id is outside the vocabulary.
+    #[error("token id {id} is out of range: the vocabulary has {vocabulary} tokens")]
+    #[non_exhaustive]
+    UnknownToken {
+        /// The id.
+        id: u32,
+        /// The number of tokens.
+        vocabulary: usize,
+    },
+    /// A result is infinite or NaN, or a value is too large for the type that must hold it.
+    #[error("{0}")]
+    NotFinite(String),
+    /// A chat template refused the conversation, or failed on it.
+    #[error("the chat template failed: {0}")]
+    Template(String),
+    /// An argument is wrong in a way that no other variant covers.
     #[error("{0}")]
     Invalid(String),
     /// The request is well formed, but this version or this device cannot carry it out.
@@ -80,6 +151,14 @@ impl Error {
         move |cause| Self::Io { path: path.to_owned(), cause }
     }
 
+    pub(crate) fn not_found<'a>(
+        kind: &'static str,
+        name: &str,
+        known: impl IntoIterator<Item = &'a str>,
+    ) -> Self {
+        Self::NotFound { kind, name: name.to_owned(), nearest: nearest_names(name, known) }
+    }
+
     /// A message may quote the file, so a long one loses its middle.
     pub(crate) fn format(path: &Path, message: impl Into<String>) -> Self {
         const KEPT: usize = 1000;
@@ -93,9 +172,53 @@ impl Error {
     }
 }
 
+/// The three of `known` that are most like `name`.
+pub(crate) fn nearest_names<'a>(
+    name: &str,
+    known: impl IntoIterator<Item = &'a str>,
+) -> Vec<String> {
+    /// Edit distance takes quadratic time, and files can hold long names.
+    const MAX_COMPARED_BYTES: usize = 128;
+    fn tail(name: &str) -> &str {
+        &name[name.ceil_char_boundary(name.len().saturating_sub(MAX_COMPARED_BYTES))..]
+    }
+    // The commonest mistake is a prefix such as `model.` that only one of the two names has.
+    let extends = |a: &str, b: &str| a.strip_suffix(b).is_some_and(|prefix| prefix.ends_with('.'));
+    let mut known: Vec<&str> = known.into_iter().collect();
+    // Programs probe for optional tensors, so a cheap measure picks the few that are compared.
+    known.sort_by_cached_key(|other| {
+        let start = name.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+        let end = name.bytes().rev().zip(other.bytes().rev()).take_while(|(a, b)| a == b).count();
+        std::cmp::Reverse(start + end)
+    });
+    known.truncate(8);
+    known.sort_by_cached_key(|other| {
+        let differs_by_prefix = extends(other, name) || extends(name, other);
+        (!differs_by_prefix, strsim::levenshtein(tail(name), tail(other)))
+    });
+    known.into_iter().take(3).map(str::to_owned).collect()
+}
+
+/// The end of a message about a name that does not exist.
+pub(crate) fn suggestion(nearest: &[String]) -> String {
+    let quoted: Vec<_> = nearest.iter().map(|name| format!("{name:?}")).collect();
+    match nearest {
+        [] => " (there are none)".to_owned(),
+        _ => format!(" (nearest: {})", quoted.join(", ")),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_nearest_names_come_first() {
+        let known = ["head.bias", "h.0.q.weight", "h.1.k.weight", "transformer.h.1.q.weight"];
+        assert_eq!(nearest_names("h.1.q.weight", known), [known[3], known[1], known[2]]);
+        assert_eq!(nearest_names("head.bais", known)[0], "head.bias");
+        assert_eq!(nearest_names(&"é".repeat(1000), ["a"]), ["a"]);
+    }
 
     #[test]
     fn a_long_quotation_keeps_its_ends() {

@@ -1,13 +1,11 @@
 //! What the examples on Hugging Face checkpoints share: flags, loading, and weights by name.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
 use vkgraph::hub::{Hub, ModelName};
 use vkgraph::tools::read_json;
-use vkgraph::{DType, Device, DeviceId, DeviceOptions, Graph, Tensor, TensorInfo, Weights};
+use vkgraph::{DType, Device, DeviceId, DeviceOptions, Graph, Tensor, Weights};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -49,7 +47,7 @@ impl Checkpoint {
         let device = Device::open_with(*device, &DeviceOptions::default())?;
         eprintln!("device: {}", device.info().name);
         let weights = if *half {
-            rounded(&device, &fs::read(folder.join("model.safetensors"))?)?
+            device.load_safetensors_as(&folder, DType::F16)?
         } else {
             device.load_safetensors(&folder)?
         };
@@ -59,22 +57,6 @@ impl Checkpoint {
     pub fn json<T: DeserializeOwned>(&self, name: &str) -> Outcome<T> {
         Ok(read_json(&self.folder.join(name))?)
     }
-}
-
-fn rounded(device: &Device, file: &[u8]) -> Outcome<Weights> {
-    let mut tensors = Vec::new();
-    for (name, view) in SafeTensors::deserialize(file)?.iter() {
-        let stored = match view.dtype() {
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            _ => continue,
-        };
-        let dtype = if view.shape().len() > 1 { DType::F16 } else { DType::F32 };
-        let bytes = dtype.encode(&stored.decode(view.data())?)?;
-        tensors.push((TensorInfo::new(name, dtype, view.shape()), bytes));
-    }
-    Ok(device.load_slices(tensors.iter().map(|(info, bytes)| (info.clone(), &bytes[..])))?)
 }
 
 /// The weights whose names start with one prefix, as PyTorch names a module's.

@@ -103,7 +103,9 @@ fn an_index_past_the_end_fails_the_run_and_names_the_line() {
             program.set("ids", &[4, -1]).unwrap();
             program.compute().unwrap();
             program.set("ids", &[0, 5]).unwrap();
-            let Err(Error::Graph { op: named, message, location, .. }) = program.compute() else {
+            let Err(Error::Graph { op: named, message, location, bad_index: Some(5), .. }) =
+                program.compute()
+            else {
                 panic!("{op} took the index 5");
             };
             assert_eq!((&*named, &*message), (*op, "the index 5 is past the end of 5 entries"));

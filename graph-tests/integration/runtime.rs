@@ -94,7 +94,7 @@ fn wrong_names_types_and_lengths_are_named(device: &Device) {
     let mut program = device.compile(&product(), &load(device, "w", &[2.0, 3.0])).unwrap();
     assert_fails(program.compute(), r#"input "x" F32 (2) was never set"#);
     assert_fails(program.get::<f32>("y"), "no value until a run succeeds");
-    assert_fails(program.set("z", &[0.0_f32; 2]), r#"no input named "z" (found: "x")"#);
+    assert_fails(program.set("z", &[0.0_f32; 2]), r#"no input named "z" (nearest: "x")"#);
     assert_fails(program.set("x", &[0; 2]), "does not hold I32");
     assert_fails(program.set("x", &[0.0_f32; 3]), "has 2 elements, not 3");
     assert_fails(program.set_bytes("x", &[0; 7]), "has 8 bytes, not 7");
@@ -107,7 +107,7 @@ fn wrong_names_types_and_lengths_are_named(device: &Device) {
 fn wrong_weights_and_state_are_named(device: &Device) {
     let (weights, state) = (load(device, "w", &[0.0; 2]), device.state(&[]).unwrap());
     let compile = |sets: &[&Weights]| device.compile_with(&product(), sets, &state);
-    assert_fails(compile(&[&Weights::default()]), r#"no weight named "w" (found: none)"#);
+    assert_fails(compile(&[&Weights::default()]), r#"no weight named "w" (there are none)"#);
     assert_fails(compile(&[&load(device, "w", &[0.0])]), "F32 (2), but it is F32 (1)");
     assert_fails(compile(&[&weights, &load(device, "w", &[1.0; 2])]), "two sets");
     compile(&[&load(device, "v", &[0.0]), &weights, &weights.clone()]).unwrap();
@@ -277,8 +277,8 @@ fn a_run_that_is_cancelled_half_way_invalidates_the_state() {
     let (state, canceller) = (program.state().clone(), program.canceller());
     // A request that falls between two runs leaves the state valid, so it may take several.
     thread::scope(|scope| {
-        let runs =
-            scope.spawn(|| (0..1000).any(|_| matches!(program.compute(), Err(Error::Invalid(_)))));
+        let runs = scope
+            .spawn(|| (0..1000).any(|_| matches!(program.compute(), Err(Error::InvalidState(_)))));
         while !runs.is_finished() {
             thread::sleep(std::time::Duration::from_micros(300));
             canceller.cancel();

@@ -142,6 +142,7 @@ impl IndexCheck {
             op: self.op.to_string(),
             message: format!("the index {index} is past the end of {} entries", self.len),
             location: self.location.to_string(),
+            bad_index: Some(index.into()),
         }
     }
 }

@@ -181,6 +181,7 @@ impl Graph {
                 op: (*op).to_owned(),
                 message: message.clone(),
                 location: location.to_string(),
+                bad_index: None,
             }),
         }
     }

@@ -28,7 +28,7 @@ pub(super) fn explain(placement: &Placement, is_finite_without_cache: Option<boo
         }
     }
     let is_rounded = state.iter().any(|info| info.dtype != DType::F32);
-    Error::Invalid(if is_rounded && is_finite_without_cache != Some(false) {
+    Error::NotFinite(if is_rounded && is_finite_without_cache != Some(false) {
         format!(
             "the results are not finite, because this model's keys or values overflow the {} KV \
              cache; use an F32 cache (`--cache-type f32`, or `SessionOptions::cache_type`)",

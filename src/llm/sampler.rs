@@ -220,7 +220,7 @@ fn likeliest(logits: &[f32], count: usize, found: &mut Vec<Candidate>) -> Result
         }
         for (token, &logit) in (start..).zip(chunk) {
             if logit.is_nan() || logit == f32::INFINITY {
-                return Err(Error::Invalid(format!(
+                return Err(Error::NotFinite(format!(
                     "the logit of token {token} is {logit}; the model's weights may be damaged"
                 )));
             }

@@ -298,20 +298,15 @@ impl Session {
     pub(super) fn check(&self, feed: &Feed<'_>, held: usize) -> Result<()> {
         let (added, context) = (feed.tokens.len(), self.context());
         let vocabulary = self.model().vocabulary();
-        let complaint = if added == 0 && feed.logits == Logits::Last {
-            "there is no token to continue from: the prompt is empty".to_owned()
-        } else if let Some(id) = feed.tokens.iter().find(|&&id| id as usize >= vocabulary) {
-            format!("token id {id} is out of range: the vocabulary has {vocabulary} tokens")
+        if added == 0 && feed.logits == Logits::Last {
+            Err(Error::Invalid("there is no token to continue from: the prompt is empty".into()))
+        } else if let Some(&id) = feed.tokens.iter().find(|&&id| id as usize >= vocabulary) {
+            Err(Error::UnknownToken { id, vocabulary })
         } else if held + added > context {
-            format!(
-                "{} tokens are more than the context of {context}; shorten the prompt or ask for \
-                 a larger context",
-                held + added
-            )
+            Err(Error::ContextFull { tokens: held + added, context })
         } else {
-            return Ok(());
-        };
-        Err(Error::Invalid(complaint))
+            Ok(())
+        }
     }
 
     fn append(&mut self, feed: &Feed<'_>) {

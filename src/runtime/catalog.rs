@@ -47,7 +47,7 @@ impl Catalog {
             let noun = self.noun;
             let message =
                 format!("the graph declares {noun} {declared}, but it is {dtype} {shape}");
-            return Err(Error::Invalid(message));
+            return Err(Error::Mismatch { name: declared.name.clone(), message });
         }
         Ok(position)
     }
@@ -57,7 +57,8 @@ impl Catalog {
         let position = self.find(name)?;
         let info = &self.tensors[position];
         if info.dtype != dtype {
-            return Err(Error::Invalid(format!("{} {info} does not hold {dtype}", self.noun)));
+            let message = format!("{} {info} does not hold {dtype}", self.noun);
+            return Err(Error::Mismatch { name: name.to_owned(), message });
         }
         Ok(position)
     }
@@ -93,7 +94,8 @@ impl Catalog {
     ) -> Result<usize> {
         if has != given {
             let (noun, info) = (self.noun, &self.tensors[position]);
-            return Err(Error::Invalid(format!("{noun} {info} has {has} {unit}, not {given}")));
+            let message = format!("{noun} {info} has {has} {unit}, not {given}");
+            return Err(Error::Mismatch { name: info.name.clone(), message });
         }
         Ok(position)
     }
@@ -101,17 +103,9 @@ impl Catalog {
 
 /// The error for a name that none of `known` has.
 pub(super) fn missing<'a>(
-    noun: &str,
+    noun: &'static str,
     name: &str,
     known: impl IntoIterator<Item = &'a TensorInfo>,
 ) -> Error {
-    const SHOWN: usize = 8;
-    let known: Vec<_> = known.into_iter().collect();
-    let shown: Vec<_> = known.iter().take(SHOWN).map(|info| format!("{:?}", info.name)).collect();
-    let list = match known.len() {
-        0 => "none".to_owned(),
-        1..=SHOWN => shown.join(", "),
-        len => format!("{} and {} more", shown.join(", "), len - SHOWN),
-    };
-    Error::Invalid(format!("there is no {noun} named {name:?} (found: {list})"))
+    Error::not_found(noun, name, known.into_iter().map(|info| info.name.as_str()))
 }

@@ -211,7 +211,7 @@ impl Program {
         self.wait()?;
         if self.progress != Progress::Done {
             let message = format!("output {name:?} has no value until a run succeeds");
-            return Err(Error::Invalid(message));
+            return Err(Error::NoValues { name: name.to_owned(), message });
         }
         self.executable.get(position, bytes)
     }
@@ -289,7 +289,8 @@ impl Program {
             match *contents {
                 Contents::Values => {}
                 Contents::Nothing => {
-                    return Err(Error::Invalid(format!("input {info} was never set")));
+                    let message = format!("input {info} was never set");
+                    return Err(Error::NoValues { name: info.name.clone(), message });
                 }
                 Contents::BadIndex(check, index) => return Err(self.checks[check].error(index)),
             }

@@ -113,14 +113,14 @@ impl State {
     pub(super) fn take_turn(&self, usage: &Usage, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut condition = self.lock();
         if let Some(cause) = &condition.fault {
-            let message = format!("the state is invalid until it is reset, after this: {cause}");
-            return Err(Error::Invalid(message));
+            return Err(Error::InvalidState(cause.clone()));
         }
         if let Some(&unset) = usage.needs.iter().find(|&&at| !condition.has_values[at]) {
-            return Err(Error::Invalid(format!(
-                "parameter {} has no values: call `Module::initialize` or `load_checkpoint` first",
-                self.tensors()[unset]
-            )));
+            let info = &self.tensors()[unset];
+            let message = format!(
+                "parameter {info} has no values: call `Module::initialize` or `load_checkpoint` first"
+            );
+            return Err(Error::NoValues { name: info.name.clone(), message });
         }
         usage.writes.iter().for_each(|&at| condition.has_values[at] = true);
         work().inspect_err(|error| {

@@ -1,13 +1,16 @@
 //! Immutable tensors on a device.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use super::backend::{Source, WeightMemory};
 use super::catalog::{Catalog, missing};
 use super::device::Device;
-use crate::dtype::TensorInfo;
+use crate::dtype::{DType, TensorInfo};
 use crate::error::{Error, Result};
 use crate::formats::Safetensors;
 use crate::formats::gguf::Gguf;
@@ -35,6 +38,11 @@ impl Weights {
     pub fn info(&self, name: &str) -> Result<&TensorInfo> {
         let set = self.0.as_ref().ok_or_else(|| missing(NOUN, name, []))?;
         Ok(&set.catalog.tensors()[set.catalog.find(name)?])
+    }
+
+    /// Whether a tensor has this name.
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.as_ref().is_some_and(|set| set.catalog.position(name).is_some())
     }
 
     /// Every tensor, in the order of loading.
@@ -93,6 +101,38 @@ impl Device {
         self.load(Catalog::new(NOUN, files.tensors().to_vec())?, Source::Safetensors(files))
     }
 
+    /// Like [`load_safetensors`](Self::load_safetensors), but rounds the float tensors that have
+    /// two or more axes to `dtype`. Biases and gains, which are small, keep their type.
+    ///
+    /// ```no_run
+    /// use vkgraph::{DType, Device};
+    ///
+    /// let weights = Device::best()?.load_safetensors_as("t5-small", DType::F16)?;
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `load_safetensors`; [`Error::Invalid`] if `dtype` is not `F32`, `F16` or `BF16`;
+    /// and [`Error::NotFinite`] if a value is too large for it.
+    pub fn load_safetensors_as(&self, path: impl AsRef<Path>, dtype: DType) -> Result<Weights> {
+        if !dtype.is_float() {
+            return Err(Error::Invalid(format!("weights load as F32, F16 or BF16, not {dtype}")));
+        }
+        let files = Safetensors::open(path)?;
+        let (mut tensors, mut slices) = (files.tensors().to_vec(), Vec::new());
+        for info in &mut tensors {
+            let mut bytes = Cow::Borrowed(files.data(&info.name)?);
+            let is_float = info.dtype.is_float() || info.dtype == DType::F64;
+            if is_float && info.shape.len() > 1 && info.dtype != dtype {
+                let rounded = rounded(info, &bytes, dtype)?;
+                files.release(&bytes);
+                (bytes, info.dtype) = (rounded.into(), dtype);
+            }
+            slices.push(bytes);
+        }
+        self.load(Catalog::new(NOUN, tensors)?, Source::Slices(slices))
+    }
+
     /// Copies tensors from memory. Their bytes are laid out as in GGUF.
     pub fn load_slices<'a>(
         &self,
@@ -110,4 +150,23 @@ impl Device {
         let memory = self.backend().load(catalog.tensors(), source, self.limits())?;
         Ok(Weights::new(self, catalog, memory))
     }
+}
+
+/// The bytes of a float tensor in another float type.
+fn rounded(info: &TensorInfo, bytes: &[u8], dtype: DType) -> Result<Vec<u8>> {
+    const CHUNK_LEN: usize = 1 << 16;
+    let mut rounded = vec![0; dtype.bytes(info.shape.elements())];
+    let chunks = bytes.par_chunks(info.dtype.bytes(CHUNK_LEN));
+    chunks.zip(rounded.par_chunks_mut(dtype.bytes(CHUNK_LEN))).try_for_each(|(from, to)| {
+        let values = info.dtype.decode(from)?;
+        to.copy_from_slice(&dtype.encode(&values)?);
+        let overflows = |(old, new): &(f32, f32)| old.is_finite() && !new.is_finite();
+        match values.into_iter().zip(dtype.decode(to)?).find(overflows) {
+            Some((value, _)) => Err(Error::NotFinite(format!(
+                "weight {info} holds {value}, which is too large for {dtype}; use a wider type"
+            ))),
+            None => Ok(()),
+        }
+    })?;
+    Ok(rounded)
 }

@@ -43,9 +43,8 @@ impl<'a> Decoder<'a> {
     /// fails only on an id outside the vocabulary.
     pub fn push(&mut self, id: u32) -> Result<&str> {
         let Tokenizer { vocab, model, .. } = self.tokenizer;
-        let token = self.tokenizer.token(id).ok_or_else(|| {
-            Error::Invalid(format!("token {id} is outside the vocabulary of {}", vocab.len()))
-        })?;
+        let token =
+            self.tokenizer.token(id).ok_or(Error::UnknownToken { id, vocabulary: vocab.len() })?;
         let bytes = &mut self.pending;
         match (vocab.kind(id), model) {
             (Kind::Control, _) if self.shows_control => bytes.extend(token.as_bytes()),

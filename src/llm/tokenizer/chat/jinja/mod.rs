@@ -71,7 +71,7 @@ fn render_on_this_thread(
 fn failure(cause: &str) -> Error {
     // The cause may quote the file, and ends up in a terminal.
     let cause = format!("{cause:.MAX_CAUSE_CHARS$}").replace(char::is_control, " ");
-    Error::Invalid(format!("the chat template failed: {cause}"))
+    Error::Template(cause)
 }
 
 fn invalid(message: String) -> JinjaError {
