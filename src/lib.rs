@@ -37,8 +37,8 @@ pub use ops::{
 };
 pub use options::{Options, Precision, Tuning};
 pub use runtime::{
-    Cache, Canceller, Contest, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions,
-    DispatchTime, Divergence, Profile, Program, State, Weights, interop,
+    Cache, Canceller, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions, DispatchTime,
+    Divergence, Profile, Program, State, TuningResult, Weights, interop,
 };
 
 /// Compiles and runs the code in the manual.

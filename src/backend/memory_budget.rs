@@ -7,25 +7,25 @@ use crate::error::{Error, Result};
 
 /// The bytes that are in use. Clones share the count.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Ledger(Arc<AtomicU64>);
+pub(crate) struct MemoryBudget(Arc<AtomicU64>);
 
 /// Bytes that count as used until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Charge {
-    ledger: Ledger,
+pub(crate) struct Reservation {
+    memory: MemoryBudget,
     bytes: u64,
 }
 
-impl Ledger {
+impl MemoryBudget {
     pub fn used(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
 
     /// Takes `bytes` for `purpose`, unless the total would pass `budget`.
-    pub fn charge(&self, purpose: &str, bytes: u64, budget: u64) -> Result<Charge> {
+    pub fn reserve(&self, purpose: &str, bytes: u64, budget: u64) -> Result<Reservation> {
         let add = |used: u64| used.checked_add(bytes).filter(|&total| total <= budget);
         match self.0.try_update(Ordering::Relaxed, Ordering::Relaxed, add) {
-            Ok(_) => Ok(Charge { ledger: self.clone(), bytes }),
+            Ok(_) => Ok(Reservation { memory: self.clone(), bytes }),
             Err(used) => Err(Error::OutOfMemory(format!(
                 "{} needed for {purpose}, but {} of the budget of {} is free",
                 size(bytes),
@@ -36,9 +36,9 @@ impl Ledger {
     }
 }
 
-impl Drop for Charge {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        self.ledger.0.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.memory.0.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 

@@ -3,7 +3,7 @@
 use super::placement::Placement;
 use super::step::{Buckets, Output, Slot, StepShape, port, set_inputs};
 use crate::error::Result;
-use crate::runtime::{Contest, Program, State, Weights};
+use crate::runtime::{Program, State, TuningResult, Weights};
 
 /// Each program keeps buffers of its own, so the least recently used one makes way.
 const MAX_PROGRAMS: usize = 16;
@@ -66,7 +66,7 @@ impl Programs {
     }
 
     /// Tries kernel variants on the most recent step, if there was one.
-    pub fn tune_latest(&self, variants: usize) -> Option<Result<Vec<Contest>>> {
+    pub fn tune_latest(&self, variants: usize) -> Option<Result<Vec<TuningResult>>> {
         let Self { placement, weights, state, latest_slots, .. } = self;
         let shape = self.compiled.last()?.0;
         Some(placement.device.tune(variants, |device| {

@@ -9,7 +9,7 @@ use super::placement::Placement;
 use super::programs::Programs;
 use super::step::{Buckets, Output, Slot};
 use crate::error::{Error, Result};
-use crate::runtime::{Contest, Device, Profile, Program, Weights};
+use crate::runtime::{Device, Profile, Program, TuningResult, Weights};
 
 /// Which of the tokens fed should give logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -203,7 +203,7 @@ impl Session {
 
     /// Runs the most recent step again with up to `variants` choices for each kernel: see
     /// [`Device::tune`]. It empties all sequences too.
-    pub fn tune_last_step(&mut self, variants: usize) -> Result<Vec<Contest>> {
+    pub fn tune_last_step(&mut self, variants: usize) -> Result<Vec<TuningResult>> {
         self.sequences.fill(Sequence::default());
         let nothing = || Error::Invalid("no step has run that could be tuned".to_owned());
         self.programs.tune_latest(variants).ok_or_else(nothing)?

@@ -8,10 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use super::group::Group;
 use super::profile::Profile;
-use super::vulkan::Gpu;
-use crate::backend::vulkan::Handover;
+use crate::backend::vulkan::Semaphores;
 use crate::compiler::plan::Plan;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
@@ -24,20 +22,19 @@ use crate::options::Options;
 /// Weights, in a form that only their back end knows.
 pub(super) type WeightMemory = Arc<dyn Any + Send + Sync>;
 
-pub(super) trait Backend: Send + Sync {
-    fn as_group(&self) -> Option<&Group> {
-        None
-    }
-    fn as_gpu(&self) -> Option<&Gpu> {
-        None
-    }
+pub(super) trait Backend: Any + Send + Sync {
     fn footprint(&self, info: &TensorInfo) -> u64;
     fn free_memory(&self, limits: &Limits) -> u64;
     /// Whether weights from a file take none of the free memory.
     fn pages_weights(&self, _: &Limits) -> bool {
         false
     }
-    fn load(&self, tensors: &[TensorInfo], from: Source, limits: &Limits) -> Result<WeightMemory>;
+    fn load(
+        &self,
+        tensors: &[TensorInfo],
+        from: WeightSource,
+        limits: &Limits,
+    ) -> Result<WeightMemory>;
     fn state(&self, tensors: &[TensorInfo], limits: &Limits) -> Result<Arc<dyn StateMemory>>;
     /// Does the part of `compile` that needs no tensors, and keeps the result for it.
     fn prepare(&self, graph: &Graph, limits: &Limits, options: &Options) -> Result<()>;
@@ -76,7 +73,7 @@ pub(super) enum Run<'a> {
     Until(&'a AtomicBool),
     Timed,
     /// All at once, between semaphores that the caller of `Program::submit_between` vouched for.
-    Between(Handover<'a>),
+    Between(Semaphores<'a>),
 }
 
 /// A graph with its tensors found.
@@ -114,13 +111,13 @@ pub(super) fn unresolved(name: &str) -> Error {
 }
 
 /// Where the bytes of weights come from.
-pub(super) enum Source<'a> {
+pub(super) enum WeightSource<'a> {
     Gguf(Gguf),
     Safetensors(Safetensors),
     Slices(Vec<Cow<'a, [u8]>>),
 }
 
-impl Source<'_> {
+impl WeightSource<'_> {
     /// The bytes of the tensor that has this position and name.
     pub fn data(&self, position: usize, name: &str) -> Result<&[u8]> {
         match self {
@@ -140,13 +137,13 @@ impl Source<'_> {
     }
 
     /// Copies slices. Files stay mapped.
-    pub fn into_owned(self) -> Source<'static> {
+    pub fn into_owned(self) -> WeightSource<'static> {
         match self {
-            Self::Gguf(file) => Source::Gguf(file),
-            Self::Safetensors(files) => Source::Safetensors(files),
-            Self::Slices(slices) => {
-                Source::Slices(slices.into_iter().map(|bytes| bytes.into_owned().into()).collect())
-            }
+            Self::Gguf(file) => WeightSource::Gguf(file),
+            Self::Safetensors(files) => WeightSource::Safetensors(files),
+            Self::Slices(slices) => WeightSource::Slices(
+                slices.into_iter().map(|bytes| bytes.into_owned().into()).collect(),
+            ),
         }
     }
 }

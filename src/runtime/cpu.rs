@@ -3,12 +3,12 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::backend::{Backend, Executable, Job, Run, Source, StateMemory, WeightMemory};
+use super::backend::{Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource};
 use super::host_memory::HostMemory;
 use super::info::{DeviceId, DeviceInfo, DeviceKind};
 use super::profile::Profile;
 use crate::backend::cpu::CpuProgram;
-use crate::backend::memory_budget::{Charge, Ledger, size};
+use crate::backend::memory_budget::{MemoryBudget, Reservation, size};
 use crate::compiler::passes::simplify;
 use crate::compiler::plan::Plan;
 use crate::dtype::TensorInfo;
@@ -35,9 +35,9 @@ pub(super) struct Cpu {
     /// The `memory_bytes` that it was opened with.
     total: u64,
     /// What counts against `memory_bytes`.
-    held: Ledger,
+    held: MemoryBudget,
     /// What is allocated, as opposed to mapped.
-    allocated: Ledger,
+    allocated: MemoryBudget,
     /// The most that the host was seen to have free.
     most_free: AtomicU64,
 }
@@ -60,17 +60,17 @@ impl Cpu {
         tensors.iter().map(|info| self.footprint(info)).fold(0, u64::saturating_add)
     }
 
-    fn charge(
+    fn reserve(
         &self,
         purpose: &str,
         tensors: &[TensorInfo],
         limits: &Limits,
-    ) -> Result<Vec<Charge>> {
+    ) -> Result<Vec<Reservation>> {
         let bytes = self.bytes(tensors);
         let budget = if bytes < LEAST_CHECKED_BYTES { u64::MAX } else { self.host_budget() };
         Ok(vec![
-            self.held.charge(purpose, bytes, limits.memory_bytes)?,
-            self.allocated.charge(purpose, bytes, budget)?,
+            self.held.reserve(purpose, bytes, limits.memory_bytes)?,
+            self.allocated.reserve(purpose, bytes, budget)?,
         ])
     }
 }
@@ -89,19 +89,24 @@ impl Backend for Cpu {
         limits.memory_bytes >= self.total
     }
 
-    fn load(&self, tensors: &[TensorInfo], from: Source, limits: &Limits) -> Result<WeightMemory> {
+    fn load(
+        &self,
+        tensors: &[TensorInfo],
+        from: WeightSource,
+        limits: &Limits,
+    ) -> Result<WeightMemory> {
         const PURPOSE: &str = "the weights";
-        let _charge = match from {
-            Source::Slices(_) => self.charge(PURPOSE, tensors, limits)?,
+        let _reservation = match from {
+            WeightSource::Slices(_) => self.reserve(PURPOSE, tensors, limits)?,
             _ if self.pages_weights(limits) => Vec::new(),
-            _ => vec![self.held.charge(PURPOSE, self.bytes(tensors), limits.memory_bytes)?],
+            _ => vec![self.held.reserve(PURPOSE, self.bytes(tensors), limits.memory_bytes)?],
         };
-        Ok(Arc::new(HostWeights { source: from.into_owned(), _charge }))
+        Ok(Arc::new(HostWeights { source: from.into_owned(), _reservation }))
     }
 
     fn state(&self, tensors: &[TensorInfo], limits: &Limits) -> Result<Arc<dyn StateMemory>> {
-        let _charge = self.charge("the state", tensors, limits)?;
-        Ok(Arc::new(HostState { tensors: Mutex::new(zeroed(tensors)?), _charge }))
+        let _reservation = self.reserve("the state", tensors, limits)?;
+        Ok(Arc::new(HostState { tensors: Mutex::new(zeroed(tensors)?), _reservation }))
     }
 
     fn prepare(&self, graph: &Graph, _: &Limits, _: &Options) -> Result<()> {
@@ -126,7 +131,7 @@ impl Backend for Cpu {
             }
         }
         Ok(Box::new(HostProgram {
-            _charge: self.charge("the inputs", job.inputs, job.limits)?,
+            _reservation: self.reserve("the inputs", job.inputs, job.limits)?,
             inputs: zeroed(job.inputs)?,
             program: CpuProgram::new(ir, job.options.precision)?,
             weights,
@@ -146,8 +151,8 @@ fn zeroed(tensors: &[TensorInfo]) -> Result<Vec<Vec<u8>>> {
 }
 
 struct HostWeights {
-    source: Source<'static>,
-    _charge: Vec<Charge>,
+    source: WeightSource<'static>,
+    _reservation: Vec<Reservation>,
 }
 
 struct HostWeight {
@@ -158,7 +163,7 @@ struct HostWeight {
 
 struct HostState {
     tensors: Mutex<Vec<Vec<u8>>>,
-    _charge: Vec<Charge>,
+    _reservation: Vec<Reservation>,
 }
 
 impl HostState {
@@ -192,7 +197,7 @@ struct HostProgram {
     weights: Vec<HostWeight>,
     state: Arc<HostState>,
     state_positions: Vec<usize>,
-    _charge: Vec<Charge>,
+    _reservation: Vec<Reservation>,
 }
 
 impl Executable for HostProgram {

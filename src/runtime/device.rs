@@ -1,13 +1,13 @@
-//! Finding and opening devices.
+//! The handle of an open device.
 
+use std::any::Any;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::backend::Backend;
-use super::info::{DeviceId, DeviceInfo, DeviceOptions};
-use super::{cpu, trial, tune, vulkan};
-use crate::backend::vulkan::{Adapter, Context};
+use super::info::{DeviceId, DeviceInfo};
+use super::tuning_file;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::limits::Limits;
@@ -36,50 +36,21 @@ pub struct Device {
     options: Arc<Options>,
 }
 
-struct Opened {
-    backend: Box<dyn Backend>,
-    info: DeviceInfo,
-    fallback_reason: Option<String>,
-    cache_folder: Option<PathBuf>,
+/// What the clones of a [`Device`] share.
+pub(super) struct Opened {
+    pub backend: Box<dyn Backend>,
+    pub info: DeviceInfo,
+    pub fallback_reason: Option<String>,
+    pub cache_folder: Option<PathBuf>,
 }
 
 impl Device {
-    /// The Vulkan devices that can be opened, and then the CPU.
-    pub fn list() -> Vec<DeviceInfo> {
-        let adapters = vulkan::adapters().unwrap_or_default();
-        adapters.iter().flatten().map(vulkan::info).chain([cpu::info()]).collect()
-    }
-
-    /// Opens a discrete GPU, else an integrated one, else the CPU; never a software driver.
-    pub fn best() -> Result<Self> {
-        Self::open_with(None, &DeviceOptions::default())
-    }
-
-    /// Opens a given device.
-    pub fn open(id: DeviceId) -> Result<Self> {
-        Self::open_with(Some(id), &DeviceOptions::default())
-    }
-
-    /// Opens a given device, or for `None` the [`best`](Self::best).
-    pub fn open_with(id: Option<DeviceId>, options: &DeviceOptions) -> Result<Self> {
-        let (candidates, mut reasons) = match id {
-            Some(DeviceId::Cpu) => return Ok(Self::cpu(None)),
-            Some(DeviceId::Vulkan(index)) => return Self::gpu(vulkan::adapter(index)?, options),
-            Some(DeviceId::Group) => {
-                return Err(Error::Invalid("a group is made from open devices".to_owned()));
-            }
-            None => vulkan::candidates(),
-        };
-        for adapter in candidates {
-            match Self::gpu(adapter, options) {
-                Ok(device) => return Ok(device),
-                Err(error) => reasons.insert(0, error.to_string()),
-            }
-        }
-        if reasons.is_empty() {
-            reasons.push("no Vulkan driver found a GPU".to_owned());
-        }
-        Ok(Self::cpu(Some(reasons.join("; "))))
+    pub(super) fn new(opened: Opened) -> Self {
+        let limits = Arc::new(opened.info.limits.clone());
+        let tuning =
+            opened.cache_folder.as_ref().map(|folder| tuning_file::read(folder, &opened.info));
+        let options = Options { tuning: tuning.unwrap_or_default(), ..Options::default() };
+        Self { opened: Arc::new(opened), limits, options: Arc::new(options) }
     }
 
     /// What the device is.
@@ -143,6 +114,11 @@ impl Device {
         &*self.opened.backend
     }
 
+    /// The back end, if it is a `T`.
+    pub(super) fn backend_as<T: Backend>(&self) -> Option<&T> {
+        (self.backend() as &dyn Any).downcast_ref()
+    }
+
     /// Refuses `thing`, which was made on `owner`, if this device cannot reach it.
     pub(super) fn check_owns(&self, owner: &Self, thing: fmt::Arguments) -> Result<()> {
         let (ours, theirs) = (self.info().id, owner.info().id);
@@ -154,48 +130,6 @@ impl Device {
             return Ok(());
         };
         Err(Error::Invalid(problem))
-    }
-
-    fn gpu(adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
-        let info = vulkan::info(&adapter);
-        Self::on_context(Context::open(adapter, options.timeout)?, info, options)
-    }
-
-    pub(super) fn on_context(
-        context: Arc<Context>,
-        info: DeviceInfo,
-        options: &DeviceOptions,
-    ) -> Result<Self> {
-        let backend = Box::new(vulkan::Gpu::new(context, options)?);
-        let device = Self::new(Opened {
-            backend,
-            info,
-            fallback_reason: None,
-            cache_folder: options.cache.folder(),
-        });
-        if device.limits.known_matrix_layout && !trial::matrix_layout_holds(&device)? {
-            tracing::warn!("cooperative matrices have an unknown layout, so prompts are slower");
-            return device.with_limits("no_matrix_layout");
-        }
-        Ok(device)
-    }
-
-    fn cpu(fallback_reason: Option<String>) -> Self {
-        let info = cpu::info();
-        let backend = Box::new(cpu::Cpu::new(&info.limits));
-        Self::new(Opened { backend, info, fallback_reason, cache_folder: None })
-    }
-
-    pub(super) fn on(backend: Box<dyn Backend>, info: DeviceInfo) -> Self {
-        Self::new(Opened { backend, info, fallback_reason: None, cache_folder: None })
-    }
-
-    fn new(opened: Opened) -> Self {
-        let limits = Arc::new(opened.info.limits.clone());
-        let tuning =
-            opened.cache_folder.as_ref().map(|folder| tune::stored_tuning(folder, &opened.info));
-        let options = Options { tuning: tuning.unwrap_or_default(), ..Options::default() };
-        Self { opened: Arc::new(opened), limits, options: Arc::new(options) }
     }
 }
 

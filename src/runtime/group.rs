@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::backend::{
-    Backend, Executable, Job, Run, Source, StateMemory, WeightMemory, unresolved,
+    Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource, unresolved,
 };
 use super::catalog::Catalog;
-use super::device::Device;
+use super::device::{Device, Opened};
 use super::info::{DeviceId, DeviceInfo};
 use super::profile::Profile;
 use super::program::Program;
@@ -59,7 +59,7 @@ impl Device {
     ///
     /// Any other device, and a group that is placed already, is returned as it is.
     pub fn placed_for(&self, graph: &Graph, reserve: u64) -> Result<Self> {
-        let Some(Group { members, placement: None }) = self.backend().as_group() else {
+        let Some(Group { members, placement: None }) = self.backend_as() else {
             return Ok(self.clone());
         };
         let mut room: Vec<u64> =
@@ -93,7 +93,7 @@ impl Device {
 
     /// For a placed group, each member with the bytes of weights and state that it got.
     pub fn shares(&self) -> Vec<(&Device, u64)> {
-        match self.backend().as_group() {
+        match self.backend_as() {
             Some(Group { members, placement: Some(placement) }) => {
                 members.iter().zip(placement.bytes.iter().copied()).collect()
             }
@@ -110,7 +110,9 @@ impl Group {
         let info =
             DeviceInfo { id: DeviceId::Group, name: names.join(","), ..first.info().clone() };
         let options = first.options().clone();
-        Device::on(Box::new(self), info).with_options(options)
+        let backend = Box::new(self);
+        Device::new(Opened { backend, info, fallback_reason: None, cache_folder: None })
+            .with_options(options)
     }
 
     fn home(&self, op: &Op) -> usize {
@@ -133,10 +135,6 @@ impl Group {
 }
 
 impl Backend for Group {
-    fn as_group(&self) -> Option<&Group> {
-        Some(self)
-    }
-
     fn footprint(&self, info: &TensorInfo) -> u64 {
         self.members.iter().map(|member| member.footprint(info)).max().unwrap_or(0)
     }
@@ -149,7 +147,7 @@ impl Backend for Group {
         self.members.iter().any(Device::pages_weights)
     }
 
-    fn load(&self, tensors: &[TensorInfo], from: Source, _: &Limits) -> Result<WeightMemory> {
+    fn load(&self, tensors: &[TensorInfo], from: WeightSource, _: &Limits) -> Result<WeightMemory> {
         let load = |(index, member): (usize, &Device)| {
             let is_here = |(_, info): &(usize, &TensorInfo)| {
                 self.home(&Op::Weight(info.name.as_str().into())) == index
@@ -157,9 +155,9 @@ impl Backend for Group {
             let own: Vec<(usize, &TensorInfo)> =
                 tensors.iter().enumerate().filter(is_here).collect();
             let source = match &from {
-                Source::Gguf(file) => Source::Gguf(file.clone()),
-                Source::Safetensors(files) => Source::Safetensors(files.clone()),
-                Source::Slices(_) => Source::Slices(
+                WeightSource::Gguf(file) => WeightSource::Gguf(file.clone()),
+                WeightSource::Safetensors(files) => WeightSource::Safetensors(files.clone()),
+                WeightSource::Slices(_) => WeightSource::Slices(
                     own.iter()
                         .map(|(at, info)| Ok(from.data(*at, &info.name)?.into()))
                         .collect::<Result<_>>()?,

@@ -15,9 +15,13 @@ use ash::vk;
 
 use super::backend::Run;
 use super::catalog::Catalog;
+use super::device::Device;
+use super::info::DeviceOptions;
+use super::program::Program;
+use super::state::State;
 use super::vulkan::{self, Gpu, GpuState};
-use super::{Device, DeviceOptions, Program, State, Weights};
-use crate::backend::vulkan::{Adapter, Context, Handover, HostQueue, Instance, Tensors};
+use super::weights::Weights;
+use crate::backend::vulkan::{Adapter, Context, HostQueue, Instance, Semaphores, Tensors};
 use crate::dtype::{TensorInfo, planar};
 use crate::error::{Error, Result};
 
@@ -147,7 +151,7 @@ impl Device {
         let mut adapter = Adapter::find(&instance, host.physical_device, host.queue_family)?;
         adapter.limits = adapter.limits.lowered(&host.missing_tiers())?;
         let info = vulkan::info(&adapter);
-        let queue = HostQueue { raw: host.queue, turn: host.queue_lock.clone() };
+        let queue = HostQueue { raw: host.queue, lock: host.queue_lock.clone() };
         // SAFETY: the caller's promise.
         let context = unsafe { Context::adopt(adapter, host.device, queue, options.timeout) }?;
         Self::on_context(context, info, options)
@@ -206,7 +210,7 @@ impl Device {
 
     fn as_gpu(&self, action: &str) -> Result<&Gpu> {
         let refusal = || Error::Unsupported(format!("{} cannot {action}", self.info().id));
-        self.backend().as_gpu().ok_or_else(refusal)
+        self.backend_as().ok_or_else(refusal)
     }
 }
 
@@ -239,6 +243,6 @@ impl Program {
         signals: &[(vk::Semaphore, u64)],
     ) -> Result<()> {
         self.state().0.device.as_gpu("use semaphores")?;
-        self.start(Run::Between(Handover { waits, signals }))
+        self.start(Run::Between(Semaphores { waits, signals }))
     }
 }

@@ -1,19 +1,17 @@
 //! Times the variants of a program's kernels, and keeps the winners for the device.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 
 use super::device::Device;
-use super::info::DeviceInfo;
 use super::program::Program;
+use super::tuning_file;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::formats::{read_json, write_atomically};
 use crate::options::Tuning;
 
 /// Variants differ in the order of their sums. Rounded activations carry that through a model,
@@ -24,7 +22,7 @@ const RUNS: usize = 3;
 /// The variants that were tried for one kernel on one problem.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Contest {
+pub struct TuningResult {
     /// The kernel and the problem's size.
     pub problem: String,
     /// Each variant that gave the right results, with the mean time of a dispatch. The default
@@ -34,7 +32,7 @@ pub struct Contest {
     pub rejected: Vec<String>,
 }
 
-impl Contest {
+impl TuningResult {
     /// The fastest variant and its time.
     pub fn winner(&self) -> Option<&(String, Duration)> {
         self.times.iter().min_by_key(|(_, time)| *time)
@@ -53,7 +51,7 @@ impl Device {
         &self,
         variants: usize,
         build: impl Fn(&Device) -> Result<Program> + Sync,
-    ) -> Result<Vec<Contest>> {
+    ) -> Result<Vec<TuningResult>> {
         let build_round = |problems: &Problems, round: usize| {
             let choices = problems
                 .iter()
@@ -69,14 +67,14 @@ impl Device {
         let problems: Problems = tunables.map(|tunable| (tunable.key, tunable.variants)).collect();
         default.compute()?;
         let expected = float_outputs(&mut default)?;
-        let mut best_pace = Duration::MAX;
+        let mut best_time = Duration::MAX;
 
-        let contest = |key: &Arc<str>| Contest {
+        let result = |key: &Arc<str>| TuningResult {
             problem: key.to_string(),
             times: Vec::new(),
             rejected: Vec::new(),
         };
-        let mut contests: Vec<Contest> = problems.keys().map(contest).collect();
+        let mut results: Vec<TuningResult> = problems.keys().map(result).collect();
         let rounds: Vec<usize> =
             (0..problems.values().map(|all| all.len()).max().unwrap_or(0).min(variants)).collect();
         // Building pipelines takes far longer than timing them, so rounds are built side by side.
@@ -85,51 +83,47 @@ impl Device {
                 rounds.par_iter().map(|&round| build_round(&problems, round)).collect();
             for (&round, program) in rounds.iter().zip(programs) {
                 let mut program = program?;
-                warm_up(&mut default, &mut best_pace)?;
+                warm_up(&mut default, &mut best_time)?;
                 let times = mean_times(&mut program)?;
                 let is_right = agree(&float_outputs(&mut program)?, &expected);
-                for ((key, all), contest) in problems.iter().zip(&mut contests) {
+                for ((key, all), result) in problems.iter().zip(&mut results) {
                     match (all.get(round), times.get(key)) {
                         (Some(variant), Some(&time)) if is_right => {
-                            contest.times.push((variant.clone(), time))
+                            result.times.push((variant.clone(), time))
                         }
-                        (variant, _) => contest.rejected.extend(variant.cloned()),
+                        (variant, _) => result.rejected.extend(variant.cloned()),
                     }
                 }
             }
         }
-        Ok(contests)
+        Ok(results)
     }
 
     /// Adds the winners to those that are kept for this device and driver in the cache folder.
     /// A `Device` that is opened later starts with them in its options. Returns the file.
-    pub fn keep_winners(&self, contests: &[Contest]) -> Result<PathBuf> {
+    pub fn keep_winners(&self, results: &[TuningResult]) -> Result<PathBuf> {
         let no_cache =
             || Error::Invalid("there is no cache folder to keep the tuning in".to_owned());
         let folder = self.cache_folder().ok_or_else(no_cache)?;
-        let mut tuning = stored_tuning(folder, self.info());
-        let winners = contests
+        let mut tuning = tuning_file::read(folder, self.info());
+        let winners = results
             .iter()
-            .filter_map(|contest| Some((contest.problem.clone(), contest.winner()?.0.clone())));
+            .filter_map(|result| Some((result.problem.clone(), result.winner()?.0.clone())));
         tuning.0.extend(winners);
-        let path = tuning_path(folder, self.info());
-        let json = serde_json::json!(TuningFile { version: TUNING_VERSION, tuning });
-        std::fs::create_dir_all(folder).map_err(Error::io(folder))?;
-        write_atomically(&path, format!("{json:#}\n").as_bytes())?;
-        Ok(path)
+        tuning_file::write(folder, self.info(), tuning)
     }
 }
 
-/// An idle GPU lowers its clock. This runs `program` until it is back at the best pace seen.
-fn warm_up(program: &mut Program, best_pace: &mut Duration) -> Result<()> {
-    let is_first = *best_pace == Duration::MAX;
+/// An idle GPU lowers its clock. This runs `program` until it is back at the best time seen.
+fn warm_up(program: &mut Program, best_time: &mut Duration) -> Result<()> {
+    let is_first = *best_time == Duration::MAX;
     let start = Instant::now();
     while start.elapsed() < Duration::from_millis(500) {
-        let lap = Instant::now();
+        let began = Instant::now();
         program.compute()?;
-        let pace = lap.elapsed();
-        *best_pace = pace.min(*best_pace);
-        if !is_first && pace < best_pace.mul_f32(1.05) {
+        let time = began.elapsed();
+        *best_time = time.min(*best_time);
+        if !is_first && time < best_time.mul_f32(1.05) {
             break;
         }
     }
@@ -166,33 +160,4 @@ fn agree(values: &[f32], expected: &[f32]) -> bool {
     });
     let (error, size) = squares.fold((0.0, 0.0), |sums, each| (sums.0 + each.0, sums.1 + each.1));
     error <= TOLERANCE * TOLERANCE * size
-}
-
-const TUNING_VERSION: u32 = 1;
-
-#[derive(Serialize, Deserialize)]
-struct TuningFile {
-    version: u32,
-    tuning: Tuning,
-}
-
-fn tuning_path(folder: &Path, device: &DeviceInfo) -> PathBuf {
-    let name = format!("{} {}", device.name, device.driver);
-    let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    let mut name = words.collect::<Vec<_>>().join("-");
-    name.truncate(200);
-    folder.join(format!("tuning-{name}.json"))
-}
-
-/// Nothing if the file is missing or damaged: the defaults are always right.
-pub(super) fn stored_tuning(folder: &Path, device: &DeviceInfo) -> Tuning {
-    let path = tuning_path(folder, device);
-    match path.exists().then(|| read_json::<TuningFile>(&path)) {
-        Some(Ok(TuningFile { version: TUNING_VERSION, tuning })) => tuning,
-        Some(_) => {
-            tracing::warn!("{} cannot be read, so the default kernels are used", path.display());
-            Tuning::default()
-        }
-        None => Tuning::default(),
-    }
 }

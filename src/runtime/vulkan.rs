@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backend::{
-    Backend, Executable, Job, Run, Source, StateMemory, WeightMemory, unresolved,
+    Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource, unresolved,
 };
 use super::info::{DeviceId, DeviceInfo, DeviceKind, DeviceOptions};
 use super::profile::{DispatchTime, Profile};
@@ -82,10 +82,6 @@ impl Gpu {
 }
 
 impl Backend for Gpu {
-    fn as_gpu(&self) -> Option<&Gpu> {
-        Some(self)
-    }
-
     fn footprint(&self, info: &TensorInfo) -> u64 {
         vulkan::footprint(info)
     }
@@ -94,7 +90,12 @@ impl Backend for Gpu {
         self.context.free_memory(limits)
     }
 
-    fn load(&self, tensors: &[TensorInfo], from: Source, limits: &Limits) -> Result<WeightMemory> {
+    fn load(
+        &self,
+        tensors: &[TensorInfo],
+        from: WeightSource,
+        limits: &Limits,
+    ) -> Result<WeightMemory> {
         let weights = Tensors::allocate(&self.context, "the weights", tensors, limits)?;
         let data =
             tensors.iter().enumerate().map(|(at, info)| Ok((at, from.data(at, &info.name)?)));
@@ -183,7 +184,7 @@ impl Executable for GpuProgram {
             Run::Until(cancel) => self.program.submit(Some(cancel)),
             Run::Timed => self.program.submit_timed(),
             // SAFETY: the promise that comes with `Run::Between`.
-            Run::Between(handover) => unsafe { self.program.submit_between(handover) },
+            Run::Between(semaphores) => unsafe { self.program.submit_between(semaphores) },
         }
     }
 
@@ -200,7 +201,7 @@ impl Executable for GpuProgram {
     }
 
     fn segment_times(&self) -> &[Duration] {
-        self.program.segment_times()
+        &self.program.times().submissions
     }
 
     fn prepare_profile(&mut self) -> Result<()> {
@@ -209,7 +210,7 @@ impl Executable for GpuProgram {
 
     fn profile(&self) -> Result<Profile> {
         let plan = self.program.plan();
-        let dispatches = plan.dispatches.iter().zip(self.program.times());
+        let dispatches = plan.dispatches.iter().zip(self.program.times().dispatches());
         let dispatches = dispatches.map(|(dispatch, time)| DispatchTime {
             label: dispatch.label.clone(),
             kernel: plan.modules[plan.pipelines[dispatch.pipeline].module].name.to_owned(),

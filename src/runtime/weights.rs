@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::backend::{Source, WeightMemory};
+use super::backend::{WeightMemory, WeightSource};
 use super::catalog::{Catalog, missing};
 use super::device::Device;
 use crate::dtype::{DType, TensorInfo};
@@ -91,14 +91,14 @@ impl Device {
         keep: impl Fn(&TensorInfo) -> bool,
     ) -> Result<Weights> {
         let tensors = file.tensors().iter().filter(|info| keep(info)).cloned().collect();
-        self.load(Catalog::new(NOUN, tensors)?, Source::Gguf(file.clone()))
+        self.load(Catalog::new(NOUN, tensors)?, WeightSource::Gguf(file.clone()))
     }
 
     /// Loads a safetensors file, or a folder with `model.safetensors` or its shards. Tensors of
     /// types that [`DType`](crate::DType) lacks are left out.
     pub fn load_safetensors(&self, path: impl AsRef<Path>) -> Result<Weights> {
         let files = Safetensors::open(path)?;
-        self.load(Catalog::new(NOUN, files.tensors().to_vec())?, Source::Safetensors(files))
+        self.load(Catalog::new(NOUN, files.tensors().to_vec())?, WeightSource::Safetensors(files))
     }
 
     /// Like [`load_safetensors`](Self::load_safetensors), but rounds the float tensors that have
@@ -130,7 +130,7 @@ impl Device {
             }
             slices.push(bytes);
         }
-        self.load(Catalog::new(NOUN, tensors)?, Source::Slices(slices))
+        self.load(Catalog::new(NOUN, tensors)?, WeightSource::Slices(slices))
     }
 
     /// Copies tensors from memory. Their bytes are laid out as in GGUF.
@@ -143,10 +143,10 @@ impl Device {
         for (info, bytes) in catalog.tensors().iter().zip(&slices) {
             catalog.find_bytes(&info.name, bytes.len())?;
         }
-        self.load(catalog, Source::Slices(slices.into_iter().map(Into::into).collect()))
+        self.load(catalog, WeightSource::Slices(slices.into_iter().map(Into::into).collect()))
     }
 
-    pub(super) fn load(&self, catalog: Catalog, source: Source) -> Result<Weights> {
+    pub(super) fn load(&self, catalog: Catalog, source: WeightSource) -> Result<Weights> {
         let memory = self.backend().load(catalog.tensors(), source, self.limits())?;
         Ok(Weights::new(self, catalog, memory))
     }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::bench::RandomText;
 use crate::error::Result;
 use crate::llm::{Logits, Session};
-use crate::runtime::Contest;
+use crate::runtime::TuningResult;
 
 /// Tunes a step of `tokens` tokens after `depth` others.
 pub fn measure(
@@ -13,7 +13,7 @@ pub fn measure(
     tokens: usize,
     depth: usize,
     variants: usize,
-) -> Result<Vec<Contest>> {
+) -> Result<Vec<TuningResult>> {
     let mut text = RandomText::new(session, 1);
     text.feed(session, depth, Logits::None)?;
     text.feed(session, tokens, Logits::Last)?;
@@ -21,7 +21,7 @@ pub fn measure(
 }
 
 /// For each problem the default and the winner, or with `lists_all` every variant.
-pub fn report(contests: &[Contest], lists_all: bool) -> String {
+pub fn report(contests: &[TuningResult], lists_all: bool) -> String {
     let mut text = String::new();
     for contest in contests {
         let _ = writeln!(text, "{}", contest.problem);

@@ -10,7 +10,7 @@ use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use super::context::{Context, Owned};
 use super::memory::Buffer;
 use super::pipelines::Pipeline;
-use super::queue::{Handover, Ticket};
+use super::queue::{Semaphores, Ticket};
 use crate::compiler::plan::Piece;
 use crate::error::Result;
 
@@ -73,13 +73,13 @@ impl Commands {
     /// Submits a command buffer that was recorded.
     pub fn submit(&mut self, index: usize) -> Result<()> {
         // SAFETY: there are no semaphores.
-        unsafe { self.submit_with(index, Handover::default()) }
+        unsafe { self.submit_with(index, Semaphores::default()) }
     }
 
     /// # Safety
     ///
     /// The semaphores may be waited for and signalled, and live until that is done.
-    pub unsafe fn submit_with(&mut self, index: usize, handover: Handover) -> Result<()> {
+    pub unsafe fn submit_with(&mut self, index: usize, semaphores: Semaphores) -> Result<()> {
         if self.buffers[index].in_flight.is_some() {
             self.wait(index, Instant::now())?;
         }
@@ -94,7 +94,7 @@ impl Commands {
             .map_err(failed)?;
         // SAFETY: it is not in flight, and what it uses drops only after `self` has waited.
         buffer.in_flight =
-            Some(unsafe { context.queue.submit(buffer.raw, handover) }.map_err(failed)?);
+            Some(unsafe { context.queue.submit(buffer.raw, semaphores) }.map_err(failed)?);
         Ok(())
     }
 
@@ -135,33 +135,53 @@ pub(super) struct Recorder<'a> {
     bound: vk::Pipeline,
 }
 
-/// Pipeline stages, with the ways in which they write and read.
+/// One side of a barrier.
 #[derive(Clone, Copy)]
-pub(super) struct Party(Stage, Access, Access);
+pub(super) struct BarrierScope {
+    stages: Stage,
+    writes: Access,
+    reads: Access,
+}
 
-impl Party {
-    pub const KERNELS: Self =
-        Self(Stage::COMPUTE_SHADER, Access::SHADER_WRITE, Access::SHADER_READ);
-    pub const COPIES: Self = Self(Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ);
-    pub const HOST: Self = Self(Stage::HOST, Access::empty(), Access::HOST_READ);
+impl BarrierScope {
+    pub const KERNELS: Self = Self {
+        stages: Stage::COMPUTE_SHADER,
+        writes: Access::SHADER_WRITE,
+        reads: Access::SHADER_READ,
+    };
+    pub const COPIES: Self = Self {
+        stages: Stage::TRANSFER,
+        writes: Access::TRANSFER_WRITE,
+        reads: Access::TRANSFER_READ,
+    };
+    pub const HOST: Self =
+        Self { stages: Stage::HOST, writes: Access::empty(), reads: Access::HOST_READ };
 
     /// Kernels and copies.
     pub fn device() -> Self {
-        let (Self(a, b, c), Self(x, y, z)) = (Self::KERNELS, Self::COPIES);
-        Self(a | x, b | y, c | z)
+        let (a, b) = (Self::KERNELS, Self::COPIES);
+        Self { stages: a.stages | b.stages, writes: a.writes | b.writes, reads: a.reads | b.reads }
     }
 }
 
 impl Recorder<'_> {
     /// Makes what `later` does wait for, and see, all that `earlier` did on the queue.
-    pub fn barrier(&self, earlier: Party, later: Party) {
+    pub fn barrier(&self, earlier: BarrierScope, later: BarrierScope) {
         let memory = [vk::MemoryBarrier::default()
-            .src_access_mask(earlier.1)
-            .dst_access_mask(later.1 | later.2)];
+            .src_access_mask(earlier.writes)
+            .dst_access_mask(later.writes | later.reads)];
         let (device, flags) = (&self.context.device, vk::DependencyFlags::empty());
         // SAFETY: the buffer is recording, and a compute queue has these stages.
         unsafe {
-            device.cmd_pipeline_barrier(self.raw, earlier.0, later.0, flags, &memory, &[], &[])
+            device.cmd_pipeline_barrier(
+                self.raw,
+                earlier.stages,
+                later.stages,
+                flags,
+                &memory,
+                &[],
+                &[],
+            )
         };
     }
 

@@ -8,9 +8,9 @@ use ash::prelude::VkResult;
 use ash::{ext, vk};
 
 use super::adapter::Adapter;
-use super::memory::Allocator;
+use super::allocator::Allocator;
 use super::queue::{HostQueue, Queue};
-use crate::backend::memory_budget::{Charge, Ledger};
+use crate::backend::memory_budget::{MemoryBudget, Reservation};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 
@@ -22,7 +22,7 @@ pub(crate) struct Context {
     pub(super) adapter: Adapter,
     /// Present if a tool is listening.
     pub(super) labels: Option<ext::debug_utils::Device>,
-    ledger: Ledger,
+    memory: MemoryBudget,
 }
 
 /// A logical device. It closes when dropped, unless it is an application's.
@@ -83,26 +83,31 @@ impl Context {
             labels: is_watched.then(|| ext::debug_utils::Device::new(&instance.raw, &device)),
             device,
             adapter,
-            ledger: Ledger::default(),
+            memory: MemoryBudget::default(),
         };
         context.check()?;
         Ok(Arc::new(context))
     }
 
     pub fn free_memory(&self, limits: &Limits) -> u64 {
-        self.budget(limits).saturating_sub(self.ledger.used())
+        self.budget(limits).saturating_sub(self.memory.used())
     }
 
     /// Claims device memory before it is allocated. Drivers grant more than they have, and then
     /// crawl or lose the device.
-    pub(super) fn reserve(&self, purpose: &str, bytes: u64, limits: &Limits) -> Result<Charge> {
+    pub(super) fn reserve(
+        &self,
+        purpose: &str,
+        bytes: u64,
+        limits: &Limits,
+    ) -> Result<Reservation> {
         self.check()?;
-        self.ledger.charge(purpose, bytes, if bytes == 0 { u64::MAX } else { self.budget(limits) })
+        self.memory.reserve(purpose, bytes, if bytes == 0 { u64::MAX } else { self.budget(limits) })
     }
 
     fn budget(&self, limits: &Limits) -> u64 {
-        let headroom = self.adapter.heap_headroom(self.allocator.device_heap());
-        limits.memory_bytes.min(headroom.unwrap_or(u64::MAX).saturating_add(self.ledger.used()))
+        let headroom = self.adapter.heap_headroom(self.allocator.device.heap);
+        limits.memory_bytes.min(headroom.unwrap_or(u64::MAX).saturating_add(self.memory.used()))
     }
 
     /// Fails if the device is lost, or if the validation layer has complained.
@@ -110,7 +115,7 @@ impl Context {
         if let Some(cause) = self.queue.loss() {
             return Err(Error::DeviceLost(format!("{cause}; open a new `Device`")));
         }
-        self.adapter.instance.complaint.check()
+        self.adapter.instance.validation_errors.check()
     }
 
     /// Makes a call that allocates. `action` completes "could not".

@@ -50,9 +50,9 @@ impl Extensions {
 
 /// The first message of the validation layer that was not yet reported.
 #[derive(Default)]
-pub(super) struct Complaint(Mutex<Option<String>>);
+pub(super) struct ValidationErrors(Mutex<Option<String>>);
 
-impl Complaint {
+impl ValidationErrors {
     pub fn check(&self) -> Result<()> {
         let message = lock(&self.0).take();
         message.map_or(Ok(()), |text| Err(Error::Internal(format!("Vulkan validation: {text}"))))
@@ -65,7 +65,7 @@ pub(crate) struct Instance {
     pub(super) raw: ash::Instance,
     pub(super) version: u32,
     pub(super) debug_utils: Option<ext::debug_utils::Instance>,
-    pub(super) complaint: Arc<Complaint>,
+    pub(super) validation_errors: Arc<ValidationErrors>,
     messenger: vk::DebugUtilsMessengerEXT,
     /// If not, it is an application's.
     is_owned: bool,
@@ -90,9 +90,9 @@ impl Instance {
             let info = vk::DebugUtilsMessengerCreateInfoEXT::default()
                 .message_severity(Severity::WARNING | Severity::ERROR)
                 .message_type(vk::DebugUtilsMessageTypeFlagsEXT::VALIDATION)
-                .pfn_user_callback(Some(hear))
-                .user_data(Arc::as_ptr(&instance.complaint).cast_mut().cast());
-            // SAFETY: the extension is enabled, and `complaint` outlives the messenger.
+                .pfn_user_callback(Some(on_message))
+                .user_data(Arc::as_ptr(&instance.validation_errors).cast_mut().cast());
+            // SAFETY: the extension is enabled, and `validation_errors` outlives the messenger.
             instance.messenger = unsafe { debug_utils.create_debug_utils_messenger(&info, None) }
                 .map_err(|result| failure("create a debug messenger", result))?;
         }
@@ -112,7 +112,7 @@ impl Instance {
             raw,
             version,
             debug_utils: None,
-            complaint: Arc::default(),
+            validation_errors: Arc::default(),
             messenger: vk::DebugUtilsMessengerEXT::null(),
             is_owned: false,
             #[cfg(test)]
@@ -176,19 +176,19 @@ impl Drop for Instance {
     }
 }
 
-unsafe extern "system" fn hear(
+unsafe extern "system" fn on_message(
     _: vk::DebugUtilsMessageSeverityFlagsEXT,
     _: vk::DebugUtilsMessageTypeFlagsEXT,
     data: *const vk::DebugUtilsMessengerCallbackDataEXT,
-    complaint: *mut c_void,
+    validation_errors: *mut c_void,
 ) -> vk::Bool32 {
     // SAFETY: Vulkan passes a valid message, and the pointer that `Instance::new` gave it.
-    let (id, message, complaint) = unsafe {
-        let complaint = &*complaint.cast::<Complaint>();
-        ((*data).message_id_name_as_c_str(), (*data).message_as_c_str(), complaint)
+    let (id, message, validation_errors) = unsafe {
+        let validation_errors = &*validation_errors.cast::<ValidationErrors>();
+        ((*data).message_id_name_as_c_str(), (*data).message_as_c_str(), validation_errors)
     };
     let [id, message] = [id, message].map(|text| text.unwrap_or_default().to_string_lossy());
     tracing::warn!("Vulkan validation: {id}: {message}");
-    lock(&complaint.0).get_or_insert_with(|| format!("{id}: {message}"));
+    lock(&validation_errors.0).get_or_insert_with(|| format!("{id}: {message}"));
     vk::FALSE
 }

@@ -8,11 +8,10 @@ use ash::vk;
 use super::choice::{Kind, Usage};
 use super::context::{Context, Owned};
 use super::instance::lock;
-use super::memory::{Buffer, Mapped};
+use super::memory::{Buffer, Mapped, Region};
 use super::pipelines::{Pipeline, Pipelines};
 use super::quota::SetQuota;
-use super::tensors::Region;
-use super::transfer::{self, Upload};
+use super::staging::{self, Upload};
 use crate::compiler::plan::{self, Binding, BufferKind, Dispatch, Place, Plan};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -41,8 +40,13 @@ impl Arena {
         let region = match regions[index].take().filter(|region| region.bytes >= bytes) {
             Some(region) => region,
             None => {
-                let _charge = Arc::new(context.reserve("the arena", bytes, limits)?);
-                Region { buffer: Arc::new(Buffer::new(context, bytes)?), offset: 0, bytes, _charge }
+                let _reservation = Arc::new(context.reserve("the arena", bytes, limits)?);
+                Region {
+                    buffer: Arc::new(Buffer::new(context, bytes)?),
+                    offset: 0,
+                    bytes,
+                    _reservation,
+                }
             }
         };
         Ok(Region { bytes, ..regions[index].insert(region).clone() })
@@ -166,7 +170,7 @@ fn allocate(
     operands: Operands,
     limits: &Limits,
 ) -> Result<Memory> {
-    let charged = |&plan::Buffer { ref kind, bytes }| match kind {
+    let reserved_bytes = |&plan::Buffer { ref kind, bytes }| match kind {
         BufferKind::Arena => 0,
         // With unified memory, the host's copy comes out of the same budget, and a large one counts.
         BufferKind::Inputs | BufferKind::Outputs
@@ -176,13 +180,14 @@ fn allocate(
         }
         _ => bytes,
     };
-    let own_bytes = plan.buffers.iter().map(charged).sum();
-    let charge = Arc::new(context.reserve("inputs, outputs and constants", own_bytes, limits)?);
+    let own_bytes = plan.buffers.iter().map(reserved_bytes).sum();
+    let reservation =
+        Arc::new(context.reserve("inputs, outputs and constants", own_bytes, limits)?);
     let (mut buffers, mut mapped, mut arenas) = (Vec::new(), Vec::new(), 0);
     for &plan::Buffer { ref kind, bytes } in &plan.buffers {
         let is_direct = *kind == BufferKind::Inputs
             && bytes <= DIRECT_INPUT_BYTES
-            && context.allocator.has_direct_memory();
+            && context.allocator.direct.is_some();
         let host = match kind {
             BufferKind::Inputs => {
                 let mut host = Mapped::new(
@@ -191,16 +196,13 @@ fn allocate(
                     if is_direct { Usage::Direct } else { Usage::Host },
                 )?;
                 // Kernels may load the padding between inputs.
-                host.write(0..bytes, |all| {
-                    all.fill(0);
-                    Ok(())
-                })?;
+                host.write(0..bytes, |all| all.fill(0))?;
                 Some(host)
             }
             BufferKind::Outputs => Some(Mapped::new(context, bytes, Usage::Host)?),
             _ => None,
         };
-        let own = |buffer| Region { buffer, offset: 0, bytes, _charge: charge.clone() };
+        let own = |buffer| Region { buffer, offset: 0, bytes, _reservation: reservation.clone() };
         buffers.push(match &host {
             Some(host) if is_direct => own(host.buffer.clone()),
             _ if *kind == BufferKind::Arena => {
@@ -219,7 +221,7 @@ fn allocate(
             }
             _ => None,
         });
-    transfer::upload(context, &constants.collect::<Vec<_>>(), &|_| ())?;
+    staging::upload(context, &constants.collect::<Vec<_>>(), &|_| ())?;
     let guard_bytes: u64 =
         plan.guards.iter().map(|guard| guard.bytes.end - guard.bytes.start).sum();
     let guards =

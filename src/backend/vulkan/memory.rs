@@ -8,68 +8,12 @@ use std::sync::Arc;
 use ash::vk;
 use vk_mem::Alloc;
 
-use super::adapter::Adapter;
-use super::choice::{self, MemoryType, Usage};
+use super::allocator::buffer_info;
+use super::choice::{MemoryType, Usage};
 use super::context::Context;
 use super::instance::failure;
-use crate::backend::memory_budget::size;
-use crate::error::{Error, Result};
-
-/// Small buffers share blocks of up to this size, so little memory lies unused.
-const BLOCK_BYTES: u64 = 64 << 20;
-
-pub(super) struct Allocator {
-    pub raw: vk_mem::Allocator,
-    device: MemoryType,
-    host: MemoryType,
-    direct: Option<MemoryType>,
-}
-
-/// With one usage for all buffers, all can have the same memory types.
-fn buffer_info(bytes: u64) -> vk::BufferCreateInfo<'static> {
-    use vk::BufferUsageFlags as Usage;
-    let usage = Usage::STORAGE_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
-    vk::BufferCreateInfo::default().size(bytes).usage(usage)
-}
-
-impl Allocator {
-    /// The allocator must be dropped before `device` is closed.
-    pub fn new(adapter: &Adapter, device: &ash::Device) -> Result<Self> {
-        let action = "create an allocator";
-        // SAFETY: the buffer is only asked what memory it could have.
-        let allowed = adapter.instance.call(action, || unsafe {
-            let probe = device.create_buffer(&buffer_info(256), None)?;
-            let requirements = device.get_buffer_memory_requirements(probe);
-            device.destroy_buffer(probe, None);
-            Ok(requirements.memory_type_bits)
-        })?;
-        let mut types = adapter.memory_types.clone();
-        types.retain(|memory| allowed >> memory.index & 1 == 1);
-        let choose = |usage| choice::memory_type(usage, adapter.kind, &types);
-        let (Some(on_device), Some(host)) = (choose(Usage::Device), choose(Usage::Host)) else {
-            return Err(Error::Unsupported(format!("{} has no memory for buffers", adapter.name)));
-        };
-        let mut info = vk_mem::AllocatorCreateInfo::new(&adapter.instance.raw, device, adapter.raw);
-        info.vulkan_api_version = vk::API_VERSION_1_2;
-        info.preferred_large_heap_block_size = BLOCK_BYTES;
-        // SAFETY: the instance and the device outlive the allocator.
-        let raw = adapter.instance.call(action, || unsafe { vk_mem::Allocator::new(info) })?;
-        Ok(Self { raw, device: on_device, host, direct: choose(Usage::Direct) })
-    }
-
-    pub fn device_heap(&self) -> usize {
-        self.device.heap
-    }
-
-    /// Whether buffers for the host take from the heap that the budget is for.
-    pub fn is_unified(&self) -> bool {
-        self.host.heap == self.device.heap
-    }
-
-    pub fn has_direct_memory(&self) -> bool {
-        self.direct.is_some()
-    }
-}
+use crate::backend::memory_budget::{Reservation, size};
+use crate::error::Result;
 
 /// Its holder drops the `Commands` that use it first.
 pub(super) struct Buffer {
@@ -133,6 +77,16 @@ impl Drop for Buffer {
     }
 }
 
+/// A part of a buffer, which it keeps alive.
+#[derive(Clone)]
+pub(crate) struct Region {
+    pub(super) buffer: Arc<Buffer>,
+    pub(super) offset: u64,
+    pub(super) bytes: u64,
+    /// Counts the memory as used for as long as it is.
+    pub(super) _reservation: Arc<Reservation>,
+}
+
 /// A buffer that the host can reach. Its holder waits for the device before each access.
 pub(super) struct Mapped {
     pub buffer: Arc<Buffer>,
@@ -156,15 +110,11 @@ impl Mapped {
     }
 
     /// Lets `fill` write a range, and flushes it if the memory is not coherent.
-    pub fn write(
-        &mut self,
-        range: Range<u64>,
-        fill: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<()> {
+    pub fn write(&mut self, range: Range<u64>, fill: impl FnOnce(&mut [u8])) -> Result<()> {
         let Buffer { bytes, context, .. } = &*self.buffer;
         // SAFETY: the whole buffer is mapped, and `&mut self` is the only way to it.
         let whole = unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), *bytes as usize) };
-        fill(&mut whole[range.start as usize..range.end as usize])?;
+        fill(&mut whole[range.start as usize..range.end as usize]);
         let flushed = context.allocator.raw.flush_allocation(
             self.buffer.allocation(),
             range.start,

@@ -1,18 +1,20 @@
-//! Runs a [`Plan`](crate::plan::Plan) on a Vulkan device. It knows no op.
+//! Runs a [`Plan`](crate::Plan) on a Vulkan device. It knows no op.
 //!
 //! All work goes to one queue, and each submission starts with a barrier, so work happens in the
 //! order submitted. Every object keeps the [`Context`] alive, and command buffers wait for their
 //! submissions when dropped, so anything can be dropped at any time.
 
 mod adapter;
+mod allocator;
 mod choice;
-mod chores;
 mod commands;
 mod context;
 mod disk_cache;
 #[cfg(test)]
 mod faults;
+mod guards;
 mod instance;
+mod io;
 mod linked;
 mod memo;
 mod memory;
@@ -21,10 +23,13 @@ mod program;
 mod queue;
 mod quota;
 mod record;
+mod staging;
+mod submitter;
 mod tensors;
 #[cfg(test)]
 mod tests;
-mod transfer;
+mod timestamps;
+mod transfers;
 
 pub(crate) use adapter::Adapter;
 pub(crate) use choice::{Kind, by_preference};
@@ -33,5 +38,5 @@ pub(crate) use instance::Instance;
 pub(crate) use linked::{Arena, Operands};
 pub(crate) use pipelines::Pipelines;
 pub(crate) use program::Program;
-pub(crate) use queue::{Handover, HostQueue};
+pub(crate) use queue::{HostQueue, Semaphores};
 pub(crate) use tensors::{Tensors, footprint};

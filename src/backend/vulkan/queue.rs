@@ -24,12 +24,12 @@ pub(super) struct Ticket(u64);
 /// An application's queue, with the lock that it holds whenever it uses it.
 pub(crate) struct HostQueue {
     pub raw: vk::Queue,
-    pub turn: Arc<Mutex<()>>,
+    pub lock: Arc<Mutex<()>>,
 }
 
 /// An application's semaphores, each with its value if it is a timeline.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Handover<'a> {
+pub(crate) struct Semaphores<'a> {
     pub waits: &'a [(vk::Semaphore, u64)],
     pub signals: &'a [(vk::Semaphore, u64)],
 }
@@ -38,7 +38,7 @@ pub(super) struct Queue {
     device: ash::Device,
     raw: vk::Queue,
     /// Held while `raw` is used.
-    turn: Arc<Mutex<()>>,
+    lock: Arc<Mutex<()>>,
     is_owned: bool,
     timeline: vk::Semaphore,
     /// Changed only under the lock.
@@ -67,15 +67,15 @@ impl Queue {
         timeout: Duration,
     ) -> Result<Self> {
         let is_owned = host.is_none();
-        let HostQueue { raw, turn } = host.unwrap_or_else(|| HostQueue {
+        let HostQueue { raw, lock } = host.unwrap_or_else(|| HostQueue {
             // SAFETY: the device was opened with this queue.
             raw: unsafe { device.get_device_queue(adapter.queue_family, 0) },
-            turn: Arc::default(),
+            lock: Arc::default(),
         });
         Ok(Self {
             device: device.clone(),
             raw,
-            turn,
+            lock,
             is_owned,
             timeline: adapter.instance.call("create a semaphore", || timeline(device))?,
             submitted: AtomicU64::new(0),
@@ -108,13 +108,13 @@ impl Queue {
     pub unsafe fn submit(
         &self,
         commands: vk::CommandBuffer,
-        handover: Handover,
+        semaphores: Semaphores,
     ) -> VkResult<Ticket> {
         type Few<T> = SmallVec<[T; 4]>;
-        let _turn = lock(&self.turn);
+        let _guard = lock(&self.lock);
         let number = self.submitted.load(Ordering::Relaxed) + 1;
-        let (waits, wait_values): (Few<_>, Few<_>) = handover.waits.iter().copied().unzip();
-        let signals = handover.signals.iter().copied().chain([(self.timeline, number)]);
+        let (waits, wait_values): (Few<_>, Few<_>) = semaphores.waits.iter().copied().unzip();
+        let signals = semaphores.signals.iter().copied().chain([(self.timeline, number)]);
         let (signals, signal_values): (Few<_>, Few<_>) = signals.unzip();
         let stages = Few::from_elem(vk::PipelineStageFlags::ALL_COMMANDS, waits.len());
         let mut values = vk::TimelineSemaphoreSubmitInfo::default()
@@ -223,7 +223,7 @@ impl Queue {
             .wait_semaphores(&gate)
             .wait_dst_stage_mask(&[vk::PipelineStageFlags::ALL_COMMANDS])
             .push_next(&mut values);
-        let _turn = lock(&self.turn);
+        let _guard = lock(&self.lock);
         // SAFETY: the semaphore lives until the queue is released.
         unsafe { self.device.queue_submit(self.raw, &[info], vk::Fence::null()) }.unwrap();
         Stall(gate[0])
@@ -235,7 +235,7 @@ impl Stall {
     /// Lets the queue finish.
     pub fn release(self, queue: &Queue) {
         let info = vk::SemaphoreSignalInfo::default().semaphore(self.0).value(1);
-        let _turn = lock(&queue.turn);
+        let _guard = lock(&queue.lock);
         // SAFETY: the semaphore is at 0, and the lock gives this thread the queue.
         unsafe {
             queue.device.signal_semaphore(&info).unwrap();

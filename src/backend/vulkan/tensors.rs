@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use ash::vk;
 
-use super::chores::{self, Chore, Contents};
-use super::commands::{Commands, Party};
+use super::commands::{BarrierScope, Commands};
 use super::context::Context;
-use super::memory::Buffer;
-use super::transfer::{self, Upload};
-use crate::backend::memory_budget::{Charge, size};
+use super::memory::{Buffer, Region};
+use super::staging::{self, Upload};
+use super::transfers::{self, Contents, Transfer};
+use crate::backend::memory_budget::size;
 use crate::compiler::plan::{Bank, banks};
 use crate::dtype::{TensorInfo, planar};
 use crate::error::{Error, Result};
@@ -24,22 +24,6 @@ const SHARED_BUFFER_BYTES: u64 = 1 << 30;
 /// The device memory that a tensor takes.
 pub(crate) fn footprint(info: &TensorInfo) -> u64 {
     planar::tensor_bytes(info).next_multiple_of(ALIGNMENT)
-}
-
-/// A part of a buffer, which it keeps alive.
-#[derive(Clone)]
-pub(crate) struct Region {
-    pub(super) buffer: Arc<Buffer>,
-    pub(super) offset: u64,
-    pub(super) bytes: u64,
-    /// Counts the memory as used for as long as it is.
-    pub(super) _charge: Arc<Charge>,
-}
-
-impl Region {
-    pub(super) fn chore<'a>(&'a self, contents: Contents<'a>) -> Chore<'a> {
-        Chore { to: &self.buffer, offset: self.offset, bytes: self.bytes, contents }
-    }
 }
 
 pub(crate) struct Tensors {
@@ -57,7 +41,7 @@ impl Tensors {
         limits: &Limits,
     ) -> Result<Self> {
         let total = infos.iter().map(footprint).fold(0, u64::saturating_add);
-        let charge = Arc::new(context.reserve(purpose, total, limits)?);
+        let reservation = Arc::new(context.reserve(purpose, total, limits)?);
         let mut sizes = Vec::new();
         let mut place = |bank: Bank| {
             let (bytes, most) = (footprint(&bank.info), limits.max_buffer_bytes);
@@ -81,7 +65,7 @@ impl Tensors {
         let buffers = buffers.collect::<Result<Vec<_>>>()?;
         let with_region = |(bank, buffer, offset): (Bank, usize, u64)| {
             let (buffer, bytes) = (buffers[buffer].clone(), bank.bytes());
-            (bank, Region { buffer, offset, bytes, _charge: charge.clone() })
+            (bank, Region { buffer, offset, bytes, _reservation: reservation.clone() })
         };
         let tensors = places.into_iter().map(|banks| banks.into_iter().map(with_region).collect());
         Ok(Self { context: context.clone(), tensors: tensors.collect() })
@@ -97,8 +81,8 @@ impl Tensors {
         let bytes = bank.bytes();
         // SAFETY: the caller's promise.
         let buffer = Arc::new(unsafe { Buffer::adopt(&self.context, raw, offset + bytes) });
-        let _charge = Arc::new(self.context.reserve("", 0, &Limits::default())?);
-        self.tensors.push(vec![(bank, Region { buffer, offset, bytes, _charge })]);
+        let _reservation = Arc::new(self.context.reserve("", 0, &Limits::default())?);
+        self.tensors.push(vec![(bank, Region { buffer, offset, bytes, _reservation })]);
         Ok(())
     }
 
@@ -120,12 +104,13 @@ impl Tensors {
             return Ok(());
         }
         let regions = self.tensors.iter().flatten();
-        let batches = chores::batches(regions.map(|(_, region)| region.chore(Contents::Fill(0))));
+        let batches =
+            transfers::batches(regions.map(|(_, region)| Transfer::to(region, Contents::Fill(0))));
         let mut commands = Commands::new(&self.context, batches.len())?;
         for (index, batch) in batches.iter().enumerate() {
             commands.record(index, "the zeroing of state".to_owned(), |recorder| {
-                recorder.barrier(Party::device(), Party::COPIES);
-                batch.iter().for_each(|chore| chore.record(recorder));
+                recorder.barrier(BarrierScope::device(), BarrierScope::COPIES);
+                batch.iter().for_each(|transfer| transfer.record(recorder));
             })?;
             commands.submit(index)?;
         }
@@ -149,14 +134,14 @@ impl Tensors {
                 Upload { dtype: info.dtype, row_len: info.shape.row_len(), bytes, to }
             })
         });
-        transfer::upload(&self.context, &uploads.collect::<Vec<_>>(), release)
+        staging::upload(&self.context, &uploads.collect::<Vec<_>>(), release)
     }
 
     /// Reads a tensor into GGUF's layout.
     pub fn read(&self, tensor: usize, bytes: &mut [u8]) -> Result<()> {
         self.tensors[tensor].iter().try_for_each(|(Bank { info, gguf, .. }, from)| {
             let bytes = &mut bytes[gguf.clone()];
-            transfer::download(&self.context, info.dtype, info.shape.row_len(), from, bytes)
+            staging::download(&self.context, info.dtype, info.shape.row_len(), from, bytes)
         })
     }
 }

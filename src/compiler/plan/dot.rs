@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
 
+use super::data::{Binding, Dispatch, Place, Plan, Port, PortBank};
 use super::ranges::RangeMap;
-use super::{Binding, Dispatch, Place, Plan, Port, PortBank};
 use crate::compiler::lower::Bank;
 use crate::dtype::TensorInfo;
 

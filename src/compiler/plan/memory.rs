@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use super::arena::{Address, Allocator};
-use super::{Buffer, BufferKind, Guard, Place, Plan, Port, PortBank};
+use super::data::{Buffer, BufferKind, Guard, Place, Plan, Port, PortBank};
 use crate::compiler::lower::{Access, Bank, Launch, Scratch, banks};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::json;
 
-use super::{Dispatch, Plan};
+use super::data::{Dispatch, Plan};
 
 impl Plan {
     /// The plan as JSON: `nodes`, `dispatches`, `barriers`, `pipelines` and `arena_bytes` as

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use foldhash::fast::RandomState;
 
+use super::data::{Binding, Dispatch, Place, Plan};
 use super::memory::{Places, TensorId, Tensors};
 use super::ranges::{Map, RangeMap};
-use super::{Bank, Binding, Dispatch, Place, Plan};
-use crate::compiler::lower::Launch;
+use crate::compiler::lower::{Bank, Launch};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 

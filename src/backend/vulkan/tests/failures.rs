@@ -56,21 +56,22 @@ fn any_allocation_may_fail_without_a_leak() {
         }
         assert!(matches!(outcome, Err(Error::OutOfMemory(_))), "{nth}: {outcome:?}");
     }
-    let complaint = context.adapter.instance.complaint.clone();
+    let validation_errors = context.adapter.instance.validation_errors.clone();
     drop(context);
-    complaint.check().unwrap();
+    validation_errors.check().unwrap();
 }
 
 #[test]
 fn any_allocation_may_fail_while_a_device_opens() {
     for nth in 1.. {
         let adapter = adapter();
-        let (instance, complaint) = (adapter.instance.clone(), adapter.instance.complaint.clone());
+        let (instance, validation_errors) =
+            (adapter.instance.clone(), adapter.instance.validation_errors.clone());
         instance.faults.allocations.store(nth, Ordering::Relaxed);
         let outcome = Context::open(adapter, Duration::MAX).map(drop);
         // The validation layer speaks of any object that outlives its device or its instance.
         drop(Arc::into_inner(instance).expect("nothing else holds the instance"));
-        complaint.check().unwrap();
+        validation_errors.check().unwrap();
         if outcome.is_ok() {
             return assert!(nth > 4, "only {nth} allocations");
         }
@@ -100,11 +101,11 @@ fn lose_the_device_at_each(countdown: fn(&Faults) -> &AtomicIsize) {
             Err(other) => panic!("{nth}: {other}"),
         }
         assert!(matches!(session(&rig), Err(Error::DeviceLost(_))));
-        let (context, complaint) =
-            (Arc::downgrade(&rig.context), rig.context.adapter.instance.complaint.clone());
+        let (context, validation_errors) =
+            (Arc::downgrade(&rig.context), rig.context.adapter.instance.validation_errors.clone());
         drop(rig);
         assert_eq!(context.strong_count(), 0);
-        complaint.check().unwrap();
+        validation_errors.check().unwrap();
     }
     assert!(messages.iter().any(|text| text.contains("segment 3 of 4 (step 1)")), "{messages:?}");
 }
@@ -148,14 +149,14 @@ fn a_run_stops_between_segments_and_can_be_repeated() {
 #[test]
 fn everything_may_be_dropped_in_flight() {
     let rig = Rig::new();
-    let (context, complaint) =
-        (Arc::downgrade(&rig.context), rig.context.adapter.instance.complaint.clone());
+    let (context, validation_errors) =
+        (Arc::downgrade(&rig.context), rig.context.adapter.instance.validation_errors.clone());
     let mut program = rig.link(&chain(65_536, 20).0).unwrap();
     program.submit(None).unwrap();
     drop(rig);
     drop(program);
     assert_eq!(context.strong_count(), 0);
-    complaint.check().unwrap();
+    validation_errors.check().unwrap();
 }
 
 #[test]

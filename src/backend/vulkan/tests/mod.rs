@@ -3,16 +3,17 @@
 mod allocations;
 mod dialect;
 mod failures;
-mod pacing;
 mod running;
+mod watchdog;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::*;
+use crate::compiler::lower::Cost;
 use crate::compiler::plan::{
-    Bank, Binding, Buffer, BufferKind, Cost, Dispatch, Place, Plan, Port, PortBank, Segment, banks,
+    Bank, Binding, Buffer, BufferKind, Dispatch, Place, Plan, Port, PortBank, Segment, banks,
 };
 use crate::compiler::shader::{Module, Pipeline};
 use crate::dtype::{DType, TensorInfo};

@@ -1,4 +1,4 @@
-//! Cutting a run by its measured times. `plan::pace` tests the arithmetic.
+//! Cutting a run by its measured times. `plan::watchdog` tests the arithmetic.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -27,7 +27,7 @@ fn a_fast_device_is_timed_once_and_then_takes_one_submission() {
     assert!(first >= 12, "{first}");
     for _ in 0..3 {
         assert_eq!(submissions(&rig, &mut program, &input, &expected), 1);
-        assert_eq!(program.segment_times().len(), first);
+        assert_eq!(program.times().submissions.len(), first);
     }
 }
 
@@ -38,11 +38,15 @@ fn a_device_that_is_late_has_the_rest_of_its_run_cut_finer() {
     let (mut plan, input, expected) = chain(1024, 12);
     // No device keeps to a nanosecond, so each dispatch ends up in four pieces, the smallest.
     claim_cost(&mut plan, &rig.limits, 1e-9, 1e-7);
-    let pace = crate::compiler::plan::Pace::new(&plan, &rig.limits);
-    let (mut program, at_first) = (rig.link(&plan).unwrap(), pace.cut(&plan, None).len());
+    let watchdog = crate::compiler::plan::Watchdog::new(&plan, &rig.limits);
+    let (mut program, at_first) =
+        (rig.link(&plan).unwrap(), watchdog.submissions(&plan, None).len());
     let first = submissions(&rig, &mut program, &input, &expected);
     assert!(at_first < 8 && first > 24, "{at_first} became {first}");
-    assert_eq!((program.segment_times().len(), program.times().len()), (first, 12));
+    assert_eq!(
+        (program.times().submissions.len(), program.times().dispatches().len()),
+        (first, 12)
+    );
     assert_eq!(submissions(&rig, &mut program, &input, &expected), 48);
 }
 

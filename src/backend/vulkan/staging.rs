@@ -7,10 +7,9 @@ use std::time::Instant;
 use rayon::prelude::*;
 
 use super::choice::Usage;
-use super::commands::{Commands, Party};
+use super::commands::{BarrierScope, Commands};
 use super::context::Context;
-use super::memory::Mapped;
-use super::tensors::Region;
+use super::memory::{Mapped, Region};
 use crate::dtype::{DType, planar};
 use crate::error::Result;
 
@@ -82,7 +81,7 @@ pub(super) fn upload(
         commands.wait(slot, Instant::now())?;
         ring[slot].write(0..len(batch), |staging| pack(batch, staging))?;
         commands.record(slot, "an upload".to_owned(), |recorder| {
-            recorder.barrier(Party::device(), Party::COPIES);
+            recorder.barrier(BarrierScope::device(), BarrierScope::COPIES);
             let mut start = 0;
             for Piece { upload: Upload { to, .. }, offset, device_bytes, .. } in batch {
                 let bytes = *device_bytes as u64;
@@ -98,7 +97,7 @@ pub(super) fn upload(
     commands.wait_for_all().map(drop)
 }
 
-fn pack(batch: &[Piece], mut staging: &mut [u8]) -> Result<()> {
+fn pack(batch: &[Piece], mut staging: &mut [u8]) {
     let mut tasks = Vec::with_capacity(batch.len());
     for piece in batch {
         let part;
@@ -110,7 +109,6 @@ fn pack(batch: &[Piece], mut staging: &mut [u8]) -> Result<()> {
         part[piece.device_bytes - 16..].fill(0);
         planar::pack(piece.upload.dtype, piece.upload.row_len, piece.bytes, part);
     });
-    Ok(())
 }
 
 pub(super) fn download(
@@ -128,9 +126,9 @@ pub(super) fn download(
     for (index, part) in (0..).zip(bytes.chunks_mut(grains * in_gguf)) {
         let len = (part.len().div_ceil(in_gguf) * on_device) as u64;
         commands.record(0, "a download".to_owned(), |recorder| {
-            recorder.barrier(Party::device(), Party::COPIES);
+            recorder.barrier(BarrierScope::device(), BarrierScope::COPIES);
             recorder.copy(&from.buffer, from.offset + index * slot_bytes, &staging.buffer, 0, len);
-            recorder.barrier(Party::COPIES, Party::HOST);
+            recorder.barrier(BarrierScope::COPIES, BarrierScope::HOST);
         })?;
         commands.submit(0)?;
         commands.wait_for_all()?;

@@ -1,7 +1,7 @@
-//! Copies and fills, in batches that are as bounded in time as segments are.
+//! Copies and fills, in batches that are short enough for one submission.
 
 use super::commands::Recorder;
-use super::memory::Buffer;
+use super::memory::{Buffer, Region};
 
 /// A tenth of a second over the slowest bus. Tests reach it with little data.
 const BATCH_BYTES: u64 = if cfg!(test) { 64 << 10 } else { 64 << 20 };
@@ -15,14 +15,19 @@ pub(super) enum Contents<'a> {
 
 /// Gives a range of a buffer new contents. Offsets and sizes are multiples of 4.
 #[derive(Clone, Copy)]
-pub(super) struct Chore<'a> {
+pub(super) struct Transfer<'a> {
     pub to: &'a Buffer,
     pub offset: u64,
     pub bytes: u64,
     pub contents: Contents<'a>,
 }
 
-impl Chore<'_> {
+impl<'a> Transfer<'a> {
+    /// Gives all of a region new contents.
+    pub fn to(region: &'a Region, contents: Contents<'a>) -> Self {
+        Self { to: &region.buffer, offset: region.offset, bytes: region.bytes, contents }
+    }
+
     pub fn record(&self, recorder: &Recorder) {
         let Self { to, offset, bytes, contents } = *self;
         match contents {
@@ -32,17 +37,19 @@ impl Chore<'_> {
     }
 }
 
-/// Cuts chores that do not depend on each other into submissions: at least one.
-pub(super) fn batches<'a>(chores: impl IntoIterator<Item = Chore<'a>>) -> Vec<Vec<Chore<'a>>> {
+/// Groups independent transfers into at least one batch, and divides those that are too large.
+pub(super) fn batches<'a>(
+    transfers: impl IntoIterator<Item = Transfer<'a>>,
+) -> Vec<Vec<Transfer<'a>>> {
     let (mut batches, mut open, mut room) = (Vec::new(), Vec::new(), BATCH_BYTES);
-    for mut rest in chores {
+    for mut rest in transfers {
         while rest.bytes > 0 {
             if room == 0 {
                 batches.push(std::mem::take(&mut open));
                 room = BATCH_BYTES;
             }
             let bytes = rest.bytes.min(room);
-            open.push(Chore { bytes, ..rest });
+            open.push(Transfer { bytes, ..rest });
             (rest.offset, rest.bytes, room) =
                 (rest.offset + bytes, rest.bytes - bytes, room - bytes);
             if let Contents::Copy(_, start) = &mut rest.contents {

@@ -1,0 +1,78 @@
+//! A program's inputs and outputs: the host's access to them, and the transfers around each run.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::linked::Linked;
+use super::memory::{Mapped, Region};
+use super::transfers::{Contents, Transfer};
+use crate::compiler::plan::{Bank, BufferKind, PortBank};
+use crate::dtype::planar;
+use crate::error::{Error, Result};
+
+impl Linked {
+    /// Fills an input from GGUF's layout. No run may be in flight.
+    pub fn write_input(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
+        for port @ PortBank { bank, buffer, .. } in &self.plan.inputs[input].banks {
+            let Bank { info, gguf, .. } = bank;
+            let mapped = self.memory.mapped[*buffer].as_mut().ok_or_else(|| unmapped(port))?;
+            mapped.write(range(port), |to| {
+                planar::pack(info.dtype, info.shape.row_len(), &bytes[gguf.clone()], to);
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Reads an output into GGUF's layout. No run may be in flight.
+    pub fn read_output(&self, output: usize, bytes: &mut [u8]) -> Result<()> {
+        for port @ PortBank { bank, buffer, .. } in &self.plan.outputs[output].banks {
+            let Bank { info, gguf, .. } = bank;
+            let mapped = self.memory.mapped[*buffer].as_ref().ok_or_else(|| unmapped(port))?;
+            let from = mapped.read(range(port))?;
+            planar::unpack(info.dtype, info.shape.row_len(), from, &mut bytes[gguf.clone()]);
+        }
+        Ok(())
+    }
+
+    /// The transfers before a run's first dispatch.
+    pub fn transfers_before(&self) -> Vec<Transfer<'_>> {
+        let transfers = self.buffers().filter_map(|(kind, region, staging)| {
+            let contents = match (kind, staging) {
+                (BufferKind::Inputs, Some(staging)) => Contents::Copy(&staging.buffer, 0),
+                (BufferKind::Counters, _) => Contents::Fill(0),
+                _ => return None,
+            };
+            Some(Transfer::to(region, contents))
+        });
+        self.poison_fills().chain(transfers).collect()
+    }
+
+    /// The transfers after a run's last dispatch.
+    pub fn transfers_after(&self) -> Vec<Transfer<'_>> {
+        let transfers = self.buffers().filter_map(|(kind, region, staging)| {
+            let to = &staging.filter(|_| *kind == BufferKind::Outputs)?.buffer;
+            let contents = Contents::Copy(&region.buffer, 0);
+            Some(Transfer { to, offset: 0, bytes: region.bytes, contents })
+        });
+        transfers.chain(self.guard_copies()).collect()
+    }
+
+    /// Each of the plan's buffers, with its staging buffer if it has one.
+    fn buffers(&self) -> impl Iterator<Item = (&BufferKind, &Region, Option<&Mapped>)> {
+        let memory = self.memory.buffers.iter().zip(&self.memory.mapped);
+        self.plan.buffers.iter().zip(memory).map(|(buffer, (region, mapped))| {
+            let staging =
+                mapped.as_ref().filter(|mapped| !Arc::ptr_eq(&mapped.buffer, &region.buffer));
+            (&buffer.kind, region, staging)
+        })
+    }
+}
+
+fn range(PortBank { bank: Bank { info, .. }, offset, .. }: &PortBank) -> Range<u64> {
+    let row = planar::row_bytes(info.dtype, info.shape.row_len());
+    *offset..offset + (info.shape.rows() * row) as u64
+}
+
+fn unmapped(port: &PortBank) -> Error {
+    Error::Internal(format!("{} is in a buffer that the host cannot reach", port.bank.info))
+}

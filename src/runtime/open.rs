@@ -1,0 +1,75 @@
+//! Finding and opening devices.
+
+use std::sync::Arc;
+
+use super::device::{Device, Opened};
+use super::info::{DeviceId, DeviceInfo, DeviceOptions};
+use super::{cpu, trial, vulkan};
+use crate::backend::vulkan::{Adapter, Context};
+use crate::error::{Error, Result};
+
+impl Device {
+    /// The Vulkan devices that can be opened, and then the CPU.
+    pub fn list() -> Vec<DeviceInfo> {
+        let adapters = vulkan::adapters().unwrap_or_default();
+        adapters.iter().flatten().map(vulkan::info).chain([cpu::info()]).collect()
+    }
+
+    /// Opens a discrete GPU, else an integrated one, else the CPU; never a software driver.
+    pub fn best() -> Result<Self> {
+        Self::open_with(None, &DeviceOptions::default())
+    }
+
+    /// Opens a given device.
+    pub fn open(id: DeviceId) -> Result<Self> {
+        Self::open_with(Some(id), &DeviceOptions::default())
+    }
+
+    /// Opens a given device, or for `None` the [`best`](Self::best).
+    pub fn open_with(id: Option<DeviceId>, options: &DeviceOptions) -> Result<Self> {
+        let (candidates, mut reasons) = match id {
+            Some(DeviceId::Cpu) => return Ok(Self::cpu(None)),
+            Some(DeviceId::Vulkan(index)) => return Self::gpu(vulkan::adapter(index)?, options),
+            Some(DeviceId::Group) => {
+                return Err(Error::Invalid("a group is made from open devices".to_owned()));
+            }
+            None => vulkan::candidates(),
+        };
+        for adapter in candidates {
+            match Self::gpu(adapter, options) {
+                Ok(device) => return Ok(device),
+                Err(error) => reasons.insert(0, error.to_string()),
+            }
+        }
+        if reasons.is_empty() {
+            reasons.push("no Vulkan driver found a GPU".to_owned());
+        }
+        Ok(Self::cpu(Some(reasons.join("; "))))
+    }
+
+    fn gpu(adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
+        let info = vulkan::info(&adapter);
+        Self::on_context(Context::open(adapter, options.timeout)?, info, options)
+    }
+
+    pub(super) fn on_context(
+        context: Arc<Context>,
+        info: DeviceInfo,
+        options: &DeviceOptions,
+    ) -> Result<Self> {
+        let (backend, cache_folder) =
+            (Box::new(vulkan::Gpu::new(context, options)?), options.cache.folder());
+        let device = Self::new(Opened { backend, info, fallback_reason: None, cache_folder });
+        if device.limits().known_matrix_layout && !trial::matrix_layout_holds(&device)? {
+            tracing::warn!("cooperative matrices have an unknown layout, so prompts are slower");
+            return device.with_limits("no_matrix_layout");
+        }
+        Ok(device)
+    }
+
+    fn cpu(fallback_reason: Option<String>) -> Self {
+        let info = cpu::info();
+        let backend = Box::new(cpu::Cpu::new(&info.limits));
+        Self::new(Opened { backend, info, fallback_reason, cache_folder: None })
+    }
+}
