@@ -36,14 +36,14 @@ pub struct Limits {
     /// Whether 16 × 16 cooperative matrices spread over 32 lanes as on NVIDIA's tensor cores.
     /// Vulkan leaves that open, so a device that is opened confirms it by a trial.
     pub known_matrix_layout: bool,
-    /// Whether a CPU stands in for the GPU. Its driver is slow to compile large tables.
+    /// Whether the driver runs on the CPU, as lavapipe does. It is slow to compile large tables.
     pub is_software: bool,
     /// How many workgroups it takes to give each core one: streaming multiprocessors, compute
     /// units or Xe cores.
     pub compute_units: u32,
-    /// A cautious rate of arithmetic, by which segments are timed.
+    /// A low estimate of the rate of arithmetic, from which segments' times are estimated.
     pub flops_per_second: f64,
-    /// A cautious rate of memory traffic, by which segments are timed.
+    /// The same for memory traffic.
     pub bytes_per_second: f64,
 }
 
@@ -77,6 +77,10 @@ impl Limits {
     /// The items are `max_binding_bytes=N`, `max_buffer_bytes=N`, `max_bindings=N`,
     /// `max_workgroups=N`, `max_workgroup_size=N`, `max_shared_bytes=N`, `memory_bytes=N`,
     /// `no_subgroups`, `no_f16`, `no_int_dot`, `no_coopmat` and `no_matrix_layout`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for an unknown item, or a number below the least that works.
     pub fn lowered(&self, list: &str) -> Result<Self> {
         let mut limits = self.clone();
         for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {

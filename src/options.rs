@@ -20,8 +20,8 @@ pub struct Options {
     /// The longest that one submission may take, by estimate and then by measurement. Drivers
     /// reset a GPU that stays in one for about two seconds.
     pub max_segment_ms: f64,
-    /// For testing kernels: gives each tensor its own memory, poisoned before the run and fenced
-    /// by guard bytes. A run that changes a guard fails.
+    /// For testing kernels: gives each tensor its own memory, filled with NaN before the run and
+    /// with guard bytes on both sides. A run that changes a guard fails.
     pub guards: bool,
     /// Tile and workgroup choices that replace the defaults.
     pub tuning: Tuning,

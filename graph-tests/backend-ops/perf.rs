@@ -65,13 +65,13 @@ pub fn run(common: &Common, variants: Option<usize>) -> Outcome {
 
 fn list_variants(case: &Case, device: &Device, count: usize) -> Outcome {
     let data = case.scene().data()?;
-    let contests = device.tune(count, |device| {
+    let results = device.tune(count, |device| {
         let mut program = data.compile(&case.scene().graph, device)?;
         data.compute(&mut program).map(|()| program)
     })?;
-    for contest in contests {
-        print(format_args!("  {}", contest.problem))?;
-        for (variant, time) in &contest.times {
+    for result in results {
+        print(format_args!("  {}", result.problem))?;
+        for (variant, time) in &result.times {
             print(format_args!("    {:9.1} µs  {variant}", time.as_secs_f64() * 1e6))?;
         }
     }

@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Error, Result};
 
-/// The bytes that are in use. Clones share the count.
+/// The bytes that are reserved on one device. Clones share the count.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct MemoryBudget(Arc<AtomicU64>);
 
 /// Bytes that count as used until this is dropped.
 #[derive(Debug)]
 pub(crate) struct Reservation {
-    memory: MemoryBudget,
+    budget: MemoryBudget,
     bytes: u64,
 }
 
@@ -21,16 +21,16 @@ impl MemoryBudget {
         self.0.load(Ordering::Relaxed)
     }
 
-    /// Takes `bytes` for `purpose`, unless the total would pass `budget`.
-    pub fn reserve(&self, purpose: &str, bytes: u64, budget: u64) -> Result<Reservation> {
-        let add = |used: u64| used.checked_add(bytes).filter(|&total| total <= budget);
+    /// Takes `bytes` for `purpose`, unless the total would exceed `limit`.
+    pub fn reserve(&self, purpose: &str, bytes: u64, limit: u64) -> Result<Reservation> {
+        let add = |used: u64| used.checked_add(bytes).filter(|&total| total <= limit);
         match self.0.try_update(Ordering::Relaxed, Ordering::Relaxed, add) {
-            Ok(_) => Ok(Reservation { memory: self.clone(), bytes }),
+            Ok(_) => Ok(Reservation { budget: self.clone(), bytes }),
             Err(used) => Err(Error::OutOfMemory(format!(
                 "{} needed for {purpose}, but {} of the budget of {} is free",
                 size(bytes),
-                size(budget.saturating_sub(used)),
-                size(budget)
+                size(limit.saturating_sub(used)),
+                size(limit)
             ))),
         }
     }
@@ -38,7 +38,7 @@ impl MemoryBudget {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.memory.0.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.budget.0.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 

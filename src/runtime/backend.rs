@@ -19,7 +19,7 @@ use crate::graph::Graph;
 use crate::limits::Limits;
 use crate::options::Options;
 
-/// Weights, in a form that only their back end knows.
+/// A set of weights, as its back end's own type.
 pub(super) type WeightMemory = Arc<dyn Any + Send + Sync>;
 
 pub(super) trait Backend: Any + Send + Sync {
@@ -54,14 +54,20 @@ pub(super) trait Executable: Send {
     fn submit(&mut self, run: Run) -> Result<()>;
     fn wait(&mut self) -> Result<()>;
     fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()>;
-    fn plan(&self) -> Option<&Plan>;
+    fn plan(&self) -> Option<&Plan> {
+        None
+    }
     fn segment_times(&self) -> &[Duration] {
         &[]
     }
-    /// Makes ready for `Run::Timed`, or says why there can be none.
-    fn prepare_profile(&mut self) -> Result<()>;
+    /// Prepares for `Run::Timed`, or says why there can be none.
+    fn prepare_profile(&mut self) -> Result<()> {
+        Err(Error::Unsupported("only a single Vulkan device can be profiled".to_owned()))
+    }
     /// The times of the latest `Run::Timed`.
-    fn profile(&self) -> Result<Profile>;
+    fn profile(&self) -> Profile {
+        Profile::default()
+    }
 }
 
 /// How a run is submitted.
@@ -76,7 +82,7 @@ pub(super) enum Run<'a> {
     Between(Semaphores<'a>),
 }
 
-/// A graph with its tensors found.
+/// A graph to compile, with the places of its weights and state.
 pub(super) struct Job<'a> {
     pub graph: &'a Graph,
     pub limits: &'a Limits,
@@ -127,7 +133,7 @@ impl WeightSource<'_> {
         }
     }
 
-    /// Lets a part of what `data` gave leave the process's memory, if it lies in a file.
+    /// Releases the resident pages of a part of what `data` gave, if it lies in a mapped file.
     pub fn release(&self, bytes: &[u8]) {
         match self {
             Self::Gguf(file) => file.release(bytes),

@@ -6,11 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::backend::{Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource};
 use super::host_memory::HostMemory;
 use super::info::{DeviceId, DeviceInfo, DeviceKind};
-use super::profile::Profile;
 use crate::backend::cpu::CpuProgram;
 use crate::backend::memory_budget::{MemoryBudget, Reservation, size};
 use crate::compiler::passes::simplify;
-use crate::compiler::plan::Plan;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
@@ -18,8 +16,9 @@ use crate::graph::ir::Op;
 use crate::limits::Limits;
 use crate::options::{Options, Precision};
 
-/// Asking the host takes longer than compiling a small program.
-const LEAST_CHECKED_BYTES: u64 = 1 << 20;
+/// Smaller requests skip the query of free host memory, which takes longer than compiling a small
+/// program.
+const MIN_CHECKED_BYTES: u64 = 1 << 20;
 
 pub(super) fn info() -> DeviceInfo {
     DeviceInfo {
@@ -67,7 +66,7 @@ impl Cpu {
         limits: &Limits,
     ) -> Result<Vec<Reservation>> {
         let bytes = self.bytes(tensors);
-        let budget = if bytes < LEAST_CHECKED_BYTES { u64::MAX } else { self.host_budget() };
+        let budget = if bytes < MIN_CHECKED_BYTES { u64::MAX } else { self.host_budget() };
         Ok(vec![
             self.held.reserve(purpose, bytes, limits.memory_bytes)?,
             self.allocated.reserve(purpose, bytes, budget)?,
@@ -224,17 +223,5 @@ impl Executable for HostProgram {
     fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()> {
         bytes.copy_from_slice(self.program.output(output));
         Ok(())
-    }
-
-    fn plan(&self) -> Option<&Plan> {
-        None
-    }
-
-    fn prepare_profile(&mut self) -> Result<()> {
-        self.profile().map(drop)
-    }
-
-    fn profile(&self) -> Result<Profile> {
-        Err(Error::Unsupported("only a Vulkan device can be profiled".to_owned()))
     }
 }

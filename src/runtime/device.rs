@@ -75,6 +75,16 @@ impl Device {
 
     /// The same device, with its limits [lowered](Limits::lowered). Both can use the same weights
     /// and state.
+    ///
+    /// ```
+    /// let small = vkgraph::Device::best()?.with_limits("memory_bytes=1048576,no_f16")?;
+    /// assert!(small.free_memory() <= 1 << 20);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a group, or for a list that [`Limits::lowered`] refuses.
     pub fn with_limits(&self, list: &str) -> Result<Self> {
         if self.info().id == DeviceId::Group {
             return Err(Error::Invalid("lower the limits of a group's members instead".to_owned()));

@@ -9,14 +9,12 @@ use super::backend::{
 use super::catalog::Catalog;
 use super::device::{Device, Opened};
 use super::info::{DeviceId, DeviceInfo};
-use super::profile::Profile;
 use super::program::Program;
 use super::state::State;
 use super::weights::Weights;
 use crate::backend::memory_budget::size;
 use crate::compiler::passes::partition::{Homes, Stage, bundles, partition, port_name};
 use crate::compiler::passes::simplify;
-use crate::compiler::plan::Plan;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
@@ -41,6 +39,10 @@ struct Placement {
 impl Device {
     /// Joins devices into one, which [`placed_for`](Self::placed_for) spreads a graph over. Each
     /// member keeps its own limits. A group of one is that device.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if there are no members.
     pub fn group(members: &[Device]) -> Result<Self> {
         match members {
             [] => Err(Error::Invalid("a group needs at least one device".to_owned())),
@@ -58,34 +60,38 @@ impl Device {
     /// `graph` does not name go to the first member.
     ///
     /// Any other device, and a group that is placed already, is returned as it is.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`] if the tensors do not fit, and the graph's own error if it has one.
     pub fn placed_for(&self, graph: &Graph, reserve: u64) -> Result<Self> {
         let Some(Group { members, placement: None }) = self.backend_as() else {
             return Ok(self.clone());
         };
-        let mut room: Vec<u64> =
+        let mut free: Vec<u64> =
             members.iter().map(|member| member.free_memory().saturating_sub(reserve)).collect();
         let mut placement = Placement { homes: Homes::new(), bytes: vec![0; members.len()] };
-        let mut home = 0;
+        let mut owner = 0;
         for bundle in bundles(&simplify(graph.to_ir()?)) {
-            let need = |home: usize| {
-                bundle.iter().map(|(_, info)| members[home].footprint(info)).sum::<u64>()
+            let need = |owner: usize| {
+                bundle.iter().map(|(_, info)| members[owner].footprint(info)).sum::<u64>()
             };
-            let taken = |home: usize| {
-                let is_paged = |op| matches!(op, &Op::Weight(_)) && members[home].pages_weights();
+            let taken = |owner: usize| {
+                let is_paged = |op| matches!(op, &Op::Weight(_)) && members[owner].pages_weights();
                 let allocated = bundle.iter().filter(|(op, _)| !is_paged(op));
-                allocated.map(|(_, info)| members[home].footprint(info)).sum::<u64>()
+                allocated.map(|(_, info)| members[owner].footprint(info)).sum::<u64>()
             };
-            let has_room = |&home: &usize| taken(home) <= room[home];
-            home = (home..members.len()).find(has_room).ok_or_else(|| {
+            let has_room = |&owner: &usize| taken(owner) <= free[owner];
+            owner = (owner..members.len()).find(has_room).ok_or_else(|| {
                 let (name, full) = (&bundle[0].1.name, size(placement.bytes.iter().sum()));
                 Error::OutOfMemory(format!(
                     "{} is full with {full}, before {name:?} has a place",
                     self.info().name
                 ))
             })?;
-            room[home] -= taken(home);
-            placement.bytes[home] += need(home);
-            placement.homes.extend(bundle.iter().map(|(op, _)| (op.clone(), home)));
+            free[owner] -= taken(owner);
+            placement.bytes[owner] += need(owner);
+            placement.homes.extend(bundle.iter().map(|(op, _)| (op.clone(), owner)));
         }
         let group = Group { members: members.clone(), placement: Some(placement) };
         Ok(group.into_device().with_options(self.options().clone()))
@@ -115,7 +121,7 @@ impl Group {
             .with_options(options)
     }
 
-    fn home(&self, op: &Op) -> usize {
+    fn owner(&self, op: &Op) -> usize {
         self.placement.as_ref().and_then(|placement| placement.homes.get(op)).copied().unwrap_or(0)
     }
 
@@ -150,7 +156,7 @@ impl Backend for Group {
     fn load(&self, tensors: &[TensorInfo], from: WeightSource, _: &Limits) -> Result<WeightMemory> {
         let load = |(index, member): (usize, &Device)| {
             let is_here = |(_, info): &(usize, &TensorInfo)| {
-                self.home(&Op::Weight(info.name.as_str().into())) == index
+                self.owner(&Op::Weight(info.name.as_str().into())) == index
             };
             let own: Vec<(usize, &TensorInfo)> =
                 tensors.iter().enumerate().filter(is_here).collect();
@@ -172,15 +178,15 @@ impl Backend for Group {
     }
 
     fn state(&self, tensors: &[TensorInfo], _: &Limits) -> Result<Arc<dyn StateMemory>> {
-        let home = |info: &TensorInfo| self.home(&Op::State(info.name.as_str().into()));
+        let owner = |info: &TensorInfo| self.owner(&Op::State(info.name.as_str().into()));
         let part = |(index, member): (usize, &Device)| {
             member.state(
-                &tensors.iter().filter(|info| home(info) == index).cloned().collect::<Vec<_>>(),
+                &tensors.iter().filter(|info| owner(info) == index).cloned().collect::<Vec<_>>(),
             )
         };
         Ok(Arc::new(GroupState {
             parts: self.members.iter().enumerate().map(part).collect::<Result<_>>()?,
-            tensors: tensors.iter().map(|info| (home(info), info.name.clone())).collect(),
+            tensors: tensors.iter().map(|info| (owner(info), info.name.clone())).collect(),
         }))
     }
 
@@ -201,7 +207,7 @@ impl Backend for Group {
         }
         let state = job.state::<GroupState>()?;
         let (ir, stages, output_stages) = self.stages(job.graph)?;
-        let mut relay = Relay {
+        let mut staged = StagedProgram {
             inputs: job.inputs.iter().map(|info| info.name.clone()).collect(),
             outputs: output_stages
                 .into_iter()
@@ -209,7 +215,7 @@ impl Backend for Group {
                 .map(|(stage, (_, value))| (stage, port_name(*value)))
                 .collect(),
             stages: Vec::new(),
-            passing: Vec::new(),
+            handoff: Vec::new(),
         };
         for stage in stages {
             let weights: Vec<&Weights> = sets.iter().map(|set| &set[stage.device]).collect();
@@ -220,9 +226,9 @@ impl Backend for Group {
                 &state.parts[stage.device],
             )?;
             let receives = stage.receives.into_iter().map(|(from, value)| (from, port_name(value)));
-            relay.stages.push((program, receives.collect()));
+            staged.stages.push((program, receives.collect()));
         }
-        Ok(Box::new(relay))
+        Ok(Box::new(staged))
     }
 }
 
@@ -239,30 +245,31 @@ impl StateMemory for GroupState {
     }
 
     fn write(&self, tensor: usize, bytes: &[u8]) -> Result<()> {
-        let (home, name) = &self.tensors[tensor];
-        self.parts[*home].set_bytes(name, bytes)
+        let (owner, name) = &self.tensors[tensor];
+        self.parts[*owner].set_bytes(name, bytes)
     }
 
     fn read(&self, tensor: usize, bytes: &mut [u8]) -> Result<()> {
-        let (home, name) = &self.tensors[tensor];
-        bytes.copy_from_slice(&self.parts[*home].get_bytes(name)?);
+        let (owner, name) = &self.tensors[tensor];
+        bytes.copy_from_slice(&self.parts[*owner].get_bytes(name)?);
         Ok(())
     }
 }
 
-/// An output of a stage: its number, and the name.
-type Port = (usize, String);
+/// A stage's number, and the name of one of its outputs.
+type StageOutput = (usize, String);
 
 /// Runs the stages one after another.
-struct Relay {
+struct StagedProgram {
     inputs: Vec<String>,
-    outputs: Vec<Port>,
-    /// Each with what it takes from earlier ones.
-    stages: Vec<(Program, Vec<Port>)>,
-    passing: Vec<u8>,
+    outputs: Vec<StageOutput>,
+    /// Each with the outputs of earlier stages that are its inputs.
+    stages: Vec<(Program, Vec<StageOutput>)>,
+    /// Holds a value on its way from one stage to another.
+    handoff: Vec<u8>,
 }
 
-impl Executable for Relay {
+impl Executable for StagedProgram {
     fn set(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
         let name = &self.inputs[input];
         let programs = self.stages.iter_mut().map(|(program, _)| program);
@@ -285,11 +292,11 @@ impl Executable for Relay {
                     .iter()
                     .find(|info| info.name == *name)
                     .ok_or_else(|| unresolved(name))?;
-                self.passing.resize(info.bytes(), 0);
-                earlier[*from].0.get_bytes_into(name, &mut self.passing)?;
-                program.set_bytes(name, &self.passing)?;
+                self.handoff.resize(info.bytes(), 0);
+                earlier[*from].0.get_bytes_into(name, &mut self.handoff)?;
+                program.set_bytes(name, &self.handoff)?;
             }
-            program.submit()?;
+            program.start(run)?;
         }
         Ok(())
     }
@@ -301,17 +308,5 @@ impl Executable for Relay {
     fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()> {
         let (stage, name) = &self.outputs[output];
         self.stages[*stage].0.get_bytes_into(name, bytes)
-    }
-
-    fn plan(&self) -> Option<&Plan> {
-        None
-    }
-
-    fn prepare_profile(&mut self) -> Result<()> {
-        self.profile().map(drop)
-    }
-
-    fn profile(&self) -> Result<Profile> {
-        Err(Error::Unsupported("a group of devices cannot be profiled".to_owned()))
     }
 }

@@ -137,6 +137,10 @@ impl HostTensor {
 impl Device {
     /// Runs on an application's device and queue.
     ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the instance, the device or the queue lacks what every kernel needs.
+    ///
     /// # Safety
     ///
     /// The handles are valid and belong together, and what `host` declares is true. They outlive
@@ -160,6 +164,11 @@ impl Device {
     /// A [`State`] of the `own` tensors, which are allocated and zeroed, and then the `imported`
     /// ones, which keep their contents. Graphs read and write those in place.
     ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if a range is misaligned, too short or overlaps another, or a tensor is
+    /// quantized. [`Error::Unsupported`] unless this is a single Vulkan device.
+    ///
     /// # Safety
     ///
     /// Each buffer is of this device, has the usages `STORAGE_BUFFER`, `TRANSFER_SRC` and
@@ -177,6 +186,10 @@ impl Device {
     }
 
     /// [`Weights`] that graphs read in place. The application may change them between runs.
+    ///
+    /// # Errors
+    ///
+    /// As for [`import_state`](Self::import_state).
     ///
     /// # Safety
     ///
@@ -197,7 +210,7 @@ impl Device {
         let catalog = Catalog::new(noun, infos.cloned().collect())?;
         let context = &self.as_gpu("import buffers")?.context;
         imported.iter().try_for_each(|tensor| tensor.check(self.limits().binding_alignment))?;
-        check_apart(imported)?;
+        check_disjoint(imported)?;
 
         let mut tensors = Tensors::allocate(context, "the state", own, self.limits())?;
         tensors.zero()?;
@@ -214,8 +227,8 @@ impl Device {
     }
 }
 
-/// The planner places barriers as if different tensors had different memory.
-fn check_apart(imported: &[HostTensor]) -> Result<()> {
+/// The planner assumes that different tensors never share memory when it places barriers.
+fn check_disjoint(imported: &[HostTensor]) -> Result<()> {
     let mut sorted: Vec<_> = imported.iter().collect();
     sorted.sort_by_key(|tensor| (tensor.buffer, tensor.bytes.start));
     for [a, b] in sorted.array_windows() {
@@ -232,6 +245,10 @@ impl Program {
     ///
     /// Later calls on the device queue up behind the run, and the time spent waiting counts towards
     /// [`DeviceOptions::timeout`]. After an error, nothing is signalled.
+    ///
+    /// # Errors
+    ///
+    /// As for [`submit`](Self::submit), and [`Error::Unsupported`] on the CPU or a group.
     ///
     /// # Safety
     ///

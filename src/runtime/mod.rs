@@ -1,6 +1,6 @@
-//! The public face: [`Device`], [`Weights`], [`State`] and [`Program`].
+//! The public API for running graphs: [`Device`], [`Weights`], [`State`] and [`Program`].
 //!
-//! Every name, type and shape is checked here, once for both back ends.
+//! Every name, type and shape is checked here, once for all back ends.
 
 mod backend;
 mod catalog;

@@ -16,16 +16,37 @@ impl Device {
     }
 
     /// Opens a discrete GPU, else an integrated one, else the CPU; never a software driver.
+    ///
+    /// # Errors
+    ///
+    /// None at present: if no GPU opens, [`fallback_reason`](Self::fallback_reason) says why.
     pub fn best() -> Result<Self> {
         Self::open_with(None, &DeviceOptions::default())
     }
 
     /// Opens a given device.
+    ///
+    /// ```
+    /// use vkgraph::{Device, DeviceKind};
+    ///
+    /// let device = Device::open("cpu".parse()?)?;
+    /// assert_eq!(device.info().kind, DeviceKind::Cpu);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if there is no such device, [`Error::Vulkan`] without a loader or a
+    /// driver, and [`Error::Unsupported`] if the device lacks what every kernel needs.
     pub fn open(id: DeviceId) -> Result<Self> {
         Self::open_with(Some(id), &DeviceOptions::default())
     }
 
     /// Opens a given device, or for `None` the [`best`](Self::best).
+    ///
+    /// # Errors
+    ///
+    /// As for [`open`](Self::open).
     pub fn open_with(id: Option<DeviceId>, options: &DeviceOptions) -> Result<Self> {
         let (candidates, mut reasons) = match id {
             Some(DeviceId::Cpu) => return Ok(Self::cpu(None)),
@@ -59,12 +80,12 @@ impl Device {
     ) -> Result<Self> {
         let (backend, cache_folder) =
             (Box::new(vulkan::Gpu::new(context, options)?), options.cache.folder());
-        let device = Self::new(Opened { backend, info, fallback_reason: None, cache_folder });
-        if device.limits().known_matrix_layout && !trial::matrix_layout_holds(&device)? {
-            tracing::warn!("cooperative matrices have an unknown layout, so prompts are slower");
-            return device.with_limits("no_matrix_layout");
-        }
-        Ok(device)
+        trial::confirm_matrix_layout(Self::new(Opened {
+            backend,
+            info,
+            fallback_reason: None,
+            cache_folder,
+        }))
     }
 
     fn cpu(fallback_reason: Option<String>) -> Self {

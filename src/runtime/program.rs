@@ -25,7 +25,7 @@ pub struct Program {
     executable: Box<dyn Executable>,
     inputs: Catalog,
     outputs: Catalog,
-    contents: Vec<Contents>,
+    statuses: Vec<InputStatus>,
     checks: Vec<IndexCheck>,
     /// The size of each output that the checks read. They follow the user's.
     checked_outputs: Vec<usize>,
@@ -35,12 +35,11 @@ pub struct Program {
     canceller: Canceller,
 }
 
-/// What an input holds.
 #[derive(Clone)]
-enum Contents {
-    Nothing,
-    Values,
-    /// An index that the check with this number refuses.
+enum InputStatus {
+    Unset,
+    Set,
+    /// The number of a check that the input fails, and the index that it fails with.
     BadIndex(usize, i32),
 }
 
@@ -65,6 +64,32 @@ impl Canceller {
 
 impl Device {
     /// Compiles a graph, with a new [`State`] for the state tensors that it declares.
+    ///
+    /// ```
+    /// use vkgraph::{DType, Device, Graph, TensorInfo};
+    ///
+    /// let device = Device::best()?;
+    /// let info = TensorInfo::new("w", DType::F32, [1, 2]);
+    /// let weights = device.load_slices([(info, &DType::F32.encode(&[3.0, 4.0])?[..])])?;
+    ///
+    /// let graph = Graph::new();
+    /// let x = graph.input("x", DType::F32, [2]);
+    /// graph.output("y", x.linear(graph.weight(weights.info("w")?)));
+    /// let mut program = device.compile(&graph, &weights)?;
+    /// program.set("x", &[1.0_f32, 2.0])?;
+    /// program.compute()?;
+    /// assert_eq!(program.get::<f32>("y")?, [11.0]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::Graph`] for the first mistake in building the graph.
+    /// - [`Error::NotFound`] or [`Error::Mismatch`] if `weights` lacks a weight that the graph
+    ///   declares, or has it with another type or shape.
+    /// - [`Error::Invalid`] if the weights are on another device.
+    /// - [`Error::Unsupported`] if an op cannot be divided to fit the device's limits.
+    /// - [`Error::OutOfMemory`] if the state or the program's buffers do not fit.
     pub fn compile(&self, graph: &Graph, weights: &Weights) -> Result<Program> {
         let signature = Signature::of(graph)?;
         let state = self.state(&signature.state)?;
@@ -72,6 +97,26 @@ impl Device {
     }
 
     /// Compiles a graph that finds its weights in several sets, and its state tensors in `state`.
+    ///
+    /// ```
+    /// use vkgraph::{DType, Device, Graph, TensorInfo};
+    ///
+    /// let device = Device::best()?;
+    /// let state = device.state(&[TensorInfo::new("total", DType::F32, [1])])?;
+    /// for step in [2.0, 5.0] {
+    ///     let graph = Graph::new();
+    ///     let total = graph.state("total", DType::F32, [1]);
+    ///     total.assign(total + step);
+    ///     device.compile_with(&graph, &[], &state)?.compute()?;
+    /// }
+    /// assert_eq!(state.get::<f32>("total")?, [7.0]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`compile`](Self::compile), for the state's tensors as for weights. It is also
+    /// [`Error::Invalid`] if two sets hold the same weight.
     pub fn compile_with(
         &self,
         graph: &Graph,
@@ -83,6 +128,10 @@ impl Device {
 
     /// Builds a graph's pipelines, so that compiling it later is quick. It needs no weights, so
     /// one thread can do this while another loads them.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Graph`] or [`Error::Unsupported`], as for [`compile`](Self::compile).
     pub fn prepare(&self, graph: &Graph) -> Result<()> {
         self.backend().prepare(graph, self.limits(), self.options())
     }
@@ -118,7 +167,7 @@ impl Device {
         let (own, checked) = signature.outputs.split_at(signature.own_outputs);
         Ok(Program {
             executable,
-            contents: vec![Contents::Nothing; signature.inputs.len()],
+            statuses: vec![InputStatus::Unset; signature.inputs.len()],
             inputs: Catalog::new("input", signature.inputs)?,
             outputs: Catalog::new("output", own.to_vec())?,
             checks: signature.checks,
@@ -136,20 +185,34 @@ impl Device {
 
 impl Program {
     /// Sets an input, which keeps its value between runs. Waits for a run in flight first.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`] for an unknown name, [`Error::Mismatch`] for another type or length, and
+    /// the error of the run in flight if that fails.
     pub fn set<T: Element>(&mut self, name: &str, values: &[T]) -> Result<()> {
         let position = self.inputs.find_elements(name, T::DTYPE, values.len())?;
         self.write(position, bytemuck::cast_slice(values))
     }
 
     /// Sets an input of any type from bytes that are laid out as in GGUF.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set`](Self::set).
     pub fn set_bytes(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         self.write(self.inputs.find_bytes(name, bytes.len())?, bytes)
     }
 
     /// Runs the graph and waits for it. Every input must have been set.
     ///
-    /// An index past the end of its tensor is an [`Error::Graph`] with the op and the line. One in
-    /// an input is found before the run starts, which leaves the state as it was.
+    /// # Errors
+    ///
+    /// - [`Error::NoValues`] if an input was never set, or a parameter never initialized.
+    /// - [`Error::Graph`], with the op and the line, for an index past the end of its tensor. One
+    ///   in an input is found before the run starts, which leaves the state as it was.
+    /// - [`Error::InvalidState`] after a failed run that wrote the state, until [`State::reset`].
+    /// - [`Error::Cancelled`] and [`Error::DeviceLost`].
     pub fn compute(&mut self) -> Result<()> {
         if self.canceller.0.swap(false, Ordering::Relaxed) {
             return Err(Error::Cancelled);
@@ -162,11 +225,31 @@ impl Program {
     ///
     /// Programs on one [`State`] run in the order submitted, so a second may be submitted while
     /// the first is in flight. This waits only for the same program's earlier run.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Device, Graph, Weights};
+    /// # let graph = Graph::new();
+    /// # graph.output("y", graph.input("x", DType::F32, [2]) * 2.0);
+    /// # let mut program = Device::best()?.compile(&graph, &Weights::default())?;
+    /// program.set("x", &[1.0_f32, 2.0])?;
+    /// program.submit()?;
+    /// // The host is free until it asks for a result.
+    /// assert_eq!(program.get::<f32>("y")?, [2.0, 4.0]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`compute`](Self::compute). A failure during the run comes from [`wait`](Self::wait).
     pub fn submit(&mut self) -> Result<()> {
         self.start(Run::Whole)
     }
 
     /// Waits for the run in flight, if there is one.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Graph`] if the run computed an index past the end, and [`Error::DeviceLost`].
     pub fn wait(&mut self) -> Result<()> {
         if self.progress == Progress::InFlight {
             self.progress = Progress::NoOutputs;
@@ -185,6 +268,11 @@ impl Program {
 
     /// Reads an output of the latest run, and waits for that first. `T` is the output's own type,
     /// but `Bool` can also be read as numbers.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`] for an unknown name, [`Error::Mismatch`] for another type,
+    /// [`Error::NoValues`] until a run has succeeded, and those of [`wait`](Self::wait).
     pub fn get<T: Element>(&mut self, name: &str) -> Result<Vec<T>> {
         let info = &self.outputs()[self.outputs.find_readable(name, T::DTYPE)?];
         let mut values = bytemuck::zeroed_vec(info.shape.elements());
@@ -193,6 +281,25 @@ impl Program {
     }
 
     /// Like [`get`](Self::get), but allocates nothing unless the output is `Bool`.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Device, Graph, Weights};
+    /// # let graph = Graph::new();
+    /// # graph.output("y", graph.input("x", DType::F32, [2]) * 2.0);
+    /// # let mut program = Device::best()?.compile(&graph, &Weights::default())?;
+    /// let mut y = [0.0_f32; 2];
+    /// for x in [1.0_f32, 2.0] {
+    ///     program.set("x", &[x; 2])?;
+    ///     program.compute()?;
+    ///     program.get_into("y", &mut y)?;
+    ///     assert_eq!(y, [2.0 * x; 2]);
+    /// }
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`get`](Self::get), and [`Error::Mismatch`] if `out` has another length.
     pub fn get_into<T: Element>(&mut self, name: &str, out: &mut [T]) -> Result<()> {
         let position = self.outputs.find_readable(name, T::DTYPE)?;
         let TensorInfo { dtype, shape, .. } = &self.outputs()[position];
@@ -231,7 +338,7 @@ impl Program {
         &self.state
     }
 
-    /// The schedule, unless it runs on the CPU.
+    /// The schedule, unless it runs on the CPU or on a group.
     pub fn plan(&self) -> Option<&Plan> {
         self.executable.plan()
     }
@@ -250,12 +357,31 @@ impl Program {
     }
 
     /// Runs once like [`compute`](Self::compute), and times each dispatch on the GPU.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Device, Graph, Weights};
+    /// # let graph = Graph::new();
+    /// # graph.output("y", graph.input("x", DType::F32, [2]) * 2.0);
+    /// # let mut program = Device::best()?.compile(&graph, &Weights::default())?;
+    /// program.set("x", &[1.0_f32, 2.0])?;
+    /// if program.plan().is_some() {
+    ///     for dispatch in program.profile()?.dispatches {
+    ///         println!("{:?} {}", dispatch.duration, dispatch.label);
+    ///     }
+    /// }
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] on the CPU, a group, or a device without timestamps, and those of
+    /// [`compute`](Self::compute).
     pub fn profile(&mut self) -> Result<Profile> {
         self.wait()?;
         self.executable.prepare_profile()?;
         self.start(Run::Timed)?;
         self.wait()?;
-        self.executable.profile()
+        Ok(self.executable.profile())
     }
 
     fn write(&mut self, position: usize, bytes: &[u8]) -> Result<()> {
@@ -264,8 +390,9 @@ impl Program {
         let name = self.inputs()[position].name.as_str();
         let checks = self.checks.iter().enumerate();
         let mut own = checks.filter(|(_, check)| check.is_input && *check.port == *name);
-        let bad = own.find_map(|(at, check)| Some(Contents::BadIndex(at, check.culprit(bytes)?)));
-        self.contents[position] = bad.unwrap_or(Contents::Values);
+        let bad =
+            own.find_map(|(at, check)| Some(InputStatus::BadIndex(at, check.culprit(bytes)?)));
+        self.statuses[position] = bad.unwrap_or(InputStatus::Set);
         Ok(())
     }
 
@@ -285,14 +412,14 @@ impl Program {
     pub(super) fn start(&mut self, run: Run) -> Result<()> {
         self.wait()?;
         self.progress = Progress::NoOutputs;
-        for (info, contents) in self.inputs().iter().zip(&self.contents) {
-            match *contents {
-                Contents::Values => {}
-                Contents::Nothing => {
+        for (info, status) in self.inputs().iter().zip(&self.statuses) {
+            match *status {
+                InputStatus::Set => {}
+                InputStatus::Unset => {
                     let message = format!("input {info} was never set");
                     return Err(Error::NoValues { name: info.name.clone(), message });
                 }
-                Contents::BadIndex(check, index) => return Err(self.checks[check].error(index)),
+                InputStatus::BadIndex(check, index) => return Err(self.checks[check].error(index)),
             }
         }
         self.state.take_turn(&self.usage, || self.executable.submit(run))?;

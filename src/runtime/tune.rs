@@ -10,12 +10,11 @@ use rayon::prelude::*;
 use super::device::Device;
 use super::program::Program;
 use super::tuning_file;
-use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::options::Tuning;
 
-/// Variants differ in the order of their sums. Rounded activations carry that through a model,
-/// where it stays well below this share of the outputs' size; a faulty kernel does not.
+/// The relative error that a variant's outputs may have. Variants differ in the order of their
+/// sums, which stays well below this through a whole model, while a faulty kernel exceeds it.
 const TOLERANCE: f64 = 0.05;
 const RUNS: usize = 3;
 
@@ -28,7 +27,7 @@ pub struct TuningResult {
     /// Each variant that gave the right results, with the mean time of a dispatch. The default
     /// comes first.
     pub times: Vec<(String, Duration)>,
-    /// Those that did not.
+    /// The variants that gave wrong results.
     pub rejected: Vec<String>,
 }
 
@@ -39,6 +38,7 @@ impl TuningResult {
     }
 }
 
+/// The variants of each problem, by its key.
 type Problems = BTreeMap<Arc<str>, Arc<[String]>>;
 
 impl Device {
@@ -47,6 +47,10 @@ impl Device {
     ///
     /// `build` compiles the program on the handle that it is given, and sets its inputs. Each
     /// program runs several times, and must give the same outputs every time.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless this is a single Vulkan device, and any error of `build` or a run.
     pub fn tune(
         &self,
         variants: usize,
@@ -66,7 +70,7 @@ impl Device {
         let tunables = plan.dispatches.iter().filter_map(|dispatch| dispatch.tunable.clone());
         let problems: Problems = tunables.map(|tunable| (tunable.key, tunable.variants)).collect();
         default.compute()?;
-        let expected = float_outputs(&mut default)?;
+        let expected = compared_outputs(&mut default)?;
         let mut best_time = Duration::MAX;
 
         let result = |key: &Arc<str>| TuningResult {
@@ -85,7 +89,7 @@ impl Device {
                 let mut program = program?;
                 warm_up(&mut default, &mut best_time)?;
                 let times = mean_times(&mut program)?;
-                let is_right = agree(&float_outputs(&mut program)?, &expected);
+                let is_right = agree(&compared_outputs(&mut program)?, &expected);
                 for ((key, all), result) in problems.iter().zip(&mut results) {
                     match (all.get(round), times.get(key)) {
                         (Some(variant), Some(&time)) if is_right => {
@@ -101,6 +105,10 @@ impl Device {
 
     /// Adds the winners to those that are kept for this device and driver in the cache folder.
     /// A `Device` that is opened later starts with them in its options. Returns the file.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] without a cache folder, and [`Error::Io`] if the file cannot be written.
     pub fn keep_winners(&self, results: &[TuningResult]) -> Result<PathBuf> {
         let no_cache =
             || Error::Invalid("there is no cache folder to keep the tuning in".to_owned());
@@ -145,10 +153,14 @@ fn mean_times(program: &mut Program) -> Result<BTreeMap<Arc<str>, Duration>> {
     Ok(totals.into_iter().map(|(key, (time, count))| (key, time / count.max(1))).collect())
 }
 
-fn float_outputs(program: &mut Program) -> Result<Vec<f32>> {
+/// The float outputs, or if there are none the others. Indices count only as a last resort, since
+/// rounding alone can change one.
+fn compared_outputs(program: &mut Program) -> Result<Vec<f32>> {
+    let outputs = program.outputs().to_vec();
+    let has_floats = outputs.iter().any(|info| info.dtype.is_float());
     let mut values = Vec::new();
-    for info in program.outputs().to_vec().iter().filter(|info| info.dtype == DType::F32) {
-        values.extend(program.get::<f32>(&info.name)?);
+    for info in outputs.iter().filter(|info| info.dtype.is_float() || !has_floats) {
+        values.extend(info.dtype.decode(&program.get_bytes(&info.name)?)?);
     }
     Ok(values)
 }
@@ -160,4 +172,28 @@ fn agree(values: &[f32], expected: &[f32]) -> bool {
     });
     let (error, size) = squares.fold((0.0, 0.0), |sums, each| (sums.0 + each.0, sums.1 + each.1));
     error <= TOLERANCE * TOLERANCE * size
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dtype::DType::{self, Bool, F16, F32, I32};
+    use crate::graph::Graph;
+    use crate::runtime::{DeviceId, Weights};
+
+    #[test]
+    fn outputs_of_every_type_are_compared() {
+        let compared = |types: &[DType]| {
+            let graph = Graph::new();
+            let x = graph.constant(&[0.0_f32, 1.0], [2]);
+            types.iter().for_each(|&dtype| graph.output(&dtype.to_string(), x.cast(dtype)));
+            let device = Device::open(DeviceId::Cpu).unwrap();
+            let mut program = device.compile(&graph, &Weights::default()).unwrap();
+            program.compute().unwrap();
+            compared_outputs(&mut program).unwrap()
+        };
+        for types in [&[F32][..], &[F16], &[I32], &[Bool], &[I32, F16]] {
+            assert_eq!(compared(types), [0.0, 1.0], "{types:?}");
+        }
+    }
 }

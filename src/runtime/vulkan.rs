@@ -208,7 +208,7 @@ impl Executable for GpuProgram {
         self.program.prepare_timed()
     }
 
-    fn profile(&self) -> Result<Profile> {
+    fn profile(&self) -> Profile {
         let plan = self.program.plan();
         let dispatches = plan.dispatches.iter().zip(self.program.times().dispatches());
         let dispatches = dispatches.map(|(dispatch, time)| DispatchTime {
@@ -219,6 +219,6 @@ impl Executable for GpuProgram {
             flops: dispatch.cost.flops,
             bytes: dispatch.cost.bytes,
         });
-        Ok(Profile { dispatches: dispatches.collect() })
+        Profile { dispatches: dispatches.collect() }
     }
 }

@@ -21,12 +21,12 @@ pub fn measure(
 }
 
 /// For each problem the default and the winner, or with `lists_all` every variant.
-pub fn report(contests: &[TuningResult], lists_all: bool) -> String {
+pub fn report(results: &[TuningResult], lists_all: bool) -> String {
     let mut text = String::new();
-    for contest in contests {
-        let _ = writeln!(text, "{}", contest.problem);
-        for (index, entry @ (variant, time)) in contest.times.iter().enumerate() {
-            let role = match (index == 0, Some(entry) == contest.winner()) {
+    for result in results {
+        let _ = writeln!(text, "{}", result.problem);
+        for (index, entry @ (variant, time)) in result.times.iter().enumerate() {
+            let role = match (index == 0, Some(entry) == result.winner()) {
                 (true, true) => " (default, fastest)",
                 (true, false) => " (default)",
                 (false, true) => " (fastest)",
@@ -35,7 +35,7 @@ pub fn report(contests: &[TuningResult], lists_all: bool) -> String {
             };
             let _ = writeln!(text, "{:10.1} µs  {variant}{role}", time.as_secs_f64() * 1e6);
         }
-        for variant in &contest.rejected {
+        for variant in &result.rejected {
             let _ = writeln!(text, "     rejected  {variant}");
         }
     }

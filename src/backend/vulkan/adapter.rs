@@ -24,17 +24,18 @@ pub(crate) struct Adapter {
     pub(super) properties: vk::PhysicalDeviceProperties,
     pub(super) memory_types: Vec<MemoryType>,
     pub(super) queue_family: u32,
-    /// 0 if the queue has no clock.
+    /// The valid bits of a timestamp, or 0 if the queue has none.
     pub(super) timestamp_bits: u32,
-    /// If not, the device has only one subgroup size.
+    /// Whether a pipeline can require a subgroup size. If not, subgroups are used only on a device
+    /// that has a single size.
     pub(super) can_require_subgroup_size: bool,
     /// Whether kernels can and must demand IEEE's Inf, NaN and signed zeros in `f32`.
     pub(super) asks_for_special_values: bool,
 }
 
-/// The driver's answers. Those of extensions that it lacks stay zero.
+/// The features and properties that the driver reports. Those of missing extensions stay zero.
 #[derive(Default)]
-struct Report {
+struct Capabilities {
     features_1_1: vk::PhysicalDeviceVulkan11Features<'static>,
     features_1_2: vk::PhysicalDeviceVulkan12Features<'static>,
     size_features: vk::PhysicalDeviceSubgroupSizeControlFeatures<'static>,
@@ -79,8 +80,8 @@ impl Adapter {
         // SAFETY: the instance is alive.
         let devices = unsafe { instance.raw.enumerate_physical_devices() }
             .map_err(|result| failure("list the devices", result))?;
-        let stranger = || Error::Invalid("the physical device is not the instance's".to_owned());
-        let index = devices.iter().position(|&device| device == raw).ok_or_else(stranger)?;
+        let not_found = || Error::Invalid("the physical device is not the instance's".to_owned());
+        let index = devices.iter().position(|&device| device == raw).ok_or_else(not_found)?;
         Self::new(instance, index, raw, Some(family as usize))
     }
 
@@ -139,20 +140,19 @@ impl Adapter {
             asks_for_special_values: false,
         };
 
-        let report = adapter.report();
-        if !all(&[report.features_1_2.timeline_semaphore]) {
+        let caps = adapter.capabilities();
+        if !all(&[caps.features_1_2.timeline_semaphore]) {
             return Err(lacks("timeline semaphores"));
         }
-        let driver =
-            [report.core_1_2.driver_name_as_c_str(), report.core_1_2.driver_info_as_c_str()];
+        let driver = [caps.core_1_2.driver_name_as_c_str(), caps.core_1_2.driver_info_as_c_str()];
         adapter.driver = driver.map(text).join(" ");
         adapter.can_require_subgroup_size =
-            report.sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
-        // NVIDIA's driver keeps them unasked, and decodes 3% slower when asked.
+            caps.sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
+        // NVIDIA's driver preserves them by default, and decoding is 3% slower with the request.
         adapter.asks_for_special_values =
-            all(&[report.core_1_2.shader_signed_zero_inf_nan_preserve_float32])
-                && report.core_1_2.driver_id != vk::DriverId::NVIDIA_PROPRIETARY;
-        adapter.limits = adapter.read_limits(&report);
+            all(&[caps.core_1_2.shader_signed_zero_inf_nan_preserve_float32])
+                && caps.core_1_2.driver_id != vk::DriverId::NVIDIA_PROPRIETARY;
+        adapter.limits = adapter.read_limits(&caps);
         if adapter.limits.check().is_err() {
             return Err(lacks("8 storage buffers, 128 invocations or 16 KiB of shared memory"));
         }
@@ -165,64 +165,64 @@ impl Adapter {
         version >= vk::API_VERSION_1_3 || self.extensions.has(extension)
     }
 
-    fn report(&self) -> Report {
-        let mut report = Report::default();
+    fn capabilities(&self) -> Capabilities {
+        let mut caps = Capabilities::default();
         let mut features = vk::PhysicalDeviceFeatures2::default()
-            .push_next(&mut report.features_1_1)
-            .push_next(&mut report.features_1_2);
+            .push_next(&mut caps.features_1_1)
+            .push_next(&mut caps.features_1_2);
         let mut properties = vk::PhysicalDeviceProperties2::default()
-            .push_next(&mut report.core_1_1)
-            .push_next(&mut report.core_1_2);
+            .push_next(&mut caps.core_1_1)
+            .push_next(&mut caps.core_1_2);
         if self.has_promoted(ext::subgroup_size_control::NAME) {
-            features = features.push_next(&mut report.size_features);
-            properties = properties.push_next(&mut report.sizes);
+            features = features.push_next(&mut caps.size_features);
+            properties = properties.push_next(&mut caps.sizes);
         }
         if self.has_promoted(khr::shader_integer_dot_product::NAME) {
-            features = features.push_next(&mut report.dot_features);
-            properties = properties.push_next(&mut report.dot);
+            features = features.push_next(&mut caps.dot_features);
+            properties = properties.push_next(&mut caps.dot);
         }
         if self.extensions.has(khr::cooperative_matrix::NAME) {
-            features = features.push_next(&mut report.matrix_features);
-            properties = properties.push_next(&mut report.matrix);
+            features = features.push_next(&mut caps.matrix_features);
+            properties = properties.push_next(&mut caps.matrix);
         }
         if self.has_promoted(khr::maintenance4::NAME) {
-            properties = properties.push_next(&mut report.buffers);
+            properties = properties.push_next(&mut caps.buffers);
         }
         if self.extensions.has(nv::shader_sm_builtins::NAME) {
-            properties = properties.push_next(&mut report.nvidia);
+            properties = properties.push_next(&mut caps.nvidia);
         }
         if self.extensions.has(amd::shader_core_properties::NAME) {
-            properties = properties.push_next(&mut report.amd);
+            properties = properties.push_next(&mut caps.amd);
         }
         // SAFETY: the chains hold only structures that the device knows. Their links dangle once
-        // the report moves, and are never followed again.
+        // `caps` moves, and are never followed again.
         unsafe {
             self.instance.raw.get_physical_device_features2(self.raw, &mut features);
             self.instance.raw.get_physical_device_properties2(self.raw, &mut properties);
         }
-        report
+        caps
     }
 
-    fn read_limits(&self, report: &Report) -> Limits {
+    fn read_limits(&self, caps: &Capabilities) -> Limits {
         let core = &self.properties.limits;
         let max_buffer_bytes = choice::max_buffer_bytes(
-            report.core_1_1.max_memory_allocation_size,
-            Some(report.buffers.max_buffer_size).filter(|&bytes| bytes > 0),
+            caps.core_1_1.max_memory_allocation_size,
+            Some(caps.buffers.max_buffer_size).filter(|&bytes| bytes > 0),
         );
-        let subgroup_size = self.subgroup_size(report);
-        let in_subgroups = subgroup_size.map_or(u32::MAX, |size| self.most_threads(report, size));
+        let subgroup_size = self.subgroup_size(caps);
+        let in_subgroups = subgroup_size.map_or(u32::MAX, |size| self.max_threads(caps, size));
         let f16 = all(&[
-            report.features_1_2.shader_float16,
-            report.features_1_1.storage_buffer16_bit_access,
-            report.features_1_1.uniform_and_storage_buffer16_bit_access,
+            caps.features_1_2.shader_float16,
+            caps.features_1_1.storage_buffer16_bit_access,
+            caps.features_1_1.uniform_and_storage_buffer16_bit_access,
         ]);
-        let is_dot_quick = self.kind == Kind::Software
-            || all(&[report.dot.integer_dot_product4x8_bit_packed_signed_accelerated]);
-        let amd = &report.amd;
+        let is_dot_fast = self.kind == Kind::Software
+            || all(&[caps.dot.integer_dot_product4x8_bit_packed_signed_accelerated]);
+        let amd = &caps.amd;
         let amd = amd.shader_engine_count
             * amd.shader_arrays_per_engine_count
             * amd.compute_units_per_shader_array;
-        let cores = match (report.nvidia.shader_sm_count, amd) {
+        let cores = match (caps.nvidia.shader_sm_count, amd) {
             (0, 0) => Cores::Unknown,
             (0, count) => Cores::Amd(count),
             (count, _) => Cores::Nvidia(count),
@@ -230,9 +230,8 @@ impl Adapter {
         let is_nvidia = matches!(cores, Cores::Nvidia(_));
         // Lavapipe offers its matrices with wider subgroups too, and then crashes on them.
         let is_sound = |side| self.kind != Kind::Software || subgroup_size == Some(side);
-        let coopmat = self
-            .matrix_side(report)
-            .filter(|&side| f16 && subgroup_size.is_some() && is_sound(side));
+        let coopmat =
+            self.matrix_side(caps).filter(|&side| f16 && subgroup_size.is_some() && is_sound(side));
         let (compute_units, flops_per_second, bytes_per_second) = choice::speed(self.kind, cores);
         let memory = choice::memory_type(Usage::Device, self.kind, &self.memory_types);
         Limits {
@@ -250,7 +249,7 @@ impl Adapter {
             binding_alignment: core.min_storage_buffer_offset_alignment.max(16) as u32,
             subgroup_size,
             f16,
-            int_dot: all(&[report.dot_features.shader_integer_dot_product]) && is_dot_quick,
+            int_dot: all(&[caps.dot_features.shader_integer_dot_product]) && is_dot_fast,
             coopmat,
             is_software: self.kind == Kind::Software,
             known_matrix_layout: is_nvidia && (coopmat, subgroup_size) == (Some(16), Some(32)),
@@ -260,9 +259,9 @@ impl Adapter {
         }
     }
 
-    fn subgroup_size(&self, report: &Report) -> Option<u32> {
+    fn subgroup_size(&self, caps: &Capabilities) -> Option<u32> {
         use vk::SubgroupFeatureFlags as Ops;
-        let Report { size_features: features, sizes, core_1_1: core, .. } = report;
+        let Capabilities { size_features: features, sizes, core_1_1: core, .. } = caps;
         let ops = Ops::BASIC
             | Ops::VOTE
             | Ops::ARITHMETIC
@@ -275,26 +274,26 @@ impl Adapter {
             && (self.can_require_subgroup_size
                 || sizes.min_subgroup_size == sizes.max_subgroup_size);
         let fills_a_workgroup =
-            |size: &u32| self.most_threads(report, *size) >= Limits::default().max_workgroup_size;
+            |size: &u32| self.max_threads(caps, *size) >= Limits::default().max_workgroup_size;
         let size = choice::subgroup_size(sizes.min_subgroup_size..=sizes.max_subgroup_size);
         size.filter(|size| is_usable && fills_a_workgroup(size))
     }
 
     /// The limit on a workgroup's subgroups holds only for pipelines that require their size.
-    fn most_threads(&self, report: &Report, subgroup_size: u32) -> u32 {
+    fn max_threads(&self, caps: &Capabilities, subgroup_size: u32) -> u32 {
         match self.can_require_subgroup_size {
-            true => subgroup_size.saturating_mul(report.sizes.max_compute_workgroup_subgroups),
+            true => subgroup_size.saturating_mul(caps.sizes.max_compute_workgroup_subgroups),
             false => u32::MAX,
         }
     }
 
-    fn matrix_side(&self, report: &Report) -> Option<u32> {
+    fn matrix_side(&self, caps: &Capabilities) -> Option<u32> {
         use vk::ComponentTypeKHR as Type;
-        let stages = report.matrix.cooperative_matrix_supported_stages;
+        let stages = caps.matrix.cooperative_matrix_supported_stages;
         let has_features = all(&[
-            report.matrix_features.cooperative_matrix,
-            report.features_1_2.vulkan_memory_model,
-            report.features_1_2.vulkan_memory_model_device_scope,
+            caps.matrix_features.cooperative_matrix,
+            caps.features_1_2.vulkan_memory_model,
+            caps.features_1_2.vulkan_memory_model_device_scope,
         ]);
         if !has_features || !stages.contains(vk::ShaderStageFlags::COMPUTE) {
             return None;
@@ -315,7 +314,7 @@ impl Adapter {
         })
     }
 
-    /// What the layers and debuggers that are watching are there for.
+    /// The purposes of the layers and debuggers that are attached.
     pub(super) fn tools(&self) -> vk::ToolPurposeFlags {
         if !self.extensions.has(ext::tooling_info::NAME) {
             return vk::ToolPurposeFlags::empty();

@@ -16,14 +16,14 @@ pub(crate) enum Kind {
     Software,
 }
 
-/// Orders the devices that may be used without being named. Each is its kind and its memory.
+/// Orders the devices that may be used without being named. `facts` gives a kind and a memory size.
 pub(crate) fn by_preference<T>(mut devices: Vec<T>, facts: impl Fn(&T) -> (Kind, u64)) -> Vec<T> {
     devices.retain(|device| facts(device).0 <= Kind::Integrated);
     devices.sort_by_key(|device| (facts(device).0, Reverse(facts(device).1)));
     devices
 }
 
-/// A family without graphics keeps long dispatches from stalling the desktop.
+/// Prefers a family without graphics, which keeps long dispatches from stalling the desktop.
 pub(super) fn queue_family(families: impl IntoIterator<Item = QueueFlags>) -> Option<usize> {
     let able =
         families.into_iter().enumerate().filter(|(_, can)| can.contains(QueueFlags::COMPUTE));
@@ -94,11 +94,11 @@ pub(super) fn memory_type(usage: Usage, kind: Kind, types: &[MemoryType]) -> Opt
     let rank = |memory: &MemoryType| {
         let has = |flag| memory.flags.contains(flag);
         let (local, visible) = (has(Flags::DEVICE_LOCAL), has(Flags::HOST_VISIBLE));
-        // An integrated GPU's own heap may be a token share of the same memory as the host's.
-        let is_token = kind == Kind::Integrated && memory.heap_bytes < 1 << 30;
+        // An integrated GPU's local heap may be just a small carve-out of the host's memory.
+        let is_carve_out = kind == Kind::Integrated && memory.heap_bytes < 1 << 30;
         match usage {
             _ if !plain.contains(memory.flags) => None,
-            Usage::Device => Some(([local && !is_token, true], memory.heap_bytes, !visible)),
+            Usage::Device => Some(([local && !is_carve_out, true], memory.heap_bytes, !visible)),
             Usage::Host => visible.then_some((
                 [has(Flags::HOST_CACHED), !local],
                 memory.heap_bytes,

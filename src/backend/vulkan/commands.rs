@@ -10,12 +10,12 @@ use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use super::context::{Context, Owned};
 use super::memory::Buffer;
 use super::pipelines::Pipeline;
-use super::queue::{Semaphores, Ticket};
+use super::queue::{Semaphores, SubmissionId};
 use crate::compiler::plan::Piece;
 use crate::error::Result;
 
-/// A pool of its own, so that no two threads share one. Its holder keeps all that the commands
-/// use, in later fields, so that those drop after it.
+/// Command buffers with a pool of their own, so that no two threads share a pool. Whatever the
+/// commands use must drop after this does.
 pub(super) struct Commands {
     pool: Owned<vk::CommandPool>,
     buffers: Vec<CommandBuffer>,
@@ -25,7 +25,7 @@ struct CommandBuffer {
     raw: vk::CommandBuffer,
     /// What it does, for errors.
     work: String,
-    in_flight: Option<Ticket>,
+    in_flight: Option<SubmissionId>,
 }
 
 impl Commands {
@@ -98,19 +98,19 @@ impl Commands {
         Ok(())
     }
 
-    /// Returns whether there was anything to wait for.
+    /// Returns whether the submission had not finished yet.
     pub fn wait(&mut self, index: usize, poll_until: Instant) -> Result<bool> {
         let (context, buffer) = (&self.pool.context, &mut self.buffers[index]);
-        let Some(ticket) = buffer.in_flight else { return Ok(false) };
+        let Some(submission) = buffer.in_flight else { return Ok(false) };
         let failed = |result| context.queue.failure(result, &buffer.work);
-        let was_pending = context.queue.wait(ticket, poll_until).map_err(failed)?;
+        let was_pending = context.queue.wait(submission, poll_until).map_err(failed)?;
         #[cfg(test)]
         context.faults().wait().map_err(failed)?;
         buffer.in_flight = None;
         Ok(was_pending)
     }
 
-    /// Likewise.
+    /// Returns whether any submission had not finished yet.
     pub fn wait_for_all(&mut self) -> Result<bool> {
         let poll_until = self.pool.context.queue.polling_deadline();
         let mut was_pending = false;
@@ -123,12 +123,13 @@ impl Commands {
 
 impl Drop for Commands {
     fn drop(&mut self) {
-        // If this fails the device is lost, and uses nothing, or hangs, and nothing is destroyed.
+        // A failure is safe to ignore: a lost device uses no memory, and the objects of a hung one
+        // are leaked.
         (0..self.len()).for_each(|index| _ = self.wait(index, Instant::now()));
     }
 }
 
-/// A command buffer while it is recorded. Ranges are the caller's to get right.
+/// A command buffer while it is recorded. Barriers are up to the caller.
 pub(super) struct Recorder<'a> {
     context: &'a Context,
     raw: vk::CommandBuffer,
@@ -232,7 +233,7 @@ impl Recorder<'_> {
         }
     }
 
-    /// Notes the time at which all earlier commands are done.
+    /// Writes the time at which all earlier commands are done.
     pub fn timestamp(&self, pool: vk::QueryPool, query: usize) {
         // SAFETY: the buffer is recording, and `reset_queries` came before.
         unsafe {

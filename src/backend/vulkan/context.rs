@@ -20,7 +20,7 @@ pub(crate) struct Context {
     pub(super) queue: Queue,
     pub(super) device: Device,
     pub(super) adapter: Adapter,
-    /// Present if a tool is listening.
+    /// Present if a layer or a debugger is attached.
     pub(super) labels: Option<ext::debug_utils::Device>,
     memory: MemoryBudget,
 }
@@ -76,11 +76,11 @@ impl Context {
     ) -> Result<Arc<Self>> {
         // Parameters drop in reverse order, so on an error the device closes before its instance.
         let instance = &adapter.instance;
-        let is_watched = instance.debug_utils.is_some() && !adapter.tools().is_empty();
+        let has_tool = instance.debug_utils.is_some() && !adapter.tools().is_empty();
         let context = Self {
             allocator: Allocator::new(&adapter, &device)?,
             queue: Queue::new(&adapter, &device, queue, timeout)?,
-            labels: is_watched.then(|| ext::debug_utils::Device::new(&instance.raw, &device)),
+            labels: has_tool.then(|| ext::debug_utils::Device::new(&instance.raw, &device)),
             device,
             adapter,
             memory: MemoryBudget::default(),
@@ -93,8 +93,8 @@ impl Context {
         self.budget(limits).saturating_sub(self.memory.used())
     }
 
-    /// Claims device memory before it is allocated. Drivers grant more than they have, and then
-    /// crawl or lose the device.
+    /// Reserves device memory before it is allocated, because drivers overcommit and then become
+    /// very slow or lose the device.
     pub(super) fn reserve(
         &self,
         purpose: &str,
@@ -110,15 +110,15 @@ impl Context {
         limits.memory_bytes.min(headroom.unwrap_or(u64::MAX).saturating_add(self.memory.used()))
     }
 
-    /// Fails if the device is lost, or if the validation layer has complained.
+    /// Fails if the device is lost, or if the validation layer has reported a problem.
     pub(super) fn check(&self) -> Result<()> {
-        if let Some(cause) = self.queue.loss() {
+        if let Some(cause) = self.queue.loss_cause() {
             return Err(Error::DeviceLost(format!("{cause}; open a new `Device`")));
         }
         self.adapter.instance.validation_errors.check()
     }
 
-    /// Makes a call that allocates. `action` completes "could not".
+    /// Makes a Vulkan call that allocates. Its error reads "could not {action}".
     pub(super) fn call<T>(
         &self,
         action: &str,
@@ -181,7 +181,7 @@ handles! {
     ShaderModule => destroy_shader_module,
 }
 
-/// A Vulkan object. Its holder drops the `Commands` that use it first.
+/// A Vulkan object that is destroyed when dropped. The `Commands` that use it must drop first.
 pub(super) struct Owned<H: Handle> {
     pub raw: H,
     pub context: Arc<Context>,

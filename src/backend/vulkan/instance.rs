@@ -1,4 +1,4 @@
-//! The loader, the instance, and what the validation layer has to say.
+//! The loader, the instance, and the validation layer's messages.
 
 use std::ffi::{CStr, c_void};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
@@ -17,7 +17,7 @@ static LOADER: LazyLock<Result<ash::Entry, String>> = LazyLock::new(|| {
 /// Loaders and drivers have had races between threads that open and close instances.
 static LIFECYCLE: Mutex<()> = Mutex::new(());
 
-/// No lock in this module guards data that a panic could leave half changed.
+/// Ignores poisoning: no lock of the back end guards data that a panic could leave half changed.
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -59,7 +59,7 @@ impl ValidationErrors {
     }
 }
 
-/// Each device gets an instance of its own, so that it hears only of its own mistakes.
+/// Each device gets an instance of its own, so that it gets only its own validation messages.
 pub(crate) struct Instance {
     pub(super) entry: ash::Entry,
     pub(super) raw: ash::Instance,
@@ -67,7 +67,7 @@ pub(crate) struct Instance {
     pub(super) debug_utils: Option<ext::debug_utils::Instance>,
     pub(super) validation_errors: Arc<ValidationErrors>,
     messenger: vk::DebugUtilsMessengerEXT,
-    /// If not, it is an application's.
+    /// False for an application's instance.
     is_owned: bool,
     #[cfg(test)]
     pub(super) faults: super::faults::Faults,
@@ -120,7 +120,7 @@ impl Instance {
         }
     }
 
-    /// Makes a call that allocates. `action` completes "could not".
+    /// Makes a Vulkan call that allocates. Its error reads "could not {action}".
     pub(super) fn call<T>(&self, action: &str, call: impl FnOnce() -> VkResult<T>) -> Result<T> {
         #[cfg(test)]
         self.faults.allocation().map_err(|result| failure(action, result))?;
@@ -128,7 +128,7 @@ impl Instance {
     }
 
     fn create(entry: &ash::Entry) -> Result<Self, vk::Result> {
-        let _alone = lock(&LIFECYCLE);
+        let _guard = lock(&LIFECYCLE);
         // SAFETY: these only query the loader.
         let (version, offered) = unsafe {
             let version = entry.try_enumerate_instance_version()?.unwrap_or(vk::API_VERSION_1_0);
@@ -165,7 +165,7 @@ impl Drop for Instance {
         if !self.is_owned {
             return;
         }
-        let _alone = lock(&LIFECYCLE);
+        let _guard = lock(&LIFECYCLE);
         // SAFETY: every device holds an `Arc` of its instance, so none is left.
         unsafe {
             if let Some(debug_utils) = &self.debug_utils {

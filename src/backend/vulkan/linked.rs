@@ -20,12 +20,13 @@ use crate::limits::Limits;
 /// Inputs up to this size are written straight into device memory, which saves a copy in each run.
 const DIRECT_INPUT_BYTES: u64 = 64 << 10;
 
-/// Scratch memory for programs that take turns.
+/// Scratch memory that is shared by programs which never run at the same time.
 #[derive(Default)]
 pub(crate) struct Arena(Mutex<Vec<Option<Region>>>);
 
 impl Arena {
-    /// Its buffer number `index`. One that is too small is replaced, and stays with its programs.
+    /// The arena's buffer number `index`. One that is too small is replaced by a larger one, and
+    /// lives on only as long as the programs that use it.
     fn region(
         &self,
         context: &Arc<Context>,
@@ -53,7 +54,7 @@ impl Arena {
     }
 }
 
-/// The memory that a plan does not bring itself.
+/// The memory that a program uses but does not own.
 pub(crate) struct Operands<'a> {
     /// One for each of the plan's weights.
     pub weights: Vec<Region>,
@@ -68,8 +69,8 @@ pub(super) struct Memory {
     pub buffers: Vec<Region>,
     pub weights: Vec<Region>,
     pub state: Vec<Region>,
-    /// For each of `buffers` that holds inputs or outputs, the host's side of it: a copy, or the
-    /// buffer itself.
+    /// For each of `buffers` that holds inputs or outputs, what the host accesses: a staging
+    /// buffer, or the buffer itself.
     pub mapped: Vec<Option<Mapped>>,
     /// Receives the plan's guards, one after another.
     pub guards: Option<Mapped>,
@@ -172,7 +173,7 @@ fn allocate(
 ) -> Result<Memory> {
     let reserved_bytes = |&plan::Buffer { ref kind, bytes }| match kind {
         BufferKind::Arena => 0,
-        // With unified memory, the host's copy comes out of the same budget, and a large one counts.
+        // With unified memory, a large staging buffer counts against the same budget.
         BufferKind::Inputs | BufferKind::Outputs
             if context.allocator.is_unified() && bytes > DIRECT_INPUT_BYTES =>
         {

@@ -15,7 +15,7 @@ use super::instance::failure;
 use crate::backend::memory_budget::{Reservation, size};
 use crate::error::Result;
 
-/// Its holder drops the `Commands` that use it first.
+/// A Vulkan buffer. The `Commands` that use it must drop first.
 pub(super) struct Buffer {
     pub raw: vk::Buffer,
     pub bytes: u64,
@@ -83,11 +83,11 @@ pub(crate) struct Region {
     pub(super) buffer: Arc<Buffer>,
     pub(super) offset: u64,
     pub(super) bytes: u64,
-    /// Counts the memory as used for as long as it is.
+    /// Keeps the memory counted against the budget.
     pub(super) _reservation: Arc<Reservation>,
 }
 
-/// A buffer that the host can reach. Its holder waits for the device before each access.
+/// A buffer that the host can access, but only while no submission uses it.
 pub(super) struct Mapped {
     pub buffer: Arc<Buffer>,
     start: NonNull<u8>,
@@ -123,7 +123,7 @@ impl Mapped {
         flushed.map_err(|result| failure("flush memory", result))
     }
 
-    /// A range as the device left it.
+    /// Reads a range, after invalidating it if the memory is not coherent.
     pub fn read(&self, range: Range<u64>) -> Result<&[u8]> {
         let Buffer { bytes, context, .. } = &*self.buffer;
         let (allocator, allocation) = (&context.allocator.raw, self.buffer.allocation());

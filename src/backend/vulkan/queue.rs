@@ -17,9 +17,9 @@ use crate::error::{Error, Result};
 /// matters to a decode step and not to anything longer.
 pub(super) const POLLING: Duration = Duration::from_millis(8);
 
-/// A submission's number. The default is done from the start.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Ticket(u64);
+/// The value of the timeline semaphore at which a submission is done.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SubmissionId(u64);
 
 /// An application's queue, with the lock that it holds whenever it uses it.
 pub(crate) struct HostQueue {
@@ -41,11 +41,12 @@ pub(super) struct Queue {
     lock: Arc<Mutex<()>>,
     is_owned: bool,
     timeline: vk::Semaphore,
-    /// Changed only under the lock.
+    /// The number of submissions so far. It changes only under the lock.
     submitted: AtomicU64,
     polling: Duration,
     timeout: Duration,
-    loss: OnceLock<String>,
+    loss_cause: OnceLock<String>,
+    /// Whether a wait failed while the device may still be using memory.
     is_hung: AtomicBool,
 }
 
@@ -82,21 +83,21 @@ impl Queue {
             // A software driver needs the core for the work itself.
             polling: if adapter.kind == Kind::Software { Duration::ZERO } else { POLLING },
             timeout,
-            loss: OnceLock::new(),
+            loss_cause: OnceLock::new(),
             is_hung: AtomicBool::new(false),
         })
     }
 
     /// How the device was lost, if it was.
-    pub fn loss(&self) -> Option<&str> {
-        self.loss.get().map(String::as_str)
+    pub fn loss_cause(&self) -> Option<&str> {
+        self.loss_cause.get().map(String::as_str)
     }
 
     pub fn is_hung(&self) -> bool {
         self.is_hung.load(Ordering::Relaxed)
     }
 
-    /// Until when waits that start now should poll.
+    /// The time until which a wait that starts now should poll.
     pub fn polling_deadline(&self) -> Instant {
         Instant::now() + self.polling
     }
@@ -109,7 +110,7 @@ impl Queue {
         &self,
         commands: vk::CommandBuffer,
         semaphores: Semaphores,
-    ) -> VkResult<Ticket> {
+    ) -> VkResult<SubmissionId> {
         type Few<T> = SmallVec<[T; 4]>;
         let _guard = lock(&self.lock);
         let number = self.submitted.load(Ordering::Relaxed) + 1;
@@ -129,35 +130,35 @@ impl Queue {
         // SAFETY: the caller's promise, and the lock gives this thread the queue.
         unsafe { self.device.queue_submit(self.raw, &[info], vk::Fence::null()) }?;
         self.submitted.store(number, Ordering::Relaxed);
-        Ok(Ticket(number))
+        Ok(SubmissionId(number))
     }
 
     /// Polls until `poll_until`, and then blocks. Returns whether the submission was still to
     /// finish. The error `TIMEOUT` means that the device hangs.
-    pub fn wait(&self, ticket: Ticket, poll_until: Instant) -> VkResult<bool> {
-        self.try_wait(ticket, poll_until).inspect_err(|&result| {
+    pub fn wait(&self, submission: SubmissionId, poll_until: Instant) -> VkResult<bool> {
+        self.try_wait(submission, poll_until).inspect_err(|&result| {
             // Only a lost device is known to have let go of the submission's memory.
             if result != vk::Result::ERROR_DEVICE_LOST {
                 self.is_hung.store(true, Ordering::Relaxed);
-                self.loss.get_or_init(|| self.cause(result));
+                self.loss_cause.get_or_init(|| self.cause(result));
             }
         })
     }
 
-    fn try_wait(&self, ticket: Ticket, poll_until: Instant) -> VkResult<bool> {
+    fn try_wait(&self, submission: SubmissionId, poll_until: Instant) -> VkResult<bool> {
         let mut done = self.done()?;
-        let was_pending = done < ticket.0;
-        while done < ticket.0 && Instant::now() < poll_until {
+        let was_pending = done < submission.0;
+        while done < submission.0 && Instant::now() < poll_until {
             std::hint::spin_loop();
             done = self.done()?;
         }
-        while done < ticket.0 {
-            let (semaphores, values) = ([self.timeline], [ticket.0]);
+        while done < submission.0 {
+            let (semaphores, values) = ([self.timeline], [submission.0]);
             let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
-            let patience = if self.is_hung() { 0 } else { self.timeout.as_nanos() };
+            let timeout_ns = if self.is_hung() { 0 } else { self.timeout.as_nanos() };
             // SAFETY: the semaphore is alive.
             match unsafe {
-                self.device.wait_semaphores(&info, patience.try_into().unwrap_or(u64::MAX))
+                self.device.wait_semaphores(&info, timeout_ns.try_into().unwrap_or(u64::MAX))
             } {
                 Ok(()) | Err(vk::Result::TIMEOUT) => {}
                 Err(result) => return Err(result),
@@ -178,13 +179,13 @@ impl Queue {
         }
     }
 
-    /// The error for a failed `submit` or `wait` of `work`. A loss is remembered.
+    /// The error for a failed `submit` or `wait` of `work`. A loss_cause is remembered.
     pub fn failure(&self, result: vk::Result, work: &str) -> Error {
         if result != vk::Result::ERROR_DEVICE_LOST && !self.is_hung() {
             return failure(&format!("run {work}"), result);
         }
         let message = format!("{} during {work}", self.cause(result));
-        self.loss.get_or_init(|| message.clone());
+        self.loss_cause.get_or_init(|| message.clone());
         Error::DeviceLost(message)
     }
 
@@ -210,7 +211,7 @@ impl Drop for Queue {
     }
 }
 
-/// Holds a queue up, as a kernel that never ends would.
+/// Blocks a queue, as a kernel that never ends would.
 #[cfg(test)]
 pub(super) struct Stall(vk::Semaphore);
 

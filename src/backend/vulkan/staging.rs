@@ -13,7 +13,7 @@ use super::memory::{Mapped, Region};
 use crate::dtype::{DType, planar};
 use crate::error::Result;
 
-/// Pinning host memory is slow, so the ring is small. Tests make it go round with little data.
+/// Pinning host memory is slow, so the ring is small. In tests, small tensors wrap around it.
 const SLOT_BYTES: usize = if cfg!(test) { 64 << 10 } else { 16 << 20 };
 const SLOTS: usize = 3;
 
@@ -25,8 +25,8 @@ pub(super) struct Upload<'a> {
     pub to: &'a Region,
 }
 
-/// The sizes, in GGUF and on the device, of a run that can be moved alone.
-fn grain(dtype: DType, row_len: usize) -> (usize, usize) {
+/// The sizes, in GGUF and on the device, of the smallest part of a tensor that can be moved alone.
+fn unit(dtype: DType, row_len: usize) -> (usize, usize) {
     if dtype.is_quantized() {
         (dtype.bytes(row_len), planar::row_bytes(dtype, row_len))
     } else {
@@ -35,7 +35,7 @@ fn grain(dtype: DType, row_len: usize) -> (usize, usize) {
 }
 
 /// The part of an upload that goes through one slot.
-struct Piece<'a> {
+struct Chunk<'a> {
     upload: &'a Upload<'a>,
     bytes: &'a [u8],
     /// From the start of the tensor on the device.
@@ -43,21 +43,21 @@ struct Piece<'a> {
     device_bytes: usize,
 }
 
-/// Cuts uploads into slotfuls. A row that is larger than a slot gets a larger slot.
-fn batches<'a>(uploads: &'a [Upload<'a>]) -> Vec<Vec<Piece<'a>>> {
-    let (mut batches, mut room) = (Vec::<Vec<Piece>>::new(), 0);
+/// Groups uploads into batches that each fill a slot. A row that is larger than a slot gets a larger slot.
+fn batches<'a>(uploads: &'a [Upload<'a>]) -> Vec<Vec<Chunk<'a>>> {
+    let (mut batches, mut room) = (Vec::<Vec<Chunk>>::new(), 0);
     for upload in uploads {
-        let (from, to) = grain(upload.dtype, upload.row_len);
+        let (from, to) = unit(upload.dtype, upload.row_len);
         let (mut rest, mut offset) = (upload.bytes, 0);
         while !rest.is_empty() {
             if room < to {
                 batches.push(Vec::new());
                 room = SLOT_BYTES.max(to);
             }
-            let grains = rest.len().div_ceil(from).min(room / to);
-            let (bytes, device_bytes) = (&rest[..rest.len().min(grains * from)], grains * to);
+            let units = rest.len().div_ceil(from).min(room / to);
+            let (bytes, device_bytes) = (&rest[..rest.len().min(units * from)], units * to);
             let last = batches.len() - 1;
-            batches[last].push(Piece { upload, bytes, offset, device_bytes });
+            batches[last].push(Chunk { upload, bytes, offset, device_bytes });
             (rest, offset) = (&rest[bytes.len()..], offset + device_bytes as u64);
             room -= device_bytes;
         }
@@ -72,7 +72,7 @@ pub(super) fn upload(
     release: &dyn Fn(&[u8]),
 ) -> Result<()> {
     let batches = batches(uploads);
-    let len = |batch: &Vec<Piece>| batch.iter().map(|piece| piece.device_bytes as u64).sum::<u64>();
+    let len = |batch: &Vec<Chunk>| batch.iter().map(|chunk| chunk.device_bytes as u64).sum::<u64>();
     let Some(slot_bytes) = batches.iter().map(len).max() else { return Ok(()) };
     let ring = (0..SLOTS.min(batches.len())).map(|_| Mapped::new(context, slot_bytes, Usage::Host));
     let mut ring = ring.collect::<Result<Vec<_>>>()?;
@@ -83,31 +83,31 @@ pub(super) fn upload(
         commands.record(slot, "an upload".to_owned(), |recorder| {
             recorder.barrier(BarrierScope::device(), BarrierScope::COPIES);
             let mut start = 0;
-            for Piece { upload: Upload { to, .. }, offset, device_bytes, .. } in batch {
+            for Chunk { upload: Upload { to, .. }, offset, device_bytes, .. } in batch {
                 let bytes = *device_bytes as u64;
                 recorder.copy(&ring[slot].buffer, start, &to.buffer, to.offset + offset, bytes);
                 start += bytes;
             }
         })?;
         commands.submit(slot)?;
-        batch.iter().for_each(|piece| release(piece.bytes));
+        batch.iter().for_each(|chunk| release(chunk.bytes));
     }
     // Reading a mapped page maps its neighbours too, and some of those were released before.
     uploads.iter().for_each(|upload| release(upload.bytes));
     commands.wait_for_all().map(drop)
 }
 
-fn pack(batch: &[Piece], mut staging: &mut [u8]) {
+fn pack(batch: &[Chunk], mut staging: &mut [u8]) {
     let mut tasks = Vec::with_capacity(batch.len());
-    for piece in batch {
+    for chunk in batch {
         let part;
-        (part, staging) = staging.split_at_mut(piece.device_bytes);
-        tasks.push((piece, part));
+        (part, staging) = staging.split_at_mut(chunk.device_bytes);
+        tasks.push((chunk, part));
     }
-    tasks.into_par_iter().for_each(|(piece, part)| {
+    tasks.into_par_iter().for_each(|(chunk, part)| {
         // The padding after a tensor is read by kernels that load 16 bytes at a time.
-        part[piece.device_bytes - 16..].fill(0);
-        planar::pack(piece.upload.dtype, piece.upload.row_len, piece.bytes, part);
+        part[chunk.device_bytes - 16..].fill(0);
+        planar::pack(chunk.upload.dtype, chunk.upload.row_len, chunk.bytes, part);
     });
 }
 
@@ -118,12 +118,12 @@ pub(super) fn download(
     from: &Region,
     bytes: &mut [u8],
 ) -> Result<()> {
-    let (in_gguf, on_device) = grain(dtype, row_len);
-    let grains = (SLOT_BYTES / on_device).clamp(1, bytes.len().div_ceil(in_gguf));
-    let slot_bytes = (grains * on_device) as u64;
+    let (in_gguf, on_device) = unit(dtype, row_len);
+    let units = (SLOT_BYTES / on_device).min(bytes.len().div_ceil(in_gguf)).max(1);
+    let slot_bytes = (units * on_device) as u64;
     let staging = Mapped::new(context, slot_bytes, Usage::Host)?;
     let mut commands = Commands::new(context, 1)?;
-    for (index, part) in (0..).zip(bytes.chunks_mut(grains * in_gguf)) {
+    for (index, part) in (0..).zip(bytes.chunks_mut(units * in_gguf)) {
         let len = (part.len().div_ceil(in_gguf) * on_device) as u64;
         commands.record(0, "a download".to_owned(), |recorder| {
             recorder.barrier(BarrierScope::device(), BarrierScope::COPIES);

@@ -26,18 +26,18 @@ pub(super) struct Submitter {
     next_timing: Timing,
     /// Whether the watchdog's expected times have changed since the recording was made.
     is_stale: bool,
-    progress: Progress,
+    in_flight: InFlight,
     /// Of the latest timed run.
     pub times: RunTimes,
 }
 
 /// How much of a run may be in flight.
 #[derive(Clone, Copy, PartialEq)]
-enum Progress {
-    Idle,
-    Partial,
-    /// All of a run that began at this time.
-    Submitted(Instant),
+enum InFlight {
+    Nothing,
+    PartOfRun,
+    /// With the time at which it began.
+    WholeRun(Instant),
 }
 
 fn ms(time: Duration) -> f64 {
@@ -58,7 +58,7 @@ impl Submitter {
             watchdog,
             next_timing,
             is_stale: false,
-            progress: Progress::Idle,
+            in_flight: InFlight::Nothing,
             times: RunTimes::default(),
         })
     }
@@ -80,7 +80,7 @@ impl Submitter {
             // SAFETY: the caller's promise.
             unsafe { self.recording.commands.submit_with(index, semaphores) }?;
         }
-        self.progress = Progress::Submitted(started);
+        self.in_flight = InFlight::WholeRun(started);
         Ok(())
     }
 
@@ -106,13 +106,13 @@ impl Submitter {
 
     /// Waits for all that is in flight. If that was a whole run, the watchdog gets its times.
     pub fn wait(&mut self, linked: &Linked) -> Result<()> {
-        if self.progress == Progress::Idle {
+        if self.in_flight == InFlight::Nothing {
             return Ok(());
         }
-        let progress = std::mem::replace(&mut self.progress, Progress::Partial);
+        let in_flight = std::mem::replace(&mut self.in_flight, InFlight::PartOfRun);
         let was_pending = self.recording.commands.wait_for_all()?;
-        self.progress = Progress::Idle;
-        let Progress::Submitted(started) = progress else { return Ok(()) };
+        self.in_flight = InFlight::Nothing;
+        let InFlight::WholeRun(started) = in_flight else { return Ok(()) };
         let count = self.recording.submissions.len();
         if self.recording.timing != Timing::Off {
             self.collect_times(count)?;
@@ -155,7 +155,7 @@ impl Submitter {
         if timing != Timing::Off {
             self.times = RunTimes::default();
         }
-        self.progress = Progress::Partial;
+        self.in_flight = InFlight::PartOfRun;
         Ok(Instant::now())
     }
 
@@ -192,7 +192,7 @@ impl Submitter {
             self.recording.commands.submit(next)?;
             next += 1;
         }
-        self.progress = Progress::Submitted(started);
+        self.in_flight = InFlight::WholeRun(started);
         Ok(())
     }
 

@@ -122,7 +122,7 @@ impl Tensors {
         self.write_releasing(tensors, &|_| ())
     }
 
-    /// The same, calling `release` with each run of the bytes as soon as it has been read.
+    /// The same, calling `release` with each part of the bytes as soon as it has been read.
     pub fn write_releasing<'a>(
         &self,
         tensors: impl IntoIterator<Item = (usize, &'a [u8])>,

@@ -3,7 +3,7 @@
 use super::commands::Recorder;
 use super::memory::{Buffer, Region};
 
-/// A tenth of a second over the slowest bus. Tests reach it with little data.
+/// This takes about 100 ms over the slowest bus. In tests, small tensors need several batches.
 const BATCH_BYTES: u64 = if cfg!(test) { 64 << 10 } else { 64 << 20 };
 
 #[derive(Clone, Copy)]

@@ -39,10 +39,10 @@ impl Arguments {
         let mut session = load(&self.source.open()?, &device, &options, most)?;
         for &tokens in &self.tokens {
             note(format_args!("tuning steps of {tokens} tokens"));
-            let contests = tune::measure(&mut session, tokens, self.depth, self.variants)?;
-            print_line(tune::report(&contests, self.list))?;
+            let results = tune::measure(&mut session, tokens, self.depth, self.variants)?;
+            print_line(tune::report(&results, self.list))?;
             if !self.list {
-                note(format_args!("kept in {}", device.keep_winners(&contests)?.display()));
+                note(format_args!("kept in {}", device.keep_winners(&results)?.display()));
             }
         }
         Ok(())

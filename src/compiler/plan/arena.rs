@@ -23,7 +23,7 @@ impl Allocator {
         }
     }
 
-    /// `None` if no buffer can be so large.
+    /// Returns `None` if `bytes` exceeds the largest buffer.
     pub fn allocate(&mut self, bytes: u64) -> Option<Address> {
         (bytes <= self.max_buffer_bytes).then_some(())?;
         let (buffer, offset) = match self.holes_by_size.range((bytes, (0, 0))..).next() {

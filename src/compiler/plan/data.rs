@@ -18,9 +18,9 @@ pub struct Plan {
     pub(crate) pipelines: Vec<Pipeline>,
     pub(crate) dispatches: Vec<Dispatch>,
     pub(crate) segments: Vec<Segment>,
-    /// What no segment is estimated to outlast, unless it is a single workgroup.
+    /// No segment's estimated time exceeds this, unless it is a single workgroup.
     pub(crate) max_segment_ms: f64,
-    /// The memory that the program brings itself.
+    /// The buffers that the program allocates.
     pub(crate) buffers: Vec<Buffer>,
     /// Every input that the graph declares, used or not.
     pub(crate) inputs: Vec<Port>,
@@ -42,7 +42,7 @@ pub(crate) struct Buffer {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum BufferKind {
-    /// Scratch memory. It means nothing between runs, so programs that take turns may share it.
+    /// Scratch memory. It keeps nothing between runs, so the programs of one state share it.
     Arena,
     /// Filled from the host before the first segment.
     Inputs,
@@ -70,12 +70,12 @@ pub(crate) struct PortBank {
 }
 
 /// With `Options::guards`, the arena and the outputs are filled with `0xFF` before a run, and
-/// these bytes of them must be so after it. Their bounds are multiples of 4.
+/// these bytes must still be `0xFF` after it. Their bounds are multiples of 4.
 #[derive(Clone, Debug)]
 pub(crate) struct Guard {
     pub buffer: usize,
     pub bytes: Range<u64>,
-    /// What wrote the tensor beside it.
+    /// The label of the launch that writes the tensor beside it.
     pub owner: String,
 }
 
@@ -116,7 +116,7 @@ pub(crate) struct Dispatch {
     pub tunable: Option<Tunable>,
 }
 
-/// One submission.
+/// The dispatches of one submission, unless the watchdog cuts it further.
 #[derive(Clone, Debug)]
 pub(crate) struct Segment {
     pub dispatches: Range<usize>,

@@ -20,6 +20,7 @@ const GUARD_BYTES: u64 = 256;
 /// A bank of a tensor, which is placed as a whole. All versions of a state tensor are one.
 pub(super) type TensorId = usize;
 
+/// The kind of memory that a tensor lies in.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Home {
     Arena,
@@ -107,8 +108,8 @@ impl Tensors {
         })
     }
 
-    /// Those accesses that can conflict with others: to tensors that a run may write.
-    pub fn contested<'a>(
+    /// The accesses to tensors that a run may write. Only these can conflict.
+    pub fn mutable_accesses<'a>(
         &'a self,
         launch: &'a Launch,
     ) -> impl Iterator<Item = (TensorId, Range<u64>, bool)> + 'a {
@@ -130,7 +131,7 @@ struct Lifetime {
 pub(super) struct Places(pub Vec<Option<(Place, u64)>>);
 
 impl Places {
-    /// Of a tensor that a launch uses, or the host.
+    /// The place of a tensor that a launch or the host uses.
     pub fn of(&self, id: TensorId) -> (Place, u64) {
         self.0[id].expect("every tensor in use has a place")
     }
@@ -163,22 +164,22 @@ impl Placer<'_> {
             let members: Vec<TensorId> = self.members(home).filter(is_needed).collect();
             let is_guarded = self.options.guards && matches!(home, Home::Arena | Home::Outputs);
             let reuse = (home == Home::Arena && !is_guarded).then_some(&lifetimes[..]);
-            let fence = if is_guarded { GUARD_BYTES } else { 0 };
+            let margin = if is_guarded { GUARD_BYTES } else { 0 };
             // A device's limit leaves room for the guards of a full bank.
             let capacity = self.limits.max_buffer_bytes / ALIGNMENT * ALIGNMENT;
-            let mut allocator = Allocator::new(capacity.saturating_add(2 * fence));
-            for (id, (buffer, start)) in self.allocate(&members, reuse, fence, &mut allocator)? {
+            let mut allocator = Allocator::new(capacity.saturating_add(2 * margin));
+            for (id, (buffer, start)) in self.allocate(&members, reuse, margin, &mut allocator)? {
                 let buffer = plan.buffers.len() + buffer;
-                places.0[id] = Some((Place::Buffer(buffer), start + fence));
+                places.0[id] = Some((Place::Buffer(buffer), start + margin));
                 if let Some(lifetime) = lifetimes[id].filter(|_| is_guarded) {
                     let bank = self.tensors.bank(id);
                     // Quantized rows are padded on the device.
                     let is_padded = bank.info.dtype.is_quantized();
                     let len = if is_padded { bank.bytes() } else { bank.gguf.len() as u64 };
-                    let end = start + fence + len.next_multiple_of(4);
+                    let end = start + margin + len.next_multiple_of(4);
                     let owner = &self.launches[lifetime.launch].label;
                     let guard = |bytes| Guard { buffer, bytes, owner: owner.clone() };
-                    plan.guards.extend([guard(start..start + fence), guard(end..end + fence)]);
+                    plan.guards.extend([guard(start..start + margin), guard(end..end + margin)]);
                 }
             }
             plan.buffers.extend(
@@ -232,27 +233,27 @@ impl Placer<'_> {
         lifetimes
     }
 
-    /// With `lifetimes`, memory is reused from the wave after a tensor's last. So reuse never
-    /// adds a barrier.
+    /// Each tensor gets `margin` bytes on either side. With `lifetimes`, memory is reused from the wave
+    /// after a tensor's last, so reuse never adds a barrier.
     fn allocate(
         &self,
         members: &[TensorId],
         lifetimes: Option<&[Option<Lifetime>]>,
-        fence: u64,
+        margin: u64,
         allocator: &mut Allocator,
     ) -> Result<Vec<(TensorId, Address)>> {
-        let size = |id| self.tensors.bank(id).bytes().next_multiple_of(ALIGNMENT) + 2 * fence;
+        let size = |id| self.tensors.bank(id).bytes().next_multiple_of(ALIGNMENT) + 2 * margin;
         let waves = |id: TensorId| {
             lifetimes
                 .and_then(|all| all[id])
                 .map_or((0, usize::MAX), |life| (life.first, life.last))
         };
-        let mut by_birth = members.to_vec();
-        by_birth.sort_by_cached_key(|&id| (waves(id).0, Reverse(size(id))));
+        let mut by_first_use = members.to_vec();
+        by_first_use.sort_by_cached_key(|&id| (waves(id).0, Reverse(size(id))));
 
         let mut placed = Vec::with_capacity(members.len());
         let mut alive = BinaryHeap::<Reverse<(usize, Address, u64)>>::new();
-        for id in by_birth {
+        for id in by_first_use {
             let (first, last) = waves(id);
             while let Some(&Reverse((_, address, bytes))) =
                 alive.peek().filter(|Reverse((end, ..))| *end < first)

@@ -33,6 +33,23 @@ use crate::options::Options;
 
 impl Plan {
     /// Fuses, lowers and schedules `graph`, and verifies the result.
+    ///
+    /// ```
+    /// use vkgraph::{DType, Graph, Limits, Options, Plan};
+    ///
+    /// let graph = Graph::new();
+    /// graph.output("y", (graph.input("x", DType::F32, [64]) * 2.0).exp());
+    /// let plan = Plan::new(&graph, &Limits::default(), &Options::default())?;
+    /// assert_eq!(plan.dispatches(), 1);
+    /// println!("{plan}");
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Graph`](crate::Error::Graph) for the first mistake in building the graph,
+    /// [`Invalid`](crate::Error::Invalid) for limits or options that cannot work, and
+    /// [`Unsupported`](crate::Error::Unsupported) if an op cannot be divided to fit the limits.
     pub fn new(graph: &Graph, limits: &Limits, options: &Options) -> Result<Self> {
         limits.check()?;
         options.check()?;

@@ -1,4 +1,4 @@
-//! Bookkeeping by byte range, which ordering, barriers and the verifier all do.
+//! Maps from byte ranges to values, for ordering, barriers and the verifier.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
@@ -11,9 +11,9 @@ pub(super) type Map<Key, Value> = HashMap<Key, Value, RandomState>;
 /// A value for every byte of a memory, stored as runs.
 #[derive(Debug, Default)]
 pub(super) struct RangeMap<T> {
-    /// The one range that was ever updated, which is all that most tensors need.
+    /// The range and its value, while only one range has been updated, as for most tensors.
     only: Option<(Range<u64>, T)>,
-    /// Used after that. Each entry holds until the next.
+    /// Replaces `only` once a second range is updated. Each value holds up to the next key.
     edges: BTreeMap<u64, T>,
 }
 
@@ -68,16 +68,16 @@ impl<T: Copy + Default + PartialEq> RangeMap<T> {
     }
 }
 
-/// The first wave in which a byte may be read, and written.
+/// The first wave in which a byte may be read, and the first in which it may be written.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Free {
+struct FreeWaves {
     read: usize,
     write: usize,
 }
 
 /// Tracks which accesses conflict: those to the same bytes, unless both only read. Accesses in
 /// one wave run at the same time, and a barrier separates waves.
-pub(super) struct Hazards<Memory>(Map<Memory, RangeMap<Free>>);
+pub(super) struct Hazards<Memory>(Map<Memory, RangeMap<FreeWaves>>);
 
 impl<Memory: Copy + Eq + Hash> Hazards<Memory> {
     pub fn new() -> Self {
@@ -106,7 +106,7 @@ impl<Memory: Copy + Eq + Hash> Hazards<Memory> {
         wave: usize,
     ) {
         for (memory, bytes, writes) in accesses {
-            self.0.entry(memory).or_default().update(&bytes, |free| Free {
+            self.0.entry(memory).or_default().update(&bytes, |free| FreeWaves {
                 read: if writes { free.read.max(wave + 1) } else { free.read },
                 write: free.write.max(wave + 1),
             });

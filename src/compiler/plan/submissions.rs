@@ -96,7 +96,7 @@ pub(super) fn estimated_ms(cost: Cost, limits: &Limits) -> f64 {
     1e3 * (cost.flops / limits.flops_per_second).max(cost.bytes / limits.bytes_per_second)
 }
 
-/// The dispatches of one launch: several if it would outlast a segment or overflow a grid.
+/// The dispatches of one launch: several if it is too long for a segment or too large for a grid.
 pub(super) fn dispatches<'a>(
     launch: &'a Launch,
     bindings: Vec<Binding>,

@@ -69,7 +69,7 @@ fn any_allocation_may_fail_while_a_device_opens() {
             (adapter.instance.clone(), adapter.instance.validation_errors.clone());
         instance.faults.allocations.store(nth, Ordering::Relaxed);
         let outcome = Context::open(adapter, Duration::MAX).map(drop);
-        // The validation layer speaks of any object that outlives its device or its instance.
+        // The validation layer reports any object that outlives its device or its instance.
         drop(Arc::into_inner(instance).expect("nothing else holds the instance"));
         validation_errors.check().unwrap();
         if outcome.is_ok() {
