@@ -1,4 +1,4 @@
-//! Kinds of fault whose tests need more than a comparison with the CPU: see `docs/faults.md`.
+//! Kinds of fault whose tests need more than a comparison with the CPU.
 
 use vkgraph::DType::{F16, F32, I32};
 use vkgraph::{Attention, Device, Graph, Program, State, Weights, f16};
