@@ -269,7 +269,17 @@ fn tensors_stay_on_their_device() {
 
 #[test]
 fn a_run_that_is_cancelled_half_way_invalidates_the_state() {
-    let device = devices::vulkan().with_options(one_dispatch_at_a_time());
+    cancel_half_way(&devices::vulkan());
+}
+
+/// The graph is a single stage, on the first member.
+#[test]
+fn a_group_is_cancelled_within_a_stage() {
+    cancel_half_way(&Device::group(&[devices::vulkan(), devices::cpu()]).unwrap());
+}
+
+fn cancel_half_way(device: &Device) {
+    let device = device.with_options(one_dispatch_at_a_time());
     let graph = Graph::new();
     let total = graph.state("total", DType::F32, [2]);
     (0..100).for_each(|_| total.assign(total + 1.0));

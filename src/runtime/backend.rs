@@ -62,7 +62,9 @@ pub(super) trait Executable: Send {
     }
     /// Prepares for `Run::Timed`, or says why there can be none.
     fn prepare_profile(&mut self) -> Result<()> {
-        Err(Error::Unsupported("only a single Vulkan device can be profiled".to_owned()))
+        Err(Error::Unsupported(
+            "only a Vulkan device can be profiled, not the CPU or a group".to_owned(),
+        ))
     }
     /// The times of the latest `Run::Timed`.
     fn profile(&self) -> Profile {
