@@ -57,6 +57,7 @@ mod manual {
         CustomKernels = "../docs/custom-kernels.md",
         Hub = "../docs/hub.md",
         Models = "../docs/models.md",
+        PyTorch = "../docs/pytorch.md",
         SavedGraphs = "../docs/saved-graphs.md",
         Sequences = "../docs/sequences.md",
         Signals = "../docs/signals.md",

@@ -19,18 +19,24 @@ const FAMILIES: &[(&str, &str)] = &[
     (
         "shape",
         "view reshape permute transpose slice cpy cont dup dequantize quantize_q8_1 concat \
-         repeat pad pad_reflect_1d roll diag tri nchw_to_sequence sequence_to_nchw",
+         repeat pad pad_reflect_1d roll diag tri nchw_to_sequence sequence_to_nchw squeeze flatten \
+         stack split flip",
     ),
-    ("index", "get_rows set_rows set acc gather index_tensor nonzero read_scalar slot_mask"),
+    (
+        "index",
+        "get_rows set_rows set acc gather scatter scatter_add index_tensor nonzero read_scalar \
+         slot_mask",
+    ),
     (
         "reduce",
-        "sum sum_rows sum_cols mean cumsum argmax count_equal count_above segment_softmax_stats",
+        "sum sum_rows sum_cols mean var std max min any all cumsum argmax argmin count_equal \
+         count_above segment_softmax_stats",
     ),
-    ("sort", "argsort top_k"),
+    ("sort", "sort argsort top_k"),
     (
         "norm",
         "norm layer_norm rms_norm l2_norm l2_norm_additive_eps group_norm batch_norm_train \
-         batch_norm soft_max",
+         batch_norm soft_max log_softmax",
     ),
     ("matmul", "mul_mat linear out_prod solve_tri dsv4_hc_comb dsv4_hc_pre dsv4_hc_post"),
     (
@@ -49,7 +55,7 @@ const FAMILIES: &[(&str, &str)] = &[
     ),
     ("pool", "pool_1d pool_2d adaptive_avg_pool_2d masked_mean_pool"),
     ("resample", "upscale resample_1d grid_sample_2d convex_upsample upfirdn_2d filtered_lrelu"),
-    ("recurrent", "ssm_scan rwkv_wkv6 rwkv_wkv7 gated_linear_attn gated_delta_net lstm"),
+    ("recurrent", "ssm_scan rwkv_wkv6 rwkv_wkv7 gated_linear_attn gated_delta_net lstm gru"),
     (
         "spectral",
         "fwht fft ifft rfft irfft stft istft complex_mul complex_abs complex_angle \
@@ -84,7 +90,8 @@ pub const DIFFERENTIABLE: &str = "add sub mul div add1 scale sqr sqrt rsqrt log 
      rope_table conv_2d conv_transpose_1d conv_transpose_2d im2col modulated_conv_2d pool_2d \
      adaptive_avg_pool_2d masked_mean_pool upscale resample_1d upfirdn_2d filtered_lrelu lstm \
      rfft irfft stft istft complex_mul complex_abs vq_encode fsq_quantize resblock \
-     cross_entropy_loss softmax_xent mse_loss half_squared_error bce_with_logits repeat_back";
+     cross_entropy_loss softmax_xent mse_loss half_squared_error bce_with_logits repeat_back \
+     squeeze flatten stack split flip scatter scatter_add var std max min sort log_softmax gru";
 
 /// Whether the op's gradient is not its slope: it passes straight through, or ignores a step.
 pub fn has_surrogate_gradient(op: &str) -> bool {

@@ -21,6 +21,23 @@ input and `g` the graph. Shapes are outermost first: see [Coming from ggml](ggml
 - **Gradient** says that its gradients are, too.
 ";
 
+/// The methods that only appear within the cases of other ops.
+const OTHER_METHODS: &str = "\
+## other methods
+
+| Kind | In vkgraph |
+|---|---|
+| sources | `g.input(name, dtype, shape)`, `g.weight(info)`, `g.state(name, dtype, shape)`, `g.constant(values, shape)` |
+| results | `g.output(name, x)`, `g.check()`, `x.evaluate()` |
+| views | `x.unsqueeze(axis)`, `x.chunk(axis)`, `x.broadcast_to(shape)` |
+| arithmetic | `x.erf()`, `a.floor_div(b)`, `a.minimum(b)`, `a.maximum(b)` |
+| truth values | `a.lt(b)`, `a.le(b)`, `a.gt(b)`, `a.ge(b)`, `a.equals(b)`, `x.is_finite()`, and the operators `&`, `\\|`, `^` and `!` |
+| lookups | `x.take(axis, ids)`, `x.take_along_rows(ids)`, `g.without_index_checks(build)` |
+| gradients | `g.gradients(loss, variables)`, `g.gradients_where_used(loss, variables)`, `x.detach()` |
+| noise | `seed.advance_seed(count)` |
+| [your own kernel](custom-kernels.md) | `g.custom(op, inputs)` |
+| about a tensor | `x.shape()`, `x.extent(axis)`, `x.dtype()`, `x.graph()` |";
+
 #[derive(Args)]
 #[group(id = "support")]
 pub struct Options {
@@ -89,11 +106,51 @@ fn manual() -> String {
                 .map(|has| if has { "yes" } else { "" });
         page += &format!("| `{op}` | {} | {vulkan} | {golden} | {gradient} |\n", ops::spelling(op));
     }
-    page.trim_end().to_owned()
+    page + "\n" + OTHER_METHODS
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    /// The public methods of `Tensor` and `Graph` in the files below `path`.
+    fn public_methods(path: &Path) -> Vec<String> {
+        if path.is_dir() {
+            let entries = fs::read_dir(path).unwrap();
+            return entries.flat_map(|entry| public_methods(&entry.unwrap().path())).collect();
+        }
+        let (source, mut is_inside) = (fs::read_to_string(path).unwrap(), false);
+        let method = |line: &str| {
+            if line.starts_with(|c: char| !c.is_whitespace()) {
+                let owner = line.strip_prefix("impl").and_then(|rest| rest.split(' ').nth(1));
+                is_inside = owner.is_some_and(|it| it == "Graph" || it.starts_with("Tensor<"));
+            }
+            // The macros of elementwise ops have a row `name => Func;` for each.
+            let row =
+                line.strip_prefix("        ").filter(|it| it.contains(" => ") && it.ends_with(';'));
+            let name = line.strip_prefix("    pub fn ").or(row)?.split(['(', '<', ' ']).next()?;
+            (is_inside && !name.is_empty()).then(|| name.to_owned())
+        };
+        source.lines().filter_map(method).collect()
+    }
+
+    #[test]
+    fn the_manual_names_every_public_op() {
+        let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+        let mut methods = ["graph", "ops"].map(|it| public_methods(&sources.join(it))).concat();
+        assert!(
+            ["gelu", "atan2", "concat", "gru"].iter().all(|it| methods.contains(&(*it).into()))
+        );
+        let page = include_str!("../../docs/ops.md");
+        let is_named = |name: &str| {
+            let spellings = [format!(".{name}("), format!("`{name}`:"), format!("`{name}(")];
+            name == "new" || spellings.iter().any(|spelling| page.contains(spelling))
+        };
+        methods.retain(|name| !is_named(name));
+        assert!(methods.is_empty(), "add {methods:?} to spellings.tsv or to OTHER_METHODS");
+    }
+
     #[test]
     fn the_manual_is_current() {
         let (written, current) = (include_str!("../../docs/ops.md"), super::manual());

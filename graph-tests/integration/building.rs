@@ -192,7 +192,27 @@ fn signal_ops_are_checked() {
         "fsq_quantize", "exceed I32", x.fsq_quantize(&[1 << 24; 3]);
         "lstm", "hidden weight must be (12, 3), not (2, 3)", x.unsqueeze(0).lstm(x, x, None, None);
         "batch_norm", "the mean must be (3), not (4)", x.batch_norm(ids, ids, ids, ids, 0.0);
-        "batch_norm_train", "one value", x.slice(0, 1..).batch_norm_train(x, x, x, x, 0.1, 0.0);
+        "batch_norm_train", "fewer than two values", x.slice(0, 1..).batch_norm_train(x, x, x, x, 0.1, 0.0);
+    }
+}
+
+#[test]
+fn ops_along_an_axis_are_checked() {
+    errors! { |g, x, ids|
+        "squeeze", "(2, 3) has no axis 2", x.squeeze(2);
+        "flatten", "axis -1 of (2, 3) comes after axis 0", x.flatten(-1, 0);
+        "reshape", "cannot view (2, 3) as", x.reshape([4, vkgraph::Shape::INFER]);
+        "reshape", "only one extent", x.reshape([vkgraph::Shape::INFER; 2]);
+        "stack", "cannot stack (2, 3) and (4)", g.stack(&[x, ids], 0);
+        "stack", "nothing to join", g.stack(&[], 0);
+        "split", "do not add up to axis 1", x.split(1, [usize::MAX, 4]);
+        "flip", "axis 1 is listed twice", x.flip([1, -1]);
+        "var", "has no axis -3", x.var(-3, 1);
+        "sort", "has no axis 2", x.sort(2);
+        "scatter", "the ids (4) do not fit (2, 3)", x.scatter(0, ids, x);
+        "scatter", "the values (2, 3) do not cover the ids (1, 4)", x.scatter(1, ids.unsqueeze(0), x);
+        "scatter_add", "cannot write F32 values into I32", ids.scatter_add(0, ids, ids * 0.5);
+        "gru", "hidden weight must be (9, 3), not (2, 3)", x.unsqueeze(0).gru(x, x, None, None);
     }
 }
 

@@ -65,12 +65,14 @@ fn comparisons_count_as_numbers_of_their_operands_type() {
 type Lookup = for<'g> fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>;
 
 /// Each takes a table `(5, 5)` and two ids.
-const LOOKUPS: [(&str, Lookup); 10] = [
+const LOOKUPS: [(&str, Lookup); 12] = [
     ("get_rows", |table, ids| table.get_rows(ids)),
     ("take", |table, ids| table.take(1, ids)),
     ("take_along_rows", |table, ids| table.take_along_rows(ids.broadcast_to([5, 2]))),
     ("gather", |table, ids| table.gather(0, ids.unsqueeze(0))),
     ("index", |table, ids| table.index(&[ids.graph().arange(2), ids])),
+    ("scatter", |table, ids| table.scatter(0, ids.unsqueeze(0), table)),
+    ("scatter_add", |table, ids| table.scatter_add(1, ids.unsqueeze(0), table)),
     ("index_add", |table, ids| table.slice(0, ..2).index_add(ids, 5)),
     ("cross_entropy", |table, ids| table.slice(0, ..2).cross_entropy(ids)),
     ("expert_linear", |table, ids| {

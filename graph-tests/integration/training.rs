@@ -4,13 +4,15 @@ use std::fs;
 
 use safetensors::SafeTensors;
 use vkgraph::nn::{Init, Module, Optimizer, load_checkpoint, save_checkpoint};
-use vkgraph::{Attention, Conv, DType, Device, Graph, Program, State, Tensor};
+use vkgraph::{Attention, Conv, DType, Device, Error, Graph, Program, State, Tensor};
 use vkgraph::{TensorInfo, Weights};
 
 use crate::devices::{cpu, vulkan};
 
 const GOLDEN: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/graph-tests/golden/every_layer.safetensors");
+const ACCUMULATE: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/graph-tests/golden/accumulate.safetensors");
 
 const SKIPS: &str = "optimizer_skips";
 
@@ -139,16 +141,120 @@ fn a_resumed_run_continues_bit_for_bit() {
         let mut resumed = with_dropout(&device, 2);
         load_checkpoint(resumed.state(), &path).unwrap();
         assert_eq!(train(&mut resumed, 3..8), expected);
-
-        // Version 1 was the same file without the count of skipped updates.
-        let bytes = fs::read(&path).unwrap();
-        let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
-        tensors.retain(|(name, _)| name != SKIPS);
-        let version = [("vkgraph.checkpoint".to_owned(), "1".to_owned())];
-        fs::write(&path, safetensors::serialize(tensors, Some(version.into())).unwrap()).unwrap();
-        load_checkpoint(resumed.state(), &path).unwrap();
-        assert_eq!(train(&mut resumed, 3..8), expected);
     }
+}
+
+/// A line that is fitted by AdamW, with `accumulate(period)`.
+fn line_fit(period: u32) -> Program {
+    let graph = Graph::new();
+    let net = Module::new(&graph);
+    let x = graph.input("x", DType::F32, [2, 2]);
+    let loss = net.at("line").linear(x, 2).mse_loss(x * 3.0 - 1.0);
+    let _norm = Optimizer::adamw().accumulate(period).minimize(&net, loss, 0.1);
+    let program = compile(&graph, &cpu());
+    net.initialize(program.state(), 5).unwrap();
+    program
+}
+
+/// Runs batches from `optimizer_runs` to `end`, and gives the weight.
+fn fit_until(program: &mut Program, end: i32) -> Vec<f32> {
+    for run in program.state().get::<i32>("optimizer_runs").unwrap()[0]..end {
+        program.set("x", &[1, 2, 3, 5].map(|i| ((i * (run + 1)) as f32).cos())).unwrap();
+        program.compute().unwrap();
+    }
+    program.state().get("line.weight").unwrap()
+}
+
+/// `golden/accumulate.py` wrote PyTorch's weights after updates on these groups of batches.
+#[test]
+fn a_checkpoint_loads_after_accumulate_changes() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, bytes) = (folder.path().join("checkpoint"), fs::read(ACCUMULATE).unwrap());
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let floats = |name: &str| DType::F32.decode(file.tensor(name).unwrap().data()).unwrap();
+    for (before, saved_at, after, end, groups) in [
+        (1, 3, 2, 7, "1 1 1 2 2"),
+        (2, 4, 1, 6, "2 2 1 1"),
+        (2, 5, 1, 6, "2 2 1 1"),
+        (2, 3, 3, 8, "2 3 3"),
+        (4, 7, 2, 10, "4 4 2"),
+    ] {
+        let mut first = line_fit(before);
+        for name in ["line.weight", "line.bias"] {
+            first.state().set(name, &floats(name)).unwrap();
+        }
+        fit_until(&mut first, saved_at);
+        save_checkpoint(first.state(), &path).unwrap();
+        let mut second = line_fit(after);
+        load_checkpoint(second.state(), &path).unwrap();
+        assert_close(groups, &fit_until(&mut second, end), &floats(groups), 1e-5);
+    }
+}
+
+#[test]
+fn checkpoints_without_the_newer_counts_load() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("checkpoint");
+    for (version, period) in [("1", 1), ("1", 2), ("2", 1), ("2", 2)] {
+        let mut original = line_fit(period);
+        fit_until(&mut original, 3);
+        // Those files have no count of waiting runs, and their sums are divided by the period.
+        let lacks =
+            ["optimizer_waits", "optimizer_pending", if version == "1" { SKIPS } else { "" }];
+        let mut tensors = original.state().tensors().to_vec();
+        tensors.retain(|info| !lacks.contains(&&*info.name));
+        let old = cpu().state(&tensors).unwrap();
+        for TensorInfo { name, .. } in &tensors {
+            old.set_bytes(name, &original.state().get_bytes(name).unwrap()).unwrap();
+            if name.ends_with(".accumulated") {
+                let halves: Vec<f32> =
+                    old.get::<f32>(name).unwrap().iter().map(|x| x / 2.0).collect();
+                old.set(name, &halves).unwrap();
+            }
+        }
+        save_checkpoint(&old, &path).unwrap();
+        let mut bytes = fs::read(&path).unwrap();
+        let at = bytes.windows(3).position(|it| it == b"\"2\"").unwrap();
+        bytes[at + 1] = version.as_bytes()[0];
+        fs::write(&path, bytes).unwrap();
+
+        let mut resumed = line_fit(period);
+        load_checkpoint(resumed.state(), &path).unwrap();
+        assert_eq!(fit_until(&mut resumed, 8), fit_until(&mut original, 8));
+        assert_eq!(contents(resumed.state()), contents(original.state()));
+        match load_checkpoint(line_fit(3 - period).state(), &path) {
+            Ok(()) => assert_eq!(period, 1),
+            Err(error) => assert!(period == 2 && error.to_string().contains("same `accumulate`")),
+        }
+    }
+}
+
+#[test]
+fn a_pretrained_model_takes_a_new_head() {
+    let graph = Graph::new();
+    let net = Module::new(&graph);
+    let x = net.at("words").embedding(graph.arange(6), 6, 8);
+    graph.output("y", net.at("head").linear(net.at("adapter").without_bias().linear(x, 8), 3));
+    let mut program = compile(&graph, &cpu());
+    let state = program.state().clone();
+    let load = |new| net.load_pretrained_except(&state, GOLDEN, new, 1);
+
+    let error = load(&[]).unwrap_err().to_string();
+    assert!(error.contains("but the model has \"head.bias\" F32 (3)"), "{error}");
+    assert!(matches!(load(&["hea"]), Err(Error::NotFound { .. })));
+    let error = load(&["head", "words"]).unwrap_err().to_string();
+    assert!(error.contains("no tensor named \"adapter.weight\" (nearest: "), "{error}");
+    assert!(matches!(program.compute(), Err(Error::NoValues { .. })));
+
+    let report = load(&["head"]).unwrap();
+    assert_eq!(report.loaded, ["words.weight"]);
+    assert_eq!(report.new, ["head.bias", "head.weight"]);
+    assert_eq!(report.missing, ["adapter.weight"]);
+    assert!(report.unused.contains(&"head.weight".to_owned()));
+    let bytes = fs::read(GOLDEN).unwrap();
+    let stored = SafeTensors::deserialize(&bytes).unwrap().tensor("words.weight").unwrap();
+    assert_eq!(state.get_bytes("words.weight").unwrap(), stored.data());
+    program.compute().unwrap();
 }
 
 #[test]

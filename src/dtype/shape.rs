@@ -20,6 +20,26 @@ impl Shape {
     /// The most axes that a tensor can have.
     pub const MAX_RANK: usize = 8;
 
+    /// In [`reshape`](crate::Tensor::reshape), the one extent that follows from the others:
+    /// PyTorch's -1.
+    // Not `usize::MAX`, which is what an extent that overflowed becomes.
+    pub const INFER: usize = usize::MAX - 1;
+
+    /// With the extent in place of [`INFER`](Self::INFER) that gives as many elements as `source`.
+    pub(crate) fn inferred(mut self, source: &Self) -> Result<Self, String> {
+        let Some(axis) = self.iter().position(|&it| it == Self::INFER) else { return Ok(self) };
+        self.0[axis] = 1;
+        if self.contains(&Self::INFER) {
+            return Err("only one extent can be inferred".to_owned());
+        }
+        let (others, count) = (self.elements(), source.elements());
+        if others == 0 || !count.is_multiple_of(others) {
+            return Err(format!("cannot view {source} as {self} with axis {axis} inferred"));
+        }
+        self.0[axis] = count / others;
+        Ok(self)
+    }
+
     /// The number of elements, or `usize::MAX` if that overflows.
     pub fn elements(&self) -> usize {
         self.iter().fold(1, |count, &extent| count.saturating_mul(extent))

@@ -51,7 +51,7 @@ pub struct Graph {
     builder: RefCell<Builder>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Builder {
     ir: Ir,
     /// What each `Tensor` handle stands for. A view of state points at the `State` node.
@@ -71,7 +71,7 @@ struct Builder {
     failure: Option<Failure>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Failure {
     op: &'static str,
     message: String,

@@ -36,6 +36,13 @@ impl<'g> Tensor<'g> {
         self.graph
     }
 
+    /// A copy of its graph, in which it is an output.
+    pub(crate) fn graph_with_output(self, name: &str) -> Graph {
+        let copy = Graph { builder: self.graph.builder.clone() };
+        copy.output(name, Tensor { graph: &copy, view: self.view });
+        copy
+    }
+
     /// Its extents. After a building error there are none; [`extent`](Self::extent) is safe then.
     pub fn shape(self) -> Shape {
         self.with_view(|operand| operand.shape().clone()).unwrap_or_default()

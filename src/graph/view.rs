@@ -77,10 +77,17 @@ impl Graph {
 
 impl Tensor<'_> {
     /// The same elements in the same order under another shape: a view if strides can express
-    /// it, and otherwise a copy.
+    /// it, and otherwise a copy. One extent may be [`Shape::INFER`].
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// assert_eq!(g.arange(6).reshape([2, vkgraph::Shape::INFER]).shape()[..], [2, 3]);
+    /// ```
     #[track_caller]
     pub fn reshape(self, shape: impl Into<Shape>) -> Self {
-        self.graph.build("reshape", |at| self.graph.reshaped(self.operand()?, &shape.into(), at))
+        self.graph.build("reshape", |at| {
+            self.graph.reshaped(self.operand()?, &shape.into().inferred(&self.shape())?, at)
+        })
     }
 
     /// A view whose axis `i` is this tensor's axis `order[i]`.

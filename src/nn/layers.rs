@@ -11,6 +11,13 @@ const ONES: Init = Init::Constant(1.0);
 
 impl<'g> Module<'g> {
     /// `nn.Linear`: `(..., K)` gives `(..., outputs)`.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// # let net = vkgraph::nn::Module::new(&g);
+    /// let y = net.at("head").linear(g.full([8, 32], 0.0), 10);
+    /// assert_eq!(y.shape()[..], [8, 10]);
+    /// ```
     #[track_caller]
     pub fn linear(&self, x: Tensor<'g>, outputs: usize) -> Tensor<'g> {
         self.graph().composite("linear", || {
@@ -22,6 +29,14 @@ impl<'g> Module<'g> {
 
     /// `nn.Conv1d`, `Conv2d` or `Conv3d`, by the number of `taps`: `(N, C, ...)` gives
     /// `(N, outputs, ...)`.
+    ///
+    /// ```
+    /// use vkgraph::Conv;
+    /// # let g = vkgraph::Graph::new();
+    /// # let net = vkgraph::nn::Module::new(&g);
+    /// let y = net.at("stem").conv(g.full([1, 3, 32, 32], 0.0), 16, [3, 3], &Conv::new().padding([1]));
+    /// assert_eq!(y.shape()[..], [1, 16, 32, 32]);
+    /// ```
     #[track_caller]
     pub fn conv(
         &self,
@@ -31,7 +46,8 @@ impl<'g> Module<'g> {
         conv: &Conv,
     ) -> Tensor<'g> {
         self.graph().composite("conv", || {
-            let shape = [&[outputs, per_group(channels(x)?.0, conv)?], taps.as_ref()].concat();
+            let shape =
+                [&[outputs, per_group(x.channel_shape()?[0], conv)?], taps.as_ref()].concat();
             Ok(self.filtered(shape, outputs, |filters| x.conv(filters, conv)))
         })
     }
@@ -46,12 +62,19 @@ impl<'g> Module<'g> {
         conv: &Conv,
     ) -> Tensor<'g> {
         self.graph().composite("conv_transpose", || {
-            let shape = [&[channels(x)?.0, per_group(outputs, conv)?], taps.as_ref()].concat();
+            let shape =
+                [&[x.channel_shape()?[0], per_group(outputs, conv)?], taps.as_ref()].concat();
             Ok(self.filtered(shape, outputs, |filters| x.conv_transpose(filters, conv)))
         })
     }
 
     /// `nn.Embedding` with `rows` vectors: `I32` ids give `(ids..., width)`.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// # let net = vkgraph::nn::Module::new(&g);
+    /// assert_eq!(net.at("words").embedding(g.arange(5), 1000, 64).shape()[..], [5, 64]);
+    /// ```
     #[track_caller]
     pub fn embedding(&self, ids: Tensor<'g>, rows: usize, width: usize) -> Tensor<'g> {
         let vectors = self.graph().composite("embedding", || {
@@ -86,9 +109,8 @@ impl<'g> Module<'g> {
     #[track_caller]
     pub fn group_norm(&self, x: Tensor<'g>, groups: usize, eps: f32) -> Tensor<'g> {
         self.graph().composite("group_norm", || {
-            let (channels, along_channels) = channels(x)?;
-            let [gain, bias] =
-                self.gain_and_bias(channels).map(|it| it.reshape(&along_channels[..]));
+            let column = x.channel_shape()?;
+            let [gain, bias] = self.gain_and_bias(column[0]).map(|it| it.reshape(&column));
             Ok(x.group_norm(groups, eps) * gain + bias)
         })
     }
@@ -100,7 +122,7 @@ impl<'g> Module<'g> {
     #[track_caller]
     pub fn batch_norm(&self, x: Tensor<'g>, momentum: f32, eps: f32) -> Tensor<'g> {
         self.graph().composite("batch_norm", || {
-            let (channels, _) = channels(x)?;
+            let channels = x.channel_shape()?[0];
             let [mean, variance] =
                 [("running_mean", ZEROS), ("running_var", ONES)].map(|(name, init)| {
                     self.model_tensor(name, [channels].into(), Kind::Statistic(init))
@@ -117,6 +139,15 @@ impl<'g> Module<'g> {
     /// `(N, S, E)`. For self-attention, pass `x` twice.
     ///
     /// A mask broadcasts to `(N, T, heads, S)`.
+    ///
+    /// ```
+    /// use vkgraph::Attention;
+    /// # let g = vkgraph::Graph::new();
+    /// # let net = vkgraph::nn::Module::new(&g);
+    /// let x = g.full([2, 5, 64], 0.0);
+    /// let y = net.at("self_attn").attention(x, x, 8, Attention::new().causal());
+    /// assert_eq!(y.shape()[..], [2, 5, 64]);
+    /// ```
     #[track_caller]
     pub fn attention(
         &self,
@@ -134,8 +165,11 @@ impl<'g> Module<'g> {
                     && (rank == 2 || shape[0] == other[0]),
                 "{shape} and {other} do not fit (T, E) and (S, E), or (N, T, E) and (N, S, E)"
             );
-            require!(width.is_multiple_of(heads), "{shape} does not divide into {heads} heads");
-            let samples = shape.rows() / shape[rank - 2];
+            require!(
+                heads > 0 && width.is_multiple_of(heads),
+                "{shape} does not divide into {heads} heads"
+            );
+            let samples = if rank == 3 { shape[0] } else { 1 };
 
             let xavier = Init::Uniform((1.5 / width as f32).sqrt());
             let weight = self.parameter("in_proj_weight", [3 * width, width], xavier);
@@ -193,13 +227,6 @@ impl<'g> Module<'g> {
         [("weight", ONES), ("bias", ZEROS)]
             .map(|(name, init)| self.parameter(name, [channels], init))
     }
-}
-
-/// The `C` of `(N, C, ...)`, and the shape in which a vector broadcasts along it.
-fn channels(x: Tensor<'_>) -> Checked<(usize, Vec<usize>)> {
-    let shape = x.checked_shape()?;
-    require!(shape.len() >= 2, "{shape} does not fit (N, C, ...)");
-    Ok((shape[1], [shape[1]].into_iter().chain(shape[2..].iter().map(|_| 1)).collect()))
 }
 
 fn per_group(channels: usize, conv: &Conv) -> Checked<usize> {

@@ -8,8 +8,11 @@ mod init;
 mod layers;
 mod module;
 mod optimizer;
+mod pretrained;
+mod progress;
 
 pub use checkpoint::{load_checkpoint, save_checkpoint};
 pub use init::Init;
 pub use module::Module;
 pub use optimizer::Optimizer;
+pub use pretrained::Pretrained;

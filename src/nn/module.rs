@@ -3,13 +3,11 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::path::Path;
 use std::rc::Rc;
 
 use super::init::{Init, Noise};
 use crate::dtype::{DType, Shape, TensorInfo};
-use crate::error::{Error, Result};
-use crate::formats::Safetensors;
+use crate::error::Result;
 use crate::graph::{Graph, Tensor, require};
 use crate::runtime::{State, Weights};
 
@@ -18,6 +16,17 @@ use crate::runtime::{State, Weights};
 /// A layer declares its parameters when it is applied, and takes their sizes from its input. To
 /// apply a layer at the same place again is to share them. Parameters are `F32` state, unless the
 /// module is [`frozen`](Self::frozen).
+///
+/// ```
+/// use vkgraph::nn::Module;
+/// use vkgraph::{DType, Graph};
+///
+/// let g = Graph::new();
+/// let net = Module::new(&g);
+/// let y = net.at("layers").at(0).linear(g.input("x", DType::F32, [8, 32]), 10);
+/// let names: Vec<_> = net.parameters().into_iter().map(|(name, _)| name).collect();
+/// assert_eq!(names, ["layers.0.bias", "layers.0.weight"]);
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Module<'g> {
@@ -92,6 +101,9 @@ impl<'g> Module<'g> {
 
     /// Gives everything declared at and below this place its first values: parameters, statistics,
     /// the seeds of dropout and the optimizer's state. They depend only on the seed and the names.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::Error::NotFound) if `state` belongs to a program without this module.
     pub fn initialize(&self, state: &State, seed: u64) -> Result<()> {
         self.below().iter().try_for_each(|(info, kind)| {
             let mut noise = Noise::new(seed, &info.name);
@@ -104,25 +116,6 @@ impl<'g> Module<'g> {
                     state.set(&info.name, &[noise.next() as i32, noise.next() as i32, 0, 0])
                 }
             }
-        })
-    }
-
-    /// Replaces the parameters and statistics at and below this place with the tensors of the same
-    /// full names in a safetensors file or folder, such as a PyTorch model's. Call
-    /// [`initialize`](Self::initialize) first. If one is missing or differs in shape, none changes.
-    pub fn load_pretrained(&self, state: &State, path: impl AsRef<Path>) -> Result<()> {
-        let file = Safetensors::open(path)?;
-        let mut wanted = self.below();
-        wanted.retain(|(_, kind)| matches!(kind, Kind::Trainable(_) | Kind::Statistic(_)));
-        for (info, _) in &wanted {
-            let stored = file.info(&info.name)?;
-            if stored.shape != info.shape || !stored.dtype.is_float() {
-                let message = format!("it has {stored}, but the model has {info}");
-                return Err(Error::format(file.path(), message));
-            }
-        }
-        wanted.iter().try_for_each(|(TensorInfo { name, .. }, _)| {
-            state.set(name, &file.info(name)?.dtype.decode(file.data(name)?)?)
         })
     }
 
@@ -160,7 +153,7 @@ impl<'g> Module<'g> {
         if self.path.is_empty() { name.to_string() } else { format!("{}.{name}", self.path) }
     }
 
-    fn below(&self) -> Vec<(TensorInfo, Kind)> {
+    pub(super) fn below(&self) -> Vec<(TensorInfo, Kind)> {
         let (prefix, declared) = (self.full_name(""), self.declared.borrow());
         declared.values().filter(|(info, _)| info.name.starts_with(&prefix)).cloned().collect()
     }

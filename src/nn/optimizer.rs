@@ -1,7 +1,8 @@
 //! Optimizers, as state writes in the graph of the forward pass.
 
-use super::module::{Kind, Module};
-use crate::dtype::{DType, TensorInfo};
+use super::module::Module;
+use super::progress::{Progress, Step, buffer};
+use crate::dtype::DType;
 use crate::graph::{Checked, Graph, IntoTensor, Tensor, require};
 
 /// A gradient with so many elements is summed where it lies, row by row, to take its norm. Smaller
@@ -12,10 +13,22 @@ const LARGE_GRADIENT: usize = 1 << 16;
 ///
 /// What it remembers is state, so a checkpoint has it: `NAME.exp_avg` and `NAME.exp_avg_sq`,
 /// `NAME.momentum_buffer` and `NAME.accumulated` for a parameter, and the module's `I32` counts
-/// `optimizer_runs` and `optimizer_skips`.
+/// `optimizer_runs`, `optimizer_skips`, `optimizer_waits` and `optimizer_pending`.
 ///
 /// An update whose gradients or learning rate are not finite is skipped: the parameters and the
 /// moments stay as they were, and `optimizer_skips` goes up by one.
+///
+/// ```
+/// use vkgraph::nn::{Module, Optimizer};
+/// use vkgraph::{DType, Graph};
+///
+/// let g = Graph::new();
+/// let net = Module::new(&g);
+/// let logits = net.at("head").linear(g.input("x", DType::F32, [8, 32]), 10);
+/// let loss = logits.cross_entropy(g.input("classes", DType::I32, [8]));
+/// g.output("norm", Optimizer::adamw().clip_norm(1.0).minimize(&net, loss, 1e-3));
+/// # g.check().unwrap();
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Optimizer {
@@ -88,11 +101,12 @@ impl Optimizer {
     }
 
     /// Like [`minimize`](Self::minimize), with gradients in the order of the module's parameters.
+    /// They are tensors, or `Option`s of tensors, where `None` leaves the parameter as it is.
     #[track_caller]
     pub fn apply<'g>(
         &self,
         module: &Module<'g>,
-        gradients: &[Tensor<'g>],
+        gradients: &[impl Copy + Into<Option<Tensor<'g>>>],
         learning_rate: impl IntoTensor<'g>,
     ) -> Tensor<'g> {
         let graph = module.graph();
@@ -102,17 +116,21 @@ impl Optimizer {
             require!(!parameters.is_empty(), "the module has no trainable parameter");
             let (given, count) = (gradients.len(), parameters.len());
             require!(given == count, "there are {given} gradients for {count} parameters");
-            for ((name, parameter), gradient) in parameters.iter().zip(gradients) {
+            let pairs = parameters.into_iter().zip(gradients);
+            let (parameters, gradients): (Vec<_>, Vec<_>) =
+                pairs.filter_map(|(it, &gradient)| Some((it, gradient.into()?))).unzip();
+            require!(!gradients.is_empty(), "the loss depends on none of the {count} parameters");
+            for ((name, parameter), gradient) in parameters.iter().zip(&gradients) {
                 let (shape, given) = (parameter.shape(), gradient.checked_shape()?);
                 require!(shape == given, "{name:?} is {shape}, but its gradient {given}");
             }
             let rate = graph.full([], 1.0) * learning_rate;
             require!(rate.shape().elements() == 1, "the learning rate is {}", rate.shape());
 
-            let progress = Progress::new(module, self.accumulated_runs);
+            let progress = Progress::new(module, self.accumulated_runs as i32);
             let pairs = parameters.iter().zip(gradients);
             let gradients: Vec<_> = pairs
-                .map(|((name, _), gradient)| progress.accumulated(name, gradient.to(DType::F32)))
+                .map(|((name, _), gradient)| progress.mean_gradient(name, gradient.to(DType::F32)))
                 .collect();
             let norm = norm(graph, &gradients);
             let step = progress.step(rate.reshape([]), norm);
@@ -126,7 +144,7 @@ impl Optimizer {
     }
 
     fn update<'g>(&self, step: &Step<'_, 'g>, name: &str, w: Tensor<'g>, gradient: Tensor<'g>) {
-        let remembered = |suffix: &str, keep: f32, new: Tensor<'g>| {
+        let decayed_sum = |suffix: &str, keep: f32, new: Tensor<'g>| {
             let buffer = buffer(step.module, name, suffix, new);
             step.write(buffer, buffer * keep + new);
             buffer
@@ -134,22 +152,23 @@ impl Optimizer {
         let updated = match self.rule {
             Rule::AdamW { betas, eps } => {
                 // 1 - beta^t, without the cancellation.
-                let [filled, square_filled] =
+                let [correction, square_correction] =
                     betas.map(|beta| -(step.number * beta.ln().max(-50.0) as f32).expm1());
                 // These come first, so that the three writes follow each other and share a dispatch.
-                let (kept, pace) = (1.0 - step.rate * self.weight_decay, step.rate / filled);
+                let (kept, step_size) =
+                    (1.0 - step.rate * self.weight_decay, step.rate / correction);
                 let [share, square_share] = betas.map(|beta| (1.0 - beta) as f32);
-                let mean = remembered("exp_avg", betas[0] as f32, gradient * share);
-                // The norm has the plain square, and sharing that would have it stored.
+                let mean = decayed_sum("exp_avg", betas[0] as f32, gradient * share);
+                // Not `gradient * gradient`, which would be merged with the norm's and stored.
                 let square = gradient * (gradient * square_share);
-                let square = remembered("exp_avg_sq", betas[1] as f32, square);
-                w * kept - mean / ((square / square_filled).sqrt() + eps) * pace
+                let square = decayed_sum("exp_avg_sq", betas[1] as f32, square);
+                w * kept - mean / ((square / square_correction).sqrt() + eps) * step_size
             }
             Rule::Sgd { momentum } => {
                 let slope = gradient + w * self.weight_decay;
                 let is_plain = momentum == 0.0;
                 w - step.rate
-                    * if is_plain { slope } else { remembered("momentum_buffer", momentum, slope) }
+                    * if is_plain { slope } else { decayed_sum("momentum_buffer", momentum, slope) }
             }
         };
         step.write(w, updated);
@@ -178,74 +197,9 @@ impl Optimizer {
     }
 }
 
-/// The name of the count of skipped updates.
-pub(super) const SKIPS: &str = "optimizer_skips";
-
-fn counter<'g>(module: &Module<'g>, name: &str) -> Tensor<'g> {
-    module.declare(TensorInfo::new(module.full_name(name), DType::I32, []), Kind::Progress)
-}
-
-fn buffer<'g>(module: &Module<'g>, name: &str, suffix: &str, like: Tensor<'g>) -> Tensor<'g> {
-    let info = TensorInfo::new(format!("{name}.{suffix}"), DType::F32, like.shape());
-    module.declare(info, Kind::Progress)
-}
-
-/// Where this run stands among all runs.
-struct Progress<'a, 'g> {
-    module: &'a Module<'g>,
-    /// The runs whose gradients make one update.
-    period: i32,
-    earlier_periods: Tensor<'g>,
-    /// This run's place in its period, if that has several.
-    phase: Option<Tensor<'g>>,
-}
-
-impl<'a, 'g> Progress<'a, 'g> {
-    fn new(module: &'a Module<'g>, accumulated_runs: u32) -> Self {
-        let (runs, period) = (counter(module, "optimizer_runs"), accumulated_runs as i32);
-        let earlier_periods = runs.floor_div(period);
-        let phase = (period > 1).then(|| runs - earlier_periods * period);
-        runs.assign(runs + 1);
-        Self { module, period, earlier_periods, phase }
-    }
-
-    fn accumulated(&self, name: &str, gradient: Tensor<'g>) -> Tensor<'g> {
-        let Some(phase) = self.phase else { return gradient };
-        let sum = buffer(self.module, name, "accumulated", gradient);
-        sum.assign(phase.select(sum, 0.0) + gradient / self.period);
-        sum
-    }
-
-    fn step(self, rate: Tensor<'g>, norm: Tensor<'g>) -> Step<'a, 'g> {
-        let (skips, is_sound) = (counter(self.module, SKIPS), norm.is_finite() & rate.is_finite());
-        let is_due = self.phase.map(|phase| phase.equals(self.period - 1));
-        let [updates, is_skipped] =
-            [is_sound, !is_sound].map(|it| is_due.map_or(it, |due| due & it));
-        let number = self.earlier_periods - skips + 1.0;
-        skips.assign(skips + is_skipped.cast(DType::I32));
-        Step { module: self.module, rate, number, updates }
-    }
-}
-
-/// What the updates of all parameters have in common.
-struct Step<'a, 'g> {
-    module: &'a Module<'g>,
-    rate: Tensor<'g>,
-    /// Counts the updates that were not skipped, from 1.
-    number: Tensor<'g>,
-    /// Whether this run makes one.
-    updates: Tensor<'g>,
-}
-
-impl<'g> Step<'_, 'g> {
-    fn write(&self, state: Tensor<'g>, new: Tensor<'g>) {
-        state.assign(self.updates.select(new, state));
-    }
-}
-
 /// The L2 norm of all the tensors together.
 fn norm<'g>(graph: &'g Graph, tensors: &[Tensor<'g>]) -> Tensor<'g> {
-    let flat = |x: Tensor<'g>| x.reshape([x.shape().elements()]);
+    let flat = |x: Tensor<'g>| x.flatten(0, -1);
     let (large, small): (Vec<_>, Vec<_>) =
         tensors.iter().copied().partition(|x| x.shape().elements() >= LARGE_GRADIENT);
     let small: Vec<_> = small.into_iter().map(flat).collect();

@@ -1,13 +1,13 @@
 //! Activations. At a kink, each takes the branch whose slope PyTorch reports there.
 
-use super::require_finite;
+use super::parts::require_finite;
 use crate::dtype::DType;
-use crate::graph::{Checked, Tensor};
+use crate::graph::{Checked, Tensor, require};
 
 impl Tensor<'_> {
     /// A composite elementwise op that computes in `F32`, so that a narrow type rounds only once.
     #[track_caller]
-    pub(super) fn in_f32(self, op: &'static str, rule: impl FnOnce(Self) -> Checked<Self>) -> Self {
+    fn in_f32(self, op: &'static str, rule: impl FnOnce(Self) -> Checked<Self>) -> Self {
         self.graph().composite(op, || Ok(rule(self.to(DType::F32))?.to_float_type_of(self)))
     }
 
@@ -72,6 +72,19 @@ impl Tensor<'_> {
             let divisor = beta.abs().lt(LEAST).select(beta.lt(0).select(-LEAST, LEAST), beta);
             let wave = (x * alpha).sin();
             Ok(x + wave * wave / divisor)
+        })
+    }
+
+    /// The SwiGLU of gpt-oss, which has `alpha = 1.702` and `limit = 7`.
+    ///
+    /// With `g = min(self, limit)`, it is `g * sigmoid(alpha * g) * (clamp(up, ±limit) + 1)`.
+    #[track_caller]
+    pub fn swiglu_oai(self, up: Self, alpha: f32, limit: f32) -> Self {
+        self.in_f32("swiglu_oai", |gate| {
+            require_finite("alpha", alpha)?;
+            require!(limit >= 0.0, "the limit is {limit}");
+            let gate = gate.minimum(limit);
+            Ok(gate * (gate * alpha).sigmoid() * (up.to(DType::F32).clamp(-limit, limit) + 1.0))
         })
     }
 }

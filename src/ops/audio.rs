@@ -1,7 +1,7 @@
 //! The quantizers of neural codecs, and a convolution for streams.
 
-use super::parts::require_shape;
-use super::{Conv, position};
+use super::conv::Conv;
+use super::parts::{position, require_shape};
 use crate::dtype::DType;
 use crate::graph::{Tensor, require};
 
@@ -16,7 +16,7 @@ impl Tensor<'_> {
         self.graph().composite("vq_encode", || {
             let (shape, [_, len]) = (self.checked_shape()?, codebook.dims("the codebook")?);
             require!(shape.last() == Some(&len), "{shape} does not fit codewords of {len}");
-            // From the codebook's mean, a shared offset does not drown the distances.
+            // Centring keeps a large shared offset from rounding the distances away.
             let codebook = codebook.to(DType::F32);
             let centre = codebook.mean(0).reshape([len]);
             let words = codebook - centre;

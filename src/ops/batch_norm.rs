@@ -1,7 +1,7 @@
 //! Batch normalization.
 
-use super::parts::require_shape;
-use crate::dtype::{DType, Shape};
+use super::parts::{require_nonnegative, require_shape};
+use crate::dtype::DType;
 use crate::graph::{Checked, Tensor, require};
 
 impl Tensor<'_> {
@@ -11,7 +11,7 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn batch_norm(self, mean: Self, variance: Self, gain: Self, bias: Self, eps: f32) -> Self {
         self.graph().composite("batch_norm", || {
-            require!(eps.is_finite() && eps >= 0.0, "eps is {eps}");
+            require_nonnegative("eps", eps)?;
             let mean = self.per_channel(mean, "the mean")?;
             let variance = self.per_channel(variance, "the variance")?.to(DType::F32);
             let normalized = (self.to(DType::F32) - mean) * (variance + eps).rsqrt();
@@ -36,10 +36,9 @@ impl Tensor<'_> {
         eps: f32,
     ) -> Self {
         self.graph().composite("batch_norm_train", || {
-            let shape = self.channelled_shape()?;
-            let (samples, channels) = (shape[0], shape[1]);
-            let count = shape.elements() / channels;
-            require!(count > 1, "{shape} has only one value in each channel");
+            let (channels, shape) = (self.channel_shape()?[0], self.shape());
+            let count = shape[0] * shape[2..].iter().product::<usize>();
+            require!(count > 1, "{shape} has fewer than two values in each channel");
             require!((0.0..=1.0).contains(&momentum), "the momentum is {momentum}");
             require_shape(running_mean, "the running mean", &[channels])?;
             require_shape(running_variance, "the running variance", &[channels])?;
@@ -48,7 +47,7 @@ impl Tensor<'_> {
                 let summed = [2, 0].into_iter().filter(|&axis| x.extent(axis) > 1);
                 summed.fold(x, |x, axis| x.sum(axis)).reshape([channels]) / count as f32
             };
-            let x = self.floating().reshape([samples, channels, count / samples]);
+            let x = self.floating().reshape([shape[0], channels, count / shape[0]]);
             // The mean of a constant channel must be exact, or its rounding error is normalized.
             let estimate = average(x).detach();
             let mean = estimate + average(x - estimate.unsqueeze(-1));
@@ -64,17 +63,10 @@ impl Tensor<'_> {
         })
     }
 
-    fn channelled_shape(self) -> Checked<Shape> {
-        let shape = self.checked_shape()?;
-        require!(shape.len() >= 2, "{shape} does not fit (N, C, ...)");
-        Ok(shape)
-    }
-
     /// A view of `vector` at this tensor's shape, so that work on it needs no dispatch of its own.
     fn per_channel(self, vector: Self, what: &str) -> Checked<Self> {
-        let shape = self.channelled_shape()?;
-        require_shape(vector, what, &shape[1..2])?;
-        let column: Shape = [shape[1]].into_iter().chain(shape[2..].iter().map(|_| 1)).collect();
-        Ok(vector.reshape(column).broadcast_to(shape))
+        let column = self.channel_shape()?;
+        require_shape(vector, what, &column[..1])?;
+        Ok(vector.reshape(column).broadcast_to(self.shape()))
     }
 }

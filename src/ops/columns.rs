@@ -1,7 +1,8 @@
 //! Convolutions taken apart: windows as rows of a matrix, their overlapping sum, and short filters.
 
-use super::conv::Axis;
-use super::{Conv, Padding, position};
+use super::conv::{Axis, Conv};
+use super::parts::position;
+use super::shape::Padding;
 use crate::dtype::{DType, Shape};
 use crate::graph::{Tensor, require};
 

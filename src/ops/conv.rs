@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::parts::entry_for;
 use crate::dtype::{DType, Shape};
 use crate::graph::ir::Sweep;
 use crate::graph::{Checked, Tensor, require};
@@ -72,11 +73,7 @@ impl Conv {
         let rank = x.len() - 2;
         let mut axes = [Axis { sweep: Sweep::PLAIN, len: 1, taps: 1, after: 0, extra: 0 }; 3];
         for (i, axis) in axes[3 - rank..].iter_mut().enumerate() {
-            let entry = |name: &str, list: &[usize]| -> Checked<usize> {
-                require!([1, rank].contains(&list.len()), "{name} {list:?} for {rank} axes");
-                require!(list.iter().all(|&n| n < 1 << 30), "{name} {list:?} is too large");
-                Ok(list[i % list.len()])
-            };
+            let entry = |name: &str, list: &[usize]| entry_for(name, list, i, rank);
             let sweep = Sweep {
                 stride: entry("the stride", &self.stride)?,
                 dilation: entry("the dilation", &self.dilation)?,
@@ -111,6 +108,14 @@ impl Tensor<'_> {
     /// giving `(N, M, outputs...)`, for one to three spatial axes.
     ///
     /// Filters are floats or `I8`. A following bias, scale or activation runs in the same kernel.
+    ///
+    /// ```
+    /// use vkgraph::Conv;
+    /// # let g = vkgraph::Graph::new();
+    /// let (images, filters) = (g.full([1, 3, 224, 224], 0.0), g.full([64, 3, 7, 7], 0.0));
+    /// let features = images.conv(filters, &Conv::new().stride([2]).padding([3]));
+    /// assert_eq!(features.shape()[..], [1, 64, 112, 112]);
+    /// ```
     #[track_caller]
     pub fn conv(self, filters: Self, conv: &Conv) -> Self {
         self.graph().composite("conv", || {
@@ -138,6 +143,14 @@ impl Tensor<'_> {
 
     /// The adjoint of [`conv`](Self::conv): `(N, C, spatial...)` and
     /// `filters (C, M / groups, taps...)` give `(N, M, outputs...)`.
+    ///
+    /// ```
+    /// use vkgraph::Conv;
+    /// # let g = vkgraph::Graph::new();
+    /// let (frames, filters) = (g.full([1, 8, 50], 0.0), g.full([8, 2, 4], 0.0));
+    /// let samples = frames.conv_transpose(filters, &Conv::new().stride([2]).padding([1]));
+    /// assert_eq!(samples.shape()[..], [1, 2, 100]);
+    /// ```
     #[track_caller]
     pub fn conv_transpose(self, filters: Self, conv: &Conv) -> Self {
         self.graph().composite("conv_transpose", || {

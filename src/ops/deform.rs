@@ -1,12 +1,12 @@
 //! Ops that read images between their pixels, at places that are data.
 
-use super::parts::require_shape;
-use super::{Conv, position};
+use super::conv::Conv;
+use super::parts::{position, require_shape};
 use crate::dtype::DType;
 use crate::graph::{Checked, Tensor, require};
 
 /// Samples may take as much memory as the image or the result does, or else this many elements.
-const LEAST_SAMPLE_BUDGET: usize = 1 << 18;
+const MIN_SAMPLE_BUDGET: usize = 1 << 18;
 /// Beyond this, `f32` has no place between two pixels.
 const MAX_SIDE: usize = 1 << 22;
 
@@ -121,7 +121,7 @@ impl Tensor<'_> {
                 "{channels} channels in {parts} offset groups"
             );
 
-            // A row of the result's matrix has its taps in a row: (N, outputs, taps, G, 2).
+            // The taps of one output are consecutive: (N, outputs, taps, G, 2).
             let by_output = |x: Self, len| {
                 x.reshape([samples, parts, taps, len, outputs]).permute([0, 4, 2, 1, 3])
             };
@@ -223,7 +223,7 @@ impl<'g> Taps<'g> {
         let image = if is_packed { image } else { image.contiguous() };
         let table = image.reshape([shape.rows(), shape.row_len()]);
 
-        let room = shape.rows().max(sums).max(LEAST_SAMPLE_BUDGET / shape.row_len());
+        let room = shape.rows().max(sums).max(MIN_SAMPLE_BUDGET / shape.row_len());
         let at_once = sums.div_ceil((sums * count).div_ceil(room));
         let pixels = self.pixels.reshape([sums, count, 4]);
         let weights = self.weights.reshape([sums, count, 4, 1]);

@@ -1,8 +1,20 @@
-//! Signs and rounding. Every step is exact, in any type.
+//! Bounds, signs and rounding. Every step is exact, in any type.
 
-use crate::graph::Tensor;
+use crate::graph::{IntoTensor, Tensor};
 
-impl Tensor<'_> {
+impl<'g> Tensor<'g> {
+    /// `min(max(x, low), high)`.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// assert_eq!(g.arange(5).clamp(1, 3).evaluate::<i32>()?, [1, 1, 2, 3, 3]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn clamp(self, low: impl IntoTensor<'g>, high: impl IntoTensor<'g>) -> Self {
+        self.maximum(low).minimum(high)
+    }
+
     /// 1 above zero, -1 below, and otherwise 0.
     #[track_caller]
     pub fn sign(self) -> Self {

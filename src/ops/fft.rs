@@ -6,7 +6,7 @@
 use std::f64::consts::{PI, TAU};
 
 use super::parts::add_up;
-use crate::dtype::{DType, Shape};
+use crate::dtype::Shape;
 use crate::graph::{Checked, Tensor, require};
 
 /// A stage reads `4 × radix - 3` views. Up to this radix, a usual device binds them all at once.
@@ -42,6 +42,13 @@ impl Tensor<'_> {
 
     /// The first `n / 2 + 1` bins of the [`fft`](Self::fft) of real rows: `(..., n)` gives
     /// `(..., n / 2 + 1, 2)`.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// let spectrum = g.full([4], 1.0).rfft();
+    /// assert_eq!(spectrum.evaluate::<f32>()?, [4.0, 0.0, 0.0, 0.0, 0.0, 0.0]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn rfft(self) -> Self {
         self.graph().composite("rfft", || {
@@ -59,7 +66,7 @@ impl Tensor<'_> {
             let (outer, bins) = self.complex_rows()?;
             require!(len > 0 && bins == len / 2 + 1, "{bins} bins do not make a row of {len}");
             check_len(len)?;
-            // A bin stands for its mirror image too, unless it is its own: then it is real.
+            // A bin counts twice, for its mirror image too. A bin that is its own mirror is real.
             let own_mirror = |bin: usize| (2 * bin).is_multiple_of(len);
             let weights = (0..len).flat_map(|bin| if own_mirror(bin) { [1, 0] } else { [2, 2] });
             let weights: Vec<f32> = weights.map(|weight| weight as f32 / len as f32).collect();
@@ -107,7 +114,7 @@ impl Transform {
     fn of<'g>(self, x: Tensor<'g>) -> Checked<Tensor<'g>> {
         let [_, len, _] = x.dims("the rows")?;
         check_len(len)?;
-        let x = if x.stored_dtype().is_float() { x } else { x.cast(DType::F32) };
+        let x = x.floating();
         match radices(len) {
             Some(radices) => self.in_stages(x, &radices),
             None => self.by_convolution(x),

@@ -1,6 +1,6 @@
 //! Losses. Their gradients come from [`Graph::gradients`](crate::Graph::gradients).
 
-use super::{position, require_finite};
+use super::parts::{position, require_finite};
 use crate::dtype::DType;
 use crate::graph::{Checked, Tensor, require};
 
@@ -10,6 +10,13 @@ impl Tensor<'_> {
     /// `targets` are probabilities of the same shape, or `I32` classes `(...)`. A negative class,
     /// such as -100, leaves its row out of the mean, which is 0 if no row is left. A class of `C` or
     /// more fails the run.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// let loss = g.full([2, 4], 0.0).cross_entropy(g.constant(&[3, -100], [2]));
+    /// assert!((loss.evaluate::<f32>()?[0] - 4.0_f32.ln()).abs() < 1e-6);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn cross_entropy(self, targets: Self) -> Self {
         let loss = self.graph().composite("cross_entropy", || {
@@ -60,6 +67,13 @@ impl Tensor<'_> {
     }
 
     /// The mean of `(self - targets)²`, as a scalar.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// let loss = g.constant(&[1.0_f32, 3.0], [2]).mse_loss(g.full([2], 0.0));
+    /// assert_eq!(loss.evaluate::<f32>()?, [5.0]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn mse_loss(self, targets: Self) -> Self {
         self.graph().composite("mse_loss", || {
@@ -80,13 +94,6 @@ impl Tensor<'_> {
             Ok(targets * positive_weight * (-logits).softplus()
                 + (1.0 - targets) * logits.softplus())
         })
-    }
-
-    /// The sum of all elements, as a scalar. Rows are summed first, and so in parallel.
-    pub(crate) fn sum_all(self) -> Self {
-        let shape = self.shape();
-        let rows = if shape.row_len() > 1 && shape.rows() > 1 { self.sum(-1) } else { self };
-        rows.reshape([rows.shape().elements()]).sum(0).reshape([])
     }
 
     /// Targets that merely broadcast are nearly always a mistake.

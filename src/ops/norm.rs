@@ -1,15 +1,23 @@
 //! Norms over other groups of elements than rows, and what attention adds to a softmax.
 
+use super::parts::require_nonnegative;
 use crate::dtype::DType;
 use crate::graph::ir::Slopes;
 use crate::graph::{Graph, Tensor, require};
 
 impl Tensor<'_> {
     /// `x / max(sqrt(sum(x²)), eps)` along the last axis, as PyTorch's `normalize` gives.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// let x = g.constant(&[3.0_f32, 4.0], [2]);
+    /// assert_eq!(x.l2_norm(1e-12).evaluate::<f32>()?, [0.6, 0.8]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn l2_norm(self, eps: f32) -> Self {
         self.graph().composite("l2_norm", || {
-            require!(eps.is_finite() && eps >= 0.0, "eps is {eps}");
+            require_nonnegative("eps", eps)?;
             let x = self.to(DType::F32);
             let squares = (x * x).sum(-1);
             // The root has no finite slope at 0, so a short row must not reach it.
@@ -25,16 +33,14 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn group_norm(self, groups: usize, eps: f32) -> Self {
         self.graph().composite("group_norm", || {
-            let shape = self.checked_shape()?;
-            require!(shape.len() >= 2, "{shape} does not fit (N, C, ...)");
-            let (samples, channels) = (shape[0], shape[1]);
+            let (channels, shape) = (self.channel_shape()?[0], self.shape());
             require!(
                 (1..=channels).contains(&groups),
                 "{shape} has no {groups} groups of channels"
             );
             let normalized = |part: Self, width: usize| {
                 let len = shape[2..].iter().product::<usize>() * width;
-                let rows = part.reshape([samples, part.extent(1) / width, len]);
+                let rows = part.reshape([shape[0], part.extent(1) / width, len]);
                 rows.layer_norm(eps).reshape(part.shape())
             };
             let width = channels.div_ceil(groups);

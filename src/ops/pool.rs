@@ -1,6 +1,8 @@
 //! The maximum or the mean of sliding windows.
 
-use super::{Conv, Padding, first_listed_axis, position};
+use super::conv::Conv;
+use super::parts::{entry_for, first_listed_axis, position};
+use super::shape::Padding;
 use crate::dtype::{DType, Shape};
 use crate::graph::{Checked, Tensor, require};
 
@@ -56,11 +58,7 @@ impl Pool {
         require!((1..=3).contains(&rank), "the window {:?} must have 1, 2 or 3 axes", self.size);
         let (outer, lens) = shape.split_at(first_listed_axis(shape, rank)?);
         let axis = |(i, &len): (usize, &usize)| {
-            let entry = |name: &str, list: &[usize]| -> Checked<usize> {
-                require!([1, rank].contains(&list.len()), "{name} {list:?} for {rank} axes");
-                require!(list.iter().all(|&n| n < 1 << 30), "{name} {list:?} is too large");
-                Ok(list[i % list.len()])
-            };
+            let entry = |name: &str, list: &[usize]| entry_for(name, list, i, rank);
             let (size, stride) =
                 (entry("the window", &self.size)?, entry("the stride", &self.stride)?);
             let padding = entry("the padding", &self.padding)?;
@@ -105,8 +103,7 @@ fn pooled<'g>(candidates: Candidates<'g>, first: usize, axes: &[Axis]) -> Checke
         [Axis { size, stride, .. }] if size > MAX_TAPS_OF_AN_AXIS => {
             let [values, places] = candidates.map(|x| x.windows(first as isize, size, stride, 1));
             let (best, at) = values.top_k(1);
-            let shape = Shape::from(best.checked_shape()?.split_last().map_or(&[][..], |it| it.1));
-            Ok([best, places.take_along_rows(at)].map(|x| x.reshape(&shape)))
+            Ok([best, places.take_along_rows(at)].map(|x| x.squeeze(-1)))
         }
         // Rows first, so that the first of the largest in row-major order still wins.
         [outer, _, ..] if taps > MAX_TAPS_AT_ONCE => {
@@ -121,6 +118,14 @@ impl Tensor<'_> {
     /// the pooled axes. Positions cost nothing unless they are used.
     ///
     /// NaN counts as the largest value, the first wins a tie, and padding never wins.
+    ///
+    /// ```
+    /// use vkgraph::Pool;
+    /// # let g = vkgraph::Graph::new();
+    /// let (largest, _) = g.constant(&[1.0_f32, 4.0, 3.0, 2.0], [4]).max_pool(&Pool::new([2]));
+    /// assert_eq!(largest.evaluate::<f32>()?, [4.0, 3.0]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn max_pool(self, pool: &Pool) -> (Self, Self) {
         self.graph().composite("max_pool", || {
@@ -134,7 +139,7 @@ impl Tensor<'_> {
             let plane = Shape::from(&shape[outer.len()..]);
             position(plane.elements())?;
             let places = self.graph().arange(plane.elements()).reshape(&plane);
-            // A window that reaches into the padding also holds the edge, so copies of that do.
+            // A window that reaches into the padding also holds the edge, so copies of the edge can pad.
             let amounts: Vec<_> = axes.iter().map(|axis| [axis.padding; 2]).collect();
             let [values, places] = [self, places].map(|x| x.pad(&amounts, Padding::Replicate));
             let candidates = [values, places.broadcast_to(values.shape())];
@@ -144,6 +149,14 @@ impl Tensor<'_> {
     }
 
     /// The mean of each window.
+    ///
+    /// ```
+    /// use vkgraph::Pool;
+    /// # let g = vkgraph::Graph::new();
+    /// let means = g.constant(&[1.0_f32, 4.0, 3.0, 2.0], [4]).avg_pool(&Pool::new([2]));
+    /// assert_eq!(means.evaluate::<f32>()?, [2.5, 2.5]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn avg_pool(self, pool: &Pool) -> Self {
         self.graph().composite("avg_pool", || {

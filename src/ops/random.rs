@@ -30,6 +30,12 @@ impl Tensor<'_> {
     /// Standard normal numbers from this seed, as for [`rand_uniform`](Self::rand_uniform).
     ///
     /// Element `i` is `sqrt(-2 ln(1 - u)) cos(2π v)`, from the first two words of its block.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// let seed = g.constant(&[42, 0, 0, 0], [4]);
+    /// assert_eq!(seed.randn([4, 64, 64]).shape()[..], [4, 64, 64]);
+    /// ```
     #[track_caller]
     pub fn randn(self, shape: impl Into<Shape>) -> Self {
         self.graph().composite("randn", || {

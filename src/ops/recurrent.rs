@@ -1,12 +1,9 @@
 //! State space layers and linear attention: cases of one recurrence.
+//!
+//! Decays are computed in `F32`, since in a narrower type one near 1 would become 1.
 
 use crate::dtype::DType;
 use crate::graph::{Checked, Recurrence, Tensor, Update, require};
-
-/// What is derived from the operands must not be rounded: a decay near 1 would become 1.
-fn widened(x: Tensor<'_>) -> Tensor<'_> {
-    if x.stored_dtype() == DType::F32 { x } else { x.cast(DType::F32) }
-}
 
 /// Runs a recurrence whose state has a row for each key element, where ours has a column.
 fn run_transposed<'g>(
@@ -40,7 +37,8 @@ impl<'g> Tensor<'g> {
             a.dims::<2>("a")?;
             let grouped =
                 |x: Self| x.reshape([batch, tokens, groups, heads / groups, x.extent(-1)]);
-            let delta = widened(dt).softplus().broadcast_to([batch, tokens, heads]).unsqueeze(-1);
+            let delta =
+                dt.to(DType::F32).softplus().broadcast_to([batch, tokens, heads]).unsqueeze(-1);
             let (written, decay) = (grouped(delta * self), grouped((delta * a).exp()));
             recurrence.run(&Update::new(c.unsqueeze(-2), b.unsqueeze(-2), written, decay))
         })
@@ -61,7 +59,7 @@ impl<'g> Tensor<'g> {
     ) -> (Self, Self) {
         self.graph().composite("rwkv_wkv6", || {
             bonus.dims::<2>("the bonus")?;
-            let own_weight = (widened(self) * bonus * keys).sum(-1);
+            let own_weight = (self.to(DType::F32) * bonus * keys).sum(-1);
             let update = Update { reads_first: true, ..Update::new(self, keys, values, decay) };
             let (results, states) = run_transposed(recurrence, &update)?;
             Ok((results + own_weight * values, states))
@@ -135,8 +133,8 @@ impl<'g> Tensor<'g> {
                 x.reshape([batch, tokens, heads / groups, groups, len])
             };
             let (query, keys) = (self.unsqueeze(-3), keys.unsqueeze(-3));
-            let decay = grouped(widened(log_decay).exp(), decay_len);
-            let beta = grouped(widened(beta).unsqueeze(-1), 1);
+            let decay = grouped(log_decay.to(DType::F32).exp(), decay_len);
+            let beta = grouped(beta.to(DType::F32).unsqueeze(-1), 1);
             let plain = Update::new(query, keys, beta * grouped(values, values.extent(-1)), decay);
             let update = Update { feedback_query: Some(-(beta * keys * decay)), ..plain };
             let (results, states) = recurrence.run(&update)?;

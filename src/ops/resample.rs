@@ -1,6 +1,6 @@
 //! Resizing. Each axis has a table of the inputs that an output reads, and of their weights.
 
-use super::{first_listed_axis, position};
+use super::parts::{first_listed_axis, position};
 use crate::dtype::DType;
 use crate::graph::{Checked, Tensor, require};
 
@@ -89,6 +89,14 @@ impl Interpolation {
 
 impl Tensor<'_> {
     /// Resizes the last axes to `size`, up or down. The nearest modes keep the type.
+    ///
+    /// ```
+    /// use vkgraph::Interpolation;
+    /// # let g = vkgraph::Graph::new();
+    /// let doubled = g.arange(2).interpolate([4], Interpolation::Nearest);
+    /// assert_eq!(doubled.evaluate::<i32>()?, [0, 0, 1, 1]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn interpolate(self, size: impl AsRef<[usize]>, mode: Interpolation) -> Self {
         self.graph().composite("interpolate", || {

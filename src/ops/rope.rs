@@ -36,13 +36,21 @@ pub struct Yarn {
     original_context: usize,
     turns: [f32; 2],
     extrapolation: f32,
+    truncate: bool,
 }
 
 impl Yarn {
     /// Stretches the context of a model that was trained with this `base` by `factor`, which is
     /// ggml's `1 / freq_scale`.
     pub fn new(base: f32, factor: f32, original_context: usize) -> Self {
-        Self { base, factor, original_context, turns: [32.0, 1.0], extrapolation: 1.0 }
+        Self {
+            base,
+            factor,
+            original_context,
+            turns: [32.0, 1.0],
+            extrapolation: 1.0,
+            truncate: true,
+        }
     }
 
     /// Pairs that turn at least `fast` times within the original context keep their frequency,
@@ -56,6 +64,12 @@ impl Yarn {
     /// the scaling is linear, and leaves the magnitude alone.
     pub fn extrapolation(self, extrapolation: f32) -> Self {
         Self { extrapolation, ..self }
+    }
+
+    /// Whether the blend starts and ends at whole pairs, as it does by default. In gpt-oss it does
+    /// not.
+    pub fn truncate(self, truncate: bool) -> Self {
+        Self { truncate, ..self }
     }
 }
 
@@ -88,11 +102,12 @@ impl Rope {
 
     /// Slows the pairs as YaRN does, and multiplies the magnitude by `1 + ln(factor) / 10`.
     pub fn yarn(mut self, yarn: Yarn) -> Self {
-        let Yarn { base, factor, original_context, turns: [fast, slow], extrapolation } = yarn;
+        let Yarn { base, factor, original_context, turns, extrapolation, truncate } = yarn;
         let pairs = self.frequencies.len() as f32;
         let pair_turning = |turns: f32| pairs * (original_context as f32 / (turns * TAU)).log(base);
-        let first = pair_turning(fast).floor().max(0.0);
-        let last = pair_turning(slow).ceil().min(2.0 * pairs - 1.0);
+        let [first, last] = turns.map(pair_turning);
+        let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
+        let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
         for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
             let ramp = ((pair as f32 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
             let kept = extrapolation * (1.0 - ramp);
@@ -172,6 +187,14 @@ impl Streams {
 impl Tensor<'_> {
     /// Rotary position embedding of `(..., T, H, D)` at `positions (..., T)`, or with
     /// [`Rope::sections`] at `(streams, ..., T)`.
+    ///
+    /// ```
+    /// use vkgraph::{Pairing, Rope};
+    /// # let g = vkgraph::Graph::new();
+    /// // 5 tokens, with 8 heads of 64 elements.
+    /// let queries = g.full([5, 8, 64], 1.0).rope(g.arange(5), &Rope::new(Pairing::Halves, 64, 1e4));
+    /// assert_eq!(queries.shape()[..], [5, 8, 64]);
+    /// ```
     #[track_caller]
     pub fn rope(self, positions: Self, rope: &Rope) -> Self {
         self.graph().composite("rope", || {

@@ -1,9 +1,8 @@
 //! Choosing tokens on the device, and measuring how sure a choice is.
 
-use super::parts::require_shape;
-use super::{position, require_finite};
+use super::parts::{position, require_finite, require_nonnegative, require_shape};
 use crate::dtype::DType;
-use crate::graph::{Checked, Tensor, require};
+use crate::graph::{Tensor, require};
 
 /// How [`Tensor::masked_diffusion_scores`] predicts and ranks. By default nothing is random.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,11 +50,6 @@ impl Unmasking {
     }
 }
 
-fn require_temperature(temperature: f32) -> Checked<()> {
-    require!(temperature.is_finite() && temperature >= 0.0, "the temperature is {temperature}");
-    Ok(())
-}
-
 fn gumbel(uniform: Tensor<'_>) -> Tensor<'_> {
     -((uniform + 1e-10).minus_log() + 1e-10).log()
 }
@@ -70,7 +64,7 @@ impl Tensor<'_> {
     pub fn sample_logits(self, seed: Self, temperature: f32, top_k: usize, top_p: f32) -> Self {
         self.graph().composite("sample_logits", || {
             let (shape, _) = self.shape_and_axis(-1)?;
-            require_temperature(temperature)?;
+            require_nonnegative("the temperature", temperature)?;
             require!((0.0..=1.0).contains(&top_p), "top_p is {top_p}");
             let uniform = seed.rand_uniform(shape.with_row_len(1));
             if temperature == 0.0 {
@@ -115,8 +109,8 @@ impl Tensor<'_> {
             require!((0.0..=1.0).contains(&top_fraction), "the top fraction is {top_fraction}");
             require_finite("the guidance", guidance)?;
             require_finite("the layer penalty", layer_penalty)?;
-            require_temperature(options.class_temperature)?;
-            require_temperature(options.position_temperature)?;
+            require_nonnegative("the temperature", options.class_temperature)?;
+            require_nonnegative("the temperature", options.position_temperature)?;
 
             // Normalizing the two sets of logits first would only shift each row of their mix.
             let mut logits = self.transpose(0, 1).slice(1, ..len).to(DType::F32);

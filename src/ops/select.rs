@@ -1,14 +1,21 @@
 //! Choosing elements by tensors of positions, and finding the positions of elements.
 
-use super::position;
+use super::parts::position;
 use crate::dtype::{DType, Shape};
-use crate::graph::{Checked, Tensor, require};
+use crate::graph::{Tensor, require};
 
 impl Tensor<'_> {
     /// Looks up one element for each of the `I32` ids, as PyTorch's `gather` does: along axis 1,
     /// `y[i, j, k] = x[i, ids[i, j, k], k]`. A negative id gives 0, and one past the end fails the run.
     ///
     /// The result has the shape of the ids, which along no other axis may exceed this tensor's.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// let x = g.constant(&[10, 11, 20, 21], [2, 2]);
+    /// assert_eq!(x.gather(1, g.constant(&[1, 0], [2, 1])).evaluate::<i32>()?, [11, 20]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn gather(self, axis: isize, ids: Self) -> Self {
         let gathered = self.graph().composite("gather", || {
@@ -40,6 +47,14 @@ impl Tensor<'_> {
     ///
     /// A negative id counts from the end, and gives zeros if it is still negative. An id past the
     /// end fails the run.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// let x = g.constant(&[10, 11, 20, 21], [2, 2]);
+    /// let diagonal = x.index(&[g.arange(2), g.arange(2)]);
+    /// assert_eq!(diagonal.evaluate::<i32>()?, [10, 21]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn index(self, ids: &[Self]) -> Self {
         let found = self.graph().composite("index", || {
@@ -75,6 +90,14 @@ impl Tensor<'_> {
     ///
     /// The shapes do not depend on the data, so the host need not wait for the count. One above
     /// `capacity` tells that some were left out.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// let (places, count) = g.constant(&[0, 5, 0, 7], [4]).nonzero(3);
+    /// assert_eq!(places.evaluate::<i32>()?, [1, 3, -1]);
+    /// assert_eq!(count.evaluate::<i32>()?, [2]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn nonzero(self, capacity: usize) -> (Self, Self) {
         self.graph().composite("nonzero", || {
@@ -97,11 +120,5 @@ impl Tensor<'_> {
             let slots = g.arange(capacity).unsqueeze(-1).broadcast_to([capacity, shape.len()]);
             Ok((slots.lt(count).select(steps - steps.floor_div(extents) * extents, -1), count))
         })
-    }
-
-    pub(super) fn integer_shape(self, what: &str) -> Checked<Shape> {
-        let operand = self.operand()?;
-        require!(operand.dtype == DType::I32, "the {what} must be I32, not {}", operand.describe());
-        Ok(operand.layout.shape)
     }
 }

@@ -1,8 +1,8 @@
-//! Copies that move elements: padding, rolling, tiling, diagonals and triangles.
+//! Copies that move elements: padding, rolling, flipping, tiling, diagonals and triangles.
 //!
 //! A list with an entry for each axis may be short. It then describes the last axes.
 
-use super::{first_listed_axis, position};
+use super::parts::{first_listed_axis, position, vector_shape};
 use crate::dtype::{DType, Shape};
 use crate::graph::{Checked, Tensor, require};
 
@@ -26,23 +26,17 @@ fn wrapped(positions: Tensor<'_>, len: i32) -> Tensor<'_> {
 }
 
 impl Tensor<'_> {
-    /// Views of `COUNT` equal parts along `axis`: `let [gate, up] = x.chunk(-1)`.
-    #[track_caller]
-    pub fn chunk<const COUNT: usize>(self, axis: isize) -> [Self; COUNT] {
-        self.graph().composite_view("chunk", || {
-            let (shape, at) = self.shape_and_axis(axis)?;
-            require!(
-                shape[at].is_multiple_of(COUNT),
-                "axis {axis} of {shape} has no {COUNT} equal parts"
-            );
-            let len = shape[at] / COUNT;
-            Ok(std::array::from_fn(|part| self.slice(axis, part * len..(part + 1) * len)))
-        })
-    }
-
     /// Adds `[before, after]` elements to each of the last axes.
     ///
     /// The amounts are in the order of the axes, where PyTorch lists the last axis first.
+    ///
+    /// ```
+    /// use vkgraph::Padding;
+    /// # let g = vkgraph::Graph::new();
+    /// let padded = g.arange(3).pad([[2, 1]], Padding::Reflect);
+    /// assert_eq!(padded.evaluate::<i32>()?, [2, 1, 0, 1, 2, 1]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn pad(self, amounts: impl AsRef<[[usize; 2]]>, padding: Padding) -> Self {
         self.graph().composite("pad", || {
@@ -61,7 +55,7 @@ impl Tensor<'_> {
                 let source = places - start;
                 sources.push(Some(match padding {
                     Padding::Constant(_) => {
-                        let places = places.reshape(along(padded, shape.len() - axis));
+                        let places = places.reshape(vector_shape(padded, shape.len() - axis));
                         insides.push(places.ge(start) * places.lt(start + len));
                         source
                     }
@@ -95,6 +89,12 @@ impl Tensor<'_> {
     }
 
     /// Moves the elements of each of the last axes forward by its shift, around the end.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// assert_eq!(g.arange(4).roll([1]).evaluate::<i32>()?, [3, 0, 1, 2]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn roll(self, shifts: impl AsRef<[isize]>) -> Self {
         self.graph().composite("roll", || {
@@ -109,7 +109,33 @@ impl Tensor<'_> {
         })
     }
 
+    /// Reverses the order of the elements along each of `axes`.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// assert_eq!(g.arange(4).reshape([2, 2]).flip([-1]).evaluate::<i32>()?, [1, 0, 3, 2]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn flip(self, axes: impl AsRef<[isize]>) -> Self {
+        self.graph().composite("flip", || {
+            let mut sources = vec![None; self.shape().len()];
+            for &axis in axes.as_ref() {
+                let (shape, at) = self.shape_and_axis(axis)?;
+                let reversed = -self.graph().arange(shape[at]) + (position(shape[at])? - 1);
+                require!(sources[at].replace(reversed).is_none(), "axis {at} is listed twice");
+            }
+            self.remap(&sources)
+        })
+    }
+
     /// Tiles each of the last axes so many times. More counts than axes add axes in front.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// assert_eq!(g.arange(2).repeat([3]).evaluate::<i32>()?, [0, 1, 0, 1, 0, 1]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn repeat(self, counts: impl AsRef<[usize]>) -> Self {
         self.graph().composite("repeat", || {
@@ -147,6 +173,12 @@ impl Tensor<'_> {
     }
 
     /// Keeps the elements of each matrix where `column - row <= diagonal`, and zeroes the rest.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// assert_eq!(g.full([2, 2], 7.0).tril(0).evaluate::<f32>()?, [7.0, 0.0, 7.0, 7.0]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
     #[track_caller]
     pub fn tril(self, diagonal: i32) -> Self {
         self.graph().composite("tril", || Ok(self.diagonals().le(diagonal).select(self, 0)))
@@ -207,9 +239,4 @@ impl Tensor<'_> {
         let ids = ids.reshape([ids.shape().elements()]);
         Ok(self.decoded().reshape(table).take(1, ids).reshape(result).to_float_type_of(self))
     }
-}
-
-/// The shape of a vector that lies along the `axes`th axis from the end.
-fn along(len: usize, axes: usize) -> Shape {
-    std::iter::once(len).chain(std::iter::repeat_n(1, axes - 1)).collect()
 }

@@ -1,6 +1,6 @@
 //! The short-time Fourier transform, and complex arithmetic.
 
-use super::Padding;
+use super::shape::Padding;
 use crate::dtype::DType;
 use crate::graph::{Checked, Tensor, require};
 

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::parts::{add_up, require_shape};
-use super::{Conv, Padding};
+use super::conv::Conv;
+use super::parts::{add_up, require_nonnegative, require_shape};
+use super::shape::Padding;
 use crate::dtype::{DType, Shape};
 use crate::graph::{Checked, Tensor, require};
 
@@ -75,12 +76,8 @@ impl Tensor<'_> {
             let spans = [options.span(0, height, rows)?, options.span(1, width, columns)?];
             let planes = self.reshape([samples * channels, 1, height, width]);
             let filter = |correlates: bool| {
-                let mut taps = filter.detach().reshape([rows * columns]);
-                if correlates != options.correlate {
-                    let last = (rows * columns - 1) as i32;
-                    taps = taps.get_rows(-self.graph().arange(rows * columns) + last);
-                }
-                taps.reshape([1, 1, rows, columns])
+                let taps = filter.detach().reshape([1, 1, rows, columns]);
+                if correlates == options.correlate { taps } else { taps.flip([2, 3]) }
             };
             let crops = options.padding.as_flattened().iter().any(|&amount| amount < 0);
             let y = if options.up == [1, 1] && !crops {
@@ -128,7 +125,7 @@ impl Tensor<'_> {
             let style = style.to(DType::F32);
             let y = (self * per_plane(style)).conv(filters, conv);
             let Some(eps) = demodulation else { return Ok(y) };
-            require!(eps.is_finite() && eps >= 0.0, "eps is {eps}");
+            require_nonnegative("eps", eps)?;
             let taps = weights[2..].iter().product();
             let filters = filters.to(DType::F32).reshape([weights[0], channels, taps]);
             let power = (style * style).linear((filters * filters).sum_away(2));

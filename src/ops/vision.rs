@@ -1,8 +1,7 @@
 //! Rearranging images, and pooling and attending over them.
 
-use super::parts::require_shape;
-use super::{first_listed_axis, position};
-use crate::dtype::{DType, Shape};
+use super::parts::{first_listed_axis, position, require_finite, require_shape, vector_shape};
+use crate::dtype::DType;
 use crate::graph::{Attention, Checked, Tensor, require};
 
 /// How many tiles of `size` each side has.
@@ -79,8 +78,7 @@ impl Tensor<'_> {
             require!(!size.contains(&0), "an extent of {size:?} is 0");
             let mut pooled = self.floating();
             if !size.is_empty() && size.iter().all(|&to| to == 1) {
-                let rows =
-                    pooled.reshape([&shape[..first], &[shape[first..].iter().product()]].concat());
+                let rows = pooled.flatten(first as isize, -1);
                 return Ok(rows.mean(-1).reshape([&shape[..first], size].concat()));
             }
             for (axis, (&from, &to)) in (first as isize..).zip(shape[first..].iter().zip(size)) {
@@ -95,9 +93,8 @@ impl Tensor<'_> {
                 let end = ((outputs + 1) * from as i32 + (to - 1) as i32).floor_div(to as i32);
                 let places = start + g.arange(taps);
                 let sums = pooled.take(axis, places.lt(end).select(places, -1)).sum_away(axis + 1);
-                let later = shape[axis as usize + 1..].iter().map(|_| 1);
                 pooled =
-                    sums / (end - start).reshape([to].into_iter().chain(later).collect::<Shape>());
+                    sums / (end - start).reshape(vector_shape(to, shape.len() - axis as usize));
             }
             Ok(pooled.to(DType::F32))
         })
@@ -122,10 +119,11 @@ impl Tensor<'_> {
             let [samples, rows, columns, heads, depth] = shape;
             require_shape(keys, "the keys", &shape)?;
             require_shape(values, "the values", &shape)?;
-            super::require_finite("the scale", scale)?;
+            require_finite("the scale", scale)?;
 
-            // Each query gains its term for every row and column. Each key gains a 1 for its own,
-            // counted backwards, so that a query's terms are a window of its products.
+            // A query is extended by its position term for every row and column, and a key by a
+            // one-hot code of its own. The codes run backwards, so that the terms are a view of
+            // the products with the table.
             let mut parts = [vec![self.to(DType::F32) * scale], vec![keys.to(DType::F32)]];
             for (axis, table) in [(1, vertical), (2, horizontal)] {
                 let (len, offsets) = (shape[axis], 2 * shape[axis] - 1);

@@ -7,6 +7,7 @@ mod catalog;
 mod compare;
 mod cpu;
 mod device;
+mod evaluate;
 mod group;
 mod host_memory;
 mod info;

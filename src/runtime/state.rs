@@ -26,7 +26,7 @@ pub(super) struct Shared {
 }
 
 struct Condition {
-    /// Why the contents mean nothing, if so.
+    /// The failure that left the contents undefined, if there was one.
     fault: Option<String>,
     /// For each tensor, whether it was written since it was filled with zeros.
     has_values: Vec<bool>,
@@ -42,6 +42,10 @@ pub(super) struct Usage {
 
 impl Device {
     /// Allocates state tensors, filled with zeros.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if a name repeats or a shape does not suit its type, and
+    /// [`Error::OutOfMemory`].
     pub fn state(&self, tensors: &[TensorInfo]) -> Result<State> {
         let catalog = Catalog::new("state tensor", tensors.to_vec())?;
         Ok(State::new(self, catalog, self.backend().state(tensors, self.limits())?, false))
@@ -65,7 +69,15 @@ impl State {
         self.0.catalog.tensors()
     }
 
+    /// Whether a tensor has this name.
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.catalog.position(name).is_some()
+    }
+
     /// Fills every tensor with zeros, and makes the state valid. Parameters must be set again.
+    ///
+    /// # Errors
+    /// [`Error::DeviceLost`], after which the state stays invalid.
     pub fn reset(&self) -> Result<()> {
         let mut condition = self.lock();
         let result = self.0.memory.zero();
@@ -75,12 +87,19 @@ impl State {
     }
 
     /// Replaces a tensor's elements.
+    ///
+    /// # Errors
+    /// [`Error::NotFound`], [`Error::Mismatch`] for another type or length, and
+    /// [`Error::InvalidState`].
     pub fn set<T: Element>(&self, name: &str, values: &[T]) -> Result<()> {
         self.0.catalog.find_elements(name, T::DTYPE, values.len())?;
         self.set_bytes(name, bytemuck::cast_slice(values))
     }
 
     /// Replaces a tensor of any type with bytes that are laid out as in GGUF.
+    ///
+    /// # Errors
+    /// [`Error::NotFound`], [`Error::Mismatch`] for another length, and [`Error::InvalidState`].
     pub fn set_bytes(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let position = self.0.catalog.find_bytes(name, bytes.len())?;
         self.take_turn(&Usage { needs: Vec::new(), writes: vec![position] }, || {
@@ -89,6 +108,9 @@ impl State {
     }
 
     /// Reads a tensor's elements.
+    ///
+    /// # Errors
+    /// [`Error::NotFound`], [`Error::Mismatch`] for another type, and [`Error::InvalidState`].
     pub fn get<T: Element>(&self, name: &str) -> Result<Vec<T>> {
         let position = self.0.catalog.find_readable(name, T::DTYPE)?;
         let TensorInfo { dtype, shape, .. } = &self.tensors()[position];
@@ -98,6 +120,9 @@ impl State {
     }
 
     /// Reads a tensor of any type, laid out as in GGUF.
+    ///
+    /// # Errors
+    /// [`Error::NotFound`] and [`Error::InvalidState`].
     pub fn get_bytes(&self, name: &str) -> Result<Vec<u8>> {
         let position = self.0.catalog.find(name)?;
         let mut bytes = vec![0; self.tensors()[position].bytes()];
@@ -109,7 +134,7 @@ impl State {
         self.take_turn(&Usage::default(), || self.0.memory.read(position, bytes))
     }
 
-    /// Does `work` while nobody else does any. If it writes and fails, the state is invalid.
+    /// Does `work` under the state's lock. If it writes and fails, the state is invalid.
     pub(super) fn take_turn(&self, usage: &Usage, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut condition = self.lock();
         if let Some(cause) = &condition.fault {

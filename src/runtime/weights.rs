@@ -35,6 +35,9 @@ impl Weights {
     }
 
     /// A tensor's type and shape, for [`Graph::weight`](crate::Graph::weight).
+    ///
+    /// # Errors
+    /// [`Error::NotFound`], with the nearest names.
     pub fn info(&self, name: &str) -> Result<&TensorInfo> {
         let set = self.0.as_ref().ok_or_else(|| missing(NOUN, name, []))?;
         Ok(&set.catalog.tensors()[set.catalog.find(name)?])
@@ -80,11 +83,17 @@ impl fmt::Debug for Weights {
 /// may change those while the weights live.
 impl Device {
     /// Loads every tensor of a GGUF file.
+    ///
+    /// # Errors
+    /// [`Error::Io`] or [`Error::Format`] if the file cannot be read, and [`Error::OutOfMemory`].
     pub fn load_gguf(&self, path: impl AsRef<Path>) -> Result<Weights> {
         self.load_from_gguf(&Gguf::open(path)?, |_| true)
     }
 
     /// Loads those tensors of an open file for which `keep` is true.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`] if the tensors do not fit.
     pub fn load_from_gguf(
         &self,
         file: &Gguf,
@@ -96,6 +105,9 @@ impl Device {
 
     /// Loads a safetensors file, or a folder with `model.safetensors` or its shards. Tensors of
     /// types that [`DType`](crate::DType) lacks are left out.
+    ///
+    /// # Errors
+    /// [`Error::Io`] or [`Error::Format`] if the file cannot be read, and [`Error::OutOfMemory`].
     pub fn load_safetensors(&self, path: impl AsRef<Path>) -> Result<Weights> {
         let files = Safetensors::open(path)?;
         self.load(Catalog::new(NOUN, files.tensors().to_vec())?, WeightSource::Safetensors(files))
@@ -134,6 +146,10 @@ impl Device {
     }
 
     /// Copies tensors from memory. Their bytes are laid out as in GGUF.
+    ///
+    /// # Errors
+    /// [`Error::Mismatch`] if a slice has the wrong length, [`Error::Invalid`] if a name repeats or
+    /// a shape does not suit its type, and [`Error::OutOfMemory`].
     pub fn load_slices<'a>(
         &self,
         tensors: impl IntoIterator<Item = (TensorInfo, &'a [u8])>,

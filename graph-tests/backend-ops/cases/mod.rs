@@ -4,6 +4,7 @@
 //! family's choices, and `--full` takes their product.
 
 mod attention;
+mod axes;
 mod conv;
 mod elementwise;
 mod extremes;
@@ -77,6 +78,7 @@ pub fn all() -> Vec<Case> {
         gradients::add,
         training::add,
         selection::add,
+        axes::add,
         layers::add,
         images::add,
         noise::add,

@@ -1,9 +1,9 @@
 //! YaRN, as transformers defines it: slow pairs are stretched, and fast ones keep their frequency.
 
-use std::f32::consts::TAU;
-
 use crate::error::Result;
+use crate::graph::Pairing;
 use crate::llm::settings::Settings;
+use crate::ops::{self, Rope};
 
 pub(super) struct Yarn {
     /// Pairs that turn this often within the original context count as fast, and as slow.
@@ -44,17 +44,10 @@ impl Yarn {
 
     /// What each pair's frequency is multiplied by.
     pub fn stretch(&self, pairs: usize, base: f32, factor: f32, original: usize) -> Vec<f32> {
-        let pair_turning = |turns: f32| pairs as f32 * (original as f32 / (turns * TAU)).log(base);
-        let [first, last] = self.turns.map(pair_turning);
-        let (first, last) =
-            if self.truncates { (first.floor(), last.ceil()) } else { (first, last) };
-        let (first, last) = (first.max(0.0), last.min(2.0 * pairs as f32 - 1.0));
-        let multiplier = |pair: usize| {
-            let ramp = ((pair as f32 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
-            let kept = self.extrapolation * (1.0 - ramp);
-            kept + (1.0 - kept) / factor
-        };
-        (0..pairs).map(multiplier).collect()
+        let [fast, slow] = self.turns;
+        let yarn = ops::Yarn::new(base, factor, original).turns(fast, slow);
+        let yarn = yarn.extrapolation(self.extrapolation).truncate(self.truncates);
+        Rope::with_frequencies(Pairing::Halves, vec![1.0; pairs]).yarn(yarn).frequencies().into()
     }
 
     /// What the rotated queries and keys are multiplied by.

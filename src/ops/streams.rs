@@ -1,5 +1,6 @@
 //! Hyper-connections, which keep several residual streams and mix them in each layer.
 
+use super::parts::require_nonnegative;
 use crate::dtype::DType;
 use crate::graph::{Tensor, require};
 
@@ -12,7 +13,7 @@ impl Tensor<'_> {
     pub fn sinkhorn(self, iterations: usize, eps: f32) -> Self {
         self.graph().composite("sinkhorn", || {
             require!((1..=1000).contains(&iterations), "{iterations} iterations are not 1 to 1000");
-            require!(eps.is_finite() && eps >= 0.0, "eps is {eps}");
+            require_nonnegative("eps", eps)?;
             let axes = [-2, -1].into_iter().cycle().take(2 * iterations - 1);
             Ok(axes.fold(self.softmax() + eps, |matrix, axis| matrix / (matrix.sum(axis) + eps)))
         })
