@@ -14,11 +14,11 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
+use vkgraph::files::{check_output, read_text};
 use vkgraph::gguf::{Metadata, Writer};
 use vkgraph::llm::{Lora, Model};
 use vkgraph::nn::{Init, Module, Optimizer};
 use vkgraph::tokenizer::{EncodeOptions, Tokenizer};
-use vkgraph::tools::{check_output, remove_parts_on_signals};
 use vkgraph::{DType, Device, DeviceId, DeviceOptions, Graph, TensorInfo};
 
 /// The matrices that are adapted.
@@ -29,7 +29,7 @@ const TARGETS: [&str; 5] = ["attn_q", "attn_k", "attn_v", "attn_qkv", "attn_outp
 struct Arguments {
     /// A GGUF file
     model: PathBuf,
-    /// UTF-8 text. Each step takes the next piece, and starts again at the end
+    /// A text file. Each step takes the next piece, and starts again at the end
     text: PathBuf,
     /// The adapter to write
     #[arg(short, long, default_value = "adapter.gguf")]
@@ -57,10 +57,8 @@ struct Arguments {
 fn train(arguments: &Arguments) -> Result<(), Box<dyn std::error::Error>> {
     let model = Model::open(&arguments.model)?;
     check_output(&arguments.output, model.file().parts().chain([&*arguments.text]))?;
-    let text = std::fs::read_to_string(&arguments.text)
-        .map_err(|error| format!("{}: {error}", arguments.text.display()))?;
-    let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
-    let ids = Tokenizer::from_gguf(model.file())?.encode(text, EncodeOptions::default());
+    let text = read_text(&arguments.text)?;
+    let ids = Tokenizer::from_gguf(model.file())?.encode(&text, EncodeOptions::default());
     let ids: Vec<i32> = ids.into_iter().map(u32::cast_signed).collect();
     if ids.len() < 2 {
         return Err(format!("{} has fewer than two tokens", arguments.text.display()).into());
@@ -132,7 +130,6 @@ fn train(arguments: &Arguments) -> Result<(), Box<dyn std::error::Error>> {
 }
 
 fn main() -> ExitCode {
-    remove_parts_on_signals();
     let outcome = train(&Arguments::parse()).inspect_err(|error| eprintln!("error: {error}"));
     outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

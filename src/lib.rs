@@ -16,9 +16,6 @@ pub mod nn;
 mod ops;
 mod options;
 mod runtime;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod tools;
 
 pub use compiler::plan::Plan;
 pub use dtype::{DType, Element, Shape, TensorInfo};
@@ -40,6 +37,14 @@ pub use runtime::{
     Cache, Canceller, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions, DispatchTime,
     Divergence, Profile, Program, State, TuningResult, Weights, interop,
 };
+
+/// Safetensors, text and JSON files, and writing a file so that nothing is lost.
+pub mod files {
+    pub use crate::formats::{
+        AtomicFile, Safetensors, check_output, decode_text, read_json, read_text, write_atomically,
+        write_safetensors,
+    };
+}
 
 /// Compiles and runs the code in the manual.
 #[cfg(all(doctest, feature = "cli"))]

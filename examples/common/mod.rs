@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
+use vkgraph::files::read_json;
 use vkgraph::hub::{Hub, ModelName};
-use vkgraph::tools::read_json;
 use vkgraph::{DType, Device, DeviceId, DeviceOptions, Graph, Tensor, Weights};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
@@ -31,7 +31,7 @@ impl Checkpoint {
     /// Refuses a checkpoint that is none of `model_types`, before its weights are downloaded.
     pub fn open(Flags { model, device, half }: &Flags, model_types: &[&str]) -> Outcome<Self> {
         let check = |folder: &Path| {
-            let config: serde_json::Value = read_json(&folder.join("config.json"))?;
+            let config: serde_json::Value = read_json(folder.join("config.json"))?;
             match config["model_type"].as_str() {
                 Some(found) if !model_types.contains(&found) => Err(vkgraph::Error::Unsupported(
                     format!("the model_type is {found:?}, not {}", model_types.join(" or ")),
@@ -55,7 +55,7 @@ impl Checkpoint {
     }
 
     pub fn json<T: DeserializeOwned>(&self, name: &str) -> Outcome<T> {
-        Ok(read_json(&self.folder.join(name))?)
+        Ok(read_json(self.folder.join(name))?)
     }
 }
 

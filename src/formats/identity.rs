@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 use crate::error::{Error, Result};
 
 /// Whether both paths lead to one regular file, through whatever links.
-pub(crate) fn is_same_file(a: &Path, b: &Path) -> bool {
+pub(super) fn is_same_file(a: &Path, b: &Path) -> bool {
     // The comparison opens them, and opening a pipe waits for a writer.
     a.is_file() && b.is_file() && same_file::is_same_file(a, b).unwrap_or(false)
 }
 
 /// Refuses to let `output` replace one of `inputs`, which are files and checkpoints' folders.
+///
+/// # Errors
+/// [`Error::Invalid`] if it is one of them, by any path or link.
 pub fn check_output(
     output: &Path,
     inputs: impl IntoIterator<Item = impl AsRef<Path>>,
@@ -52,8 +55,7 @@ pub(crate) fn checkpoint_files(folder: &Path) -> Vec<PathBuf> {
     files
 }
 
-/// Something of a file that changes when its contents do, without reading gigabytes.
-#[cfg(feature = "hub")]
+/// A file's size and times, which change when its contents do.
 pub(crate) fn stamp(path: &Path) -> Option<String> {
     let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
     let nanoseconds = |time: std::io::Result<std::time::SystemTime>| {

@@ -1,81 +1,23 @@
-//! What all file formats share: mapping a file, finding its tensors, and replacing it safely.
+//! File formats, and what they share: mapping a file, finding its tensors, and replacing it safely.
 
 mod atomic;
 pub mod gguf;
+mod graph_file;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod identity;
-mod json;
-mod part;
+mod mapping;
 mod safetensors;
 mod safetensors_writer;
 pub(crate) mod saved;
 mod tensor_map;
+mod text;
 
-use std::fs::{self, File};
-use std::path::Path;
-
-use memmap2::Mmap;
-
-pub(crate) use self::safetensors::Safetensors;
-use crate::error::{Error, Result};
-pub(crate) use atomic::{AtomicFile, write_atomically};
+pub use self::safetensors::Safetensors;
+pub(crate) use atomic::remove_abandoned_parts;
+pub use atomic::{AtomicFile, write_atomically};
 pub use identity::check_output;
-#[cfg(feature = "cli")]
-pub(crate) use identity::checkpoint_files;
-#[cfg(feature = "hub")]
-pub(crate) use identity::{is_same_file, stamp};
-pub use json::read_json;
-pub(crate) use json::read_json_within;
-#[cfg(feature = "cli")]
-pub(crate) use json::without_bom;
-#[cfg(feature = "cli")]
-pub(crate) use part::remove_abandoned_parts;
-#[cfg(feature = "cli")]
-pub use part::remove_parts_on_signals;
-pub(crate) use safetensors_writer::write_safetensors;
-pub(crate) use tensor_map::TensorMap;
-
-/// Maps a whole file for reading.
-pub(crate) fn map(path: &Path) -> Result<Mmap> {
-    // Asked before opening, because opening a pipe waits for a writer.
-    let kind = fs::metadata(path).map_err(Error::io(path))?;
-    if !kind.is_file() {
-        let found = if kind.is_dir() { "a folder" } else { "a pipe or a device" };
-        return Err(Error::format(path, format!("this is {found}, where a file is needed")));
-    }
-    let file = File::open(path).map_err(Error::io(path))?;
-    // SAFETY: the mapping is read-only, and this crate replaces files by renaming, never in
-    // place. That no other program changes a file in use is a documented condition of opening it.
-    unsafe { Mmap::map(&file) }.map_err(Error::io(path))
-}
-
-/// Says what a file is, if it is one of the things that people mistake for a model.
-pub(crate) fn impostor(bytes: &[u8]) -> Option<&'static str> {
-    let head = &bytes[..bytes.len().min(256)];
-    let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
-    let text = text.to_ascii_lowercase();
-    let starts = |prefixes: &[&[u8]]| prefixes.iter().any(|prefix| text.starts_with(prefix));
-    if head.is_empty() {
-        Some("an empty file; download it again")
-    } else if starts(&[b"version https://git-lfs"]) {
-        Some("a Git LFS pointer; run `git lfs pull` to fetch the file that it stands for")
-    } else if starts(&[b"<!doctype", b"<html", b"<head", b"<?xml"]) {
-        Some("an HTML or XML page, probably an error from the server; download the file itself")
-    } else if head.starts_with(b"PK\x03\x04") {
-        Some("a ZIP archive or a PyTorch checkpoint; use GGUF or safetensors weights")
-    } else if starts(&[b"lmgg", b"fmgg", b"tjgg"]) {
-        Some("a GGML file, the format that GGUF replaced; convert the model again")
-    } else {
-        None
-    }
-}
-
-/// The error for a file that ends before `what` does.
-pub(crate) fn cut_short(path: &Path, what: &str, needed: u64, len: usize) -> Error {
-    let message = format!(
-        "the file ends at byte {len}, but {what} goes on to byte {needed}; it is damaged or was \
-         cut short, so download it again"
-    );
-    Error::format(path, message)
-}
+pub(crate) use identity::{checkpoint_files, stamp};
+pub use safetensors_writer::write_safetensors;
+pub(crate) use text::read_json_within;
+pub use text::{decode_text, read_json, read_text};

@@ -7,8 +7,9 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use super::json::json_complaint;
-use super::{TensorMap, cut_short, impostor, map, read_json};
+use super::mapping::{cut_short, map, mistaken_format};
+use super::tensor_map::TensorMap;
+use super::text::{json_complaint, read_json};
 use crate::dtype::{DType, Shape, TensorInfo, check_storable};
 use crate::error::{Error, Result};
 
@@ -19,9 +20,9 @@ const INDEX_FILE: &str = "model.safetensors.index.json";
 const MAX_HEADER_BYTES: u64 = 32 << 20;
 const MAX_NAME_BYTES: usize = 1 << 10;
 
-/// Mapped safetensors files. Their tensors' bytes need not be aligned.
+/// An open safetensors file, or the shards of a checkpoint. Clones share the mapping.
 #[derive(Clone, Debug)]
-pub(crate) struct Safetensors {
+pub struct Safetensors {
     tensors: TensorMap,
     /// Tensors that no `TensorInfo` can describe, each with the reason. Checkpoints often hold
     /// a mask or the like that nobody reads, so these are errors only when asked for.
@@ -37,7 +38,11 @@ struct Index {
 
 impl Safetensors {
     /// Opens a file of any name, or a folder that holds `model.safetensors` or shards of it.
-    pub(crate) fn open(path: impl AsRef<Path>) -> Result<Self> {
+    /// No other program may change the files while they are open.
+    ///
+    /// # Errors
+    /// [`Error::Io`] if a file cannot be read, and [`Error::Format`] if one is damaged or missing.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let (unreadable, metadata) = Default::default();
         let mut files = Self { tensors: TensorMap::new(path), unreadable, metadata };
@@ -54,45 +59,54 @@ impl Safetensors {
         Ok(files)
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    /// The path that was opened.
+    pub fn path(&self) -> &Path {
         self.tensors.path()
     }
 
     /// The files that were read.
-    #[cfg(feature = "cli")]
-    pub(crate) fn paths(&self) -> impl Iterator<Item = std::path::PathBuf> {
+    pub fn paths(&self) -> impl Iterator<Item = std::path::PathBuf> {
         let index = self.path().is_dir().then(|| self.path().join(INDEX_FILE));
         self.tensors.paths().map(Path::to_owned).chain(index)
     }
 
-    pub(crate) fn metadata(&self, key: &str) -> Option<&str> {
+    /// An entry of the header's `__metadata__`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
         self.metadata.get(key).map(String::as_str)
     }
 
     /// The tensors that can be read, in the order of their data.
-    pub(crate) fn tensors(&self) -> &[TensorInfo] {
+    pub fn tensors(&self) -> &[TensorInfo] {
         self.tensors.tensors()
     }
 
     /// The names of all tensors, whether they can be read or not.
-    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
         let readable = self.tensors().iter().map(|info| &info.name);
         readable.chain(self.unreadable.keys()).map(String::as_str)
     }
 
     /// Whether the name is one of [`Self::names`].
-    pub(crate) fn contains(&self, name: &str) -> bool {
+    pub fn contains(&self, name: &str) -> bool {
         self.unreadable.contains_key(name) || self.tensors.info(name).is_ok()
     }
 
-    pub(crate) fn info(&self, name: &str) -> Result<&TensorInfo> {
+    /// A tensor's type and shape.
+    ///
+    /// # Errors
+    /// If there is no such tensor, or [`DType`] lacks its type.
+    pub fn info(&self, name: &str) -> Result<&TensorInfo> {
         match self.unreadable.get(name) {
             Some(reason) => Err(Error::format(self.path(), format!("tensor {name:?}: {reason}"))),
             None => self.tensors.info(name),
         }
     }
 
-    pub(crate) fn data(&self, name: &str) -> Result<&[u8]> {
+    /// A tensor's bytes, which need not be aligned.
+    ///
+    /// # Errors
+    /// Those of [`Self::info`].
+    pub fn data(&self, name: &str) -> Result<&[u8]> {
         self.tensors.data(&self.info(name)?.name)
     }
 
@@ -161,7 +175,7 @@ fn check_name(path: &Path, name: &str) -> Result<()> {
 fn read_header(path: &Path, file: &[u8]) -> Result<(Metadata, u64)> {
     let len = file.first_chunk().map(|&len| u64::from_le_bytes(len));
     let Some(len) = len.filter(|&len| len <= u32::MAX.into() && !file.starts_with(b"GGUF")) else {
-        let found = impostor(file).or(file.starts_with(b"GGUF").then_some("GGUF"));
+        let found = mistaken_format(file).or(file.starts_with(b"GGUF").then_some("GGUF"));
         let found = found.map(|found| format!(" but {found}")).unwrap_or_default();
         return Err(Error::format(path, format!("this is not a safetensors file{found}")));
     };

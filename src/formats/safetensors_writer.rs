@@ -4,13 +4,17 @@ use std::path::Path;
 
 use serde_json::{Map, json};
 
-use super::AtomicFile;
+use super::atomic::AtomicFile;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 
-/// Writes the file atomically. `data` is asked for one tensor at a time, by its name.
-pub(crate) fn write_safetensors(
-    path: &Path,
+/// Writes a safetensors file as an [`AtomicFile`]. `data` gives one tensor at a time, by its name.
+///
+/// # Errors
+/// [`Error::Invalid`] for a quantized tensor, a repeated name or data of the wrong length; and
+/// those of `data` and of [`AtomicFile`].
+pub fn write_safetensors(
+    path: impl AsRef<Path>,
     metadata: &[(&str, &str)],
     tensors: &[TensorInfo],
     mut data: impl FnMut(&str) -> Result<Vec<u8>>,
@@ -37,6 +41,13 @@ pub(crate) fn write_safetensors(
     let mut file = AtomicFile::create(path)?;
     file.write(&(header.len() as u64).to_le_bytes())?;
     file.write(&header)?;
-    tensors.iter().try_for_each(|info| file.write(&data(&info.name)?))?;
+    for info in tensors {
+        let bytes = data(&info.name)?;
+        if bytes.len() != info.bytes() {
+            let (size, given) = (info.bytes(), bytes.len());
+            return Err(Error::Invalid(format!("tensor {info} has {size} bytes, but got {given}")));
+        }
+        file.write(&bytes)?;
+    }
     file.commit()
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
-use super::cut_short;
+use super::mapping::cut_short;
 use crate::dtype::{TensorInfo, check_storable};
 use crate::error::{Error, Result};
 

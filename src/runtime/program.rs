@@ -307,7 +307,11 @@ impl Program {
         read_elements(*dtype, out, |bytes| self.get_bytes_into(name, bytes))
     }
 
-    pub(crate) fn get_bytes(&mut self, name: &str) -> Result<Vec<u8>> {
+    /// Reads an output of any type, laid out as in GGUF.
+    ///
+    /// # Errors
+    /// If there is no such output, or no run has succeeded.
+    pub fn get_bytes(&mut self, name: &str) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.outputs()[self.outputs.find(name)?].bytes()];
         self.get_bytes_into(name, &mut bytes)?;
         Ok(bytes)

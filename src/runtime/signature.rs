@@ -53,3 +53,30 @@ impl Signature {
         Ok(Self { checks: ir.checks, ..signature })
     }
 }
+
+/// The tensors that a graph names, each list in the order of their declarations.
+impl Graph {
+    /// The inputs.
+    ///
+    /// # Errors
+    /// Those of [`check`](Self::check).
+    pub fn inputs(&self) -> Result<Vec<TensorInfo>> {
+        Ok(Signature::of(self)?.inputs)
+    }
+
+    /// The weights.
+    ///
+    /// # Errors
+    /// Those of [`check`](Self::check).
+    pub fn weights(&self) -> Result<Vec<TensorInfo>> {
+        Ok(Signature::of(self)?.weights)
+    }
+
+    /// The state tensors, for [`Device::state`](crate::Device::state).
+    ///
+    /// # Errors
+    /// Those of [`check`](Self::check).
+    pub fn states(&self) -> Result<Vec<TensorInfo>> {
+        Ok(Signature::of(self)?.state)
+    }
+}

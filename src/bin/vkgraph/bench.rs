@@ -1,10 +1,15 @@
 //! `vkgraph bench`
 
-use vkgraph::llm::Session;
-use vkgraph::tools::bench::Test;
+use std::fmt;
+use std::time::Instant;
+
+use serde::Serialize;
+use vkgraph::Result;
+use vkgraph::llm::{Logits, Session};
 
 use crate::console::{Failure, Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, at_least_one, place};
+use crate::random_text::RandomText;
 use crate::source::Source;
 
 /// Measures tokens per second, with llama-bench's tests
@@ -90,6 +95,78 @@ impl Arguments {
             }
         }
         tests
+    }
+}
+
+/// What is timed, in each of `n_sequences` sequences that already hold `n_depth` tokens: taking
+/// in a prompt, and then generating.
+#[derive(Clone, Copy, Debug, Serialize)]
+struct Test {
+    /// Tokens that are fed at once, for the last one's logits.
+    n_prompt: usize,
+    /// Tokens that are fed one by one, each waiting for its logits.
+    n_gen: usize,
+    n_depth: usize,
+    n_sequences: usize,
+}
+
+/// A test's rates, in tokens per second over all sequences.
+#[derive(Clone, Debug, Serialize)]
+struct Measurement {
+    #[serde(flatten)]
+    test: Test,
+    avg_ts: f64,
+    stddev_ts: f64,
+    samples_ts: Vec<f64>,
+}
+
+impl Test {
+    /// The tokens in each sequence at the end.
+    fn context(&self) -> usize {
+        self.n_depth.saturating_add(self.n_prompt).saturating_add(self.n_gen)
+    }
+
+    /// Fills an empty session to the test's depth, warms up, and times the repeats.
+    fn measure(&self, session: &mut Session, repeats: usize) -> Result<Measurement> {
+        let mut text = RandomText::new(session, self.n_sequences);
+        text.feed(session, self.n_depth, Logits::None)?;
+        // This compiles the programs, and waits until the cache is filled.
+        Self { n_gen: self.n_gen.min(1), ..*self }.run(session, &mut text)?;
+
+        let tokens = ((self.n_prompt + self.n_gen) * self.n_sequences) as f64;
+        let samples_ts = (0..repeats).map(|_| Ok(tokens / self.run(session, &mut text)?));
+        let samples_ts = samples_ts.collect::<Result<Vec<_>>>()?;
+        let avg_ts = samples_ts.iter().sum::<f64>() / repeats as f64;
+        let squares: f64 = samples_ts.iter().map(|sample| (sample - avg_ts).powi(2)).sum();
+        let stddev_ts = (squares / (repeats.max(2) - 1) as f64).sqrt();
+        Ok(Measurement { test: *self, avg_ts, stddev_ts, samples_ts })
+    }
+
+    /// Returns the seconds that it took.
+    fn run(&self, session: &mut Session, text: &mut RandomText) -> Result<f64> {
+        (0..self.n_sequences).try_for_each(|sequence| session.truncate(sequence, self.n_depth))?;
+        let start = Instant::now();
+        text.feed(session, self.n_prompt, Logits::Last)?;
+        (0..self.n_gen).try_for_each(|_| text.feed(session, 1, Logits::Last))?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+}
+
+impl fmt::Display for Test {
+    /// llama-bench's name for it, such as `tg128 @ d8192`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut name = match (self.n_prompt, self.n_gen) {
+            (prompt, 0) => format!("pp{prompt}"),
+            (0, generated) => format!("tg{generated}"),
+            (prompt, generated) => format!("pp{prompt}+tg{generated}"),
+        };
+        if self.n_depth > 0 {
+            name += &format!(" @ d{}", self.n_depth);
+        }
+        if self.n_sequences > 1 {
+            name += &format!(" x {}", self.n_sequences);
+        }
+        f.pad(&name)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Output and exit codes. Nothing here panics when a pipe is closed.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -9,7 +10,6 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
-use vkgraph::tools::terminal::{harmless, harmless_name};
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
@@ -61,7 +61,28 @@ pub fn print_line(text: impl Display) -> Outcome {
 
 /// Writes a line to stderr. If that fails, there is nowhere to say so.
 pub fn note(text: impl Display) {
-    io::stderr().write_all(format!("{}\n", harmless(&text.to_string())).as_bytes()).ok();
+    io::stderr().write_all(format!("{}\n", escape_text(&text.to_string())).as_bytes()).ok();
+}
+
+/// `text` with every control character but line ends and tabs spelled out, so that text from
+/// files and models cannot steer the terminal.
+pub fn escape_text(text: &str) -> Cow<'_, str> {
+    escape(text, |c| c.is_control() && !matches!(c, '\n' | '\t'))
+}
+
+/// For a name, which should neither start a line of its own nor reorder the one that it is in.
+pub fn escape_name(name: &str) -> Cow<'_, str> {
+    escape(name, |c| {
+        c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    })
+}
+
+fn escape(text: &str, is_harmful: impl Fn(char) -> bool) -> Cow<'_, str> {
+    if !text.contains(&is_harmful) {
+        return text.into();
+    }
+    let spell = |c: char| if is_harmful(c) { c.escape_default().collect() } else { c.to_string() };
+    text.chars().map(spell).collect::<String>().into()
 }
 
 /// A bar on stderr for one task after another, which appears at the first report. Where stderr
@@ -77,9 +98,9 @@ impl ByteProgress {
             let style = ProgressStyle::with_template(template).expect("a valid template");
             let bar = ProgressBar::new(total).with_style(style).with_position(done);
             if bar.is_hidden() {
-                note(harmless_name(task));
+                note(escape_name(task));
             }
-            let bar = bar.with_message(harmless_name(task).into_owned());
+            let bar = bar.with_message(escape_name(task).into_owned());
             (task.to_owned(), bar.with_finish(ProgressFinish::AndClear))
         });
         bar.set_position(done);
@@ -107,6 +128,6 @@ where
     ) -> fmt::Result {
         let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
-        writeln!(writer, "warning: {}", harmless(&message))
+        writeln!(writer, "warning: {}", escape_text(&message))
     }
 }

@@ -1,11 +1,18 @@
 //! `vkgraph exec`
 
-use std::path::PathBuf;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
-use vkgraph::tools::exec::Job;
+use vkgraph::files::{AtomicFile, Safetensors, check_output, write_safetensors};
+use vkgraph::gguf::Gguf;
+use vkgraph::{Graph, Result, TensorInfo};
 
 use crate::console::{Failure, Outcome, note};
 use crate::flags::{DeviceFlags, above_zero};
+use crate::source::first_bytes;
+
+/// What each member of a group of devices keeps free for intermediate results.
+const RESERVED_BYTES: u64 = 256 << 20;
 
 /// Runs a saved graph once
 #[derive(clap::Args)]
@@ -39,18 +46,125 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Outcome {
-        let files: Vec<PathBuf> = self.input.into_iter().chain(self.weights).collect();
-        let job = Job::open(&self.graph, &files)?;
-        let device = job.placed_on(&self.device.open()?)?;
+        let graph = Graph::open(&self.graph)?;
+        let files = self.input.iter().chain(&self.weights).map(|path| TensorFile::open(path));
+        let files = files.collect::<Result<Vec<_>>>()?;
+        let (inputs, weights, states) = (graph.inputs()?, graph.weights()?, graph.states()?);
+        let mut tensors = HashMap::new();
+        for (kind, infos) in [("input", &inputs), ("weight", &weights), ("state", &states)] {
+            for info in infos {
+                match find(&files, kind, info)? {
+                    Some(bytes) => drop(tensors.insert(&*info.name, bytes)),
+                    None if kind == "state" => {}
+                    None => {
+                        let advice = "give one with -i or --weights";
+                        return Err(Failure::Error(format!(
+                            "no file holds {kind} {info}; {advice}"
+                        )));
+                    }
+                }
+            }
+        }
+        self.check_outputs(&files, &states)?;
+
+        let device = self.device.open()?.placed_for(&graph, RESERVED_BYTES)?;
         if self.compare {
-            if let Some(divergence) = job.compare(&device, self.tolerance)? {
+            let given = |name: &str| tensors.get(name).copied();
+            if let Some(divergence) = device.compare_with_cpu(&graph, given, self.tolerance)? {
                 return Err(Failure::Error(divergence.to_string()));
             }
             note("every node agrees with the CPU");
         }
-        if let Some(output) = &self.output {
-            job.run(&device, output, self.save_state.as_deref())?;
+        let Some(output) = &self.output else { return Ok(()) };
+
+        let weights = weights.iter().map(|info| (info.clone(), tensors[&*info.name]));
+        let mut program = device.compile(&graph, &device.load_slices(weights)?)?;
+        inputs.iter().try_for_each(|info| program.set_bytes(&info.name, tensors[&*info.name]))?;
+        let state = program.state().clone();
+        for (name, bytes) in states.iter().filter_map(|info| tensors.get_key_value(&*info.name)) {
+            state.set_bytes(name, bytes)?;
         }
-        Ok(())
+        program.compute()?;
+        if let Some(path) = &self.save_state {
+            write_safetensors(path, &[], state.tensors(), |name| state.get_bytes(name))?;
+        }
+        let outputs = program.outputs().to_vec();
+        Ok(write_safetensors(output, &[], &outputs, |name| program.get_bytes(name))?)
+    }
+
+    /// Refuses paths that cannot be written, and those whose writing would lose something.
+    fn check_outputs(&self, files: &[TensorFile], states: &[TensorInfo]) -> Outcome {
+        let Some(output) = &self.output else { return Ok(()) };
+        let is_state = |name: &str| states.iter().any(|info| info.name == name);
+        for file in files {
+            check_output(output, file.paths())?;
+            // A run that goes on from a saved state may save the next in its place.
+            let is_saved_state = matches!(file, TensorFile::Safetensors(file)
+                if file.path().is_file() && file.names().all(is_state));
+            if let Some(path) = self.save_state.as_ref().filter(|_| !is_saved_state) {
+                check_output(path, file.paths())?;
+            }
+        }
+        for path in self.save_state.iter().chain([output]) {
+            check_output(path, [&self.graph])?;
+            AtomicFile::create(path)?;
+        }
+
+        // Neither file need exist yet, but their folders do.
+        let resolved = |path: &Path| {
+            let path = std::path::absolute(path).ok()?;
+            Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
+        };
+        match self.save_state.as_deref().and_then(resolved) {
+            Some(path) if Some(&path) == resolved(output).as_ref() => Err(Failure::Error(format!(
+                "the outputs and the state cannot both be written to {}",
+                output.display()
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A tensor's bytes, from the first file that has its name.
+fn find<'f>(files: &'f [TensorFile], kind: &str, wanted: &TensorInfo) -> Outcome<Option<&'f [u8]>> {
+    let name = &wanted.name;
+    for file in files {
+        let (path, info, bytes) = match file {
+            TensorFile::Gguf(file) if file.info(name).is_ok() => {
+                (file.path(), file.info(name)?, file.data(name)?)
+            }
+            TensorFile::Safetensors(file) if file.contains(name) => {
+                (file.path(), file.info(name)?, file.data(name)?)
+            }
+            _ => continue,
+        };
+        if info != wanted {
+            let (path, TensorInfo { dtype, shape, .. }) = (path.display(), info);
+            let message = format!("{path}: the graph has {kind} {wanted}, not {dtype} {shape}");
+            return Err(Failure::Error(message));
+        }
+        return Ok(Some(bytes));
+    }
+    Ok(None)
+}
+
+enum TensorFile {
+    Gguf(Gguf),
+    Safetensors(Safetensors),
+}
+
+impl TensorFile {
+    fn open(path: &Path) -> Result<Self> {
+        if first_bytes(path).starts_with(b"GGUF") {
+            return Gguf::open(path).map(Self::Gguf);
+        }
+        Safetensors::open(path).map(Self::Safetensors)
+    }
+
+    fn paths(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Gguf(file) => file.parts().map(Path::to_owned).collect(),
+            Self::Safetensors(files) => files.paths().collect(),
+        }
     }
 }

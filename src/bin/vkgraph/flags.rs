@@ -18,8 +18,8 @@ pub struct DeviceFlags {
     #[arg(long, value_name = "cpu|vulkan:N,..", value_delimiter = ',')]
     device: Vec<DeviceId>,
     /// Lowers the device's limits: max_binding_bytes=N, max_buffer_bytes=N, max_bindings=N,
-    /// max_workgroups=N, max_shared_bytes=N, memory_bytes=N, no_subgroups, no_f16, no_int_dot,
-    /// no_coopmat, no_matrix_layout
+    /// max_workgroups=N, max_workgroup_size=N, max_shared_bytes=N, memory_bytes=N, no_subgroups,
+    /// no_f16, no_int_dot, no_coopmat, no_matrix_layout
     #[arg(long, value_name = "LIST", value_parser = limit_list)]
     limits: Vec<String>,
     /// Runs each op as a kernel of its own

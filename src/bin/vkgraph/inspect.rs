@@ -1,9 +1,11 @@
 //! `vkgraph inspect`
 
-use vkgraph::llm::Model;
-use vkgraph::tools::inspect::describe;
+use std::collections::BTreeMap;
 
-use crate::console::{Outcome, note, print_line};
+use vkgraph::gguf::Gguf;
+use vkgraph::llm::Model;
+
+use crate::console::{Outcome, escape_name, note, print_line};
 use crate::source::Source;
 
 /// Lists a model's metadata and tensors
@@ -22,4 +24,29 @@ impl Arguments {
         }
         Ok(())
     }
+}
+
+/// The metadata, the tensors, and their totals by type.
+fn describe(file: &Gguf) -> String {
+    let mut lines = vec![format!("{} keys", file.metadata().iter().len())];
+    for (key, value) in file.metadata().iter() {
+        lines.push(format!("  {:48} {value}", escape_name(key)));
+    }
+
+    lines.push(format!("{} tensors", file.tensors().len()));
+    let mut totals = BTreeMap::<_, [usize; 3]>::new();
+    for tensor in file.tensors() {
+        let name = escape_name(&tensor.name);
+        lines.push(format!("  {name:48} {:8} {}", tensor.dtype, tensor.shape));
+        let [count, values, bytes] = totals.entry(tensor.dtype).or_default();
+        *count += 1;
+        *values += tensor.shape.elements();
+        *bytes += tensor.bytes();
+    }
+
+    lines.push("totals".to_owned());
+    for (dtype, [count, values, bytes]) in totals {
+        lines.push(format!("  {dtype:8} {count:5} tensors {values:14} values {bytes:14} bytes"));
+    }
+    lines.join("\n")
 }

@@ -9,10 +9,14 @@ mod exec;
 mod flags;
 mod inspect;
 mod logits;
+mod peaks;
 mod perplexity;
 mod plan;
 mod profile;
+mod random_text;
 mod run;
+#[cfg(unix)]
+mod signals;
 mod source;
 mod text;
 mod tokenize;
@@ -45,7 +49,8 @@ enum Command {
 
 fn main() -> ExitCode {
     console::show_warnings();
-    vkgraph::tools::remove_parts_on_signals();
+    #[cfg(unix)]
+    signals::clean_up_before_exit();
     let outcome = match Command::parse() {
         Command::Run(arguments) => arguments.run(),
         Command::Embed(arguments) => arguments.run(),

@@ -1,11 +1,12 @@
 //! `vkgraph plan`
 
-use vkgraph::tools::exec::{is_graph, read_graph};
+use std::path::Path;
+
 use vkgraph::{Graph, Plan};
 
 use crate::console::{Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, at_least_one};
-use crate::source::Source;
+use crate::source::{Source, first_bytes};
 
 const CONTEXT: usize = 4096;
 
@@ -32,7 +33,7 @@ pub struct Arguments {
 impl Arguments {
     fn graph(&self) -> Outcome<Graph> {
         if is_graph(&self.source.model) {
-            return Ok(read_graph(&self.source.model)?);
+            return Ok(Graph::open(&self.source.model)?);
         }
         let model = self.source.open()?;
         let context = CONTEXT.min(model.trained_context()).max(self.tokens);
@@ -51,4 +52,10 @@ impl Arguments {
             _ => plan.to_string(),
         })
     }
+}
+
+/// Whether a path names a saved graph rather than a model, by its name or its first bytes.
+fn is_graph(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending == "json")
+        || first_bytes(path).into_iter().filter(u8::is_ascii_graphic).take(2).eq(*b"{\"")
 }

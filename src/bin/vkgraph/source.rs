@@ -1,14 +1,15 @@
 //! The `MODEL` argument.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use vkgraph::convert::check_config;
+use vkgraph::convert::{check_config, convert_cached};
+use vkgraph::files::check_output;
 use vkgraph::gguf::Gguf;
 use vkgraph::hub::{Hub, ModelName, Progress};
 use vkgraph::llm::Model;
-use vkgraph::tools::check_output;
-use vkgraph::tools::conversions::converted;
 use vkgraph::{Cache, Error};
 
 use crate::console::{ByteProgress, Failure, Outcome};
@@ -69,13 +70,22 @@ impl Source {
     }
 
     /// Opens the model for a command that writes `output`, which must be none of its files.
-    pub fn open_sparing(&self, output: &Path) -> Outcome<Model> {
+    pub fn open_for_output(&self, output: &Path) -> Outcome<Model> {
         let path = self.fetch()?;
         check_output(output, [&path])?;
         let file = Gguf::open(as_gguf(path)?)?;
         check_output(output, file.parts())?;
         Ok(Model::from_gguf(file)?)
     }
+}
+
+/// Enough of a file to tell its format. Nothing, if it is no regular file or cannot be read.
+pub fn first_bytes(path: &Path) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    if path.is_file() {
+        File::open(path).and_then(|file| file.take(256).read_to_end(&mut bytes)).ok();
+    }
+    bytes
 }
 
 fn check_convertible(folder: &Path) -> vkgraph::Result<()> {
@@ -95,5 +105,5 @@ fn as_gguf(path: PathBuf) -> Outcome<PathBuf> {
     })?;
     let mut bar = ByteProgress::default();
     let progress = |done, total| bar.report("converting to GGUF", done, total);
-    Ok(converted(&path, &cache, progress)?)
+    Ok(convert_cached(&path, cache.join("converted"), progress)?)
 }

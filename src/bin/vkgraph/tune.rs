@@ -1,9 +1,10 @@
 //! `vkgraph tune`
 
-use vkgraph::tools::tune;
+use vkgraph::TuningResult;
 
 use crate::console::{Outcome, note, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, at_least_one, load};
+use crate::random_text::run_step;
 use crate::source::Source;
 
 /// Times tile and workgroup choices for a model on this device, and keeps the fastest
@@ -39,12 +40,35 @@ impl Arguments {
         let mut session = load(&self.source.open()?, &device, &options, most)?;
         for &tokens in &self.tokens {
             note(format_args!("tuning steps of {tokens} tokens"));
-            let results = tune::measure(&mut session, tokens, self.depth, self.variants)?;
-            print_line(tune::report(&results, self.list))?;
+            run_step(&mut session, tokens, self.depth)?;
+            let results = session.tune_last_step(self.variants)?;
+            print_line(report(&results, self.list))?;
             if !self.list {
                 note(format_args!("kept in {}", device.keep_winners(&results)?.display()));
             }
         }
         Ok(())
     }
+}
+
+/// For each problem the default and the winner, or with `lists_all` every variant.
+fn report(results: &[TuningResult], lists_all: bool) -> String {
+    let mut text = String::new();
+    for result in results {
+        text += &format!("{}\n", result.problem);
+        for (index, entry @ (variant, time)) in result.times.iter().enumerate() {
+            let role = match (index == 0, Some(entry) == result.winner()) {
+                (true, true) => " (default, fastest)",
+                (true, false) => " (default)",
+                (false, true) => " (fastest)",
+                (false, false) if lists_all => "",
+                (false, false) => continue,
+            };
+            text += &format!("{:10.1} µs  {variant}{role}\n", time.as_secs_f64() * 1e6);
+        }
+        for variant in &result.rejected {
+            text += &format!("     rejected  {variant}\n");
+        }
+    }
+    text
 }

@@ -8,7 +8,7 @@ use super::metadata::Metadata;
 use super::value::{Scalar, Strings, Value};
 use crate::dtype::{DType, Shape, TensorInfo};
 use crate::error::{Error, Result};
-use crate::formats::{cut_short, impostor};
+use crate::formats::mapping::{cut_short, mistaken_format};
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
 
@@ -80,7 +80,7 @@ fn check_magic(path: &Path, bytes: &[u8]) -> Result<()> {
     }
     let is_safetensors = bytes.get(4..9) == Some(b"\0\0\0\0{");
     let safetensors = "safetensors; name the folder that holds it and its config.json";
-    let message = match impostor(bytes).or(is_safetensors.then_some(safetensors)) {
+    let message = match mistaken_format(bytes).or(is_safetensors.then_some(safetensors)) {
         Some(found) => format!("this is not a GGUF file but {found}"),
         None => {
             let start = bytes[..bytes.len().min(32)].escape_ascii();

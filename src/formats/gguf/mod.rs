@@ -33,7 +33,8 @@ use std::sync::Arc;
 
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::formats::{self, TensorMap};
+use crate::formats::mapping::map;
+use crate::formats::tensor_map::TensorMap;
 use header::Header;
 pub use metadata::{FromValue, Metadata};
 pub use value::{Array, Strings, Value};
@@ -52,7 +53,7 @@ impl Gguf {
     /// No other program may change the file while it is open. Replacing it by a rename is fine.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let file = formats::map(path)?;
+        let file = map(path)?;
         let header = Header::read(path, &file)?;
         let mut tensors = TensorMap::new(path);
         tensors.add_file(path, file, header.tensors)?;

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use super::header::{Header, MAX_TENSORS};
 use super::metadata::Metadata;
 use crate::error::{Error, Result};
-use crate::formats::{self, TensorMap};
+use crate::formats::mapping::map;
+use crate::formats::tensor_map::TensorMap;
 
 pub(super) const NUMBER_KEY: &str = "split.no";
 pub(super) const COUNT_KEY: &str = "split.count";
@@ -32,7 +33,7 @@ pub(super) fn add_later_parts(first: &Metadata, tensors: &mut TensorMap) -> Resu
 
     for number in 2..=count {
         let part = sibling(path, number, count)?;
-        let file = formats::map(&part)?;
+        let file = map(&part)?;
         let header = Header::read(&part, &file)?;
         let same_total = header.metadata.optional(TENSORS_KEY)?.is_none_or(|n: usize| n == total);
         if position(&header.metadata)? != (number, count) || !same_total {

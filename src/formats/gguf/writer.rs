@@ -8,7 +8,7 @@ use super::metadata::Metadata;
 use super::value::{Scalar, put_string};
 use crate::dtype::{TensorInfo, check_storable};
 use crate::error::{Error, Result};
-use crate::formats::AtomicFile;
+use crate::formats::atomic::AtomicFile;
 
 /// Writes a GGUF file as a stream, so that no tensor has to be in memory whole.
 ///

@@ -18,7 +18,8 @@ use std::{fs, io};
 
 use super::name::{ModelName, RepoFile, is_hash, is_safe_path};
 use crate::error::{Error, Result};
-use crate::formats::{map, write_atomically};
+use crate::formats::atomic::write_atomically;
+use crate::formats::mapping::map;
 
 pub(super) struct RepoCache {
     root: PathBuf,

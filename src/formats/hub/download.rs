@@ -12,7 +12,7 @@ use super::name::{RepoFile, is_hash};
 use super::progress::{Progress, Reporter};
 use super::verify::{Verifier, is_intact};
 use crate::error::{Error, Result};
-use crate::formats::stamp;
+use crate::formats::identity::stamp;
 
 const LOCK_POLL: Duration = Duration::from_millis(100);
 const CHUNK_BYTES: usize = 256 << 10;

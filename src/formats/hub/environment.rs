@@ -1,12 +1,12 @@
 //! The variables of Python's `huggingface_hub`.
 
 use std::ffi::OsString;
-use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Hub, bounded};
 use crate::error::{Error, Result};
+use crate::formats::text::read_text;
 
 pub(super) fn hub(
     user_home: Option<PathBuf>,
@@ -36,7 +36,7 @@ pub(super) fn hub(
     let mut hub = Hub::new(cache.ok_or_else(|| {
         Error::Invalid("there is no home folder to keep downloads in; set HF_HOME".into())
     })?);
-    let token_file = || fs::read_to_string(path("HF_TOKEN_PATH").or(in_home("token"))?).ok();
+    let token_file = || read_text(path("HF_TOKEN_PATH").or(in_home("token"))?).ok();
     if flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") != Some(true)
         && let Some(token) = text("HF_TOKEN").or(text("HUGGING_FACE_HUB_TOKEN")).or_else(token_file)
     {
@@ -104,7 +104,7 @@ mod tests {
     #[test]
     fn the_token_comes_from_a_variable_or_else_the_file_and_is_never_shown() {
         let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("token"), "from-file\n").unwrap();
+        std::fs::write(folder.path().join("token"), "from-file\n").unwrap();
         let home = ("HF_HOME", folder.path().to_str().unwrap());
         assert_eq!(hub(&[home, ("HF_TOKEN", "")]).token.unwrap(), "from-file");
         assert_eq!(hub(&[home, ("HUGGING_FACE_HUB_TOKEN", "old")]).token.unwrap(), "old");

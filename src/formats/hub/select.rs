@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::name::{ModelName, RepoFile};
 use crate::error::{Error, Result};
-use crate::formats::read_json;
+use crate::formats::text::read_json;
 
 /// Tried in this order when the name has no `:QUANT`.
 const DEFAULT_QUANTS: [&str; 8] =

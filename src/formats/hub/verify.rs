@@ -10,7 +10,7 @@ use super::cache::{RepoCache, create_parent};
 use super::name::{RepoFile, is_hash};
 use super::progress::{Progress, Reporter};
 use crate::error::{Error, Result};
-use crate::formats::{is_same_file, stamp};
+use crate::formats::identity::{is_same_file, stamp};
 
 /// Smaller files are hashed too fast for a report to be of use.
 const LEAST_REPORTED_BYTES: u64 = 16 << 20;

@@ -9,6 +9,7 @@ use serde_json::Value as Json;
 
 use super::config::Config;
 use crate::error::{Error, Result};
+use crate::files::read_text;
 use crate::formats::gguf::{Metadata, Strings};
 
 /// The keys under `general.sampling`, each with the settings that it comes from.
@@ -95,12 +96,6 @@ fn template_files(folder: &Path) -> Result<BTreeMap<String, String>> {
     }
     let files = paths.into_iter().filter(|(_, path)| path.is_file());
     files.map(|(name, path)| Ok((name, read_text(&path)?))).collect()
-}
-
-/// A byte order mark would end up in every prompt.
-fn read_text(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(Error::io(path))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 fn listed_templates(settings: &Config) -> Result<BTreeMap<String, String>> {

@@ -3,7 +3,7 @@
 use half::f16;
 use rayon::prelude::*;
 
-use crate::dtype::{DType, Shape, blocks};
+use crate::dtype::{DType, Shape};
 use crate::error::{Error, Result};
 use crate::formats::Safetensors;
 
@@ -66,25 +66,21 @@ impl Recipe {
         // A bias goes with its matrix's rows, so a vector is taken as a column.
         let row_len = if self.shape.len() == 1 { 1 } else { self.shape.row_len() };
         let rows = self.shape.elements() / row_len / names.len();
-        let (row_bytes, batch_rows) = (dtype.bytes(row_len), BATCH_LEN.div_ceil(row_len));
+        let batch_rows = BATCH_LEN.div_ceil(row_len);
 
         for name in names {
             let (info, data) = (weights.info(name)?, weights.data(name)?);
-            let source = Rows { dtype: info.dtype, shape: &info.shape, data, change };
-            let encode_row = |values: &mut Vec<f32>, index, out: &mut [u8]| {
-                source.read(index, values);
-                check_range(values, dtype).map_err(|reason| {
+            let source = Rows { dtype: info.dtype, shape: &info.shape, data, change, row_len };
+            let encode_row = |index| {
+                let values = source.read(index)?;
+                check_range(&values, dtype).map_err(|reason| {
                     Error::format(weights.path(), format!("tensor {name:?} {reason}"))
                 })?;
-                blocks::encode(dtype, values, out)
+                dtype.encode(&values)
             };
             for first in (0..rows).step_by(batch_rows) {
-                let mut batch = vec![0; batch_rows.min(rows - first) * row_bytes];
-                batch.par_chunks_mut(row_bytes).enumerate().try_for_each_init(
-                    || vec![0.0; row_len],
-                    |values, (index, out)| encode_row(values, first + index, out),
-                )?;
-                write(&batch)?;
+                let batch = (first..rows.min(first + batch_rows)).into_par_iter().map(encode_row);
+                write(&batch.collect::<Result<Vec<_>>>()?.concat())?;
             }
         }
         Ok(())
@@ -97,10 +93,11 @@ struct Rows<'a> {
     shape: &'a Shape,
     data: &'a [u8],
     change: Change,
+    row_len: usize,
 }
 
 impl Rows<'_> {
-    fn read(&self, index: usize, out: &mut [f32]) {
+    fn read(&self, index: usize) -> Result<Vec<f32>> {
         let stored_index = match self.change {
             Change::None | Change::AddOne => index,
             Change::InterleaveHalves { head_len } => {
@@ -114,14 +111,15 @@ impl Rows<'_> {
             Change::Transpose => {
                 let elements = self.data.chunks_exact(self.dtype.block_bytes());
                 let column = elements.skip(index).step_by(self.shape.row_len());
-                return blocks::decode(self.dtype, &column.collect::<Vec<_>>().concat(), out);
+                return self.dtype.decode(&column.collect::<Vec<_>>().concat());
             }
         };
-        let size = self.dtype.bytes(out.len());
-        blocks::decode(self.dtype, &self.data[stored_index * size..][..size], out);
+        let size = self.dtype.bytes(self.row_len);
+        let mut row = self.dtype.decode(&self.data[stored_index * size..][..size])?;
         if let Change::AddOne = self.change {
-            out.iter_mut().for_each(|value| *value += 1.0);
+            row.iter_mut().for_each(|value| *value += 1.0);
         }
+        Ok(row)
     }
 }
 

@@ -6,9 +6,11 @@ use std::time::Instant;
 
 use vkgraph::llm::{Ending, GenerateOptions, Session};
 use vkgraph::tokenizer::{ChatOptions, Message, Part, Tokenizer};
-use vkgraph::tools::terminal::harmless;
 
-use crate::console::{Outcome, note, print};
+use crate::console::{Outcome, escape_text, note, print};
+
+/// The room that is made for an answer when `-n` does not say.
+pub const ANSWER_TOKENS: usize = 1024;
 
 /// Set while an answer is being written.
 static ANSWERING: AtomicBool = AtomicBool::new(false);
@@ -79,7 +81,7 @@ impl Printer {
                 self.is_in_reasoning = true;
                 let is_dim = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
                 let (dim, normal) = if is_dim { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
-                write!(io::stderr(), "{dim}{}{normal}", harmless(text)).ok();
+                write!(io::stderr(), "{dim}{}{normal}", escape_text(text)).ok();
                 Ok(())
             }
             Part::Content(text) => self.print(text),
@@ -96,7 +98,7 @@ impl Printer {
             note("");
         }
         self.last_printed = text.chars().last().or(self.last_printed);
-        print(&if io::stdout().is_terminal() { harmless(text) } else { text.into() })
+        print(&if io::stdout().is_terminal() { escape_text(text) } else { text.into() })
     }
 
     fn finish(&mut self) -> Outcome {

@@ -2,8 +2,7 @@
 
 use vkgraph::tokenizer::Message;
 
-use super::ANSWER_TOKENS;
-use super::answer::{self, Answerer};
+use super::answer::{self, ANSWER_TOKENS, Answerer};
 use super::input::{Input, Line};
 use crate::console::{Failure, Outcome, note};
 

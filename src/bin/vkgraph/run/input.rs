@@ -5,9 +5,9 @@ use std::io::{self, BufRead, IsTerminal, Write};
 
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
+use vkgraph::files::decode_text;
 
 use crate::console::{Failure, Outcome, note};
-use crate::text::{decode, without_bom};
 
 const PROMPT: &str = "> ";
 /// The values of `TERM` with which the editor cannot move the cursor.
@@ -75,10 +75,10 @@ fn plain_line() -> Outcome<Line> {
         write!(io::stderr(), "\n{PROMPT}").ok();
     }
     let line = io::stdin().lock().split(b'\n').next().transpose().map_err(failure)?;
-    Ok(match line.map(|bytes| decode("a line of stdin is skipped", Ok(bytes))) {
-        Some(Ok(text)) => Line::Text(without_bom(text.strip_suffix('\r').unwrap_or(&text)).into()),
-        Some(Err(failure)) => Line::Unreadable(failure),
-        None => Line::End,
+    let Some(line) = line else { return Ok(Line::End) };
+    Ok(match decode_text("a line of stdin is skipped", &line) {
+        Ok(text) => Line::Text(text.strip_suffix('\r').unwrap_or(&text).into()),
+        Err(error) => Line::Unreadable(error.into()),
     })
 }
 

@@ -15,12 +15,9 @@ use crate::console::{Outcome, note};
 use crate::flags::{AdapterFlag, DeviceFlags, SessionFlags, join, load};
 use crate::source::Source;
 use crate::text::Text;
-use answer::Answerer;
+use answer::{ANSWER_TOKENS, Answerer};
 use sampling::SamplingFlags;
 use template::TemplateFlags;
-
-/// The room that is made for an answer when `-n` does not say.
-const ANSWER_TOKENS: usize = 1024;
 
 /// Answers a prompt or, without one, chats
 #[derive(clap::Args)]

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::Value as Json;
+use vkgraph::files::read_text;
 use vkgraph::tokenizer::{ChatOptions, Message, Tokenizer};
 
 use crate::console::{Failure, Outcome};
-use crate::text::{read, without_bom};
 
 #[derive(clap::Args)]
 #[group(id = "template")]
@@ -48,13 +48,9 @@ impl TemplateFlags {
             options = options.reasoning_effort(level);
         }
         if let Some(path) = &self.tools {
-            let tools: Vec<Json> =
-                serde_json::from_str(without_bom(&read(path)?)).map_err(|cause| {
-                    Failure::Error(format!(
-                        "{} is not a JSON list of tools: {cause}",
-                        path.display()
-                    ))
-                })?;
+            let tools: Vec<Json> = serde_json::from_str(&read_text(path)?).map_err(|cause| {
+                Failure::Error(format!("{} is not a JSON list of tools: {cause}", path.display()))
+            })?;
             options = options.tools(tools);
         }
         Ok(options)
@@ -65,8 +61,8 @@ impl TemplateFlags {
             let is_name = !path.exists()
                 && path.extension().is_none()
                 && path.parent() == Some(Path::new(""));
-            let template = if is_name { path.display().to_string() } else { read(path)? };
-            tokenizer.set_chat_template(without_bom(&template));
+            let template = if is_name { path.display().to_string() } else { read_text(path)? };
+            tokenizer.set_chat_template(template);
         }
         Ok(())
     }
