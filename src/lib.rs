@@ -27,8 +27,6 @@ pub use graph::{Attention, CustomOp, Graph, IntoTensor, Pairing, Recurrence, Sca
 pub use half::{bf16, f16};
 pub use limits::Limits;
 pub use llm::convert;
-#[cfg(feature = "tokenizer")]
-pub use llm::tokenizer;
 pub use ops::{
     Conv, GridSample, Interpolation, Padding, Pool, Rope, Stft, Unmasking, UpFirDn, Yarn,
 };
@@ -44,6 +42,24 @@ pub mod files {
         AtomicFile, Safetensors, check_output, decode_text, read_json, read_text, write_atomically,
         write_safetensors,
     };
+}
+
+/// Text to token ids and back, conversations to prompts, and answers to messages.
+///
+/// ```no_run
+/// use vkgraph::gguf::Gguf;
+/// use vkgraph::tokenizer::{ChatOptions, EncodeOptions, Message, Tokenizer};
+///
+/// let tokenizer = Tokenizer::from_gguf(&Gguf::open("model.gguf")?)?;
+/// let ids = tokenizer.encode("Hello", EncodeOptions::default());
+/// assert_eq!(tokenizer.decode(&ids)?, "Hello");
+/// let prompt = tokenizer.encode_chat(&[Message::user("Hello")], &ChatOptions::default())?;
+/// # Ok::<(), vkgraph::Error>(())
+/// ```
+#[cfg(feature = "tokenizer")]
+pub mod tokenizer {
+    pub use crate::llm::chat::{AnswerParser, ChatOptions, Message, Part, ToolCall};
+    pub use crate::llm::tokenizer::{Decoder, EncodeOptions, Tokenizer};
 }
 
 /// Compiles and runs the code in the manual.

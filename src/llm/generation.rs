@@ -1,17 +1,18 @@
 //! Continuing a prompt, as a stream of text.
 
+use super::chat::{AnswerParser, ChatOptions, Message, Part};
 use super::sampler::Sampler;
 use super::sampling::Sampling;
 use super::session::{Feed, Logits, Session};
-use crate::error::Result;
-use crate::llm::tokenizer::{AnswerParser, ChatOptions, Message, Part, Tokenizer};
+use super::tokenizer::Tokenizer;
+use crate::Result;
 
 /// How [`Session::generate`] chooses tokens, and when it ends.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct GenerateOptions {
-    /// How tokens are chosen. It starts [unset](Sampling::unset), so each setting that is not
-    /// assigned is the one that the model's file recommends.
+    /// How tokens are chosen. By default it [defers](Sampling::defers_to_model) to the model's
+    /// file for each setting that is left at its default value.
     pub sampling: Sampling,
     /// The most tokens to generate. By default only the context sets a limit.
     pub max_tokens: Option<usize>,
@@ -24,7 +25,8 @@ pub struct GenerateOptions {
 
 impl Default for GenerateOptions {
     fn default() -> Self {
-        Self { sampling: Sampling::unset(), max_tokens: None, stop: vec![], continues_text: false }
+        let sampling = Sampling { defers_to_model: true, ..Sampling::default() };
+        Self { sampling, max_tokens: None, stop: vec![], continues_text: false }
     }
 }
 
@@ -62,6 +64,9 @@ pub struct Generation<'a> {
 
 impl Session {
     /// Answers a conversation in sequence 0, with calls of the tools that `chat` offers.
+    ///
+    /// # Errors
+    /// Those of [`Tokenizer::encode_chat`] and [`Self::generate`].
     pub fn chat<'a>(
         &'a mut self,
         tokenizer: &'a Tokenizer,
@@ -74,6 +79,11 @@ impl Session {
 
     /// Continues `prompt` in sequence 0. What the sequence already shares with the prompt is not
     /// computed again, so a chat can pass the whole conversation at each turn.
+    ///
+    /// # Errors
+    /// For an embedding model, a sampling setting that is out of its range, or a prompt that is
+    /// empty, has an unknown token or is longer than the context. The iterator gives those of
+    /// [`Self::feed`].
     pub fn generate<'a>(
         &'a mut self,
         tokenizer: &'a Tokenizer,
@@ -84,6 +94,9 @@ impl Session {
     }
 
     /// Like [`Self::chat`], for a prompt that was already encoded with these `chat` options.
+    ///
+    /// # Errors
+    /// Those of [`Self::generate`].
     pub fn answer<'a>(
         &'a mut self,
         tokenizer: &'a Tokenizer,
@@ -91,10 +104,14 @@ impl Session {
         chat: &ChatOptions,
         options: &GenerateOptions,
     ) -> Result<Generation<'a>> {
-        let sampler = Sampler::new(&options.sampling.or_from(self.model().file().metadata())?)?;
+        let sampler = match options.sampling.defers_to_model {
+            true => Sampler::new(&options.sampling.or_from(self.model().file().metadata())?)?,
+            false => Sampler::new(&options.sampling)?,
+        };
         self.model().check_gives_logits()?;
         self.check(&Feed::new(0, prompt, Logits::Last), 0)?;
         self.reuse_prefix(0, prompt)?;
+        self.expect_length(0, prompt.len())?;
         let parser = match options.continues_text {
             true => tokenizer.completion_parser(),
             false => tokenizer.answer_parser(prompt, chat),

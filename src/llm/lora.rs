@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
-use crate::error::{Error, Result};
-use crate::formats::gguf::Gguf;
-use crate::graph::{Graph, Tensor};
+use crate::gguf::Gguf;
+use crate::{Error, Graph, Result, Tensor};
 
 /// Updates that turn a model's matrices `W (M, K)` into `W + alpha / rank × B A`, for
 /// [`Model::forward`](super::Model::forward). The default has none.

@@ -17,15 +17,18 @@
 
 mod arch;
 mod blocks;
+#[cfg(feature = "tokenizer")]
+pub(crate) mod chat;
 pub mod convert;
 mod embed;
-mod faults;
 #[cfg(feature = "tokenizer")]
 mod generation;
 mod lora;
 mod model;
+mod not_finite;
 mod options;
 mod placement;
+mod pooling;
 mod programs;
 mod sampler;
 mod sampling;
@@ -33,8 +36,8 @@ mod session;
 mod settings;
 mod step;
 #[cfg(feature = "tokenizer")]
-pub mod tokenizer;
-mod unread;
+pub(crate) mod tokenizer;
+mod unread_keys;
 
 #[cfg(feature = "tokenizer")]
 pub use generation::{Ending, GenerateOptions, Generation};

@@ -1,25 +1,24 @@
-//! A GGUF file that has been checked to be a model that we can run.
+//! A GGUF file that has been checked to be a model that can be run.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use super::arch::{ARCHITECTURES, Architecture};
 use super::blocks::{Builder, Findings};
-use super::embed::Pooling;
 use super::lora::{Adapter, Lora};
 use super::options::SessionOptions;
+use super::pooling::Pooling;
 use super::settings::{Settings, Sizes};
 use super::step::{Buckets, CacheShape, Inputs, Output, Rows, StepShape, port};
-use super::unread;
-use crate::dtype::DType;
-use crate::error::{Error, Result};
-use crate::formats::gguf::Gguf;
-use crate::graph::{Graph, Tensor};
+use super::unread_keys;
+use crate::gguf::Gguf;
+use crate::{DType, Error, Graph, Result, Tensor};
 
 const CAUSAL: &str = "attention.causal";
 /// The checkpoint had no output matrix, and the embedding table must not stand in for one.
 const EMBEDDING_ONLY: &str = "embedding_only";
 
+const DEFAULT_CONTEXT: usize = 8192;
 const LEAST_CACHE: CacheShape = CacheShape { context: 1, sequences: 1, dtype: DType::F16 };
 
 /// A language model in a GGUF file. It holds no device memory, and clones share the file.
@@ -40,12 +39,18 @@ pub struct Model {
 
 impl Model {
     /// Opens a GGUF file and checks it as [`Self::from_gguf`] does.
+    ///
+    /// # Errors
+    /// Those of [`Gguf::open`] and [`Self::from_gguf`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::from_gguf(Gguf::open(path)?)
     }
 
     /// Checks that the architecture is known, that the tensors are those which the
     /// hyperparameters call for, and that no tensor or setting that matters would be ignored.
+    ///
+    /// # Errors
+    /// If a check fails. The error names the architecture, the key or the tensor.
     pub fn from_gguf(file: Gguf) -> Result<Self> {
         let architecture = find_architecture(&file)?;
         let (_, findings) = build(&file, architecture, None, LEAST_CACHE, StepShape::DECODE)?;
@@ -70,7 +75,8 @@ impl Model {
 
     /// The model with a LoRA adapter, a GGUF file as llama.cpp reads them, in place of any other.
     ///
-    /// It is refused unless each of its matrices fits a linear layer of the model.
+    /// # Errors
+    /// If the file is no such adapter, or one of its matrices fits no linear layer of the model.
     pub fn with_adapter(&self, path: impl AsRef<Path>) -> Result<Self> {
         let adapter = Adapter::open(path.as_ref(), self.architecture.name)?;
         let model = Self { adapter: Some(adapter), ..self.clone() };
@@ -83,6 +89,10 @@ impl Model {
     /// to `F16` as in a session's.
     ///
     /// Compile the graph with the weights of [`file`](Self::file).
+    ///
+    /// # Errors
+    /// For an embedding model, recurrent layers, an adapter file, more tokens than the model has
+    /// positions, or LoRA matrices that do not fit.
     pub fn forward<'g>(&self, tokens: Tensor<'g>, lora: &Lora<'g>) -> Result<Tensor<'g>> {
         self.check_gives_logits()?;
         if self.is_recurrent() || self.adapter.is_some() {
@@ -127,8 +137,11 @@ impl Model {
 
     /// The graph that a session on a Vulkan device runs to take in `tokens` tokens in one step
     /// and give the last one's logits.
+    ///
+    /// # Errors
+    /// If an option is out of its range, or a step cannot have that many tokens.
     pub fn graph(&self, options: &SessionOptions, tokens: usize) -> Result<Graph> {
-        let cache = options.cache_shape(self)?;
+        let cache = self.cache_shape(options)?;
         let buckets = self.buckets(options.batch, cache, false);
         if !(1..=buckets.batch).contains(&tokens) {
             return Err(Error::Invalid(format!(
@@ -149,6 +162,31 @@ impl Model {
 
     pub(super) fn settings(&self) -> Settings<'_> {
         Settings::new(self.file.metadata(), self.architecture.name)
+    }
+
+    /// Checks the options, and gives the cache that they ask for.
+    pub(super) fn cache_shape(&self, options: &SessionOptions) -> Result<CacheShape> {
+        let SessionOptions { context, expected_tokens, sequences, batch, cache_type: dtype } =
+            *options;
+        let default = DEFAULT_CONTEXT.max(expected_tokens).min(self.trained_context());
+        let context = context.unwrap_or(default);
+        let max_context = self.findings.max_context.unwrap_or(usize::MAX);
+        let complaint = if context == 0 || sequences == 0 || batch == 0 {
+            "the context, the batch size and the number of sequences must be at least 1".to_owned()
+        } else if !matches!(dtype, DType::F32 | DType::F16 | DType::Q8_0 | DType::Q4_0) {
+            format!("a KV cache can be F32, F16, Q8_0 or Q4_0, but not {dtype}")
+        } else if context > max_context {
+            format!(
+                "a context of {context} tokens is more than the {max_context} positions that this model has"
+            )
+        } else if i32::try_from(context.saturating_mul(sequences)).is_err() {
+            format!(
+                "a context of {context} tokens for {sequences} sequence(s) is more than a cache can hold"
+            )
+        } else {
+            return Ok(CacheShape { context, sequences, dtype });
+        };
+        Err(Error::Invalid(complaint))
     }
 
     pub(super) fn buckets(&self, batch: usize, cache: CacheShape, fine: bool) -> Buckets {
@@ -209,7 +247,7 @@ impl Model {
             let complaint = "is false, which sliding windows and recurrent layers do not support";
             return Err(settings.error(CAUSAL, complaint));
         }
-        unread::check(&settings, &self.findings, self.trained_context())
+        unread_keys::check(&settings, &self.findings, self.trained_context())
     }
 }
 

@@ -4,11 +4,8 @@ use std::{fmt, thread};
 
 use super::model::Model;
 use super::options::SessionOptions;
-use super::session::Session;
 use super::step::{Buckets, CacheShape, Output};
-use crate::dtype::TensorInfo;
-use crate::error::{Error, Result};
-use crate::runtime::{Device, DeviceKind, Weights};
+use crate::{Device, DeviceKind, Error, Result, TensorInfo};
 
 /// A default context is not cut below this: a failure says more than a uselessly short one.
 const LEAST_DEFAULT_CONTEXT: usize = 256;
@@ -74,8 +71,11 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// Works out what the model needs. If that is more than the device has free, the error says
-    /// how much, and names a context that would fit.
+    /// Works out what the model needs.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`] if that is more than the device has free. It says how much, and names
+    /// a context that would fit. [`Error::Invalid`] if an option is out of its range.
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
         Self::within(model, device, options, device.free_memory())
     }
@@ -86,7 +86,7 @@ impl Placement {
         options: &SessionOptions,
         free: u64,
     ) -> Result<Self> {
-        let wanted = options.cache_shape(model)?;
+        let wanted = model.cache_shape(options)?;
         let sized = |context| {
             Self::measure(model, device, CacheShape { context, ..wanted }, options.batch, free)
         };
@@ -171,6 +171,9 @@ impl Placement {
 
     /// Builds the pipelines for a prompt of this length and for decoding. Steps build what they
     /// lack anyway; call this on another thread to have it done while [`load`](Self::load) runs.
+    ///
+    /// # Errors
+    /// Those of [`Device::prepare`].
     pub fn prepare(&self, prompt_len: usize) -> Result<()> {
         let Self { model, device, cache, buckets, .. } = self;
         let last_step = prompt_len.saturating_sub(1) % buckets.batch + 1;
@@ -187,17 +190,6 @@ impl Placement {
                 thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             })
         })
-    }
-
-    /// Uploads the weights and allocates the cache.
-    pub fn load(&self) -> Result<Session> {
-        let is_used = |info: &TensorInfo| self.model.findings.weights.contains(&info.name);
-        let weights = self.device.load_from_gguf(self.model.file(), is_used)?;
-        let adapter = match &self.model.adapter {
-            Some(adapter) => self.device.load_from_gguf(&adapter.file, |_| true)?,
-            None => Weights::default(),
-        };
-        Session::with_weights(self.clone(), [weights, adapter])
     }
 }
 

@@ -2,8 +2,7 @@
 
 use super::placement::Placement;
 use super::step::{Buckets, Output, Slot, StepShape, port, set_inputs};
-use crate::error::Result;
-use crate::runtime::{Program, State, TuningResult, Weights};
+use crate::{Program, Result, State, TuningResult, Weights};
 
 /// Each program keeps buffers of its own, so the least recently used one makes way.
 const MAX_PROGRAMS: usize = 16;

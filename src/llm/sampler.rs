@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 use std::collections::HashSet;
 
 use super::sampling::{Sampling, Stage};
-use crate::error::{Error, Result};
-use crate::formats::gguf::Metadata;
+use crate::gguf::Metadata;
+use crate::{Error, Result};
 
 /// The tokens from which Mirostat 1 estimates the exponent of Zipf's law.
 const ZIPF_TOKENS: usize = 100;
@@ -34,7 +34,10 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Fails if a setting is out of its range. An unset one gets its default.
+    /// A sampler with these settings.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if a setting is out of its range.
     pub fn new(sampling: &Sampling) -> Result<Self> {
         let sampling = sampling.or_from(&Metadata::new())?;
         Ok(Self {
@@ -47,7 +50,11 @@ impl Sampler {
         })
     }
 
-    /// The token to follow `history`. A logit of `-inf` bans its token; NaN is an error.
+    /// The token to follow `history`. A logit of `-inf` bans its token.
+    ///
+    /// # Errors
+    /// [`Error::NotFinite`] for a logit that is NaN or `inf`, and [`Error::Invalid`] if every token
+    /// is banned.
     pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
         let Sampling { top_k, temperature, repeat_window, .. } = self.sampling;
         let recent = &history[history.len().saturating_sub(repeat_window)..];
@@ -220,9 +227,7 @@ fn likeliest(logits: &[f32], count: usize, found: &mut Vec<Candidate>) -> Result
         }
         for (token, &logit) in (start..).zip(chunk) {
             if logit.is_nan() || logit == f32::INFINITY {
-                return Err(Error::NotFinite(format!(
-                    "the logit of token {token} is {logit}; the model's weights may be damaged"
-                )));
+                return Err(Error::NotFinite(format!("the logit of token {token} is {logit}")));
             }
             found.extend((logit > floor).then_some(Candidate { token, logit }));
         }

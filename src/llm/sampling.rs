@@ -3,19 +3,15 @@
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::error::{Error, Result};
-use crate::formats::gguf::Metadata;
-
-/// What [`Sampling::unset`] puts in a field. No range of a setting includes either.
-const UNSET_NUMBER: f32 = f32::MIN;
-const UNSET_COUNT: usize = usize::MAX / 2;
+use crate::gguf::Metadata;
+use crate::{Error, Result};
 
 const MAX_STAGES: usize = 32;
 /// Stages of llama.cpp that do nothing until a setting which no file holds turns them on.
 const IDLE_STAGES: [&str; 4] = ["dry", "topnsigma", "typ", "typp"];
 
 /// How a [`Sampler`](super::Sampler) chooses. The defaults named here are those of
-/// [`Sampling::default`], and apply where a model's file has none.
+/// [`Sampling::default`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -46,6 +42,9 @@ pub struct Sampling {
     pub mirostat_eta: f32,
     /// The same seed gives the same choices.
     pub seed: u64,
+    /// Whether a generation first applies [`Self::or_from`] with the model's file. It is false by
+    /// default, and true in `GenerateOptions::default()`.
+    pub defers_to_model: bool,
 }
 
 /// One step that changes or drops the candidates for the next token.
@@ -76,7 +75,7 @@ impl FromStr for Stage {
 
     /// Reads llama.cpp's names, such as `top_k`.
     fn from_str(name: &str) -> Result<Self> {
-        match squeezed(name).as_str() {
+        match normalized(name).as_str() {
             "penalties" => Ok(Self::Penalties),
             "topk" => Ok(Self::TopK),
             "topp" | "nucleus" => Ok(Self::TopP),
@@ -91,7 +90,7 @@ impl FromStr for Stage {
     }
 }
 
-fn squeezed(name: &str) -> String {
+fn normalized(name: &str) -> String {
     name.trim().to_lowercase().replace(['_', '-'], "")
 }
 
@@ -111,112 +110,72 @@ impl Default for Sampling {
             mirostat_tau: 5.0,
             mirostat_eta: 0.1,
             seed: 0,
+            defers_to_model: false,
         }
     }
 }
 
 impl Sampling {
-    /// Leaves every setting to the model's file. Assign those that should override it; the others
-    /// hold no meaningful number until [`Self::or_from`] fills them in.
-    pub fn unset() -> Self {
-        Self {
-            repeat_penalty: UNSET_NUMBER,
-            repeat_window: UNSET_COUNT,
-            top_k: UNSET_COUNT,
-            top_p: UNSET_NUMBER,
-            min_p: UNSET_NUMBER,
-            xtc_probability: UNSET_NUMBER,
-            xtc_threshold: UNSET_NUMBER,
-            temperature: UNSET_NUMBER,
-            stages: None,
-            mirostat: UNSET_COUNT,
-            mirostat_tau: UNSET_NUMBER,
-            mirostat_eta: UNSET_NUMBER,
-            seed: 0,
-        }
-    }
-
-    /// Fills in each unset setting from a file's `general.sampling.*`, or else with its default.
-    /// Fails if a setting is out of its range, and names the key if it came from the file.
+    /// These settings, with those of a file's `general.sampling.*` in place of each that has its
+    /// default value. The result no longer [defers](Self::defers_to_model), so a setting that is
+    /// assigned to it holds even if it equals the default.
+    ///
+    /// # Errors
+    /// If a setting is out of its range. The error names the key if it came from the file.
     pub fn or_from(&self, metadata: &Metadata) -> Result<Self> {
-        let (file, usual) = (FileSettings(metadata), Self::default());
-        let mirostat = match self.mirostat {
-            UNSET_COUNT => file.mirostat()?,
-            version @ 0..=2 => version,
+        let (file, default) = (FileSettings(metadata), Self::default());
+        let mut result = Self { defers_to_model: false, ..self.clone() };
+        result.mirostat = match self.mirostat {
+            0 => file.mirostat()?,
+            version @ (1 | 2) => version,
             other => return Err(out_of_range("the version of Mirostat", other, "0, 1 or 2")),
         };
-        let listed = match &self.stages {
+        let mut stages = match &self.stages {
             Some(stages) => stages.clone(),
             // Mirostat takes the place of the stages that drop tokens.
-            None if mirostat > 0 => vec![Stage::Temperature],
+            None if result.mirostat > 0 => vec![Stage::Temperature],
             None => file.stages()?,
         };
-        // A stage that is not listed runs only if the caller gave its setting.
-        let mut given = self.clone();
-        let mut stages = listed.clone();
-        for stage in Stage::ALL.into_iter().filter(|stage| !listed.contains(stage)) {
-            given.turn_off_unless_set(stage);
+
+        for (field, key, name, range) in NUMBERS {
+            let value = field(&mut result);
+            if *value == *field(&mut default.clone()) {
+                *value = file.number(key, &range)?.unwrap_or(*value);
+            } else if !range.values.contains(value) {
+                return Err(out_of_range(name, value, range.words));
+            }
+        }
+        // In llama.cpp, a negative top-k is none, and a negative window is the whole context.
+        if self.top_k == default.top_k
+            && let Some(count) = file.integer("top_k")?
+        {
+            result.top_k = count.try_into().unwrap_or(0);
+        }
+        if self.repeat_window == default.repeat_window
+            && let Some(count) = file.integer("penalty_last_n")?
+        {
+            result.repeat_window = count.try_into().unwrap_or(usize::MAX);
+        }
+
+        // A stage that is not listed runs only if the caller changed its setting.
+        for stage in Stage::ALL {
+            if stages.contains(&stage) {
+                continue;
+            }
             stages.insert(if stage == Stage::Penalties { 0 } else { stages.len() }, stage);
+            match stage {
+                Stage::Penalties => result.repeat_penalty = self.repeat_penalty,
+                Stage::Xtc => result.xtc_probability = self.xtc_probability,
+                Stage::TopK if self.top_k == default.top_k => result.top_k = 0,
+                Stage::TopP if self.top_p == default.top_p => result.top_p = 1.0,
+                Stage::MinP if self.min_p == default.min_p => result.min_p = 0.0,
+                Stage::Temperature if self.temperature == default.temperature => {
+                    result.temperature = 1.0;
+                }
+                _ => {}
+            }
         }
-
-        let number = |value: f32, default: f32, key: &str, name: &str, range: Range| match value {
-            UNSET_NUMBER => Ok(file.number(key, &range)?.unwrap_or(default)),
-            _ if range.values.contains(&value) => Ok(value),
-            _ => Err(out_of_range(name, value, range.words)),
-        };
-        macro_rules! number {
-            ($field:ident, $key:literal, $name:literal, $range:expr) => {
-                number(given.$field, usual.$field, $key, $name, $range)?
-            };
-        }
-        let count = |value: usize, default: usize, key: &str, if_negative: usize| match value {
-            UNSET_COUNT => file
-                .integer(key)
-                .map(|found| found.map_or(default, |n| n.try_into().unwrap_or(if_negative))),
-            _ => Ok(value),
-        };
-        Ok(Self {
-            repeat_penalty: number!(
-                repeat_penalty,
-                "penalty_repeat",
-                "the repetition penalty",
-                POSITIVE
-            ),
-            repeat_window: count(
-                given.repeat_window,
-                usual.repeat_window,
-                "penalty_last_n",
-                usize::MAX,
-            )?,
-            top_k: count(given.top_k, usual.top_k, "top_k", 0)?,
-            top_p: number!(top_p, "top_p", "top-p", SHARE),
-            min_p: number!(min_p, "min_p", "min-p", SHARE),
-            xtc_probability: number!(
-                xtc_probability,
-                "xtc_probability",
-                "XTC's probability",
-                SHARE
-            ),
-            xtc_threshold: number!(xtc_threshold, "xtc_threshold", "XTC's threshold", SHARE),
-            temperature: number!(temperature, "temp", "the temperature", NOT_NEGATIVE),
-            stages: Some(stages),
-            mirostat,
-            mirostat_tau: number!(mirostat_tau, "mirostat_tau", "Mirostat's tau", NOT_NEGATIVE),
-            mirostat_eta: number!(mirostat_eta, "mirostat_eta", "Mirostat's eta", NOT_NEGATIVE),
-            seed: self.seed,
-        })
-    }
-
-    fn turn_off_unless_set(&mut self, stage: Stage) {
-        match stage {
-            Stage::Penalties if self.repeat_penalty == UNSET_NUMBER => self.repeat_penalty = 1.0,
-            Stage::TopK if self.top_k == UNSET_COUNT => self.top_k = 0,
-            Stage::TopP if self.top_p == UNSET_NUMBER => self.top_p = 1.0,
-            Stage::MinP if self.min_p == UNSET_NUMBER => self.min_p = 0.0,
-            Stage::Xtc if self.xtc_probability == UNSET_NUMBER => self.xtc_probability = 0.0,
-            Stage::Temperature if self.temperature == UNSET_NUMBER => self.temperature = 1.0,
-            _ => {}
-        }
+        Ok(Self { stages: Some(stages), ..result })
     }
 
     /// The stages that change anything, in their order.
@@ -232,6 +191,20 @@ impl Sampling {
         self.stages.as_deref().unwrap_or(&Stage::ALL).iter().copied().filter(is_active).collect()
     }
 }
+
+type Field = fn(&mut Sampling) -> &mut f32;
+
+/// Each setting that is a real number, with its key, its name in errors and its range.
+const NUMBERS: [(Field, &str, &str, Range); 8] = [
+    (|it| &mut it.repeat_penalty, "penalty_repeat", "the repetition penalty", POSITIVE),
+    (|it| &mut it.top_p, "top_p", "top-p", SHARE),
+    (|it| &mut it.min_p, "min_p", "min-p", SHARE),
+    (|it| &mut it.xtc_probability, "xtc_probability", "XTC's probability", SHARE),
+    (|it| &mut it.xtc_threshold, "xtc_threshold", "XTC's threshold", SHARE),
+    (|it| &mut it.temperature, "temp", "the temperature", NOT_NEGATIVE),
+    (|it| &mut it.mirostat_tau, "mirostat_tau", "Mirostat's tau", NOT_NEGATIVE),
+    (|it| &mut it.mirostat_eta, "mirostat_eta", "Mirostat's eta", NOT_NEGATIVE),
+];
 
 /// The values that a setting can have.
 struct Range {
@@ -290,7 +263,7 @@ impl FileSettings<'_> {
             return Err(self.0.error(&key, format!("names more than {MAX_STAGES} samplers")));
         }
         let counts =
-            |name: &&str| !name.is_empty() && !IDLE_STAGES.contains(&squeezed(name).as_str());
+            |name: &&str| !name.is_empty() && !IDLE_STAGES.contains(&normalized(name).as_str());
         let stages = list.split(';').filter(counts).map(str::parse).collect::<Result<_>>();
         stages.map_err(|error| self.0.error(&key, format!("cannot be followed: {error}")))
     }

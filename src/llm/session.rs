@@ -2,14 +2,13 @@
 
 use std::fmt;
 
-use super::faults;
 use super::model::Model;
+use super::not_finite;
 use super::options::SessionOptions;
 use super::placement::Placement;
 use super::programs::Programs;
 use super::step::{Buckets, Output, Slot};
-use crate::error::{Error, Result};
-use crate::runtime::{Device, Profile, Program, TuningResult, Weights};
+use crate::{Device, Error, Profile, Program, Result, TensorInfo, TuningResult, Weights};
 
 /// Which of the tokens fed should give logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +32,9 @@ pub struct Feed<'t> {
 
 impl<'t> Feed<'t> {
     /// Sequences are numbered from 0.
+    ///
+    /// # Errors
+    /// Those of these two.
     pub fn new(sequence: usize, tokens: &'t [u32], logits: Logits) -> Self {
         Self { sequence, tokens, logits }
     }
@@ -75,18 +77,37 @@ pub struct Session {
     slots: Vec<Slot>,
 }
 
+impl Placement {
+    /// Uploads the weights and allocates the cache.
+    ///
+    /// # Errors
+    /// If the device runs out of memory or fails.
+    pub fn load(&self) -> Result<Session> {
+        let is_used = |info: &TensorInfo| self.model.findings.weights.contains(&info.name);
+        let weights = self.device.load_from_gguf(self.model.file(), is_used)?;
+        let adapter = match &self.model.adapter {
+            Some(adapter) => self.device.load_from_gguf(&adapter.file, |_| true)?,
+            None => Weights::default(),
+        };
+        Session::with_weights(self.clone(), [weights, adapter])
+    }
+}
+
 impl Session {
     /// Loads a model: short for [`Placement::new`] and [`Placement::load`].
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
         Placement::new(model, device, options)?.load()
     }
 
-    pub(super) fn with_weights(placement: Placement, weights: [Weights; 2]) -> Result<Self> {
+    fn with_weights(placement: Placement, weights: [Weights; 2]) -> Result<Self> {
         let sequences = vec![Sequence::default(); placement.cache.sequences];
         Ok(Self { programs: Programs::new(placement, weights)?, sequences, slots: Vec::new() })
     }
 
     /// An empty session with other options, on the weights that this one has loaded.
+    ///
+    /// # Errors
+    /// Those of [`Self::new`].
     pub fn reconfigure(self, options: &SessionOptions) -> Result<Self> {
         let (old, weights) = (self.programs.placement.clone(), self.programs.weights.clone());
         drop(self);
@@ -110,6 +131,9 @@ impl Session {
     }
 
     /// The tokens of a sequence.
+    ///
+    /// # Errors
+    /// If there is no such sequence.
     pub fn tokens(&self, sequence: usize) -> Result<&[u32]> {
         self.sequences.get(sequence).map(|held| &held.tokens[..]).ok_or_else(|| {
             let count = self.sequences.len();
@@ -119,8 +143,10 @@ impl Session {
 
     /// Appends tokens to sequence 0, and returns the wanted rows of logits, one after the other.
     ///
-    /// Logits that are not finite are an error that names the cause, such as an `F16` cache that
-    /// is too narrow for the model's values.
+    /// # Errors
+    /// [`Error::ContextFull`], [`Error::UnknownToken`], [`Error::Unsupported`] for an embedding
+    /// model, and a failure of the device. Logits that are not finite are an error that names the
+    /// cause, such as an `F16` cache that is too narrow for the model's values.
     pub fn feed(&mut self, tokens: &[u32], logits: Logits) -> Result<&[f32]> {
         self.feed_batch(&[Feed::new(0, tokens, logits)])
     }
@@ -129,8 +155,10 @@ impl Session {
     /// logits in the order of the feeds. A sequence's logits do not depend on the others, rounding
     /// aside.
     ///
-    /// So logits that are not finite fail the call only if every feed has such. Otherwise they are
-    /// returned, and [`check_finite`](Self::check_finite) gives their sequence's error.
+    /// # Errors
+    /// Those of [`Self::feed`], and [`Error::Invalid`] for a sequence that does not exist or is fed
+    /// twice. Logits that are not finite fail the call only if every feed has them. Otherwise they
+    /// are returned, and [`Self::check_finite`] gives their sequence's error.
     pub fn feed_batch(&mut self, feeds: &[Feed<'_>]) -> Result<&[f32]> {
         self.model().check_gives_logits()?;
         self.run(feeds, Output::Logits)?;
@@ -140,8 +168,10 @@ impl Session {
         Ok(self.programs.output())
     }
 
-    /// Fails if the last feed of a sequence gave logits that are not finite. Finding the cause
-    /// may run the sequence again and read all weights.
+    /// Checks that the last feed of a sequence gave finite logits.
+    ///
+    /// # Errors
+    /// If it did not. Finding the cause may run the sequence again and read all weights.
     pub fn check_finite(&mut self, sequence: usize) -> Result<()> {
         self.tokens(sequence)?;
         if !self.sequences[sequence].has_failed {
@@ -149,13 +179,16 @@ impl Session {
         }
         let is_finite_without_cache =
             self.run_without_cache(sequence, Logits::Last, Output::Logits)?;
-        Err(self.fault(is_finite_without_cache))
+        Err(self.not_finite_error(is_finite_without_cache))
     }
 
     /// Says how long a sequence will be once a text that is fed in parts is whole, so that the
     /// parts give the logits that one feed would. It holds until the next rollback.
     ///
     /// This matters only with LongRoPE, where the rotation of every token depends on the length.
+    ///
+    /// # Errors
+    /// If there is no such sequence.
     pub fn expect_length(&mut self, sequence: usize, len: usize) -> Result<()> {
         self.tokens(sequence)?;
         self.sequences[sequence].expected_len = len.min(self.context());
@@ -165,6 +198,9 @@ impl Session {
     /// Rolls a sequence back to its first `len` tokens. With 0 it is free for a new text.
     ///
     /// A recurrent state cannot go back, so a model that has one reads those tokens again.
+    ///
+    /// # Errors
+    /// If there is no such sequence, or the device fails.
     pub fn truncate(&mut self, sequence: usize, len: usize) -> Result<()> {
         let is_shorter = len < self.tokens(sequence)?.len();
         let held = &mut self.sequences[sequence];
@@ -179,13 +215,16 @@ impl Session {
             let kept = std::mem::take(&mut self.sequences[sequence].tokens);
             self.run(&[Feed::new(sequence, &kept, Logits::None)], Output::Logits)?;
             let waited = self.programs.latest().map_or(Ok(()), Program::wait);
-            waited.inspect_err(|_| self.start_afresh())?;
+            waited.inspect_err(|_| self.reset())?;
         }
         Ok(())
     }
 
     /// Rolls a sequence back to what it shares with `prompt`, and returns the rest of `prompt`,
     /// which is still to be fed. That includes the last token, whose logits are needed.
+    ///
+    /// # Errors
+    /// Those of [`Self::truncate`].
     pub fn reuse_prefix<'t>(&mut self, sequence: usize, prompt: &'t [u32]) -> Result<&'t [u32]> {
         let shared = self.tokens(sequence)?.iter().zip(prompt).take_while(|(a, b)| a == b).count();
         let kept = shared.min(prompt.len().saturating_sub(1));
@@ -195,6 +234,9 @@ impl Session {
 
     /// Runs the most recent step again, and times its dispatches. That may spoil the cache, so it
     /// empties all sequences.
+    ///
+    /// # Errors
+    /// If no step has run, and those of [`Program::profile`].
     pub fn profile_last_step(&mut self) -> Result<Profile> {
         self.sequences.fill(Sequence::default());
         let nothing = || Error::Invalid("no step has run that could be profiled".to_owned());
@@ -203,6 +245,9 @@ impl Session {
 
     /// Runs the most recent step again with up to `variants` choices for each kernel: see
     /// [`Device::tune`]. It empties all sequences too.
+    ///
+    /// # Errors
+    /// If no step has run, and those of [`Device::tune`].
     pub fn tune_last_step(&mut self, variants: usize) -> Result<Vec<TuningResult>> {
         self.sequences.fill(Sequence::default());
         let nothing = || Error::Invalid("no step has run that could be tuned".to_owned());
@@ -236,7 +281,7 @@ impl Session {
         if self.sequences[0].has_failed {
             match self.run_without_cache(0, wanted, Output::Hidden)? {
                 Some(true) => self.sequences[0] = Sequence::default(),
-                outcome => return Err(self.fault(outcome)),
+                outcome => return Err(self.not_finite_error(outcome)),
             }
         }
         Ok(self.programs.output())
@@ -258,15 +303,15 @@ impl Session {
         self.slots.clear();
         self.push_slots(sequence, 0, rows, 0);
         self.run_slots(output, Buckets { is_cached: false, ..self.programs.placement.buckets })?;
-        Ok(Some(faults::are_finite(self.programs.output())))
+        Ok(Some(not_finite::are_finite(self.programs.output())))
     }
 
-    pub(super) fn fault(&self, is_finite_without_cache: Option<bool>) -> Error {
-        faults::explain(&self.programs.placement, is_finite_without_cache)
+    pub(super) fn not_finite_error(&self, is_finite_without_cache: Option<bool>) -> Error {
+        not_finite::explain(&self.programs.placement, is_finite_without_cache)
     }
 
     fn run_slots(&mut self, output: Output, buckets: Buckets) -> Result<()> {
-        self.programs.run(&self.slots, output, buckets).inspect_err(|_| self.start_afresh())
+        self.programs.run(&self.slots, output, buckets).inspect_err(|_| self.reset())
     }
 
     /// Notes which sequences gave rows that are not finite, and suppresses tokens.
@@ -280,7 +325,7 @@ impl Session {
             let predicts = (feed.logits, output) == (Logits::Last, Output::Logits);
             // The last norm spreads a bad value over a whole row, so decoding looks at one logit.
             let checked = if predicts { &rows[..1] } else { &*rows };
-            self.sequences[feed.sequence].has_failed = !faults::are_finite(checked);
+            self.sequences[feed.sequence].has_failed = !not_finite::are_finite(checked);
             if predicts {
                 suppressed.iter().for_each(|&token| rows[token] = f32::NEG_INFINITY);
             }
@@ -288,7 +333,7 @@ impl Session {
     }
 
     /// After a failed run, the cache could hold anything.
-    fn start_afresh(&mut self) {
+    fn reset(&mut self) {
         self.sequences.fill(Sequence::default());
         // If this fails too, the next run reports it; the first error is the cause.
         self.programs.reset().ok();

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fmt::Display;
 
-use crate::error::{Error, Result};
-use crate::formats::gguf::{FromValue, Metadata, Value};
+use crate::gguf::{FromValue, Metadata, Value};
+use crate::{Error, Result};
 
 /// Far above any model's, and low enough that products of counts cannot overflow.
 const MAX_COUNT: usize = 1 << 20;

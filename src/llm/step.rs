@@ -1,9 +1,6 @@
 //! One pass through the model: the shapes that programs are compiled for, and their inputs.
 
-use crate::dtype::DType;
-use crate::error::Result;
-use crate::graph::{Graph, Tensor};
-use crate::runtime::Program;
+use crate::{DType, Graph, Program, Result, Tensor};
 
 /// The names of a step's inputs and output.
 pub(super) mod port {

@@ -45,7 +45,10 @@ fn the_file_gives_the_settings_that_the_caller_does_not() {
     };
     let mut options = GenerateOptions::default();
     assert_eq!(tokens(&options), [0; 4]);
-    options.sampling.top_k = Sampling::default().top_k;
+    assert_eq!((options.sampling.top_k, options.sampling.temperature), (40, 0.8));
+    options.sampling.top_k = 39;
+    assert_ne!(tokens(&options), [0; 4]);
+    options.sampling = Sampling::default();
     assert_ne!(tokens(&options), [0; 4]);
 }
 
@@ -70,7 +73,7 @@ fn a_files_settings_give_the_probabilities_that_llama_cpp_does() {
         };
         let keys = case[0].as_object().unwrap().iter().map(|(key, json)| (&**key, value(json)));
         let (mut sampling, mut counts) =
-            (Sampling::unset().or_from(&file(keys)).unwrap(), [0.0; 12]);
+            (Sampling::default().or_from(&file(keys)).unwrap(), [0.0; 12]);
         for seed in 0..DRAWS {
             sampling.seed = seed;
             counts[Sampler::new(&sampling).unwrap().sample(&logits, &recent).unwrap() as usize] +=
@@ -89,7 +92,7 @@ fn every_key_of_sampling_is_read() {
     let numbers = numbers.into_iter().chain(["mirostat_tau", "mirostat_eta"]).zip(1..);
     let numbers = numbers.map(|(name, n)| (name, Value::from(n as f32 / 16.0)));
     let metadata = file(numbers.chain([("top_k", 7.into()), ("penalty_last_n", 9.into())]));
-    let s = Sampling::unset().or_from(&metadata).unwrap();
+    let s = Sampling::default().or_from(&metadata).unwrap();
     let read =
         [s.temperature, s.top_p, s.min_p, s.xtc_probability, s.xtc_threshold, s.repeat_penalty];
     let read: Vec<_> =
@@ -99,13 +102,13 @@ fn every_key_of_sampling_is_read() {
     // llama.cpp's ways to say "off" and "all".
     let metadata =
         file([("top_k", (-1).into()), ("penalty_last_n", (-1).into()), ("temp", (-1).into())]);
-    let s = Sampling::unset().or_from(&metadata).unwrap();
+    let s = Sampling::default().or_from(&metadata).unwrap();
     assert_eq!((s.top_k, s.repeat_window, s.temperature, s.top_p), (0, usize::MAX, 0.0, 0.95));
 }
 
 #[test]
 fn a_stage_that_the_file_leaves_out_runs_only_if_the_caller_sets_it() {
-    let mut given = Sampling::unset();
+    let mut given = Sampling::default();
     given.top_p = 0.5;
     let s =
         given.or_from(&file([("sequence", "dry;Temp;min-p".into()), ("top_k", 5.into())])).unwrap();
@@ -119,6 +122,8 @@ fn a_stage_that_the_file_leaves_out_runs_only_if_the_caller_sets_it() {
 fn a_key_that_cannot_be_obeyed_is_named_unless_it_is_overridden() {
     let mut overriding = Sampling::default();
     overriding.stages = Some(Vec::new());
+    (overriding.mirostat, overriding.top_k) = (1, 7);
+    (overriding.temperature, overriding.repeat_penalty) = (0.5, 1.1);
     for (name, value) in [
         ("sequence", Value::from("top_k;adaptive_p")),
         ("mirostat", 3.into()),
@@ -127,8 +132,8 @@ fn a_key_that_cannot_be_obeyed_is_named_unless_it_is_overridden() {
         ("top_k", "many".into()),
     ] {
         let metadata = file([(name, value)]);
-        let error = Sampling::unset().or_from(&metadata).unwrap_err().to_string();
+        let error = Sampling::default().or_from(&metadata).unwrap_err().to_string();
         assert!(error.contains(&format!("general.sampling.{name}")), "{error}");
-        assert_eq!(overriding.or_from(&metadata).unwrap().top_k, 40);
+        assert_eq!(overriding.or_from(&metadata).unwrap().top_k, 7);
     }
 }

@@ -1,24 +1,19 @@
-//! Parses a file's header. No number in it is believed before it is checked.
+//! Parses a file's header. Every number in it is checked before it is used.
 
-use std::borrow::Cow;
-use std::fmt::Display;
 use std::path::Path;
 
+use super::bytes::Reader;
 use super::metadata::Metadata;
-use super::value::{Scalar, Strings, Value};
+use super::value::Value;
 use crate::dtype::{DType, Shape, TensorInfo};
 use crate::error::{Error, Result};
-use crate::formats::mapping::{cut_short, mistaken_format};
+use crate::formats::mapping::mistaken_format;
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
 
-// Each is 15 times or more what large models need. Together they bound the time and the memory
-// that a header can cost.
+// Each is 15 times or more what large models need.
 pub(super) const MAX_TENSORS: usize = 1 << 18;
 const MAX_KEYS: usize = 1 << 16;
-const MAX_NAME_BYTES: usize = 1 << 10;
-const MAX_ARRAY_LEN: usize = 1 << 24;
-const MAX_HEADER_BYTES: usize = 1 << 28;
 const MAX_ALIGNMENT: usize = 1 << 24;
 
 /// All of a file but its tensors' data.
@@ -31,8 +26,8 @@ pub(super) struct Header {
 impl Header {
     pub(super) fn read(path: &Path, bytes: &[u8]) -> Result<Self> {
         check_magic(path, bytes)?;
-        let field = "the version".to_owned();
-        let mut reader = Reader { path, bytes, position: MAGIC.len(), field, warned: false };
+        let mut reader = Reader::new(path, bytes, MAGIC.len());
+        reader.field = "the version".to_owned();
         check_version(path, reader.scalar()?)?;
         reader.field = "the tensor count".to_owned();
         let tensor_count = reader.count(MAX_TENSORS)?;
@@ -125,94 +120,4 @@ fn read_tensor(reader: &mut Reader, name: &str, alignment: usize) -> Result<(Ten
         return Err(reader.error(format!("offset {offset} is off the alignment of {alignment}")));
     }
     Ok((TensorInfo::new(name, dtype, extents), offset))
-}
-
-/// A position in a header, and the name of the field there.
-pub(super) struct Reader<'a> {
-    path: &'a Path,
-    bytes: &'a [u8],
-    position: usize,
-    field: String,
-    warned: bool,
-}
-
-impl<'a> Reader<'a> {
-    pub(super) fn error(&self, complaint: impl Display) -> Error {
-        Error::format(self.path, format!("{}: {complaint}", self.field))
-    }
-
-    #[inline]
-    fn take(&mut self, len: u64) -> Result<&'a [u8]> {
-        let end = len.saturating_add(self.position as u64);
-        if end > self.bytes.len() as u64 {
-            return Err(cut_short(self.path, &self.field, end, self.bytes.len()));
-        }
-        if end > MAX_HEADER_BYTES as u64 {
-            return Err(self.error(format!("the header passes {MAX_HEADER_BYTES} bytes")));
-        }
-        let start = std::mem::replace(&mut self.position, end as usize);
-        Ok(&self.bytes[start..self.position])
-    }
-
-    pub(super) fn scalar<T: Scalar>(&mut self) -> Result<T> {
-        self.take(size_of::<T>() as u64).map(T::from_bytes)
-    }
-
-    fn count(&mut self, limit: usize) -> Result<usize> {
-        match self.scalar::<u64>()? {
-            count if count <= limit as u64 => Ok(count as usize),
-            count => Err(self.error(format!("a length of {count} is over the limit of {limit}"))),
-        }
-    }
-
-    /// Reads the name of a key or a tensor, which becomes the current field.
-    fn name(&mut self, kind: &str, number: usize, count: usize) -> Result<&'a str> {
-        self.field = format!("the name of {kind} {number} of {count}");
-        let len = self.count(MAX_NAME_BYTES)?;
-        let name = str::from_utf8(self.take(len as u64)?).map_err(|_| self.error("not UTF-8"))?;
-        self.field = format!("{kind} {name:?}");
-        Ok(name)
-    }
-
-    fn sized_bytes(&mut self) -> Result<&'a [u8]> {
-        let len = self.scalar()?;
-        self.take(len)
-    }
-
-    pub(super) fn text(&mut self) -> Result<String> {
-        let bytes = self.sized_bytes()?;
-        Ok(self.repair(bytes).into_owned())
-    }
-
-    pub(super) fn texts(&mut self) -> Result<Strings> {
-        let count = self.count(MAX_ARRAY_LEN)?;
-        let start = self.position;
-        let (mut joined, mut ends) = (Vec::new(), Vec::new());
-        for _ in 0..count {
-            joined.extend_from_slice(self.sized_bytes()?);
-            ends.push(joined.len());
-        }
-        // One check of all the text is much faster than one for each token.
-        if let Some(texts) = Strings::from_utf8(joined, ends) {
-            return Ok(texts);
-        }
-        self.position = start;
-        (0..count).map(|_| self.text()).collect()
-    }
-
-    /// Some published vocabularies hold a few broken tokens, so bad UTF-8 is not an error.
-    fn repair(&mut self, bytes: &'a [u8]) -> Cow<'a, str> {
-        let text = String::from_utf8_lossy(bytes);
-        if matches!(text, Cow::Owned(_)) && !std::mem::replace(&mut self.warned, true) {
-            let (path, field) = (self.path.display(), &self.field);
-            tracing::warn!("{path}: {field} holds bytes that are not UTF-8, read as U+FFFD");
-        }
-        text
-    }
-
-    pub(super) fn scalars<T: Scalar>(&mut self) -> Result<Vec<T>> {
-        let count = self.count(MAX_ARRAY_LEN)?;
-        let bytes = self.take((count * size_of::<T>()) as u64)?;
-        Ok(bytes.chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
-    }
 }

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use super::value::{Array, Strings, Value};
+use super::strings::Strings;
+use super::value::{Array, Value};
 use crate::error::{Error, Result};
 
 /// Keys and their values, in the file's order.
@@ -31,12 +32,18 @@ impl Metadata {
         self.by_key.get(key).map(|&index| &self.entries[index].1)
     }
 
-    /// A key's value as a `T`. If it is missing or is no `T`, the error names the key and the file.
+    /// A key's value as a `T`.
+    ///
+    /// # Errors
+    /// If it is missing or is no `T`. The error names the key and the file.
     pub fn required<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
         self.optional(key)?.ok_or_else(|| self.error(key, "is missing"))
     }
 
     /// Like [`Self::required`], but a missing key is `None`.
+    ///
+    /// # Errors
+    /// If the value is no `T`.
     pub fn optional<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let wrong = |value| self.error(key, format!("is {value}, but must be {}", T::expected()));
         self.get(key).map(|value| T::from_value(value).ok_or_else(|| wrong(value))).transpose()

@@ -19,9 +19,11 @@
 //! # Ok::<(), vkgraph::Error>(())
 //! ```
 
+mod bytes;
 mod header;
 mod metadata;
 mod split;
+mod strings;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -37,7 +39,8 @@ use crate::formats::mapping::map;
 use crate::formats::tensor_map::TensorMap;
 use header::Header;
 pub use metadata::{FromValue, Metadata};
-pub use value::{Array, Strings, Value};
+pub use strings::Strings;
+pub use value::{Array, Value};
 pub use writer::Writer;
 
 /// An open GGUF file, or all the parts of a split one. Clones share the mapping.
@@ -51,6 +54,10 @@ impl Gguf {
     /// Maps a file and checks its header. For a split file, name the first part.
     ///
     /// No other program may change the file while it is open. Replacing it by a rename is fine.
+    ///
+    /// # Errors
+    /// [`Error::Io`] if a part cannot be read, and [`Error::Format`] if one is missing, damaged or
+    /// not GGUF.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file = map(path)?;
@@ -78,8 +85,9 @@ impl Gguf {
 
     /// The model's architecture, such as `llama`.
     ///
-    /// A file that only goes with a model (a LoRA adapter, a projector, an importance matrix)
-    /// is an error that says which it is.
+    /// # Errors
+    /// If the key is missing, or the file only goes with a model, as a LoRA adapter, a projector
+    /// and an importance matrix do.
     pub fn architecture(&self) -> Result<&str> {
         let text = |key| self.metadata.optional::<&str>(key);
         let found = match (text("general.type")?, text("general.architecture")?) {
@@ -100,11 +108,17 @@ impl Gguf {
     }
 
     /// A tensor's type and shape.
+    ///
+    /// # Errors
+    /// If there is no such tensor.
     pub fn info(&self, name: &str) -> Result<&TensorInfo> {
         self.tensors.info(name)
     }
 
     /// A tensor's bytes. They are aligned only as much as the file chose, by default to 32.
+    ///
+    /// # Errors
+    /// If there is no such tensor.
     pub fn data(&self, name: &str) -> Result<&[u8]> {
         self.tensors.data(name)
     }

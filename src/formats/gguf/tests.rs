@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use tempfile::tempdir;
 
-use super::value::{Scalar, put_string};
+use super::bytes::{Scalar, put_string};
 use super::*;
 use crate::dtype::DType;
 

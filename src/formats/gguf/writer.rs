@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use super::bytes::{Scalar, put_string};
 use super::header::{self, Header, MAGIC};
 use super::metadata::Metadata;
-use super::value::{Scalar, put_string};
 use crate::dtype::{TensorInfo, check_storable};
 use crate::error::{Error, Result};
 use crate::formats::atomic::AtomicFile;
@@ -27,6 +27,9 @@ pub struct Writer {
 
 impl Writer {
     /// Writes the header. The key `general.alignment` is honoured.
+    ///
+    /// # Errors
+    /// If the file cannot be written, or a key or a tensor is one that a reader would refuse.
     pub fn create(
         path: impl AsRef<Path>,
         metadata: &Metadata,
@@ -45,6 +48,9 @@ impl Writer {
     }
 
     /// Appends the next tensor's data, or the next piece of it. One call cannot span two tensors.
+    ///
+    /// # Errors
+    /// If the tensor has fewer bytes left, or the write fails.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let Some(tensor) = self.pending.last() else {
             return Err(Error::Invalid("data was written after the last tensor".to_owned()));
@@ -66,6 +72,9 @@ impl Writer {
     }
 
     /// Checks that every tensor was written, and puts the file in place.
+    ///
+    /// # Errors
+    /// If data is missing, or a write has failed.
     pub fn finish(self) -> Result<()> {
         let file = self.file.ok_or_else(failed_before)?;
         match self.pending.last() {

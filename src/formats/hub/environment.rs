@@ -1,17 +1,28 @@
 //! The variables of Python's `huggingface_hub`.
 
+use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Hub, bounded};
+use super::fetch::{Hub, bounded};
+use crate::Cache;
 use crate::error::{Error, Result};
 use crate::formats::text::read_text;
 
-pub(super) fn hub(
-    user_home: Option<PathBuf>,
-    lookup: impl Fn(&str) -> Option<OsString>,
-) -> Result<Hub> {
+impl Hub {
+    /// The hub as Python's `huggingface_hub` sees it: reads `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`
+    /// (or the token file), `HF_ENDPOINT`, `HF_HUB_OFFLINE` and their like.
+    ///
+    /// # Errors
+    /// If no variable names a cache and there is no home folder.
+    pub fn from_env() -> Result<Self> {
+        let spare_records = Cache::Default.folder().map(|folder| folder.join("verified"));
+        Ok(Self { spare_records, ..hub(env::home_dir(), |name| env::var_os(name))? })
+    }
+}
+
+fn hub(user_home: Option<PathBuf>, lookup: impl Fn(&str) -> Option<OsString>) -> Result<Hub> {
     let variable = |name: &str| lookup(name).filter(|value| !value.is_empty());
     let text = |name: &str| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
     let flag = |name| {

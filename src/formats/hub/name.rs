@@ -23,6 +23,9 @@ pub struct ModelName {
 impl ModelName {
     /// The hub name that a command's argument means, or `None` if it is a local path. A path that
     /// exists comes first, and a mistyped file name is not sent to the hub.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a URL that is not that of a model on the hub.
     pub fn unless_local(argument: &Path) -> Result<Option<Self>> {
         match argument.to_str().filter(|_| !argument.exists()) {
             Some(text) if text.contains("://") || path_on_hub(text).is_some() => {

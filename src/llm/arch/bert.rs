@@ -1,8 +1,7 @@
 //! BERT: an encoder with a norm after each residual sum.
 
-use crate::error::Result;
-use crate::graph::Tensor;
 use crate::llm::blocks::{Scope, SelfAttention};
+use crate::{Result, Tensor};
 
 pub(super) fn bert(model: Scope<'_>) -> Result<Tensor<'_>> {
     let x = model.in_first_sentence(model.token_vectors()?)? + model.position_vectors()?;

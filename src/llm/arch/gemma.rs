@@ -1,8 +1,7 @@
 //! Gemma 2 and 3: norms on both sides of each block, and a sliding window in most layers.
 
-use crate::error::Result;
-use crate::graph::{Attention, Pairing, Tensor};
 use crate::llm::blocks::{Scope, SelfAttention, geglu};
+use crate::{Attention, Pairing, Result, Tensor};
 
 pub(super) fn gemma2(model: Scope<'_>) -> Result<Tensor<'_>> {
     let settings = model.settings();

@@ -1,8 +1,7 @@
 //! GPT-2: learned positions, layer norms and biases.
 
-use crate::error::Result;
-use crate::graph::Tensor;
 use crate::llm::blocks::{Scope, SelfAttention};
+use crate::{Result, Tensor};
 
 pub(super) fn gpt2(model: Scope<'_>) -> Result<Tensor<'_>> {
     let mut x = model.token_vectors()? + model.position_vectors()?;

@@ -1,8 +1,7 @@
 //! gpt-oss: attention sinks, a sliding window in every other layer, and experts with biases.
 
-use crate::error::Result;
-use crate::graph::{Attention, Pairing, Tensor};
 use crate::llm::blocks::{Scope, SelfAttention};
+use crate::{Attention, Pairing, Result, Tensor};
 
 pub(super) fn gpt_oss(model: Scope<'_>) -> Result<Tensor<'_>> {
     let (rope, window_rope) = (model.rope(Pairing::Halves)?, model.window_rope(Pairing::Halves)?);

@@ -1,8 +1,7 @@
 //! Granite, dense or with experts: Llama with four constant factors.
 
-use crate::error::Result;
-use crate::graph::{Pairing, Tensor};
 use crate::llm::blocks::{Scope, SelfAttention, swiglu};
+use crate::{Pairing, Result, Tensor};
 
 pub(super) fn granite(model: Scope<'_>) -> Result<Tensor<'_>> {
     let settings = model.settings();

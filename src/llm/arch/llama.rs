@@ -1,8 +1,7 @@
 //! Llama, Mistral and Mixtral, and the Qwen models, which differ only in their attention.
 
-use crate::error::Result;
-use crate::graph::{Pairing, Tensor};
 use crate::llm::blocks::{Scope, SelfAttention, swiglu};
+use crate::{Pairing, Result, Tensor};
 
 pub(super) fn llama(model: Scope<'_>) -> Result<Tensor<'_>> {
     let rope = model.rope(Pairing::Adjacent)?;

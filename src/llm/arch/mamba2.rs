@@ -1,8 +1,7 @@
 //! Mamba-2: state space layers and nothing else.
 
-use crate::error::Result;
-use crate::graph::Tensor;
 use crate::llm::blocks::Scope;
+use crate::{Result, Tensor};
 
 pub(super) fn mamba2(model: Scope<'_>) -> Result<Tensor<'_>> {
     let mut x = model.token_vectors()?;

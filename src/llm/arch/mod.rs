@@ -11,8 +11,7 @@ mod phi3;
 mod qwen35;
 
 use super::blocks::Scope;
-use crate::error::Result;
-use crate::graph::Tensor;
+use crate::{Result, Tensor};
 
 #[derive(Debug)]
 pub(super) struct Architecture {

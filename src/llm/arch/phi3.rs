@@ -1,8 +1,7 @@
 //! Phi-3 and Phi-4: Llama with stacked projections.
 
-use crate::error::Result;
-use crate::graph::{Pairing, Tensor};
 use crate::llm::blocks::{Scope, SelfAttention, swiglu};
+use crate::{Pairing, Result, Tensor};
 
 pub(super) fn phi3(model: Scope<'_>) -> Result<Tensor<'_>> {
     let rope = model.rope(Pairing::Halves)?;

@@ -1,8 +1,7 @@
 //! Qwen3.5: gated delta nets, with gated attention in every fourth layer.
 
-use crate::error::Result;
-use crate::graph::{Pairing, Tensor};
 use crate::llm::blocks::{Scope, SelfAttention, swiglu};
+use crate::{Pairing, Result, Tensor};
 
 pub(super) fn qwen35(model: Scope<'_>) -> Result<Tensor<'_>> {
     let rope = model.rope(Pairing::Halves)?;

@@ -1,11 +1,9 @@
 //! Self-attention over the KV cache.
 
-use super::Scope;
 use super::rope::Rotation;
-use crate::dtype::DType;
-use crate::error::{Error, Result};
-use crate::graph::{Attention, Tensor};
+use super::scope::Scope;
 use crate::llm::settings::Heads;
+use crate::{Attention, DType, Error, Result, Tensor};
 
 /// The least magnitude that rounds to infinity as `F16`.
 const F16_OVERFLOW: f32 = 65520.0;

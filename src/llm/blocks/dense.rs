@@ -1,8 +1,7 @@
 //! Linear layers, norms and feed-forward networks.
 
-use super::Scope;
-use crate::error::Result;
-use crate::graph::Tensor;
+use super::scope::Scope;
+use crate::{Result, Tensor};
 
 /// Joins a feed-forward network's `gate` and `up` projections.
 pub(in crate::llm) type Gating<'g> = fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>;

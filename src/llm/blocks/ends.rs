@@ -1,10 +1,9 @@
 //! The two ends of a model: from token ids to vectors, and from vectors to logits.
 
-use super::Scope;
-use crate::error::Result;
-use crate::formats::gguf::Array;
-use crate::graph::Tensor;
+use super::scope::Scope;
+use crate::gguf::Array;
 use crate::llm::step::Output;
+use crate::{Result, Tensor};
 
 const EMBEDDING: &str = "token_embd.weight";
 

@@ -1,9 +1,8 @@
 //! Mixtures of experts.
 
-use super::Scope;
 use super::dense::Gating;
-use crate::error::Result;
-use crate::graph::Tensor;
+use super::scope::Scope;
+use crate::{Result, Tensor};
 
 impl<'g> Scope<'g> {
     pub fn has_experts(self) -> Result<bool> {

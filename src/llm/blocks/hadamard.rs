@@ -6,9 +6,8 @@
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use crate::error::{Error, Result};
-use crate::formats::gguf::Metadata;
-use crate::graph::Tensor;
+use crate::gguf::Metadata;
+use crate::{Error, Result, Tensor};
 
 pub(super) struct Hadamard<'m> {
     metadata: &'m Metadata,

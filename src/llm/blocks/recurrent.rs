@@ -1,9 +1,7 @@
 //! Layers that carry a state of fixed size from token to token, instead of a cache that grows.
 
-use super::{Builder, Scope};
-use crate::dtype::DType;
-use crate::error::Result;
-use crate::graph::{Recurrence, Tensor};
+use super::scope::{Builder, Scope};
+use crate::{DType, Recurrence, Result, Tensor};
 
 /// The extents of a recurrent layer, under the keys that Mamba introduced.
 struct Extents {

@@ -1,10 +1,8 @@
 //! Rotary position settings. Every way to stretch a context is a choice of frequencies.
 
-use super::Scope;
+use super::scope::Scope;
 use super::yarn::Yarn;
-use crate::error::Result;
-use crate::graph::{Pairing, Tensor};
-use crate::ops::Rope;
+use crate::{Pairing, Result, Rope, Tensor};
 
 const DEFAULT_BASE: f32 = 10_000.0;
 

@@ -1,9 +1,7 @@
 //! YaRN, as transformers defines it: slow pairs are stretched, and fast ones keep their frequency.
 
-use crate::error::Result;
-use crate::graph::Pairing;
 use crate::llm::settings::Settings;
-use crate::ops::{self, Rope};
+use crate::{Pairing, Result, Rope};
 
 pub(super) struct Yarn {
     /// Pairs that turn this often within the original context count as fast, and as slow.
@@ -45,7 +43,7 @@ impl Yarn {
     /// What each pair's frequency is multiplied by.
     pub fn stretch(&self, pairs: usize, base: f32, factor: f32, original: usize) -> Vec<f32> {
         let [fast, slow] = self.turns;
-        let yarn = ops::Yarn::new(base, factor, original).turns(fast, slow);
+        let yarn = crate::Yarn::new(base, factor, original).turns(fast, slow);
         let yarn = yarn.extrapolation(self.extrapolation).truncate(self.truncates);
         Rope::with_frequencies(Pairing::Halves, vec![1.0; pairs]).yarn(yarn).frequencies().into()
     }

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Result};
-use crate::formats::read_json;
+use crate::files::read_json;
+use crate::{Error, Result};
 
 /// Settings that do not change a trained model's output. A `*` at an end matches anything.
 const INERT: &[&str] = &[

@@ -5,8 +5,7 @@ use std::str::FromStr;
 
 use super::model::Model;
 use super::recipe::Recipe;
-use crate::dtype::DType;
-use crate::error::{Error, Result};
+use crate::{DType, Error, Result};
 
 /// The mix of tensor types in a file, under llama.cpp's name for it.
 ///

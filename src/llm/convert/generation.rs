@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::config::Config;
-use crate::error::{Error, Result};
 use crate::files::read_text;
-use crate::formats::gguf::{Metadata, Strings};
+use crate::gguf::{Metadata, Strings};
+use crate::{Error, Result};
 
 /// The keys under `general.sampling`, each with the settings that it comes from.
 const NUMBERS: [(&str, &[&str]); 8] = [

@@ -4,10 +4,9 @@ use std::collections::HashSet;
 
 use super::config::{Config, matches};
 use super::recipe::{Change, Recipe, Source};
-use crate::dtype::Shape;
-use crate::error::{Error, Result};
-use crate::formats::Safetensors;
-use crate::formats::gguf::{Metadata, Value};
+use crate::files::Safetensors;
+use crate::gguf::{Metadata, Value};
+use crate::{Error, Result, Shape};
 
 /// The names that the first BERT checkpoints gave to a norm's parameters.
 const OLD_NAMES: [(&str, &str); 2] =

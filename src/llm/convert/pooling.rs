@@ -6,8 +6,8 @@ use serde::Deserialize;
 
 use super::config::Config;
 use super::model::{Model, check_tensor};
-use crate::error::{Error, Result};
-use crate::formats::{Safetensors, read_json};
+use crate::files::{Safetensors, read_json};
+use crate::{Error, Result};
 
 /// GGUF's names for the dense layers, in order.
 const DENSE_NAMES: [&str; 2] = ["dense_2", "dense_3"];

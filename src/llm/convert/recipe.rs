@@ -3,9 +3,8 @@
 use half::f16;
 use rayon::prelude::*;
 
-use crate::dtype::{DType, Shape};
-use crate::error::{Error, Result};
-use crate::formats::Safetensors;
+use crate::files::Safetensors;
+use crate::{DType, Error, Result, Shape};
 
 /// How many elements are encoded between two writes.
 const BATCH_LEN: usize = 1 << 22;

@@ -4,7 +4,7 @@ use std::f32::consts::TAU;
 
 use super::config::Config;
 use super::model::Model;
-use crate::error::Result;
+use crate::Result;
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 

@@ -9,9 +9,9 @@ use serde_json::Value as Json;
 use super::config::Config;
 use super::generation::{describe_sampling, describe_templates};
 use super::pre_tokenizer::{self, WHOLE_WORDS};
-use crate::error::{Error, Result};
-use crate::formats::gguf::{Metadata, Strings};
 use crate::formats::read_json_within;
+use crate::gguf::{Metadata, Strings};
+use crate::{Error, Result};
 
 /// The largest real `tokenizer.json` files have about 35 MB.
 const MAX_BYTES: usize = 128 << 20;

@@ -4,8 +4,8 @@ use super::merge::Merger;
 use super::normalizer::{Normalizer, Usual};
 use super::pre_tokenizer::PreTokenizer;
 use super::vocab::{IndexedStrings, Vocab};
-use crate::error::Result;
-use crate::formats::gguf::{Metadata, Strings};
+use crate::Result;
+use crate::gguf::{Metadata, Strings};
 
 /// The vocabulary spells each byte as a visible character: itself in Latin-1, if that is visible,
 /// or else the next free one from U+0100 on.

@@ -1,9 +1,10 @@
 //! Token ids to text, one at a time.
 
-use super::sentencepiece::{SPACE, byte_value};
-use super::vocab::Kind;
-use super::{Model, Tokenizer, byte_level};
-use crate::error::{Error, Result};
+use super::byte_level;
+use super::encoder::{Algorithm, Tokenizer};
+use super::sentencepiece::SPACE;
+use super::token::{Kind, byte_value};
+use crate::{Error, Result};
 
 /// Turns a stream of tokens into text. A token may hold only a part of a character; its bytes wait
 /// for the rest, so the pieces returned add up to what decoding all tokens at once gives.
@@ -18,17 +19,33 @@ pub struct Decoder<'a> {
     shows_control: bool,
 }
 
-impl<'a> Decoder<'a> {
-    pub(super) fn new(tokenizer: &'a Tokenizer) -> Self {
-        let drops_space = match &tokenizer.model {
-            Model::ByteLevel(_) => false,
-            Model::SentencePiece(model) => model.adds_space,
-            Model::WordPiece(_) => true,
-        };
-        let (pending, text) = Default::default();
-        Self { tokenizer, pending, text, drops_space, shows_control: false }
+impl Tokenizer {
+    /// The text of `ids`, without control tokens.
+    ///
+    /// # Errors
+    /// [`Error::UnknownToken`].
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        let mut decoder = self.decoder();
+        let mut text = String::new();
+        for &id in ids {
+            text += decoder.push(id)?;
+        }
+        Ok(text + decoder.finish())
     }
 
+    /// A decoder for tokens that arrive one at a time.
+    pub fn decoder(&self) -> Decoder<'_> {
+        let drops_space = match &self.algorithm {
+            Algorithm::ByteLevel(_) => false,
+            Algorithm::SentencePiece(model) => model.adds_space,
+            Algorithm::WordPiece(_) => true,
+        };
+        let (pending, text) = Default::default();
+        Decoder { tokenizer: self, pending, text, drops_space, shows_control: false }
+    }
+}
+
+impl Decoder<'_> {
     /// For tokens that continue a text, as a plain completion does: a first space is kept.
     pub fn continuing(self) -> Self {
         Self { drops_space: false, ..self }
@@ -39,19 +56,21 @@ impl<'a> Decoder<'a> {
         Self { shows_control: true, ..self }
     }
 
-    /// The characters that `id` completes, if any. Bytes that cannot be UTF-8 give U+FFFD. It
-    /// fails only on an id outside the vocabulary.
+    /// The characters that `id` completes, if any. Bytes that cannot be UTF-8 give U+FFFD.
+    ///
+    /// # Errors
+    /// [`Error::UnknownToken`].
     pub fn push(&mut self, id: u32) -> Result<&str> {
-        let Tokenizer { vocab, model, .. } = self.tokenizer;
+        let Tokenizer { vocab, algorithm, .. } = self.tokenizer;
         let token =
             self.tokenizer.token(id).ok_or(Error::UnknownToken { id, vocabulary: vocab.len() })?;
         let bytes = &mut self.pending;
-        match (vocab.kind(id), model) {
+        match (vocab.kind(id), algorithm) {
             (Kind::Control, _) if self.shows_control => bytes.extend(token.as_bytes()),
             (Kind::Control | Kind::Unused, _) => {}
-            (Kind::Byte, Model::SentencePiece(_)) => bytes.extend(byte_value(token)),
-            (Kind::UserDefined, Model::ByteLevel(_)) => bytes.extend(token.as_bytes()),
-            (_, Model::ByteLevel(_)) => byte_level::decode(token, bytes),
+            (Kind::Byte, Algorithm::SentencePiece(_)) => bytes.extend(byte_value(token)),
+            (Kind::UserDefined, Algorithm::ByteLevel(_)) => bytes.extend(token.as_bytes()),
+            (_, Algorithm::ByteLevel(_)) => byte_level::decode(token, bytes),
             _ => bytes.extend(token.replace(SPACE, " ").as_bytes()),
         }
         if self.drops_space && !bytes.is_empty() {

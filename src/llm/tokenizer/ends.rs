@@ -1,8 +1,8 @@
 //! Which tokens end generation. Files name only some, and often not the one that the model says.
 
-use super::vocab::{Kind, named_token};
-use crate::error::Result;
-use crate::formats::gguf::{Metadata, Strings};
+use super::token::{Kind, named_token};
+use crate::Result;
+use crate::gguf::{Metadata, Strings};
 
 /// These end a turn or a text, whatever type the file gives them.
 const END_OF_TURN: &str = "<eos> <EOT> _<EOT> ▁<EOT> [EOS] [EOT] [e~[ <end_of_turn> \

@@ -3,7 +3,15 @@
 //! A GGUF file holds only the name. The patterns are those of the models' own tokenizers, less the
 //! ending that [`Rule::Words`] stands for.
 
-use super::pre_tokenizer::Rule::{self, Isolate, Words};
+use Rule::{Isolate, Words};
+
+/// Each rule cuts the pieces that the rule before it left. Text between matches is a piece too.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rule {
+    Isolate(&'static str),
+    /// The pattern, and then the usual alternatives for white space.
+    Words(&'static str),
+}
 
 /// The usual pattern: an English contraction, a word with the sign before it, and then these.
 macro_rules! words {

@@ -4,19 +4,20 @@ use std::collections::HashSet;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
-use super::vocab::{Kind, Vocab};
-use crate::error::{Error, Result};
+use super::token::Kind;
+use super::vocab::Vocab;
+use crate::{Error, Result};
 
 /// Searching costs memory in proportion. Gemma 3, with 6,400 markers, has 80 KiB of them.
 const MAX_MARKER_BYTES: usize = 4 << 20;
 
-pub(super) enum Piece<'a> {
+pub(in crate::llm) enum Piece<'a> {
     Marker(u32),
     /// Never empty.
     Text(&'a str),
 }
 
-pub(super) struct Markers {
+pub(in crate::llm) struct Markers {
     searcher: AhoCorasick,
     /// The token of each of the searcher's patterns.
     ids: Vec<u32>,

@@ -6,8 +6,8 @@ use regex_automata::meta::Regex;
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::pre_tokenizer::fixed_regex;
-use crate::error::Result;
-use crate::formats::gguf::{Array, Metadata};
+use crate::Result;
+use crate::gguf::{Array, Metadata};
 
 /// What a kind of tokenizer does where the file does not say.
 #[derive(Default)]

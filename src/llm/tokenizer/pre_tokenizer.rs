@@ -7,17 +7,9 @@
 use regex_automata::meta::Regex;
 use regex_automata::{Input, PatternID};
 
-use super::families::Family;
-use crate::error::Result;
-use crate::formats::gguf::Metadata;
-
-/// Each rule cuts the pieces that the rule before it left. Text between matches is a piece too.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Rule {
-    Isolate(&'static str),
-    /// The pattern, and then the usual alternatives for white space.
-    Words(&'static str),
-}
+use super::families::{Family, Rule};
+use crate::Result;
+use crate::gguf::Metadata;
 
 pub(super) struct PreTokenizer {
     pub family: Family,

@@ -3,9 +3,10 @@
 
 use super::merge::Merger;
 use super::normalizer::{Normalizer, Usual};
-use super::vocab::{Kind, TOKENS, Vocab, per_token};
-use crate::error::Result;
-use crate::formats::gguf::Metadata;
+use super::token::{Kind, byte_value};
+use super::vocab::{TOKENS, Vocab, per_token};
+use crate::Result;
+use crate::gguf::Metadata;
 
 /// How the vocabulary spells a space.
 pub(super) const SPACE: &str = "▁";
@@ -63,9 +64,4 @@ fn rank(score: f32) -> u32 {
     // Adding zero makes -0 equal to 0.
     let bits = (score + 0.0).to_bits();
     if bits >> 31 == 1 { bits } else { !bits & (u32::MAX >> 1) }
-}
-
-/// The byte that `<0x0A>` stands for.
-pub(super) fn byte_value(token: &str) -> Option<u8> {
-    u8::from_str_radix(token.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }

@@ -5,29 +5,16 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::ends::Ends;
-use super::sentencepiece::byte_value;
-use crate::error::Result;
-use crate::formats::gguf::{FromValue, Metadata, Strings};
+use super::token::{Kind, byte_value, named_token};
+use crate::Result;
+use crate::gguf::{FromValue, Metadata, Strings};
 
 pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
 
 /// The work of encoding grows with the longest token. Real ones stay below 600 bytes.
 const MAX_TOKEN_BYTES: usize = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    Normal,
-    /// A marker that plain text never yields: BOS, a turn's end, the unknown token.
-    Control,
-    /// A marker that counts wherever its text occurs, such as `<think>`.
-    UserDefined,
-    /// Padding of the vocabulary.
-    Unused,
-    /// SentencePiece's `<0x0A>`.
-    Byte,
-}
-
-pub(super) struct Vocab {
+pub(in crate::llm) struct Vocab {
     /// Finds only the tokens that plain text may yield.
     tokens: IndexedStrings,
     kinds: Vec<Kind>,
@@ -105,12 +92,6 @@ impl Vocab {
     pub fn find(&self, text: &str) -> Option<u32> {
         self.tokens.position(text)
     }
-}
-
-/// The token with a role such as `eos`. Writers say "none" with any id outside the vocabulary.
-pub(super) fn named_token(metadata: &Metadata, role: &str, count: usize) -> Result<Option<u32>> {
-    let id = metadata.optional::<i64>(&format!("tokenizer.ggml.{role}_token_id"))?;
-    Ok(id.filter(|id| (0..count as i64).contains(id)).map(|id| id as u32))
 }
 
 /// An array with an element for each of `count` tokens, which are all `usual` if it is missing.

@@ -8,8 +8,8 @@ use super::normalizer::{Normalizer, Usual, without};
 use super::pre_tokenizer::fixed_regex;
 use super::sentencepiece::SPACE;
 use super::vocab::{TOKENS, Vocab};
-use crate::error::Result;
-use crate::formats::gguf::Metadata;
+use crate::Result;
+use crate::gguf::Metadata;
 
 /// A longer word is unknown, which also bounds the search.
 const MAX_WORD_CHARS: usize = 100;

@@ -8,6 +8,7 @@ mod template;
 
 use std::thread;
 
+use vkgraph::gguf::Metadata;
 use vkgraph::llm::{GenerateOptions, Model};
 use vkgraph::tokenizer::{ChatOptions, EncodeOptions, Message, Tokenizer};
 
@@ -50,7 +51,8 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Outcome {
         let mut options = GenerateOptions::default();
-        options.sampling = self.sampling.sampling()?;
+        // A bad flag should not wait for a download.
+        self.sampling.sampling(&Metadata::new())?;
         options.max_tokens = self.max_tokens;
         options.stop = self.stop.clone();
         let text = (self.text.is_given() || self.raw).then(|| self.text.content()).transpose()?;
@@ -80,7 +82,7 @@ impl Arguments {
             (read(), join(opening))
         });
         let (prompt, tokenizer, model) = encoded?;
-        options.sampling = options.sampling.or_from(model.file().metadata())?;
+        options.sampling = self.sampling.sampling(model.file().metadata())?;
         options.continues_text = self.completes(&tokenizer);
 
         let mut sizes = self.session.options(None);

@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use vkgraph::gguf::Metadata;
 use vkgraph::llm::{Sampler, Sampling, Stage};
 
 use crate::console::{Failure, Outcome};
@@ -52,28 +53,38 @@ pub struct SamplingFlags {
 }
 
 impl SamplingFlags {
-    /// What no flag gives stays unset, for the model's file.
-    pub fn sampling(&self) -> Outcome<Sampling> {
-        fn assign<T>(setting: &mut T, flag: Option<T>) {
-            if let Some(value) = flag {
-                *setting = value;
-            }
+    /// Each setting is the flag's, or else that of a file with this metadata, or else the default.
+    pub fn sampling(&self, metadata: &Metadata) -> Outcome<Sampling> {
+        let mut given = Sampling::default();
+        given.stages.clone_from(&self.samplers);
+        given.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
+        // `or_from` takes a flag that equals the default for none, so the file's key is removed
+        // before it, and the flag is assigned again after it.
+        let mut metadata = metadata.clone();
+        for key in self.assign(&mut given) {
+            metadata.remove(&format!("general.sampling.{key}"));
         }
-        let mut sampling = Sampling::unset();
-        assign(&mut sampling.temperature, self.temp);
-        assign(&mut sampling.top_k, self.top_k);
-        assign(&mut sampling.top_p, self.top_p);
-        assign(&mut sampling.min_p, self.min_p);
-        assign(&mut sampling.repeat_penalty, self.repeat_penalty);
-        assign(&mut sampling.repeat_window, self.repeat_last_n);
-        assign(&mut sampling.xtc_probability, self.xtc_probability);
-        assign(&mut sampling.xtc_threshold, self.xtc_threshold);
-        assign(&mut sampling.mirostat, self.mirostat);
-        assign(&mut sampling.mirostat_tau, self.mirostat_ent);
-        assign(&mut sampling.mirostat_eta, self.mirostat_lr);
-        sampling.stages = self.samplers.clone();
-        sampling.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
-        Sampler::new(&sampling).map_err(|error| Failure::Usage(error.to_string()))?;
+        Sampler::new(&given).map_err(|error| Failure::Usage(error.to_string()))?;
+        let mut sampling = given.or_from(&metadata)?;
+        self.assign(&mut sampling);
         Ok(sampling)
+    }
+
+    /// Assigns the flags that are given, and returns the keys that they override.
+    fn assign(&self, to: &mut Sampling) -> Vec<&'static str> {
+        let keys = [
+            self.temp.map(|flag| to.temperature = flag).map(|()| "temp"),
+            self.top_k.map(|flag| to.top_k = flag).map(|()| "top_k"),
+            self.top_p.map(|flag| to.top_p = flag).map(|()| "top_p"),
+            self.min_p.map(|flag| to.min_p = flag).map(|()| "min_p"),
+            self.repeat_penalty.map(|flag| to.repeat_penalty = flag).map(|()| "penalty_repeat"),
+            self.repeat_last_n.map(|flag| to.repeat_window = flag).map(|()| "penalty_last_n"),
+            self.xtc_probability.map(|flag| to.xtc_probability = flag).map(|()| "xtc_probability"),
+            self.xtc_threshold.map(|flag| to.xtc_threshold = flag).map(|()| "xtc_threshold"),
+            self.mirostat.map(|flag| to.mirostat = flag).map(|()| "mirostat"),
+            self.mirostat_ent.map(|flag| to.mirostat_tau = flag).map(|()| "mirostat_tau"),
+            self.mirostat_lr.map(|flag| to.mirostat_eta = flag).map(|()| "mirostat_eta"),
+        ];
+        keys.into_iter().flatten().collect()
     }
 }

@@ -1,6 +1,6 @@
 //! BERT, as a model that makes embeddings.
 
-use crate::error::Result;
+use crate::Result;
 use crate::llm::convert::model::Model;
 use crate::llm::convert::recipe::Change;
 

@@ -1,6 +1,6 @@
 //! The decoder that Llama and its relatives share, with the ways in which they differ.
 
-use crate::error::Result;
+use crate::Result;
 use crate::llm::convert::config::Config;
 use crate::llm::convert::model::Model;
 use crate::llm::convert::recipe::Change;

@@ -1,6 +1,6 @@
 //! GPT-2.
 
-use crate::error::Result;
+use crate::Result;
 use crate::llm::convert::model::Model;
 use crate::llm::convert::recipe::Change;
 

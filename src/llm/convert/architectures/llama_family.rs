@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::decoder::{Decoder, FeedForward, PLAIN};
-use crate::error::Result;
+use crate::Result;
 use crate::llm::convert::config::Config;
 use crate::llm::convert::model::Model;
 use crate::llm::convert::recipe::Change;

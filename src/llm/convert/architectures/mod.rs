@@ -8,8 +8,8 @@ mod llama_family;
 
 use super::config::Config;
 use super::model::Model;
-use crate::error::Result;
-use crate::formats::Safetensors;
+use crate::Result;
+use crate::files::Safetensors;
 
 pub(super) struct Architecture {
     /// Its name in `config.json`.

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use minijinja::value::ValueKind;
 use minijinja::{Error, Value};
 
-use super::invalid;
+use super::error::invalid;
 
 const BASE_WORK: usize = 64 << 20;
 /// What each byte of the messages and the other variables adds.

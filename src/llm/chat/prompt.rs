@@ -11,13 +11,47 @@ use super::disguise::Disguise;
 use super::jinja;
 use super::message::{Message, REASONING_KEYS};
 use super::options::{ChatOptions, EFFORT, THINKING_SWITCHES};
-use crate::error::{Error, Result};
-use crate::llm::tokenizer::Tokenizer;
-use crate::llm::tokenizer::markers::Piece;
-use crate::llm::tokenizer::vocab::Kind;
+use crate::llm::tokenizer::{Piece, Tokenizer};
+use crate::{Error, Result};
+
+impl Tokenizer {
+    /// The template for conversations without tools: its Jinja source, or only a name such as
+    /// `chatml`. Base models have none.
+    pub fn chat_template(&self) -> Option<&str> {
+        self.templates.get(false)
+    }
+
+    /// Uses this template instead of the file's, with or without tools. It is Jinja source, the
+    /// name of one of the file's templates, or a name such as `chatml`.
+    pub fn set_chat_template(&mut self, source: impl Into<String>) {
+        self.templates.choose(source.into());
+    }
+
+    /// The prompt as text, as transformers renders it, to be looked at. Encoding it would let a
+    /// message forge control tokens; [`Self::encode_chat`] does not.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] if there is no template, or it lacks an effort that is asked for.
+    /// [`Error::Template`] if it fails.
+    pub fn render_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+        Prompter::new(self, options)?.text(messages)
+    }
+
+    /// The prompt as tokens. Control tokens come from the template only: the text of one in a
+    /// message stays text. If the model expects BOS and the template left it out, it is put first.
+    ///
+    /// Tool calls, results and listed content are put in a form that the template reads.
+    ///
+    /// # Errors
+    /// Those of [`Self::render_chat`], and [`Error::Unsupported`] for content that is not text, or
+    /// if the template would leave out tools, calls or results in every form.
+    pub fn encode_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        Prompter::new(self, options)?.tokens(messages)
+    }
+}
 
 /// A template with its options.
-pub(super) struct Prompter<'a> {
+struct Prompter<'a> {
     tokenizer: &'a Tokenizer,
     options: &'a ChatOptions,
     source: Cow<'a, str>,
@@ -25,8 +59,8 @@ pub(super) struct Prompter<'a> {
 }
 
 impl<'a> Prompter<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, options: &'a ChatOptions) -> Result<Self> {
-        let source = tokenizer.templates.source(!options.offered_tools().is_empty())?;
+    fn new(tokenizer: &'a Tokenizer, options: &'a ChatOptions) -> Result<Self> {
+        let source = tokenizer.template_source(!options.offered_tools().is_empty())?;
         if options.effort.is_some() && !source.contains(EFFORT) {
             return Err(Error::Unsupported(format!(
                 "the chat template has no `{EFFORT}`, so the effort cannot be set for this model"
@@ -37,11 +71,11 @@ impl<'a> Prompter<'a> {
         Ok(Self { tokenizer, options, source, reasoning_key })
     }
 
-    pub fn text(&self, messages: &[Message]) -> Result<String> {
+    fn text(&self, messages: &[Message]) -> Result<String> {
         self.render(&Conversation::new(messages, &self.options.tools, self.reasoning_key))
     }
 
-    pub fn tokens(&self, messages: &[Message]) -> Result<Vec<u32>> {
+    fn tokens(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let tokenizer = self.tokenizer;
         let given = Conversation::new(messages, &self.options.tools, self.reasoning_key);
         given.check_is_text()?;
@@ -74,7 +108,7 @@ impl<'a> Prompter<'a> {
                 Piece::Text(text) => tokenizer.encode_into(&disguise.reveal(text), false, &mut ids),
             }
         }
-        tokenizer.open(&mut ids);
+        tokenizer.add_bos(&mut ids);
         Ok(ids)
     }
 
@@ -146,11 +180,4 @@ fn reads_key(source: &str, key: &str) -> bool {
             !source[at + key.len()..].starts_with(|c: char| c == '_' || c.is_alphanumeric());
         is_whole && [".", "['", "[\"", "('", "(\""].iter().any(|lead| source[..at].ends_with(lead))
     })
-}
-
-impl Tokenizer {
-    /// The offset and the id of each.
-    pub(super) fn control_tokens_in(&self, text: &str) -> impl Iterator<Item = (usize, u32)> {
-        self.markers.find(text).filter(|&(_, id)| self.vocab.kind(id) == Kind::Control)
-    }
 }

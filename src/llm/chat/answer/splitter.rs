@@ -4,11 +4,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::Value as Json;
 
-use super::Part;
+use super::cursor::{Cursor, Match, Miss};
 use super::format::{Effect, Format, Pattern, Place};
-use super::grammar::{Cursor, Match, Matcher, Miss};
+use super::grammar::Matcher;
 use super::text::Text;
-use crate::llm::tokenizer::{Message, ToolCall};
+use crate::llm::chat::message::{Message, Part, ToolCall};
 
 /// An undecided pattern is tried again once its text has grown by this fraction, which keeps the
 /// work for a long call linear.

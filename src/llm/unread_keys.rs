@@ -3,8 +3,8 @@
 
 use super::blocks::Findings;
 use super::settings::{Settings, as_number};
-use crate::error::Result;
-use crate::formats::gguf::{FromValue, Value};
+use crate::Result;
+use crate::gguf::{FromValue, Value};
 
 /// Keys that change a model's arithmetic, each with the values that do not.
 const NEUTRAL: &[(&str, &[f64])] = &[

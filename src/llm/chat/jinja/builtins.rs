@@ -8,7 +8,8 @@ use minijinja::{Environment, Error, State, Value, filters, functions, tests};
 use minijinja_contrib::pycompat;
 
 use super::budget::{Budget, Cost, check_constant};
-use super::{format, invalid, python};
+use super::error::invalid;
+use super::{format, python};
 
 /// Pairs each function with its cost and its names, which are separated by spaces.
 macro_rules! table {

@@ -1,53 +1,16 @@
-//! The templates of a file, and those that a name stands for.
+//! The chat templates that a name such as `chatml` stands for.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use crate::error::{Error, Result};
-use crate::formats::gguf::Metadata;
+use crate::llm::tokenizer::Tokenizer;
+use crate::{Error, Result};
 
-const KEY: &str = "tokenizer.chat_template";
-const FOR_TOOLS: &str = "tool_use";
-
-pub(in crate::llm::tokenizer) struct Templates {
-    default: Option<String>,
-    named: BTreeMap<String, String>,
-    /// The caller's choice, which holds with tools too.
-    chosen: Option<String>,
-}
-
-impl Templates {
-    pub fn read(metadata: &Metadata) -> Result<Self> {
-        let (mut named, prefix) = (BTreeMap::new(), format!("{KEY}."));
-        for (key, name) in metadata.iter().filter_map(|(k, _)| Some((k, k.strip_prefix(&prefix)?)))
-        {
-            named.insert(name.to_owned(), metadata.required::<String>(key)?);
-        }
-        let default = metadata.optional::<String>(KEY)?.filter(|source| !source.is_empty());
-        let default = default.or_else(|| {
-            let usual = ["default", FOR_TOOLS].iter().find_map(|&name| named.get(name).cloned());
-            // With only special templates it is still a chat model, and the error lists them.
-            usual.or_else(|| (!named.is_empty()).then(|| "default".to_owned()))
-        });
-        Ok(Self { default, named, chosen: None })
-    }
-
-    pub(super) fn choose(&mut self, template: String) {
-        let default = self.default.as_ref().filter(|_| template == "default");
-        self.chosen = Some(self.named.get(&template).or(default).cloned().unwrap_or(template));
-    }
-
-    /// The template as the file or the caller gave it.
-    pub(super) fn get(&self, has_tools: bool) -> Option<&str> {
-        let for_tools = self.named.get(FOR_TOOLS).filter(|_| has_tools);
-        self.chosen.as_ref().or(for_tools).or(self.default.as_ref()).map(String::as_str)
-    }
-
-    /// Its Jinja source. Text without a tag would be the whole prompt, so it is taken as a name.
-    pub(super) fn source(&self, has_tools: bool) -> Result<Cow<'_, str>> {
-        let template = self.get(has_tools).ok_or_else(|| {
+impl Tokenizer {
+    /// The Jinja source. Text without a tag would be the whole prompt, so it is taken as a name.
+    pub(super) fn template_source(&self, has_tools: bool) -> Result<Cow<'_, str>> {
+        let template = self.templates.get(has_tools).ok_or_else(|| {
             Error::Unsupported("the model has no chat template; use it for plain completion".into())
         })?;
         if template.contains("{{") || template.contains("{%") {
@@ -56,7 +19,7 @@ impl Templates {
         let layout = LAYOUTS.iter().find(|layout| layout.name == template.trim());
         layout.map(|layout| layout.source().into()).ok_or_else(|| {
             let built_in = LAYOUTS.iter().map(|layout| layout.name);
-            let names: Vec<_> = self.named.keys().map(String::as_str).chain(built_in).collect();
+            let names: Vec<_> = self.templates.names().chain(built_in).collect();
             Error::Unsupported(format!(
                 "the chat template {:?} has no Jinja tag, so it would drop the conversation, and \
                  it is not one of the names {}; give another with `--chat-template` or \

@@ -5,7 +5,7 @@
 
 use serde_json::{Map, Value as Json};
 
-use super::grammar::{Cursor, Match, Miss};
+use super::cursor::{Cursor, Match, Miss};
 use super::text::{Origin, Text};
 
 const MAX_DEPTH: usize = 64;

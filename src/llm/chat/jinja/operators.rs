@@ -4,7 +4,8 @@ use minijinja::value::ValueKind;
 use minijinja::{Error, Value};
 
 use super::budget::{Budget, Cost, ITEM_BYTES, SLOW_PASS};
-use super::{format, invalid, python};
+use super::error::invalid;
+use super::{format, python};
 
 impl Budget {
     /// Python's `+`.

@@ -1,40 +1,18 @@
-//! Splits an answer into reasoning, content and tool calls while it arrives.
-//!
-//! Tokens become text, which passes the stop strings and then the patterns of the model's format.
-//! Text is held back only while it may still turn out to be one of those.
-
-mod format;
-mod grammar;
-mod literal;
-mod splitter;
-mod stop;
-mod text;
+//! The public parser, which joins the decoder, the stop strings and the splitter.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{ChatOptions, Message, ToolCall};
-use crate::error::Result;
-use crate::llm::tokenizer::vocab::Kind;
-use crate::llm::tokenizer::{Decoder, Tokenizer};
-pub(super) use format::Format;
-use splitter::Splitter;
-use stop::StopFilter;
-use text::{Origin, Text};
+use super::format::Format;
+use super::splitter::Splitter;
+use super::stop::StopFilter;
+use super::text::{Origin, Text};
+use crate::Result;
+use crate::llm::chat::message::{Message, Part};
+use crate::llm::chat::options::ChatOptions;
+use crate::llm::tokenizer::{Decoder, Kind, Tokenizer};
 
 /// Enough of a prompt's end for any marker that opens the reasoning.
 const PROMPT_TAIL_TOKENS: usize = 64;
-
-/// A piece of an answer. The pieces of one kind add up to that field of the [`Message`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Part {
-    /// More of what the model thinks.
-    Reasoning(String),
-    /// More of what it says.
-    Content(String),
-    /// A whole call. If the model gave it no id, it has one of nine letters and digits.
-    ToolCall(ToolCall),
-}
 
 /// Turns one answer's tokens, or its text, into [`Part`]s. Where the stream is cut makes no
 /// difference to what they add up to.
@@ -51,8 +29,7 @@ impl Tokenizer {
     /// if those offer tools; otherwise a call is content.
     pub fn answer_parser(&self, prompt: &[u32], options: &ChatOptions) -> AnswerParser<'_> {
         let tools = options.offered_tools();
-        let format =
-            Format::of(self, &self.templates.source(!tools.is_empty()).unwrap_or_default());
+        let format = Format::of(self, &self.template_source(!tools.is_empty()).unwrap_or_default());
         let mut decoder = self.decoder().showing_control();
         let mut tail = String::new();
         for &id in &prompt[prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..] {
@@ -73,7 +50,7 @@ impl Tokenizer {
     /// A parser for text that goes on from its prompt. All of it is content, with the markers of
     /// reasoning and calls left in.
     pub fn completion_parser(&self) -> AnswerParser<'_> {
-        let format = Format::of(self, &self.templates.source(false).unwrap_or_default());
+        let format = Format::of(self, &self.template_source(false).unwrap_or_default());
         let (decoder, splitter) = (self.decoder().continuing(), Splitter::for_completion(format));
         AnswerParser { tokenizer: self, decoder, stops: StopFilter::new(&[]), splitter }
     }
@@ -86,10 +63,13 @@ impl AnswerParser<'_> {
         Self { stops: StopFilter::new(stops), ..self }
     }
 
-    /// What a token completes. It fails only on an id outside the vocabulary.
+    /// What a token completes.
     ///
     /// Where a marker is a control token, ordinary tokens that spell it stay text. A control token
     /// that is no marker of the model's format is left out.
+    ///
+    /// # Errors
+    /// [`Error::UnknownToken`](crate::Error::UnknownToken).
     pub fn push(&mut self, id: u32) -> Result<Vec<Part>> {
         let mut text = Text::new(self.decoder.push(id)?, Origin::Ordinary);
         let vocab = &self.tokenizer.vocab;

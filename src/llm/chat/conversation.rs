@@ -9,7 +9,7 @@ use std::collections::HashSet;
 use serde_json::{Map, Value as Json, json};
 
 use super::message::{Message, ToolCall};
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// The types of listed content that are not text. In a tool's result, only the first three
 /// cannot be its own data.

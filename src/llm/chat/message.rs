@@ -44,6 +44,18 @@ pub struct ToolCall {
     pub arguments: Json,
 }
 
+/// A piece of an answer. The pieces of one kind add up to that field of the [`Message`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Part {
+    /// More of what the model thinks.
+    Reasoning(String),
+    /// More of what it says.
+    Content(String),
+    /// A whole call. If the model gave it no id, it has one of nine letters and digits.
+    ToolCall(ToolCall),
+}
+
 impl Message {
     /// A message in any role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {

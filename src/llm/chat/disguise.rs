@@ -11,9 +11,8 @@ use serde_json::Value as Json;
 
 use super::conversation::Conversation;
 use super::jinja::escapes;
-use crate::error::{Error, Result};
-use crate::llm::tokenizer::Tokenizer;
-use crate::llm::tokenizer::vocab::Kind;
+use crate::llm::tokenizer::{Kind, Tokenizer};
+use crate::{Error, Result};
 
 const PRIVATE_USE: RangeInclusive<char> = '\u{F0000}'..='\u{10FFFD}';
 
@@ -133,5 +132,12 @@ fn edit_texts(conversation: &mut Conversation, edit: &mut impl FnMut(&str, bool)
     }
     for json in conversation.messages.iter_mut().chain(&mut conversation.tools) {
         walk(json, false, edit);
+    }
+}
+
+impl Tokenizer {
+    /// The offset and the id of each control token in `text`.
+    pub(super) fn control_tokens_in(&self, text: &str) -> impl Iterator<Item = (usize, u32)> {
+        self.markers.find(text).filter(|&(_, id)| self.vocab.kind(id) == Kind::Control)
     }
 }

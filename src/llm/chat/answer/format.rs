@@ -2,12 +2,11 @@
 
 use super::grammar::Rule::{self, *};
 use super::grammar::Typing;
-use crate::llm::tokenizer::Tokenizer;
-use crate::llm::tokenizer::vocab::Kind;
+use crate::llm::tokenizer::{Kind, Tokenizer};
 
 /// What a model's answers may hold beside plain text.
 #[derive(Clone, Debug)]
-pub(in crate::llm::tokenizer::chat) struct Format {
+pub(in crate::llm::chat) struct Format {
     dialects: Vec<&'static Dialect>,
     /// The marks that start with a control token of this vocabulary.
     reserved: Vec<&'static str>,
@@ -15,7 +14,7 @@ pub(in crate::llm::tokenizer::chat) struct Format {
 
 #[derive(Debug)]
 struct Dialect {
-    /// A model speaks it if one of these is in its template, or is one of its tokens.
+    /// A model uses it if one of these is in its template, or is one of its tokens.
     signs: &'static [&'static str],
     /// As a prompt would write them: what opens the reasoning, what closes it, and what skips it.
     reasoning: Option<[&'static str; 3]>,
@@ -260,11 +259,11 @@ impl Format {
                 !text.starts_with(char::is_alphabetic) && vocab.find(text).is_some();
             is_plain_token || first_token(text).is_some_and(|(_, id)| vocab.text(id) == text)
         };
-        let is_spoken = |dialect: &&Dialect| {
+        let is_used = |dialect: &&Dialect| {
             dialect.signs.iter().any(|sign| template.contains(sign) || is_token(sign))
         };
         let mut format =
-            Self { dialects: DIALECTS.iter().filter(is_spoken).collect(), reserved: vec![] };
+            Self { dialects: DIALECTS.iter().filter(is_used).collect(), reserved: vec![] };
         format.reserved = format.marks();
         format
             .reserved

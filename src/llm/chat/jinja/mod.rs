@@ -2,6 +2,7 @@
 
 mod budget;
 mod builtins;
+mod error;
 mod format;
 mod metering;
 mod operators;
@@ -11,9 +12,9 @@ mod source;
 use std::collections::BTreeMap;
 use std::{io, thread};
 
-use minijinja::{Error as JinjaError, ErrorKind, Value};
+use minijinja::{ErrorKind, Value};
 
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 use budget::Budget;
 pub(super) use python::escapes;
 
@@ -72,10 +73,6 @@ fn failure(cause: &str) -> Error {
     // The cause may quote the file, and ends up in a terminal.
     let cause = format!("{cause:.MAX_CAUSE_CHARS$}").replace(char::is_control, " ");
     Error::Template(cause)
-}
-
-fn invalid(message: String) -> JinjaError {
-    JinjaError::new(ErrorKind::InvalidOperation, message)
 }
 
 struct Bounded {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, Value};
 
-use super::invalid;
+use super::error::invalid;
 
 const MAX_DEPTH: usize = 64;
 /// Of an indent or a separator, each of which is written for every element.
@@ -87,7 +87,7 @@ pub(super) fn escape(value: &Value) -> Result<Value, Error> {
 }
 
 /// How a character is written within a string in ASCII JSON, and in Python.
-pub(in crate::llm::tokenizer::chat) fn escapes(c: char) -> [String; 2] {
+pub(in crate::llm::chat) fn escapes(c: char) -> [String; 2] {
     [Syntax::AsciiJson, Syntax::Python].map(|syntax| {
         let quoted = Style { syntax, ..Style::python(false) }.string(&c.to_string());
         quoted[1..quoted.len() - 1].to_owned()

@@ -3,9 +3,8 @@
 use rayon::prelude::*;
 
 use super::placement::Placement;
-use crate::dtype::{DType, TensorInfo};
-use crate::error::Error;
-use crate::formats::gguf::Gguf;
+use crate::gguf::Gguf;
+use crate::{DType, Error, TensorInfo};
 
 /// It does not stop early, which lets the compiler use vector instructions.
 pub(super) fn are_finite(values: &[f32]) -> bool {

@@ -6,7 +6,8 @@
 use minijinja::value::ValueKind;
 use minijinja::{Error, FormatStyle, Value, format_filter};
 
-use super::{invalid, python};
+use super::error::invalid;
+use super::python;
 
 /// `text % values`, where `values` is a tuple, a dict or a single value.
 pub(super) fn percent(text: &str, values: &Value) -> Result<String, Error> {

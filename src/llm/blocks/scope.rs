@@ -1,0 +1,222 @@
+//! The graph under construction, and looking up a model's weights for it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::fmt::Display;
+
+use super::hadamard::Hadamard;
+use crate::gguf::Gguf;
+use crate::llm::lora::Lora;
+use crate::llm::settings::{Heads, Settings, Sizes};
+use crate::llm::step::{CacheShape, Inputs, Output, Rows, StepShape, port};
+use crate::{DType, Error, Graph, Result, Shape, Tensor, TensorInfo};
+
+/// What building a graph finds out about a model.
+#[derive(Clone, Debug, Default)]
+pub(in crate::llm) struct Findings {
+    /// The tensors that the graph names as weights.
+    pub weights: HashSet<String>,
+    /// The tensors that were folded into constants instead, or that the results do not need.
+    pub folded: HashSet<String>,
+    /// The matrices that have a LoRA update.
+    pub adapted: HashSet<String>,
+    pub state: Vec<TensorInfo>,
+    pub unread_keys: Vec<String>,
+    pub vocabulary: usize,
+    /// The number of learned position vectors, beyond which no context can go.
+    pub max_context: Option<usize>,
+    /// The most values that a token has between two matrices of a layer.
+    pub widest: usize,
+    pub has_experts: bool,
+    pub has_window: bool,
+    pub rotates: bool,
+    /// With LongRoPE, the longest sequence that takes the short factors.
+    pub short_rope_context: Option<usize>,
+    /// The most values that one recurrence keeps for a sequence: 0 if there is none.
+    pub largest_recurrent_state: usize,
+}
+
+/// The graph of one step, under construction.
+pub(in crate::llm) struct Builder<'g> {
+    pub(super) graph: &'g Graph,
+    pub(super) file: &'g Gguf,
+    settings: Settings<'g>,
+    sizes: Sizes,
+    pub(super) cache: CacheShape,
+    pub(super) step: StepShape,
+    pub(super) inputs: Inputs<'g>,
+    pub(super) lora: &'g Lora<'g>,
+    pub(super) hadamard: Hadamard<'g>,
+    /// Whether the rows that nobody wants have been dropped yet.
+    pub(super) picked: Cell<bool>,
+    pub(super) findings: RefCell<Findings>,
+}
+
+impl<'g> Builder<'g> {
+    pub fn new(
+        inputs: Inputs<'g>,
+        lora: &'g Lora<'g>,
+        file: &'g Gguf,
+        settings: Settings<'g>,
+        cache: CacheShape,
+        step: StepShape,
+    ) -> Result<Self> {
+        Ok(Self {
+            sizes: Sizes::read(&settings)?,
+            hadamard: Hadamard::read(file.metadata())?,
+            picked: Cell::new(false),
+            findings: RefCell::default(),
+            graph: inputs.tokens.graph(),
+            inputs,
+            lora,
+            file,
+            settings,
+            cache,
+            step,
+        })
+    }
+
+    pub fn root(&self) -> Scope<'_> {
+        Scope { builder: self, layer: None }
+    }
+
+    pub fn finish(&self) -> Result<Findings> {
+        // A step that gives no logits leaves the output matrix out.
+        if self.step.output == Output::Logits {
+            self.hadamard.check_all_are_applied()?;
+        }
+        Ok(Findings { unread_keys: self.settings.unread(), ..self.findings.take() })
+    }
+
+    pub(super) fn picked_rows(&self) -> Option<Tensor<'g>> {
+        let Rows::Picked(rows) = self.step.rows else { return None };
+        Some(self.graph.input(port::ROWS, DType::I32, [rows]))
+    }
+}
+
+/// The whole model or one of its layers: the place where weights are looked up.
+#[derive(Clone, Copy)]
+pub(in crate::llm) struct Scope<'g> {
+    pub(super) builder: &'g Builder<'g>,
+    layer: Option<usize>,
+}
+
+impl<'g> Scope<'g> {
+    pub fn settings(self) -> &'g Settings<'g> {
+        &self.builder.settings
+    }
+
+    pub fn sizes(self) -> Sizes {
+        self.builder.sizes
+    }
+
+    pub fn heads(self) -> Result<Heads> {
+        Heads::read(self.settings(), self.sizes().width)
+    }
+
+    pub fn layers(self) -> impl Iterator<Item = Self> {
+        (0..self.sizes().layers).map(move |layer| Self { layer: Some(layer), ..self })
+    }
+
+    /// Whether this is the last of a group of `period` layers.
+    pub fn ends_group_of(self, period: usize) -> bool {
+        self.layer.is_some_and(|layer| (layer + 1).is_multiple_of(period))
+    }
+
+    /// This layer's element in a list of flags, unless the key holds no list.
+    pub fn flag(self, key: &'static str) -> Result<Option<bool>> {
+        self.settings().flag_of_layer(key, self.layer.unwrap_or(0))
+    }
+
+    /// In the last layer, drops the tokens whose results nobody wants. Call it after attention or
+    /// a recurrence: the last place where one token has a bearing on another.
+    pub fn keep_wanted(self, x: Tensor<'g>) -> Tensor<'g> {
+        match self.builder.picked_rows() {
+            Some(rows) if self.layer == Some(self.sizes().layers - 1) => {
+                self.builder.picked.set(true);
+                x.get_rows(rows)
+            }
+            _ => x,
+        }
+    }
+
+    pub fn has(self, name: &str) -> bool {
+        self.builder.file.info(&self.full_name(name)).is_ok()
+    }
+
+    pub fn weight(self, name: &str, shape: impl Into<Shape>) -> Result<Tensor<'g>> {
+        let shape = shape.into();
+        let info = self.checked_info(name, &shape)?;
+        self.builder.findings.borrow_mut().weights.insert(info.name.clone());
+        let weight = self.builder.graph.weight(info);
+        Ok(if info.shape == shape { weight } else { weight.reshape(shape) })
+    }
+
+    pub(super) fn optional_weight(
+        self,
+        name: &str,
+        shape: impl Into<Shape>,
+    ) -> Result<Option<Tensor<'g>>> {
+        self.has(name).then(|| self.weight(name, shape)).transpose()
+    }
+
+    /// The values of a small vector, for the host to compute with.
+    pub(super) fn values(self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let info = self.checked_info(name, &[len].into())?;
+        self.builder.findings.borrow_mut().folded.insert(info.name.clone());
+        info.dtype.decode(self.builder.file.data(&info.name)?)
+    }
+
+    /// A table of vectors of the model's width, with as many rows as the file has.
+    pub(super) fn table(self, name: &str) -> Result<Tensor<'g>> {
+        let rows = self.info(name)?.shape.iter().rev().nth(1).copied().unwrap_or(1);
+        self.weight(name, [rows, self.sizes().width])
+    }
+
+    pub(super) fn state(self, name: &str, dtype: DType, shape: impl Into<Shape>) -> Tensor<'g> {
+        let info = TensorInfo::new(self.full_name(name), dtype, shape);
+        let state = self.builder.graph.state(&info.name, dtype, &info.shape);
+        self.builder.findings.borrow_mut().state.push(info);
+        state
+    }
+
+    pub(super) fn note_width(self, values: usize) {
+        let widest = &mut self.builder.findings.borrow_mut().widest;
+        *widest = values.max(*widest);
+    }
+
+    pub(super) fn full_name(self, name: &str) -> String {
+        self.layer.map_or_else(|| name.to_owned(), |layer| format!("blk.{layer}.{name}"))
+    }
+
+    fn info(self, name: &str) -> Result<&'g TensorInfo> {
+        let found = self.builder.file.info(&self.full_name(name));
+        found.map_err(|_| self.error(name, "is missing, but the hyperparameters call for it"))
+    }
+
+    fn checked_info(self, name: &str, shape: &Shape) -> Result<&'g TensorInfo> {
+        let info = self.info(name)?;
+        if !is_same_shape(&info.shape, shape) {
+            let complaint =
+                format!("has the shape {}, but the hyperparameters call for {shape}", info.shape);
+            return Err(self.error(name, complaint));
+        }
+        if !info.dtype.is_float() && !info.dtype.is_quantized() {
+            return Err(
+                self.error(name, format!("has the type {}, which no weight has", info.dtype))
+            );
+        }
+        Ok(info)
+    }
+
+    pub(super) fn error(self, tensor: &str, complaint: impl Display) -> Error {
+        let (path, name) = (self.builder.file.path().display(), self.full_name(tensor));
+        Error::Invalid(format!("{path}: tensor {name:?} {complaint}"))
+    }
+}
+
+/// ggml does not tell `(1, n)` from `(n)`, so its tools drop leading axes of 1.
+pub(in crate::llm) fn is_same_shape(a: &[usize], b: &[usize]) -> bool {
+    let is_one = |extent: &&usize| **extent == 1;
+    a.iter().skip_while(is_one).eq(b.iter().skip_while(is_one))
+}

@@ -1,0 +1,14 @@
+//! Conversations to prompts, through the model's Jinja template, and answers back to messages.
+
+mod answer;
+mod conversation;
+mod disguise;
+mod jinja;
+mod layouts;
+mod message;
+mod options;
+mod prompt;
+
+pub use answer::AnswerParser;
+pub use message::{Message, Part, ToolCall};
+pub use options::ChatOptions;
