@@ -7,7 +7,8 @@ use crate::compiler::lower::{Bank, Cost, Tunable};
 use crate::compiler::shader::{Module, Pipeline};
 use crate::dtype::TensorInfo;
 
-/// How a graph runs on a Vulkan device with given [`Limits`]. Making one needs no device.
+/// How a graph runs on a Vulkan device with given [`Limits`](crate::Limits). Making one needs no
+/// device.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     /// The nodes that compute something, before fusion.
