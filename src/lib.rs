@@ -30,7 +30,7 @@ pub use llm::convert;
 pub use ops::{
     Conv, GridSample, Interpolation, Padding, Pool, Rope, Stft, Unmasking, UpFirDn, Yarn,
 };
-pub use options::{Options, Precision, Tuning};
+pub use options::{Options, Precision, Specialization, Tuning};
 pub use runtime::{
     Cache, Canceller, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions, DispatchTime,
     Divergence, Profile, Program, State, TuningResult, Weights, interop,

@@ -25,6 +25,8 @@ pub struct Options {
     pub guards: bool,
     /// Tile and workgroup choices that replace the defaults.
     pub tuning: Tuning,
+    /// Whether pipelines are built for exact sizes, or shared among sizes.
+    pub specialization: Specialization,
 }
 
 impl Default for Options {
@@ -36,6 +38,7 @@ impl Default for Options {
             max_segment_ms: 100.0,
             guards: false,
             tuning: Tuning::default(),
+            specialization: Specialization::default(),
         }
     }
 }
@@ -60,6 +63,26 @@ pub enum Precision {
     /// or 8-bit integers for quantized data.
     #[default]
     MatchWeights,
+}
+
+/// Whether a pipeline is built for the exact sizes of its tensors. Building one takes milliseconds
+/// to seconds, and one that is shared among sizes runs a little slower.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Specialization {
+    /// The first graph gets exact pipelines. If the device then compiles it at other sizes, or with
+    /// other literals, the values that changed are read at run time, so that later sizes find their
+    /// pipelines built. Graphs count as the same if their inputs and outputs have the same names and
+    /// their weights the same shapes. Results do not depend on what was compiled before.
+    #[default]
+    Auto,
+    /// Every size gets pipelines and tiles of its own. This is for programs that keep to a few sizes
+    /// and run each many times. Other tiles add in another order, so results may round differently.
+    Always,
+    /// For testing kernels: like `Auto` for a graph that is the first of its kind.
+    First,
+    /// For testing kernels: like `Auto` once every value that may change has changed.
+    Never,
 }
 
 /// For each kernel and problem size that was tuned, the variant to use.

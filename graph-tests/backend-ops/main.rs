@@ -7,9 +7,11 @@ mod compare;
 mod data;
 mod golden;
 mod grad;
+mod models;
 mod ops;
 mod perf;
 mod scene;
+mod sizes;
 mod soak;
 mod stress;
 mod support;
@@ -20,7 +22,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Args, Parser};
-use vkgraph::{Device, DeviceId, DeviceOptions, Limits};
+use vkgraph::{Device, DeviceId, DeviceOptions, Limits, Specialization};
 
 use case::{Case, Set};
 
@@ -66,6 +68,13 @@ enum Mode {
         #[command(flatten)]
         options: stress::Options,
     },
+    /// Compiles models for many sizes of input, and counts and times the pipelines that this takes
+    Sizes {
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        options: sizes::Options,
+    },
     /// Checks that memory stays flat over many steps and many compilations
     Soak {
         #[command(flatten)]
@@ -95,6 +104,10 @@ struct Common {
     /// Compiles every node on its own
     #[arg(long)]
     no_fusion: bool,
+    /// Uses pipelines that read all sizes and literals at run time. Tests also compare their results
+    /// with those of specialized ones, bit for bit
+    #[arg(long)]
+    shared: bool,
     /// The most dispatches in one submission
     #[arg(long, value_name = "N")]
     max_segment_dispatches: Option<usize>,
@@ -108,14 +121,24 @@ fn parse_limits(list: &str) -> vkgraph::Result<String> {
 }
 
 impl Common {
+    /// Each case is compiled as if it were the first, whatever came before it.
     fn open_device(&self) -> Outcome<Device> {
+        self.open_device_with(Specialization::First)
+    }
+
+    fn open_device_with(&self, specialization: Specialization) -> Outcome<Device> {
         let device = Device::open_with(self.device, &DeviceOptions::default())?;
         if let Some(reason) = device.fallback_reason() {
             eprintln!("note: using the CPU: {reason}");
         }
         let info = device.info();
         eprintln!("device {}: {} ({})", info.id, info.name, info.driver);
+        self.configured(&device, if self.shared { Specialization::Never } else { specialization })
+    }
+
+    fn configured(&self, device: &Device, specialization: Specialization) -> Outcome<Device> {
         let mut options = device.options().clone();
+        options.specialization = specialization;
         options.fusion = !self.no_fusion;
         options.max_segment_ms = self.max_segment_ms.unwrap_or(options.max_segment_ms);
         options.max_segment_dispatches =
@@ -145,6 +168,7 @@ impl Common {
         let arguments = [
             Some(format!("--device {}", device.info().id)),
             self.limits.as_ref().map(|list| format!("--limits '{list}'")),
+            self.shared.then(|| "--shared".to_owned()),
             self.no_fusion.then(|| "--no-fusion".to_owned()),
             self.max_segment_dispatches.map(|count| format!("--max-segment-dispatches {count}")),
             self.max_segment_ms.map(|ms| format!("--max-segment-ms {ms}")),
@@ -165,6 +189,7 @@ fn main() -> ExitCode {
         Mode::Perf { common, variants } => perf::run(&common, variants),
         Mode::Support { common, options } => support::run(&common, &options),
         Mode::Stress { common, options } => stress::run(&common, &options),
+        Mode::Sizes { common, options } => sizes::run(&common, &options),
         Mode::Soak { common, options } => soak::run(&common, &options),
     };
     outcome

@@ -63,7 +63,7 @@ fn growth(
 }
 
 /// Known only where there is a `/proc`.
-fn resident_bytes() -> Option<i64> {
+pub fn resident_bytes() -> Option<i64> {
     let report = fs::read_to_string("/proc/self/status").ok()?;
     let kib = report.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
     Some(1024 * kib.trim().strip_suffix(" kB")?.parse::<i64>().ok()?)

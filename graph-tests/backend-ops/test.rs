@@ -10,7 +10,7 @@ use std::time::Instant;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 use serde_json::json;
-use vkgraph::{Device, DeviceId, Plan, Precision};
+use vkgraph::{Device, DeviceId, Plan, Precision, Specialization};
 
 use crate::case::{Case, Set};
 use crate::data::Rng;
@@ -76,7 +76,9 @@ pub fn run(common: &Common, options: &Options) -> Outcome {
 
 pub fn run_cases(common: &Common, options: &Options, cases: &[Case]) -> Outcome {
     let reference = Tier::Exact.of(&Device::open(DeviceId::Cpu)?)?;
-    let tester = Tester { common, options, device: common.open_device()?, reference };
+    // Size classes would give small cases only a few of the tiles.
+    let device = common.open_device_with(Specialization::Always)?;
+    let tester = Tester { common, options, device, reference };
     let jobs = options.jobs.or(thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
 
     let next = AtomicUsize::new(0);
@@ -219,14 +221,24 @@ impl Variant {
 
         let mut options = self.device.options().clone();
         options.guards = true;
-        let mut program = data.compile(&scene.graph, &self.device.with_options(options))?;
+        let mut program = data.compile(&scene.graph, &self.device.with_options(options.clone()))?;
         let results = data.run(&mut program)?;
         let used = compare(&results)?;
         brackets.iter().try_for_each(|bracket| bracket.check(&results))?;
-        for (first, second) in results.iter().zip(data.run(&mut program)?) {
-            if !first.values.iter().zip(&second.values).all(|(a, b)| a.to_bits() == b.to_bits()) {
-                return Err(format!("{} differs when the program runs again", first.info).into());
+        let same_bits = |others: Vec<Readback>, when: &str| {
+            for (first, second) in results.iter().zip(others) {
+                let mut pairs = first.values.iter().zip(&second.values);
+                if !pairs.all(|(a, b)| a.to_bits() == b.to_bits()) {
+                    return Err(format!("{} differs {when}", first.info));
+                }
             }
+            Ok(())
+        };
+        same_bits(data.run(&mut program)?, "when the program runs again")?;
+        if options.specialization == Specialization::Never {
+            options.specialization = Specialization::First;
+            let mut exact = data.compile(&scene.graph, &self.device.with_options(options))?;
+            same_bits(data.run(&mut exact)?, "on specialized pipelines")?;
         }
 
         let Some(plan) = program.plan() else { return Ok(used) };

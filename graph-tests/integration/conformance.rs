@@ -51,6 +51,15 @@ fn vulkan_agrees_with_the_reference() {
 }
 
 #[test]
+fn shared_pipelines_give_the_bits_of_specialized_ones() {
+    let some = "layer_norm,soft_max,mean,scale";
+    passes(&vulkan_id(), &["--shared", "--tier", "native", "-o", some], 6);
+    let sizes = ["sizes", "--case", "recurrence", "--layers=1", "--count=4", "--compared=2"];
+    let (code, stdout, stderr) = backend_ops(&[&sizes[..], &["--device", &vulkan_id()]].concat());
+    assert!(code == 0 && stdout.matches(": shared ").count() == 2, "{stdout}{stderr}");
+}
+
+#[test]
 fn gradients_agree_with_pytorch_and_with_finite_differences() {
     let gpu = vulkan_id();
     let some = "view,slice,set_rows,cross_entropy_loss,conv_2d_dw";

@@ -1,17 +1,17 @@
 // What the attention kernels share. They keep a running softmax: the largest score so far, and
 // sums relative to it. That maximum starts finite, so a query that sees no key never makes a NaN.
 
-override BATCHES: u32;
-override QUERIES: u32;     // in each batch
-override CELLS: u32;       // keys in each batch
+@varying override BATCHES: u32;
+@varying override QUERIES: u32; // in each batch
+@varying override CELLS: u32; // keys in each batch
 override KEY_HEADS: u32;
 override GROUP_HEADS: u32; // query heads for each key head
 override SCALE: f32;
-override SOFT_CAP: f32;    // 0 for none
+override SOFT_CAP: f32; // 0 for none
 override MASKED: bool;
-override MAX_BIAS: f32;    // 0 for slopes of 1
+override MAX_BIAS: f32; // 0 for slopes of 1
 override STEEP_HEADS: u32; // the largest power of two of heads
-override FIRST_HEAD: u32;  // where this is a part of a node's heads
+override FIRST_HEAD: u32; // where this is a part of a node's heads
 
 const QUAD = vec4(0u, 1u, 2u, 3u);
 

@@ -5,7 +5,7 @@
 // pairs in flight. Every team keeps a softmax of its own; they are merged at the end. Long ranges
 // are cut among up to SPLITS workgroups, and `splits.wgsl` merges those.
 
-override SPLITS: u32;
+@varying override SPLITS: u32;
 override LEAST_ROUNDS: u32; // a range is cut only into parts of at least this many rounds
 
 const TEAMS = THREADS / LANES;

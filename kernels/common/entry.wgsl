@@ -33,8 +33,14 @@ fn div_ceil(count: u32, size: u32) -> u32 {
 // An index that names nothing.
 const NOWHERE = 0xffffffffu;
 
-// The same number, which no compiler can take for a constant. Lavapipe folds a product or a quotient
-// with a constant zero to zero, even in a `@precise` function.
+// The same number, which no compiler can take for a constant. Drivers round differently when they
+// fold one, so a `@varying` constant passes through here before it meets float arithmetic.
+// Lavapipe also folds a product or a quotient with a constant zero to zero, even if it is `@precise`.
 fn opaque(x: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(x) | u32(groups.start > groups.end));
+}
+
+// A `@varying` count as a float.
+fn float_of(count: u32) -> f32 {
+    return opaque(f32(count));
 }

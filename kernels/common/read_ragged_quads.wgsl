@@ -1,6 +1,6 @@
-// Reads rows whose length is no multiple of 4, element by element.
+// Reads rows of any length, element by element.
 
-override SELF_ROW: u32;
+@varying override SELF_ROW: u32;
 
 fn SELF_quad(row: u32, column: u32) -> SELF_Quad {
     var quad = SELF_Quad();

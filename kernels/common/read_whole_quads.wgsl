@@ -1,6 +1,6 @@
 // Reads rows whose length is a multiple of 4.
 
-override SELF_ROW: u32;
+@varying override SELF_ROW: u32;
 
 fn SELF_quad(row: u32, column: u32) -> SELF_Quad {
     // No branch: the load can then be issued early, together with others.

@@ -5,11 +5,11 @@
 // once. In an image with few rows they are spread along a row instead.
 
 override GROUPS: u32;
-override CHANNELS: u32;
+@varying override CHANNELS: u32;
 override FILTERS: u32; // in a group
-override PAD_D: u32;
-override PAD_H: u32;
-override PAD_W: u32;
+@varying override PAD_D: u32;
+@varying override PAD_H: u32;
+@varying override PAD_W: u32;
 override STACKED: bool;
 
 const BLOCK = 4u * FILTER_QUADS;

@@ -1,8 +1,8 @@
 // The largest finite magnitude in each image, which PARTS workgroups share. Each image gets its own
 // scale from it, so that no sample changes another's result.
 
-override LEN: u32; // of an image
-override PARTS: u32;
+@varying override LEN: u32; // of an image
+@varying override PARTS: u32;
 
 // Zero at first. Magnitudes have the order of their bits.
 @group(0) @binding(LARGEST_BINDING) var<storage, read_write> largest: array<atomic<u32>>;

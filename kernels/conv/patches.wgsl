@@ -4,7 +4,7 @@
 // To the tiled product this is one more format of weights, and the filters are its tokens. So the
 // results of one filter are neighbours, as they are in the output.
 
-override OCTETS: u32; // in a pixel
+@varying override OCTETS: u32; // in a pixel
 
 const weight_RUN = 8u;
 

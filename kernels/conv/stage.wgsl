@@ -3,24 +3,24 @@
 //
 // With HALVES the values become f16, each image scaled by its `image_scale`.
 
-override IMAGES: u32;
-override CHANNELS: u32;
-override PITCH: u32; // octets from one staged image to the next
+@varying override IMAGES: u32;
+@varying override CHANNELS: u32;
+@varying override PITCH: u32; // octets from one staged image to the next
 override HALVES: bool;
 
 // Staged pixel p along an axis is the input's p × STEP - PAD.
-override IN_D: u32;
-override IN_H: u32;
-override IN_W: u32;
-override STAGED_D: u32;
-override STAGED_H: u32;
-override STAGED_W: u32;
+@varying override IN_D: u32;
+@varying override IN_H: u32;
+@varying override IN_W: u32;
+@varying override STAGED_D: u32;
+@varying override STAGED_H: u32;
+@varying override STAGED_W: u32;
 override STEP_D: u32;
 override STEP_H: u32;
 override STEP_W: u32;
-override PAD_D: u32;
-override PAD_H: u32;
-override PAD_W: u32;
+@varying override PAD_D: u32;
+@varying override PAD_H: u32;
+@varying override PAD_W: u32;
 
 fn run(group: u32) {
     @unroll for (var i = 0u; i < OCTETS_EACH; i++) {

@@ -1,14 +1,14 @@
 // How the filters move over an image.
 
-override IN_D: u32;
-override IN_H: u32;
-override IN_W: u32;
-override OUT_D: u32;
-override OUT_H: u32;
-override OUT_W: u32;
-override TAPS_D: u32;
-override TAPS_H: u32;
-override TAPS_W: u32;
+@varying override IN_D: u32;
+@varying override IN_H: u32;
+@varying override IN_W: u32;
+@varying override OUT_D: u32;
+@varying override OUT_H: u32;
+@varying override OUT_W: u32;
+@varying override TAPS_D: u32;
+@varying override TAPS_H: u32;
+@varying override TAPS_W: u32;
 override STRIDE_D: u32;
 override STRIDE_H: u32;
 override STRIDE_W: u32;

@@ -1,11 +1,11 @@
 // The output of a user's kernel, as one row. What is emitted past its end is dropped.
 
-fn guest_emit(index: u32, value: Number) {
+fn user_emit(index: u32, value: Number) {
     if index < EMIT_LEN {
         emit(index, value);
     }
 }
 
-fn guest_emit_4(index: u32, values: vec4<Number>) {
+fn user_emit_4(index: u32, values: vec4<Number>) {
     emit_quad(0u, index & ~3u, values);
 }

@@ -1,15 +1,15 @@
-// Calls a user's kernel with every thread of a workgroup. Its names carry the prefix `guest_`.
+// Calls a user's kernel with every thread of a workgroup. Its names carry the prefix `user_`.
 
-const guest_THREADS = THREADS;
+const user_THREADS = THREADS;
 
 fn run(group: u32) {
-    guest_run(group, thread);
+    user_run(group, thread);
 }
 
-fn guest_workgroup_sum(value: f32) -> f32 {
+fn user_workgroup_sum(value: f32) -> f32 {
     return team_sum(value);
 }
 
-fn guest_workgroup_max(value: f32) -> f32 {
+fn user_workgroup_max(value: f32) -> f32 {
     return from_order_key(team_max(order_key(value)));
 }

@@ -2,7 +2,7 @@
 // result apart. A workgroup takes a tile of rows, and each subgroup a smaller one, so that the
 // reads and the writes both fill whole memory sectors.
 
-override ROWS: u32;
+@varying override ROWS: u32;
 
 const TILE_ROWS = 32u;
 const TILE_QUADS = THREADS / TILE_ROWS * QUADS_EACH;

@@ -1,7 +1,7 @@
 // Elementwise work in which neighbouring threads take neighbouring elements. Loads that cannot be
 // wide then touch the fewest cache lines.
 
-override COUNT: u32;
+@varying override COUNT: u32;
 
 // Where an expression that writes several tensors stores its earlier results.
 var<private> element: u32;

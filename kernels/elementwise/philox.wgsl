@@ -1,6 +1,6 @@
 // Uniform numbers from Philox4x32-10. `x` is the seed: a key and a counter of two words each.
 
-override COUNT: u32;
+@varying override COUNT: u32;
 override WORD: u32;
 
 // WGSL has no 64-bit product.

@@ -1,9 +1,9 @@
 // Elementwise work whose result is stored in blocks of 32 with BITS bits each. Each thread encodes
 // one block, as `dtype/blocks/pack.rs` does, into the planes that `formats/` describes.
 
-override BLOCKS: u32;       // in all
-override ROW_BLOCKS: u32;   // in a row
-override IS_AFFINE: bool;   // Q4_1, Q5_1
+@varying override BLOCKS: u32; // in all
+override ROW_BLOCKS: u32; // in a row
+override IS_AFFINE: bool; // Q4_1, Q5_1
 override IS_NONLINEAR: bool; // IQ4_NL
 
 const TOP = (1 << BITS) - 1;

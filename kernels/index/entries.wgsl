@@ -1,10 +1,10 @@
 // The entries that `index_add` sums, in the order of their ids.
 
-override BATCHES: u32;
-override IDS: u32;    // in one batch
-override LEN: u32;    // elements in an entry
-override BLOCKS: u32; // whole blocks of entries in one batch, or 0 if they have no sums
-override BLOCK_LEN: u32;
+@varying override BATCHES: u32;
+@varying override IDS: u32; // in one batch
+@varying override LEN: u32; // elements in an entry
+@varying override BLOCKS: u32; // whole blocks of entries in one batch, or 0 if they have no sums
+@varying override BLOCK_LEN: u32;
 
 alias Number = f32;
 

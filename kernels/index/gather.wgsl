@@ -1,9 +1,9 @@
 // Copies the table entries that the ids name. Each thread has QUADS_EACH loads in flight.
 
-override IDS: u32;       // in all batches
-override BATCH_IDS: u32; // in one batch
-override ENTRIES: u32;   // in one batch of the table
-override LEN: u32;       // elements in an entry
+@varying override IDS: u32; // in all batches
+@varying override BATCH_IDS: u32; // in one batch
+@varying override ENTRIES: u32; // in one batch of the table
+@varying override LEN: u32; // elements in an entry
 
 // The row and the column of one of the thread's quads.
 fn place(group: u32, i: u32) -> vec2<u32> {

@@ -2,7 +2,7 @@
 // Each thread sums four elements, in the order of the entries. Of a long run of entries it takes
 // whole blocks from `block_sums.wgsl`.
 
-override ROWS: u32; // in one batch of the result
+@varying override ROWS: u32; // in one batch of the result
 
 fn ids_below(batch: u32, bound: u32) -> u32 {
     var count = 0u;

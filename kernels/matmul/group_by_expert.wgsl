@@ -2,9 +2,9 @@
 // range count as one more expert. The order within an expert varies from run to run, but no
 // token's result depends on its place.
 
-override TOKENS: u32;
+@varying override TOKENS: u32;
 override TILE_TOKENS: u32;
-override PLACES: u32;
+@varying override PLACES: u32;
 
 @group(0) @binding(GROUPING_BINDING) var<storage, read_write> grouping: array<u32>;
 

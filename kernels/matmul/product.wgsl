@@ -4,11 +4,11 @@
 // itself in a batched product, the chosen expert otherwise. With MATRICES = 2 there is a second
 // product with the same x, and the epilogue gets both.
 
-override DEPTH: u32;        // k
-override OUTPUTS: u32;      // rows of one matrix
-override BATCH_TOKENS: u32;
-override MATRIX_COUNT: u32; // ids from here on give zeros
-override X_SHARE: u32;      // how many consecutive tokens read one row of x
+@varying override DEPTH: u32; // k
+@varying override OUTPUTS: u32; // rows of one matrix
+@varying override BATCH_TOKENS: u32;
+@varying override MATRIX_COUNT: u32; // ids from here on give zeros
+@varying override X_SHARE: u32; // how many consecutive tokens read one row of x
 
 // Weights are loaded in runs: a chunk of 32 quantized elements, or 8 floats.
 const RUN = weight_RUN;

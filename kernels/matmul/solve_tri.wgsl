@@ -1,7 +1,7 @@
 // Forward substitution. The workgroup shares one matrix, and each thread solves for one column,
 // whose unknowns it keeps in registers.
 
-override COLUMNS: u32;
+@varying override COLUMNS: u32;
 
 const QUADS = (ROWS + 3u) / 4u;
 

@@ -3,7 +3,7 @@
 
 override NORM: bool;
 override EPS: f32;
-override PITCH: u32; // elements in a staged row, padded with zeros
+@varying override PITCH: u32; // elements in a staged row, padded with zeros
 
 @group(0) @binding(HALVES_BINDING) var<storage, read_write> halves: array<u32>;
 @group(0) @binding(FACTORS_BINDING) var<storage, read_write> factors: array<f32>;
@@ -28,7 +28,7 @@ fn process(row: u32, first: u32) {
     let scale = half_range_factor(team_max(max4(largest)));
     var factor = 1.0 / scale;
     if NORM {
-        factor *= inverseSqrt(team_sum(sum4(squares)) / f32(LEN) + EPS);
+        factor *= inverseSqrt(team_sum(sum4(squares)) / float_of(LEN) + EPS);
     }
     if !is_live {
         return;

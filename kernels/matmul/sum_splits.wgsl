@@ -1,14 +1,19 @@
 // Adds up the parts of a product that was split along k, always in the same order.
 
-override SPLITS: u32;
+@varying override SPLITS: u32;
 
 fn run(group: u32) {
     let index = (group * THREADS + thread) * 4u;
     var first = vec4(0.0);
     var second = vec4(0.0);
-    @unroll for (var split = 0u; split < SPLITS; split++) {
-        first += parts_quad(split, index);
-        second += second_parts_quad(split, index);
+    // Bursts keep the loads in flight together even where SPLITS is known only at run time.
+    const BURST = 8u;
+    for (var base = 0u; base < SPLITS; base += BURST) {
+        @unroll for (var i = 0u; i < BURST; i++) {
+            let split = min(base + i, SPLITS - 1u);
+            first = select(first, first + parts_quad(split, index), base + i < SPLITS);
+            second = select(second, second + second_parts_quad(split, index), base + i < SPLITS);
+        }
     }
     emit_quad(0u, index, first, second);
 }

@@ -3,9 +3,9 @@
 // With SPLITS > 1 a workgroup takes only a part of k, and the parts are stored one after another
 // for `sum_splits.wgsl`.
 
-override TOKEN_TILES: u32;
-override ALL_TOKENS: u32;
-override SPLITS: u32;
+@varying override TOKEN_TILES: u32;
+@varying override ALL_TOKENS: u32;
+@varying override SPLITS: u32;
 
 // The tile's weight rows are OUT_ROWS of the first matrix, then as many of the second.
 const OUT_ROWS = TILE_ROWS / MATRICES;

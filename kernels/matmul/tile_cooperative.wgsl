@@ -4,7 +4,7 @@
 // The subgroups form a grid of ROW_GROUPS × TOKEN_GROUPS over the tile. With two BUFFERS, one
 // subgroup can decode the next step while another still multiplies.
 
-override X_PITCH: u32; // octets in a staged row
+@varying override X_PITCH: u32; // octets in a staged row
 
 const STEP_OCTETS = TILE_DEPTH / 8u;
 // One octet of padding puts neighbouring rows in different banks.

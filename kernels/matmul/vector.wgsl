@@ -106,7 +106,7 @@ fn norm_factor(token: u32) -> f32 {
     @unroll for (var part = 0u; part < min(THREADS, PANEL_OCTETS + SUBGROUP - 1u) / SUBGROUP; part++) {
         sum += partial_squares[token][part];
     }
-    return inverseSqrt(sum / f32(DEPTH) + EPS);
+    return inverseSqrt(sum / float_of(DEPTH) + EPS);
 }
 
 // The finished product for one of the workgroup's rows, short of the norm's factor.

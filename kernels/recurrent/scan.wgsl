@@ -4,12 +4,12 @@
 // registers from the first token to the last, and only a row's dot products cross its lanes. Each
 // step waits for the one before, so the operands of the next AHEAD tokens are always in flight.
 
-override SEQUENCES: u32;
-override TOKENS: u32;
+@varying override SEQUENCES: u32;
+@varying override TOKENS: u32;
 override HEADS: u32;
 override KEY_LEN: u32;
 override VALUE_LEN: u32;
-override SNAPSHOTS: u32;
+@varying override SNAPSHOTS: u32;
 override PACKED: bool; // whether the sequences share the tokens, as `ids` says
 override FEEDS_BACK: bool;
 override READS_FIRST: bool;

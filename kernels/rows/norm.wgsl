@@ -10,8 +10,7 @@ fn len_of_part(number: u32) -> u32 {
 
 // The mean of the burst's distances from `origin`. Each is divided first, so the sum is finite.
 fn burst_mean(column: u32, len: u32, origin: f32) -> f32 {
-    @precise
-    let share = 1.0 / f32(max(len, 1u));
+    let share = 1.0 / float_of(max(len, 1u));
     var sums = vec4(0.0);
     @unroll for (var i = 0u; i < BURST; i++) {
         sums = fma(within_part(burst[i] - origin, column, i, 0.0), vec4(share), sums);
@@ -33,8 +32,8 @@ fn measure(row: u32, first: u32) -> vec2<f32> {
             let len = clamp(len_of_part(part), offset, offset + BURST_LEN) - offset;
             center = burst_mean(first + offset, len, burst_mean(first + offset, len, mean));
             let shift = center - mean;
-            let pull = shift * select(f32(len) / f32(offset + len), 1.0, offset == 0u);
-            between += select(shift * pull * f32(offset), 0.0, offset == 0u);
+            let pull = shift * select(float_of(len) / float_of(offset + len), 1.0, offset == 0u);
+            between += select(shift * pull * float_of(offset), 0.0, offset == 0u);
             mean += pull;
         }
         @unroll for (var i = 0u; i < BURST; i++) {
@@ -46,10 +45,9 @@ fn measure(row: u32, first: u32) -> vec2<f32> {
 }
 
 fn mean_of_parts(row: u32, origin: f32) -> f32 {
-    @precise
     var sum = 0.0;
     for (var other = thread % TEAM; other < PARTS; other += TEAM) {
-        sum += (measures(2u * (row * PARTS + other)) - origin) * (f32(len_of_part(other)) / f32(LEN));
+        sum += (measures(2u * (row * PARTS + other)) - origin) * (float_of(len_of_part(other)) / float_of(LEN));
     }
     return origin + team_sum(sum);
 }
@@ -63,12 +61,11 @@ fn merge(row: u32) -> vec2<f32> {
     for (var other = thread % TEAM; other < PARTS; other += TEAM) {
         let at = 2u * (row * PARTS + other);
         let shift = measures(at) - mean;
-        squares += measures(at + 1u) + shift * shift * f32(len_of_part(other));
+        squares += measures(at + 1u) + shift * shift * float_of(len_of_part(other));
     }
     return vec2(mean, team_sum(squares));
 }
 
 fn normalized(quad: vec4<f32>, measured: vec2<f32>) -> vec4<f32> {
-    @precise
-    return (quad - measured.x) * inverseSqrt(measured.y / f32(LEN) + EPS);
+    return (quad - measured.x) * inverseSqrt(measured.y / float_of(LEN) + EPS);
 }

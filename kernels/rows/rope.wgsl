@@ -44,7 +44,7 @@ fn process(row: u32, first: u32) {
         for (var column = first; column < LEN; column += STRIDE) {
             squares += dot(x_quad(row, column), x_quad(row, column));
         }
-        factor = inverseSqrt(team_sum(squares) / f32(LEN) + HEAD_EPS);
+        factor = inverseSqrt(team_sum(squares) / float_of(LEN) + HEAD_EPS);
     }
     for (var column = first; is_live && column < LEN; column += STRIDE) {
         emit_quad(row, column, rotated_quad(row, column) * factor);

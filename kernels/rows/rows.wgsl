@@ -1,10 +1,10 @@
 // Gives each row to a team of TEAM threads, which walks it four elements at a time.
 // A kernel of this family defines `process`. One that can work in PARTS gets a team for each.
 
-override ROWS: u32;
-override LEN: u32;
-override PARTS: u32;
-override PART_LEN: u32; // a multiple of STRIDE
+@varying override ROWS: u32;
+@varying override LEN: u32;
+@varying override PARTS: u32;
+@varying override PART_LEN: u32; // a multiple of STRIDE
 
 const STRIDE = TEAM * 4u;
 
@@ -12,7 +12,9 @@ const STRIDE = TEAM * 4u;
 var<private> is_live: bool;
 var<private> part: u32;
 
+// A driver would reorder sums where it knows a row's length, and so not in a shared pipeline.
 fn run(group: u32) {
+    @precise
     let team = group * (THREADS / TEAM) + thread / TEAM;
     is_live = team < ROWS * PARTS;
     let task = min(team, ROWS * PARTS - 1u);

@@ -1,6 +1,6 @@
 // Sinkhorn's iteration. Each thread keeps one HEIGHT × WIDTH matrix in registers throughout.
 
-override MATRICES: u32;
+@varying override MATRICES: u32;
 override DIVISIONS: u32;
 override EPS: f32;
 

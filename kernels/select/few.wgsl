@@ -2,7 +2,7 @@
 //
 // Expert routing adds a score before the choice and a weighting after it. It needs whole rows.
 
-override SCORE: u32;     // 0 plain, 1 softmax, 2 sigmoid, 3 sqrt(softplus)
+override SCORE: u32; // 0 plain, 1 softmax, 2 sigmoid, 3 sqrt(softplus)
 override WEIGHTING: u32; // 0 plain, 1 softmax, 2 divided by their clamped sum
 override LOW: f32;
 override HIGH: f32;

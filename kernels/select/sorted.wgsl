@@ -1,7 +1,7 @@
 // Takes the first K places of rows that were sorted whole, where K is too large to select.
 
-override ROWS: u32;
-override LEN: u32;
+@varying override ROWS: u32;
+@varying override LEN: u32;
 override K: u32;
 
 fn run(group: u32) {

@@ -1,8 +1,8 @@
 // Sorts each SPAN elements of a row in shared memory. A workgroup holds SLOTS elements, which are
 // several spans if rows are short.
 
-override ROWS: u32;
-override LEN: u32;
+@varying override ROWS: u32;
+@varying override LEN: u32;
 override DESCENDING: bool;
 
 // The row and the column of a slot.

@@ -1,8 +1,8 @@
 // Merges neighbouring sorted runs. Each thread finds its element's place by counting, with a binary
 // search, the elements of the other run that go before it.
 
-override ROWS: u32;
-override LEN: u32;
+@varying override ROWS: u32;
+@varying override LEN: u32;
 override RUN: u32;
 
 fn run(group: u32) {

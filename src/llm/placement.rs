@@ -5,7 +5,7 @@ use std::{fmt, thread};
 use super::model::Model;
 use super::options::SessionOptions;
 use super::step::{Buckets, CacheShape, Output};
-use crate::{Device, DeviceKind, Error, Result, TensorInfo};
+use crate::{Device, DeviceKind, Error, Options, Result, Specialization, TensorInfo};
 
 /// A default context is not cut below this: a failure says more than a uselessly short one.
 const LEAST_DEFAULT_CONTEXT: usize = 256;
@@ -86,6 +86,9 @@ impl Placement {
         options: &SessionOptions,
         free: u64,
     ) -> Result<Self> {
+        // A session rounds its steps to a few sizes, so each is worth pipelines of its own.
+        let specialization = Specialization::Always;
+        let device = &device.with_options(Options { specialization, ..device.options().clone() });
         let wanted = model.cache_shape(options)?;
         let sized = |context| {
             Self::measure(model, device, CacheShape { context, ..wanted }, options.batch, free)

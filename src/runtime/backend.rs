@@ -29,6 +29,9 @@ pub(super) trait Backend: Any + Send + Sync {
     fn pages_weights(&self, _: &Limits) -> bool {
         false
     }
+    fn pipelines_built(&self) -> usize {
+        0
+    }
     fn load(
         &self,
         tensors: &[TensorInfo],

@@ -111,6 +111,12 @@ impl Device {
         self.backend().pages_weights(&self.limits)
     }
 
+    /// How many pipelines the device has built since it was opened. The CPU builds none.
+    /// If it keeps rising, see [`Specialization`](crate::Specialization).
+    pub fn pipelines_built(&self) -> usize {
+        self.backend().pipelines_built()
+    }
+
     /// How many bytes a weight or a state tensor takes here.
     pub fn footprint(&self, info: &TensorInfo) -> u64 {
         self.backend().footprint(info)

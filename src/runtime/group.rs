@@ -149,6 +149,10 @@ impl Backend for Group {
         self.members.iter().map(Device::free_memory).fold(0, u64::saturating_add)
     }
 
+    fn pipelines_built(&self) -> usize {
+        self.members.iter().map(Device::pipelines_built).sum()
+    }
+
     fn pages_weights(&self, _: &Limits) -> bool {
         self.members.iter().any(Device::pages_weights)
     }

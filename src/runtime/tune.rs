@@ -11,7 +11,7 @@ use super::device::Device;
 use super::program::Program;
 use super::tuning_file;
 use crate::error::{Error, Result};
-use crate::options::Tuning;
+use crate::options::{Specialization, Tuning};
 
 /// The relative error that a variant's outputs may have. Variants differ in the order of their
 /// sums, which stays well below this through a whole model, while a faulty kernel exceeds it.
@@ -62,6 +62,7 @@ impl Device {
                 .filter_map(|(key, all)| Some((key.to_string(), all.get(round)?.clone())));
             let mut options = self.options().clone();
             options.tuning = Tuning(choices.collect());
+            options.specialization = Specialization::Always;
             build(&self.with_options(options))
         };
         let mut default = build_round(&Problems::new(), 0)?;

@@ -90,6 +90,10 @@ impl Backend for Gpu {
         self.context.free_memory(limits)
     }
 
+    fn pipelines_built(&self) -> usize {
+        self.pipelines.built()
+    }
+
     fn load(
         &self,
         tensors: &[TensorInfo],

@@ -226,6 +226,10 @@ impl Recorder<'_> {
             }
             device.cmd_bind_descriptor_sets(raw, point, layout, 0, &[set], &[]);
             device.cmd_push_constants(raw, layout, stage, 0, bytemuck::bytes_of(&groups));
+            if !pipeline.pushed.is_empty() {
+                let (offset, values) = (size_of_val(&groups) as u32, &pipeline.pushed);
+                device.cmd_push_constants(raw, layout, stage, offset, bytemuck::cast_slice(values));
+            }
             device.cmd_dispatch(raw, x, y, z);
             if let Some(labels) = &self.context.labels {
                 labels.cmd_end_debug_utils_label(raw);

@@ -103,7 +103,7 @@ pub(super) struct Linked {
     pub sets: Vec<vk::DescriptorSet>,
     _pool: Owned<vk::DescriptorPool>,
     _quota: Option<SetQuota>,
-    pub pipelines: Vec<Arc<Pipeline>>,
+    pub pipelines: Vec<Pipeline>,
     pub memory: Memory,
 }
 

@@ -6,6 +6,7 @@
 
 mod adapter;
 mod allocator;
+mod cache;
 mod choice;
 mod commands;
 mod context;
@@ -16,13 +17,13 @@ mod guards;
 mod instance;
 mod io;
 mod linked;
-mod memo;
 mod memory;
 mod pipelines;
 mod program;
 mod queue;
 mod quota;
 mod record;
+mod sharing;
 mod staging;
 mod submitter;
 mod tensors;

@@ -2,31 +2,36 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use ash::vk;
 use rayon::prelude::*;
 
+use super::cache::Cache;
 use super::choice::Kind;
 use super::context::{Context, Owned};
 use super::disk_cache::DiskCache;
-use super::memo::Memo;
+use super::sharing::{Families, Request, Variant};
 use crate::compiler::plan::Plan;
-use crate::compiler::shader::{self, Compiled, ENTRY_POINT, Module};
+use crate::compiler::shader::{self, Compiled, ENTRY_POINT, GROUP_WORDS, Module};
 use crate::error::Result;
 use crate::limits::Limits;
 
-/// `groups.start` and `groups.end`.
-const PUSH_CONSTANT_BYTES: u32 = 8;
+/// The driver's cache never forgets a pipeline, so those after this many bypass it.
+const MAX_CACHED_PIPELINES: usize = 4096;
 
 pub(crate) struct Pipelines {
     context: Arc<Context>,
-    cache: DiskCache,
-    kernels: Memo<Module, Kernel>,
-    kernels_compiled: AtomicU64,
-    variants: Memo<Variant, Pipeline>,
-    /// By the number of bindings.
-    layouts: Memo<u32, Layout>,
+    disk_cache: DiskCache,
+    kernels: Cache<Module, Kernel>,
+    /// By SPIR-V, so that modules that differ only in unused code share their pipelines.
+    kernel_numbers: Cache<Vec<u32>, u64>,
+    next_number: AtomicU64,
+    families: Families,
+    variants: Cache<Variant, Owned<vk::Pipeline>>,
+    built: AtomicUsize,
+    /// By the numbers of bindings and of pushed constants.
+    layouts: Cache<(u32, usize), Layout>,
 }
 
 struct Kernel {
@@ -34,31 +39,38 @@ struct Kernel {
     number: u64,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Variant {
-    kernel: u64,
-    /// By `SpecId`.
-    constants: Vec<u32>,
-    subgroup_size: Option<u32>,
-    bindings: u32,
-}
-
 pub(super) struct Layout {
     pub pipeline: Owned<vk::PipelineLayout>,
     pub set: Owned<vk::DescriptorSetLayout>,
 }
 
+/// What runs one of a plan's pipelines.
 pub(super) struct Pipeline {
-    pub raw: Owned<vk::Pipeline>,
+    pub raw: Arc<Owned<vk::Pipeline>>,
     pub layout: Arc<Layout>,
+    /// The push constants that follow the range of workgroups.
+    pub pushed: Vec<u32>,
 }
 
 impl Pipelines {
     /// `folder` is where pipelines are kept between processes.
     pub fn new(context: &Arc<Context>, folder: Option<&Path>) -> Result<Self> {
-        let cache = DiskCache::open(context, folder)?;
-        let (kernels, kernels_compiled, variants, layouts) = Default::default();
-        Ok(Self { context: context.clone(), cache, kernels, kernels_compiled, variants, layouts })
+        Ok(Self {
+            context: context.clone(),
+            disk_cache: DiskCache::open(context, folder)?,
+            kernels: Cache::default(),
+            kernel_numbers: Cache::default(),
+            next_number: AtomicU64::default(),
+            families: Families::default(),
+            variants: Cache::default(),
+            built: AtomicUsize::default(),
+            layouts: Cache::default(),
+        })
+    }
+
+    /// How many pipelines the driver has been asked for.
+    pub fn built(&self) -> usize {
+        self.built.load(Ordering::Relaxed)
     }
 
     /// Builds a plan's pipelines ahead of its program.
@@ -67,20 +79,27 @@ impl Pipelines {
     }
 
     /// One for each of `plan.pipelines`.
-    pub(super) fn build(&self, plan: &Plan, limits: &Limits) -> Result<Vec<Arc<Pipeline>>> {
+    pub(super) fn build(&self, plan: &Plan, limits: &Limits) -> Result<Vec<Pipeline>> {
         self.context.check()?;
-        let build = |wanted: &shader::Pipeline| {
-            let module = &plan.modules[wanted.module];
-            let kernel = self.kernels.get(module, || self.compile(module))?;
-            let variant = Variant {
-                kernel: kernel.number,
-                constants: kernel.compiled.specialize(wanted, limits)?,
-                subgroup_size: wanted.subgroup_size,
-                bindings: wanted.bindings,
-            };
-            self.variants.get(&variant, || self.create(module.name, &kernel.compiled, &variant))
+        let kernel = |module| self.kernels.get(module, || self.compile(module));
+        let kernels: Vec<_> =
+            plan.modules.par_iter().with_max_len(1).map(kernel).collect::<Result<_>>()?;
+        let request = |wanted: &shader::Pipeline| {
+            let Kernel { compiled, number } = &*kernels[wanted.module];
+            Request::new(compiled, *number, wanted, limits)
         };
-        let pipelines = plan.pipelines.par_iter().with_max_len(1).map(build).collect();
+        let requests = plan.pipelines.iter().map(request).collect::<Result<Vec<_>>>()?;
+        let variants = self.families.choose(plan, &requests)?;
+
+        let build = |(request, variant): (&Request, &Variant)| {
+            let pushed = request.pushed_values(variant);
+            let key = (variant.bindings, pushed.len());
+            let layout = self.layouts.get(&key, || Layout::new(&self.context, key))?;
+            let raw =
+                self.variants.get(variant, || self.create(request.compiled, variant, &layout))?;
+            Ok(Pipeline { raw, layout, pushed })
+        };
+        let pipelines = requests.par_iter().zip(&variants).with_max_len(1).map(build).collect();
         self.context.check().and(pipelines)
     }
 
@@ -92,24 +111,31 @@ impl Pipelines {
         if self.context.adapter.kind == Kind::Software {
             compiled = compiled.for_software()?;
         }
-        Ok(Kernel { compiled, number: self.kernels_compiled.fetch_add(1, Ordering::Relaxed) })
+        let next = || Ok(self.next_number.fetch_add(1, Ordering::Relaxed));
+        Ok(Kernel { number: *self.kernel_numbers.get(&compiled.spirv, next)?, compiled })
     }
 
-    fn create(&self, name: &str, compiled: &Compiled, variant: &Variant) -> Result<Pipeline> {
+    fn create(
+        &self,
+        compiled: &Compiled,
+        variant: &Variant,
+        layout: &Layout,
+    ) -> Result<Owned<vk::Pipeline>> {
         let context = &self.context;
-        let action = format!("build kernel {name}");
-        let layout =
-            self.layouts.get(&variant.bindings, || Layout::new(context, variant.bindings))?;
-        let code = vk::ShaderModuleCreateInfo::default().code(&compiled.spirv);
+        let action = format!("build kernel {}", compiled.name);
+        let code = compiled.with_push_constants(&variant.pushed_ids().collect::<Vec<_>>())?;
+        let code = vk::ShaderModuleCreateInfo::default().code(&code);
         // SAFETY: the code is valid SPIR-V, and `specialize` found that the device can run it.
         let module = context
             .create(&action, |device| unsafe { device.create_shader_module(&code, None) })?;
 
         let entry = |id| vk::SpecializationMapEntry { constant_id: id, offset: 4 * id, size: 4 };
-        let entries: Vec<_> = (0..variant.constants.len() as u32).map(entry).collect();
+        let values: Vec<u32> = variant.constants.iter().map(|it| it.unwrap_or_default()).collect();
+        // Vulkan ignores the entries of constants that have become push constants.
+        let entries: Vec<_> = (0..values.len() as u32).map(entry).collect();
         let constants = vk::SpecializationInfo::default()
             .map_entries(&entries)
-            .data(bytemuck::cast_slice(&variant.constants));
+            .data(bytemuck::cast_slice(&values));
         let mut stage = vk::PipelineShaderStageCreateInfo::default()
             .stage(vk::ShaderStageFlags::COMPUTE)
             .module(module.raw)
@@ -125,19 +151,20 @@ impl Pipelines {
         }
         let info =
             vk::ComputePipelineCreateInfo::default().stage(stage).layout(layout.pipeline.raw);
+        let is_cached = self.built.fetch_add(1, Ordering::Relaxed) < MAX_CACHED_PIPELINES;
+        let cache = if is_cached { self.disk_cache.raw() } else { vk::PipelineCache::null() };
         let raw = context.create(&action, |device| {
             // SAFETY: as above, and a pipeline cache may be used by several threads at once.
-            let created =
-                unsafe { device.create_compute_pipelines(self.cache.raw(), &[info], None) };
+            let created = unsafe { device.create_compute_pipelines(cache, &[info], None) };
             created.map(|pipelines| pipelines[0]).map_err(|(_, result)| result)
         })?;
-        self.cache.note_change();
-        Ok(Pipeline { raw, layout })
+        self.disk_cache.note_change();
+        Ok(raw)
     }
 }
 
 impl Layout {
-    fn new(context: &Arc<Context>, bindings: u32) -> Result<Self> {
+    fn new(context: &Arc<Context>, (bindings, pushed): (u32, usize)) -> Result<Self> {
         let stage = vk::ShaderStageFlags::COMPUTE;
         let storage = vk::DescriptorSetLayoutBinding::default()
             .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
@@ -149,10 +176,9 @@ impl Layout {
         let set = context.create("create a layout", |device| unsafe {
             device.create_descriptor_set_layout(&info, None)
         })?;
-        let (sets, ranges) = (
-            [set.raw],
-            [vk::PushConstantRange::default().stage_flags(stage).size(PUSH_CONSTANT_BYTES)],
-        );
+        let push_bytes = 4 * (GROUP_WORDS + pushed) as u32;
+        let (sets, ranges) =
+            ([set.raw], [vk::PushConstantRange::default().stage_flags(stage).size(push_bytes)]);
         let info = vk::PipelineLayoutCreateInfo::default()
             .set_layouts(&sets)
             .push_constant_ranges(&ranges);

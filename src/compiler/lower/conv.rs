@@ -189,7 +189,7 @@ impl Lowerer<'_> {
             Product::batched(weight.dtype, problem.groups, problem.filters, rows, staged.depth());
         let side = product.cooperative_side(self.limits, self.options);
         let dtype = if side.is_some() { DType::F16 } else { DType::F32 };
-        let tiling = self.tiling(&product, side.map_or(Method::Float, Method::Shared))?;
+        let tiling = self.tiling(&product, &product, side.map_or(Method::Float, Method::Shared))?;
 
         let needs_scale = dtype == DType::F16 && x.dtype != DType::F16;
         let largest = needs_scale.then(|| self.largest(node, x)).transpose()?;

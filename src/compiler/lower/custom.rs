@@ -4,7 +4,7 @@ use super::expression::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl};
 use super::operand::{device_bytes, number};
 use super::{Cost, Lowerer};
-use crate::compiler::shader::{GUEST_PREFIX, Guest};
+use crate::compiler::shader::{USER_PREFIX, UserKernel};
 use crate::error::Result;
 use crate::graph::custom::{Custom, Grid};
 use crate::graph::ir::{Node, Op, Role};
@@ -52,7 +52,7 @@ fn workgroup_max(value: f32) -> f32 {{ return value; }}\n"
 
         for (part, name) in (0..).zip(&custom.input_names) {
             let (operand, inner) = (&node[Role::Part(part)], format!("input{part}"));
-            let (ty, outer) = (number(operand.dtype), format!("{GUEST_PREFIX}{name}"));
+            let (ty, outer) = (number(operand.dtype), format!("{USER_PREFIX}{name}"));
             kernel.read_rows(&inner, operand, operand.shape().elements())?;
             kernel.instantiate(wgsl!("custom/input"), &inner);
             splice!(kernel, "alias {inner}_Number = {ty};");
@@ -66,7 +66,9 @@ fn workgroup_max(value: f32) -> f32 {{ return value; }}\n"
             }
         }
         for (name, value) in &custom.constants {
-            kernel.declare(format_args!("{GUEST_PREFIX}{name}"), value.wgsl_type, value.bits);
+            // Not `@varying`: the user's arithmetic might round differently with it.
+            splice!(kernel, "override {USER_PREFIX}{name}: {};", value.wgsl_type);
+            kernel.set(format!("{USER_PREFIX}{name}"), value.bits);
             interface += &format!("override {name}: {};\n", value.wgsl_type);
         }
         let ty = number(custom.dtype);
@@ -74,7 +76,7 @@ fn workgroup_max(value: f32) -> f32 {{ return value; }}\n"
         splice!(kernel.include(wgsl!("custom/output")), "alias Number = {ty};");
         interface += &format!("fn emit(index: u32, value: {ty}) {{}}\n");
         interface += &format!("fn emit_4(index: u32, values: vec4<{ty}>) {{}}\n");
-        kernel.host(custom.name, Guest { wgsl: custom.wgsl.clone(), interface });
+        kernel.host(custom.name, UserKernel { wgsl: custom.wgsl.clone(), interface });
 
         let operands = || node.inputs.iter().map(|(_, operand)| operand);
         let touched: f64 = operands().map(|operand| operand.shape().elements() as f64).sum();

@@ -186,13 +186,14 @@ impl Kernel<'_> {
             Step::Store { destination, of } => {
                 format!("s{of}; earlier{destination}_store(element, s{of})")
             }
-            Step::Float(value) => literal(value.get().to_bits()),
+            Step::Float(value) => format!("opaque({})", literal(value.get().to_bits())),
             Step::Int(value) => literal(value.cast_unsigned()),
             Step::Cast(DType::I32, x) if is_int(x) => format!("s{x}"),
             Step::Cast(DType::I32, x) => format!("saturate_to_i32(s{x})"),
             Step::Cast(DType::F16, x) => format!("round_f16(f32(s{x}))"),
             Step::Cast(DType::BF16, x) => format!("round_bf16(f32(s{x}))"),
-            Step::Cast(_, x) => format!("f32(s{x})"),
+            Step::Cast(_, x) if is_int(x) => format!("opaque(f32(s{x}))"),
+            Step::Cast(_, x) => format!("s{x}"),
             Step::Apply(func, ref operands) => {
                 let on_ints = func.on_ints().filter(|_| is_int(s));
                 let wgsl = on_ints.map_or(func.on_floats().wgsl, |definition| definition.wgsl);

@@ -8,7 +8,7 @@ use std::fmt::{Display, Write};
 use std::ops::Range;
 
 use super::{Access, Cost, Launch, Lowerer, Tunable};
-use crate::compiler::shader::{Guest, Module, Pipeline};
+use crate::compiler::shader::{Module, Pipeline, UserKernel};
 use crate::error::{Error, Result};
 use crate::graph::ir::{Node, Op, Role};
 use crate::limits::Limits;
@@ -66,7 +66,7 @@ pub(super) struct Source {
     uses_f16: bool,
     uses_coopmat: bool,
     /// A user's part, with the name of its op.
-    guest: Option<(&'static str, Guest)>,
+    user_kernel: Option<(&'static str, UserKernel)>,
 }
 
 impl Source {
@@ -131,6 +131,8 @@ pub(super) enum Combine {
 pub(super) struct Kernel<'a> {
     pub lowerer: &'a Lowerer<'a>,
     pub draft: Draft,
+    /// Whether rows are read element by element, so that the code is the same for every alignment.
+    pub reads_singly: bool,
 }
 
 /// A kernel that is ready to launch.
@@ -166,7 +168,7 @@ impl<'a> Kernel<'a> {
             cost: Cost::default(),
             tunable: None,
         };
-        let mut kernel = Self { lowerer, draft };
+        let mut kernel = Self { lowerer, draft, reads_singly: false };
         kernel.include(file).include(wgsl!("common/entry")).include(wgsl!("common/math"));
         kernel.include(match lowerer.limits.subgroup_size {
             Some(_) => wgsl!("common/with_subgroups"),
@@ -211,18 +213,18 @@ impl<'a> Kernel<'a> {
         self
     }
 
-    /// Declares an `override` and sets it. Returns its name.
+    /// Declares a `@varying override` and sets it. Returns its name.
     pub fn declare(&mut self, name: impl Display, ty: &str, value: impl Constant) -> String {
         let name = name.to_string();
-        splice!(self, "override {name}: {ty};");
+        splice!(self, "@varying override {name}: {ty};");
         self.set(&name, value);
         name
     }
 
     /// Takes in a user's WGSL, and goes by its op's name.
-    pub fn host(&mut self, name: &'static str, guest: Guest) {
+    pub fn host(&mut self, name: &'static str, user_kernel: UserKernel) {
         self.draft.name = name;
-        self.draft.source.guest = Some((name, guest));
+        self.draft.source.user_kernel = Some((name, user_kernel));
     }
 
     pub fn use_f16(&mut self) {
@@ -310,8 +312,8 @@ impl Lowerer<'_> {
 
         let modules = &mut self.lowered.modules;
         let module = *self.modules.entry(source).or_insert_with_key(|source| {
-            let guest = source.guest.clone().map(|(_, guest)| guest);
-            modules.push(Module { name, source: source.text(), guest });
+            let user_kernel = source.user_kernel.clone().map(|(_, user_kernel)| user_kernel);
+            modules.push(Module { name, source: source.text(), user_kernel });
             modules.len() - 1
         });
         let pipelines = &mut self.lowered.pipelines;

@@ -225,7 +225,7 @@ impl Kernel<'_> {
     pub fn define_quads(&mut self, name: &str, ty: &str, len: usize) -> &mut Self {
         splice!(self, "alias {name}_Quad = vec4<{ty}>;");
         let file = match len % 4 {
-            0 => wgsl!("common/read_whole_quads"),
+            0 if !self.reads_singly => wgsl!("common/read_whole_quads"),
             _ => wgsl!("common/read_ragged_quads"),
         };
         self.set(format!("{name}_ROW"), len).instantiate(file, name)

@@ -6,6 +6,7 @@ use super::expression::{Results, Scope};
 use super::kernel::{File, Kernel, splice, threads_up_to, wgsl};
 use super::operand::{number, number_type};
 use super::teams::{RowKernel, Teams, is_column};
+use super::variant::uses_size_classes;
 use crate::dtype::{DType, Shape};
 use crate::error::Result;
 use crate::graph::expr::{Real, Step};
@@ -53,12 +54,21 @@ fn total_template(reduction: Reduction) -> File {
 
 impl Lowerer<'_> {
     pub(super) fn reduce(&mut self, node: &Node, reduction: Reduction) -> Result<()> {
-        let teams = Teams::in_parts(&node[Role::X].layout, self.limits);
+        let x = &node[Role::X];
+        let teams = match self.is_short_reduction(x) {
+            true => Teams::of_size(32, x.shape().rows(), x.shape().row_len(), usize::MAX),
+            false => Teams::in_parts(&x.layout, self.limits),
+        };
         if teams.parts == 1 {
             return self.reduce_parts(node, reduction, teams);
         }
         let parts = self.reduced_parts(node, reduction, teams)?;
         self.reduce(&node.with_x(parts), reduction)
+    }
+
+    /// Whether a reduction is in the size class that has one team size, and no wide loads.
+    fn is_short_reduction(&self, x: &Operand) -> bool {
+        uses_size_classes(self.options) && x.shape().rows() <= 1024 && x.shape().row_len() <= 512
     }
 
     /// One value for each part of each row.
@@ -78,6 +88,7 @@ impl Lowerer<'_> {
         let x = &node[Role::X];
         let RowKernel { mut kernel, groups, .. } =
             self.team_kernel(wgsl!("rows/reduce"), teams, [number(x.dtype), "u32"]);
+        kernel.reads_singly = self.is_short_reduction(x);
         kernel.read_x(node)?.instantiate(total_template(reduction), "x");
         kernel.emit(node, Results { count: 1, dtype: x.dtype }, teams.parts)?;
         let draft = kernel.finish_streaming(node, groups, x.shape().elements() as f64);

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Lowerer;
+use crate::options::{Options, Specialization};
 
 /// The ways in which a launch could be done.
 #[derive(Clone, Debug)]
@@ -39,6 +40,12 @@ pub(super) fn ranked<const N: usize>(
     let mut scored: Vec<_> = variants.filter_map(|v| Some((penalty(v)?, v))).collect();
     scored.sort_by(|a, b| a.0.total_cmp(&b.0));
     scored.into_iter().map(|(_, variant)| variant).collect()
+}
+
+/// Whether launches that are short anyway ignore small differences in size when they choose their
+/// tiles, teams and loads. Each choice is a pipeline, which costs far more to build than it saves.
+pub(super) fn uses_size_classes(options: &Options) -> bool {
+    options.specialization != Specialization::Always
 }
 
 /// How many doublings lie between two sizes.

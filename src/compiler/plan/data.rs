@@ -6,6 +6,7 @@ use std::ops::Range;
 use crate::compiler::lower::{Bank, Cost, Tunable};
 use crate::compiler::shader::{Module, Pipeline};
 use crate::dtype::TensorInfo;
+use crate::options::Specialization;
 
 /// How a graph runs on a Vulkan device with given [`Limits`](crate::Limits). Making one needs no
 /// device.
@@ -17,6 +18,7 @@ pub struct Plan {
     pub(crate) fusions: BTreeMap<&'static str, usize>,
     pub(crate) modules: Vec<Module>,
     pub(crate) pipelines: Vec<Pipeline>,
+    pub(crate) specialization: Specialization,
     pub(crate) dispatches: Vec<Dispatch>,
     pub(crate) segments: Vec<Segment>,
     /// No segment's estimated time exceeds this, unless it is a single workgroup.

@@ -75,6 +75,7 @@ impl Plan {
         let max_segment_ms = options.max_segment_ms;
         let mut plan =
             Self { nodes, fusions, modules, pipelines, max_segment_ms, ..Self::default() };
+        plan.specialization = options.specialization;
         let placer = memory::Placer {
             tensors: &tensors,
             launches: &launches,

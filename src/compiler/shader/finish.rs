@@ -7,12 +7,12 @@ use spirv::{
     Scope, StorageClass,
 };
 
-use super::dialect::UNROLL_MARKER;
+use super::dialect::{Override, UNROLL_MARKER};
 use super::layouts;
 use super::words::{Id, Instruction, Spirv};
 
 /// Returns the `overrides` that are used, in the order of their `SpecId`s.
-pub(super) fn finish(spirv: &mut Spirv, overrides: &[&str]) -> Result<Vec<String>, String> {
+pub(super) fn finish(spirv: &mut Spirv, overrides: &[Override]) -> Result<Vec<Override>, String> {
     let constants = make_specialization_constants(spirv, overrides)?;
     unroll_marked_loops(spirv);
     make_device_fences(spirv);
@@ -31,12 +31,12 @@ pub(super) fn finish(spirv: &mut Spirv, overrides: &[&str]) -> Result<Vec<String
 /// Each private variable becomes a constant with the same id, and each load of it a copy.
 fn make_specialization_constants(
     spirv: &mut Spirv,
-    overrides: &[&str],
-) -> Result<Vec<String>, String> {
+    overrides: &[Override],
+) -> Result<Vec<Override>, String> {
     let pointees: HashMap<Id, Id> = spirv.all(Op::TypePointer).map(|p| (p[0], p[2])).collect();
     let bool_type = spirv.all(Op::TypeBool).next().map(|operands| operands[0]);
     let (mut used, mut ids) = (Vec::new(), HashSet::new());
-    for &name in overrides {
+    for declared @ Override { name, .. } in overrides {
         let named = spirv.named(name);
         let Some(variable) = spirv.code.iter_mut().find(|each| {
             each.op == Op::Variable
@@ -55,7 +55,7 @@ fn make_specialization_constants(
             return Err(format!("`override {name}` is assigned to"));
         }
         spirv.decorate(&[id, Decoration::SpecId as u32, used.len() as u32]);
-        used.push(name.to_owned());
+        used.push(declared.clone());
         ids.insert(id);
     }
     for Instruction { op, operands } in &mut spirv.code {

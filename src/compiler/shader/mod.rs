@@ -5,6 +5,7 @@
 //! | In WGSL | In SPIR-V |
 //! |---|---|
 //! | a line `override NAME: u32;` (or `i32`, `f32`, `bool`) | a specialization constant |
+//! | `@varying` before that, but for a `bool` | the same, or in a shared pipeline a push constant |
 //! | `@unroll` before a loop | the `Unroll` loop control |
 //! | `@precise` at the start of a function's body | no reordering or fusing, there and in its callees |
 //! | several `var<storage>` with one binding | views of one buffer |
@@ -16,16 +17,17 @@
 //!
 //! Nothing is checked at run time: not indices, divisors or loop counts. Shared memory starts
 //! undefined. A module with a user's WGSL in it is the exception to both, and is `@precise`
-//! throughout: see `guest`.
+//! throughout: see `user_kernel`.
 
 mod dialect;
 mod finish;
-mod guest;
 mod layouts;
 mod precise;
+mod push_constants;
 mod software;
 #[cfg(test)]
 mod tests;
+mod user_kernel;
 mod words;
 
 use naga::back::spv;
@@ -34,8 +36,10 @@ use spirv::Capability;
 
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-use dialect::Source;
-pub(crate) use guest::{GUEST_PREFIX, Guest};
+pub(crate) use dialect::Override;
+use dialect::Plain;
+pub(crate) use push_constants::{GROUP_WORDS, MAX_PUSHED};
+pub(crate) use user_kernel::{USER_PREFIX, UserKernel};
 use words::Spirv;
 
 /// The name of every module's entry point.
@@ -47,7 +51,7 @@ pub(crate) struct Module {
     /// The kernel's file, without folder or ending.
     pub name: &'static str,
     pub source: String,
-    pub guest: Option<Guest>,
+    pub user_kernel: Option<UserKernel>,
 }
 
 /// A module with values for its specialization constants.
@@ -66,10 +70,10 @@ pub(crate) struct Pipeline {
 /// A module as SPIR-V 1.5, with what it needs of a device.
 #[derive(Clone, Debug)]
 pub(crate) struct Compiled {
-    name: &'static str,
+    pub name: &'static str,
     pub spirv: Vec<u32>,
     /// The `override`s that are used. Each one's position is its `SpecId`.
-    pub constants: Vec<String>,
+    pub constants: Vec<Override>,
     pub workgroup_size: [u32; 3],
     pub shared_bytes: u32,
     /// One more than the highest binding that is used.
@@ -82,10 +86,14 @@ pub(crate) fn compile(module: &Module) -> Result<Compiled> {
 }
 
 fn translate(module: &Module) -> Result<Compiled, String> {
-    // A guest comes first, where its lines keep their numbers.
-    let guest = module.guest.as_ref().map(|guest| guest.admit(module.name)).transpose()?;
-    let hosted = guest.map(|guest| format!("{guest}\n{}", module.source));
-    let source = Source::new(hosted.as_deref().unwrap_or(&module.source));
+    // A user's kernel comes first, where its lines keep their numbers.
+    let user_kernel = module
+        .user_kernel
+        .as_ref()
+        .map(|user_kernel| user_kernel.admit(module.name))
+        .transpose()?;
+    let hosted = user_kernel.map(|user_kernel| format!("{user_kernel}\n{}", module.source));
+    let source = Plain::new(hosted.as_deref().unwrap_or(&module.source));
     let (text, path) = (&source.wgsl, module.name);
     let mut ir = naga::front::wgsl::parse_str(text)
         .map_err(|error| error.emit_to_string_with_path(text, path))?;
@@ -110,7 +118,7 @@ fn translate(module: &Module) -> Result<Compiled, String> {
         use_storage_input_output_16: false,
         ..Default::default()
     };
-    if module.guest.is_some() {
+    if module.user_kernel.is_some() {
         // Its buffers are behind accessors that check for themselves.
         options.bounds_check_policies.index = naga::proc::BoundsCheckPolicy::Restrict;
         options.zero_initialize_workgroup_memory = spv::ZeroInitializeWorkgroupMemoryMode::Polyfill;
@@ -118,7 +126,7 @@ fn translate(module: &Module) -> Result<Compiled, String> {
     }
     let words = spv::write_vec(&ir, &info, &options, None).map_err(|error| error.to_string())?;
     let mut spirv = Spirv::parse(&words)?;
-    precise::forbid_contraction(&mut spirv, module.guest.is_some());
+    precise::forbid_contraction(&mut spirv, module.user_kernel.is_some());
     let constants = finish::finish(&mut spirv, &source.overrides)?;
 
     let bindings = ir.global_variables.iter().filter_map(|(_, variable)| variable.binding);
@@ -158,10 +166,18 @@ impl Compiled {
         Ok(Self { spirv: spirv.to_words(), ..self })
     }
 
+    /// The code of a pipeline that reads the constants with these `SpecId`s from push constants.
+    pub fn with_push_constants(&self, spec_ids: &[u32]) -> Result<Vec<u32>> {
+        let mut spirv = Spirv::parse(&self.spirv).map_err(Error::Internal)?;
+        push_constants::push(&mut spirv, spec_ids)
+            .map_err(|message| Error::Shader { kernel: self.name.to_owned(), message })?;
+        Ok(spirv.to_words())
+    }
+
     /// The values of `self.constants` in a pipeline, provided that a device with these limits can
     /// run it. Some drivers crash on one that they cannot.
     pub fn specialize(&self, pipeline: &Pipeline, limits: &Limits) -> Result<Vec<u32>> {
-        let value = |name: &String| {
+        let value = |Override { name, .. }: &Override| {
             let given = pipeline.constants.iter().find(|(given, _)| given == name);
             given.map(|(_, bits)| *bits).ok_or_else(|| format!("`override {name}` has no value"))
         };

@@ -8,7 +8,7 @@ use super::*;
 const HEAD: &str = "@group(0) @binding(0) var<storage, read_write> out: array<f32>;\n";
 
 fn build(rest: &str) -> Result<Compiled> {
-    compile(&Module { name: "test", source: format!("{HEAD}{rest}"), guest: None })
+    compile(&Module { name: "test", source: format!("{HEAD}{rest}"), user_kernel: None })
 }
 
 fn parse(compiled: &Compiled) -> Spirv {
@@ -30,7 +30,7 @@ fn overrides_become_specialization_constants() {
         @compute @workgroup_size(1) fn main() { if ON { let ON = N * 2u; out[ON] = 1.0; } }",
     )
     .unwrap();
-    assert_eq!(compiled.constants, ["N", "ON"]);
+    assert!(compiled.constants.iter().map(|constant| &constant.name).eq(["N", "ON"]));
     let spirv = parse(&compiled);
     assert_eq!(spirv.all(Op::SpecConstant).count(), 1);
     assert_eq!(spirv.all(Op::SpecConstantFalse).count(), 1);
@@ -197,7 +197,7 @@ fn every_variant_fits_in_16_and_in_32_kib_of_shared_memory() {
                     Plan::new(&g, &limits, &Options { tuning, ..Options::default() }).unwrap();
                 for module in &plan.modules {
                     if checked.insert(module.clone()) {
-                        let wgsl = Source::new(&module.source).wgsl;
+                        let wgsl = Plain::new(&module.source).wgsl;
                         let mut ir = naga::front::wgsl::parse_str(&wgsl).unwrap();
                         naga::compact::compact(&mut ir, naga::compact::KeepUnused::No);
                         let bytes = shared_bytes(&ir).unwrap();

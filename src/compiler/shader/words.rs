@@ -107,15 +107,30 @@ impl Spirv {
         self.code.splice(at..at, decorations.into_iter().map(|each| decorate(each.as_ref())));
     }
 
-    /// A scalar type. It is put before all other types, so that any of them can refer to it.
+    /// The position of a type's declaration.
+    pub fn definition(&self, op: Op, kind: Id) -> Result<usize, String> {
+        let position = self.code.iter().position(|each| each.op == op && each.operands[0] == kind);
+        position.ok_or_else(|| format!("%{kind} is no Op{op:?}"))
+    }
+
+    /// Moves a scalar type before all other types, so that any of them can refer to it.
+    pub fn declare_first(&mut self, kind: Id) {
+        if let Ok(at) = self.definition(Op::TypeInt, kind).or(self.definition(Op::TypeFloat, kind))
+        {
+            let declaration = self.code.remove(at);
+            self.code.insert(self.first_type(), declaration);
+        }
+    }
+
+    /// A scalar type, declared before all other types.
     pub fn scalar_type(&mut self, op: Op, parameters: &[u32]) -> Id {
-        let is_same = |each: &Instruction| each.op == op && each.operands[1..] == *parameters;
-        let declaration = match self.code.iter().position(is_same) {
-            Some(position) => self.code.remove(position),
-            None => Instruction::new(op, &[&[self.new_id()], parameters].concat()),
-        };
-        let id = declaration.operands[0];
-        self.code.insert(self.first_type(), declaration);
+        let known = self.all(op).find(|kind| kind[1..] == *parameters).map(|kind| kind[0]);
+        let id = known.unwrap_or_else(|| {
+            let id = self.new_id();
+            self.code.push(Instruction::new(op, &[&[id], parameters].concat()));
+            id
+        });
+        self.declare_first(id);
         id
     }
 

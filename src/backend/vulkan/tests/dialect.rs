@@ -19,9 +19,9 @@ fn run_in_tier(rig: &Rig, has_tier: bool, mut plan: Plan, input: &[u32]) -> Opti
 #[test]
 fn constants_of_every_type_and_views_of_one_binding() {
     let source = "
-        override COUNT: u32;
-        override SHIFT: i32;
-        override SCALE: f32;
+        @varying override COUNT: u32;
+        @varying override SHIFT: i32;
+        @varying override SCALE: f32;
         override NEGATE: bool;
         @group(0) @binding(0) var<storage> words: array<u32>;
         @group(0) @binding(0) var<storage> quads: array<vec4u>;
@@ -29,7 +29,7 @@ fn constants_of_every_type_and_views_of_one_binding() {
         @group(0) @binding(1) var<storage, read_write> bits: array<u32>;
         var<workgroup> tile: array<u32, 4>;
         @compute @workgroup_size(1) fn main() {
-            var sums: array<u32, 2>;
+            var sums = array(groups.start, 0u);
             @unroll for (var i = 0u; i < COUNT + 1u; i++) { sums[i % 2u] += words[i]; }
             tile[COUNT] = quads[0].w;
             y[0] = i32(sums[0]) + SHIFT;
@@ -51,6 +51,9 @@ fn constants_of_every_type_and_views_of_one_binding() {
     };
     assert_eq!(run(2, -1, 0.5, 1), [39, 20, u32::MAX, 0x3c00_3800]);
     assert_eq!(run(1, 5, 2.0, 0), [15, 80, 1, 0x4400_4000]);
+    // The second pipeline reads the three numbers from push constants.
+    assert_eq!(run(3, 7, 4.0, 0), [47, 160, 1, 0x4800_4400]);
+    assert_eq!(rig.pipelines.built(), 2);
 }
 
 #[test]

@@ -109,7 +109,11 @@ fn add_dispatch(
     groups: u32,
 ) {
     let head = "struct Groups { start: u32, end: u32 }\nvar<immediate> groups: Groups;";
-    plan.modules.push(Module { name: "test", source: format!("{source}\n{head}"), guest: None });
+    plan.modules.push(Module {
+        name: "test",
+        source: format!("{source}\n{head}"),
+        user_kernel: None,
+    });
     plan.pipelines.push(Pipeline {
         module: plan.modules.len() - 1,
         constants: constants.iter().map(|&(name, bits)| (name.to_owned(), bits)).collect(),

@@ -156,8 +156,8 @@ fn eight_threads_share_a_device_and_its_pipelines() {
     let built = thread::scope(|scope| {
         [(); 8].map(|()| scope.spawn(work)).map(|thread| thread.join().unwrap())
     });
-    assert!(built.iter().all(|pipelines| Arc::ptr_eq(&pipelines[3], &built[0][0])));
-    assert!(!Arc::ptr_eq(&built[0][0], &built[0][1]));
+    assert!(built.iter().all(|pipelines| Arc::ptr_eq(&pipelines[3].raw, &built[0][0].raw)));
+    assert!(!Arc::ptr_eq(&built[0][0].raw, &built[0][1].raw));
 }
 
 #[test]

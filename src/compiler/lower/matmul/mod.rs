@@ -10,6 +10,7 @@ pub(super) use tile_choice::Method;
 
 use super::kernel::{Kernel, splice, wgsl};
 use super::operand::{self, device_bytes};
+use super::variant::uses_size_classes;
 use super::{Cost, Lowerer};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -17,6 +18,9 @@ use crate::graph::expr::Real;
 use crate::graph::ir::{HeadRope, Node, Op, Operand, Role, Value, ValueType};
 use crate::limits::Limits;
 use crate::options::{Options, Precision};
+
+/// Up to this many weights in a matrix, few tokens make a launch that is short with any tile.
+const SMALL_MATRIX: usize = 1 << 20;
 
 /// The sizes of a product, in the terms of `product.wgsl`.
 #[derive(Clone, Copy)]
@@ -86,6 +90,22 @@ impl Product {
             norm: None,
             rope: None,
         }
+    }
+
+    /// Whether one kernel serves a whole class of token counts.
+    fn has_size_classes(&self, options: &Options) -> bool {
+        uses_size_classes(options) && !self.has_experts && self.outputs * self.depth <= SMALL_MATRIX
+    }
+
+    /// The product for which the tile is chosen: the typical one of this one's size class.
+    fn typical(&self, options: &Options) -> Self {
+        let batch_tokens = match self.batch_tokens {
+            _ if !self.has_size_classes(options) => return *self,
+            ..=64 => 32,
+            65..=256 => 128,
+            _ => return *self,
+        };
+        Self { batch_tokens, tokens: self.matrix_count * batch_tokens, ..*self }
     }
 
     /// The rows of x.

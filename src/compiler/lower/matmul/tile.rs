@@ -45,16 +45,19 @@ pub(in crate::compiler::lower) struct Tiling {
 }
 
 impl Lowerer<'_> {
+    /// The tile that suits `typical` best, unless one was tuned for `product` itself.
     pub(in crate::compiler::lower) fn tiling(
         &mut self,
         product: &Product,
+        typical: &Product,
         method: Method,
     ) -> Result<Tiling> {
         let problem = Problem { product, limits: self.limits, method };
         let key = format!("matmul/tile {method:?} {}", product.describe());
         let no_variant = || Error::Internal(format!("no tile suits {}", product.describe()));
-        let (variant, tunable) =
-            self.choose(key, Variant::FIELDS, || problem.variants()).ok_or_else(no_variant)?;
+        let (variant, tunable) = self
+            .choose(key, Variant::FIELDS, || problem.variants(typical))
+            .ok_or_else(no_variant)?;
         Ok(Tiling { method, variant: variant.into(), tunable })
     }
 
@@ -69,7 +72,7 @@ impl Lowerer<'_> {
             }
             Some(side) => (Method::Shared(side), Some(Order::Chunks)),
         };
-        let tiling = self.tiling(product, method)?;
+        let tiling = self.tiling(product, &product.typical(self.options), method)?;
         let (x, factors) = match order {
             Some(order) => {
                 self.halves(node, product, order).map(|(x, factors)| (x, Some(factors)))?

@@ -156,9 +156,8 @@ impl Problem<'_> {
         self.groups(variant) as f64 * share.min(1.0)
     }
 
-    /// A model of the time that a variant takes, or `None` if it cannot run or would spill.
+    /// A model of the time that a variant takes, or `None` if it would spill.
     fn time(&self, variant: Variant) -> Option<f64> {
-        self.can_run(variant).then_some(())?;
         let Variant { rows, tokens, depth, part_rows, part_tokens, buffers, splits } = variant;
         let [rows, tokens, depth, part_rows, part_tokens, splits] =
             [rows, tokens, depth, part_rows, part_tokens, splits].map(f64::from);
@@ -197,8 +196,8 @@ impl Problem<'_> {
         Some(time * (1.0 + 0.08 * distance(threads, 128) + 0.005 / f64::from(buffers)))
     }
 
-    /// Those that can run, the most promising first.
-    pub fn variants(&self) -> Vec<[u32; 7]> {
+    /// Those that can run, the most promising for `typical` first.
+    pub fn variants(&self, typical: &Product) -> Vec<[u32; 7]> {
         // A convolution's filter gradient has few results, each a sum over every pixel.
         let splits = &[1, 2, 4, 8, 32, 128][..if self.product.depth > 32_768 { 6 } else { 4 }];
         let sides = [1, 2, 4, 8, 16].map(|fragments| fragments * self.method.side().unwrap_or(16));
@@ -213,6 +212,8 @@ impl Problem<'_> {
                 [&sides[1..], &sides[..4], &[128], &sides[..3], &sides[..4], &[1, 2], splits]
             }
         };
-        ranked(combinations(tiles), |variant| self.time(variant.into()))
+        let typical = Problem { product: typical, ..*self };
+        let runnable = combinations(tiles).filter(|&variant| self.can_run(variant.into()));
+        ranked(runnable, |variant| typical.time(variant.into()))
     }
 }

@@ -57,13 +57,30 @@ impl<'a> Problem<'a> {
     fn new(product: &'a Product, limits: &'a Limits, options: &Options) -> Self {
         let may_round = product.dtype.is_quantized() && options.precision != Precision::Exact;
         let passes = product.batch_tokens.div_ceil(MAX_TOKENS);
-        Self {
+        let mut problem = Self {
             product,
             limits,
             is_integer: may_round && limits.int_dot && limits.subgroup_size.is_some(),
             tokens: product.batch_tokens.div_ceil(passes) as u32,
             runs: (product.slots * product.depth.div_ceil(run_len(product.dtype))) as u32,
+        };
+        if problem.tokens > 1
+            && product.has_size_classes(options)
+            && !options.tuning.0.contains_key(&problem.key())
+        {
+            problem.tokens = MAX_TOKENS as u32;
         }
+        problem
+    }
+
+    /// Names the problem in `Tuning`.
+    fn key(&self) -> String {
+        let numbers = if self.is_integer { "int8" } else { "f32" };
+        let heads =
+            self.product.rope.map_or(String::new(), |HeadRope { head_len, pairing, norm }| {
+                format!(" rope={pairing:?}{head_len}{}", if norm.is_some() { "+norm" } else { "" })
+            });
+        format!("matmul/vector {numbers} {}{heads}", self.product.describe())
     }
 
     /// How many times a whole matrix is read.
@@ -170,14 +187,8 @@ impl<'a> Problem<'a> {
             rows: if has_two_rows { 2 } else { 1 },
             ahead: match self.tokens {
                 1 if is_single && self.runs >= 8 * lanes && to_fill >= fewest => 4,
-                1 => 2,
-                _ => {
-                    if is_single {
-                        1
-                    } else {
-                        2
-                    }
-                }
+                2.. if is_single => 1,
+                _ => 2,
             },
         }
     }
@@ -201,14 +212,10 @@ pub(super) fn can_rotate(product: &Product, limits: &Limits, options: &Options) 
 impl Lowerer<'_> {
     pub(super) fn vector_product(&mut self, node: &Node, product: &Product) -> Result<()> {
         let problem = Problem::new(product, self.limits, self.options);
-        let numbers = if problem.is_integer { "int8" } else { "f32" };
-        let heads = product.rope.map_or(String::new(), |HeadRope { head_len, pairing, norm }| {
-            format!(" rope={pairing:?}{head_len}{}", if norm.is_some() { "+norm" } else { "" })
-        });
-        let key = format!("matmul/vector {numbers} {}{heads}", product.describe());
         let no_variant = || Error::Internal(format!("no variant suits {}", product.describe()));
-        let (variant, tunable) =
-            self.choose(key, Variant::FIELDS, || problem.variants()).ok_or_else(no_variant)?;
+        let (variant, tunable) = self
+            .choose(problem.key(), Variant::FIELDS, || problem.variants())
+            .ok_or_else(no_variant)?;
         let variant = Variant::from(variant);
         let Variant { threads, lanes, rows, ahead } = variant;
 
@@ -227,12 +234,6 @@ impl Lowerer<'_> {
         kernel.team("subgroup_sum", subgroup_size(self.limits), Combine::Sum, "f32");
         if problem.is_integer {
             kernel.include(wgsl!("matmul/vector_int8"));
-            kernel.team("four_max", 4, Combine::Max, "u32").team(
-                "four_sum",
-                4,
-                Combine::Sum,
-                "i32",
-            );
         } else {
             kernel.include(wgsl!("matmul/vector_float"));
         }

@@ -8,20 +8,20 @@ use std::collections::HashSet;
 
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-/// Of every name that a guest declares or is offered, as the rest of its module sees them.
-pub(crate) const GUEST_PREFIX: &str = "guest_";
+/// Of every name that a user's kernel declares or is offered, as the rest of its module sees them.
+pub(crate) const USER_PREFIX: &str = "user_";
 
 /// Drivers crash on variables that are far larger than their registers and shared memory.
 const MAX_TYPE_BYTES: u32 = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Guest {
+pub(crate) struct UserKernel {
     pub wgsl: String,
     /// Declares all that `wgsl` may use, one on a line, and an entry point that calls its `run`.
     pub interface: String,
 }
 
-impl Guest {
+impl UserKernel {
     /// The checked text with its names prefixed, line for line. Errors call it `path`.
     pub(super) fn admit(&self, path: &str) -> Result<String, String> {
         let (own, offered) = (tokens(&self.wgsl), tokens(&self.interface));
@@ -171,7 +171,7 @@ fn prefixed(tokens: &[Token<'_>], names: &HashSet<&str>) -> String {
         let next = || tokens[index + 1..].iter().find(|next| !next.is_blank());
         let is_member = || is_in_struct && next().is_some_and(|next| next.text == ":");
         if names.contains(token.text) && !matches!(previous, "." | "@") && !is_member() {
-            text += GUEST_PREFIX;
+            text += USER_PREFIX;
         }
         text += token.text;
         if !token.is_blank() {

@@ -7,21 +7,21 @@ use std::sync::{Arc, Mutex};
 use super::instance::lock;
 use crate::error::Result;
 
-/// Every new shape is a pipeline, so a process that lives long would otherwise only grow.
+/// Entries in a generation. Without a bound, a process that compiles ever new graphs would only grow.
 const GENERATION: usize = 1024;
 
-/// It keeps what was asked for in this generation and the last. Whoever holds a value keeps it too.
-pub(super) struct Memo<K, V>(Mutex<[HashMap<K, Arc<Slot<V>>>; 2]>);
+/// Keeps what was asked for in this generation and the last. A value that is in use outlives that.
+pub(super) struct Cache<K, V>(Mutex<[HashMap<K, Arc<Slot<V>>>; 2]>);
 
 type Slot<V> = Mutex<Option<Arc<V>>>;
 
-impl<K, V> Default for Memo<K, V> {
+impl<K, V> Default for Cache<K, V> {
     fn default() -> Self {
         Self(Mutex::default())
     }
 }
 
-impl<K: Clone + Eq + Hash, V> Memo<K, V> {
+impl<K: Clone + Eq + Hash, V> Cache<K, V> {
     /// Only threads that want the same value wait for it. `make` must not use rayon: a thread that
     /// steals a task could then wait for itself.
     pub fn get(&self, key: &K, make: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
@@ -53,12 +53,12 @@ mod tests {
 
     #[test]
     fn what_is_used_stays_and_the_rest_goes() {
-        let memo = Memo::default();
-        let favourite = memo.get(&0, || Ok(0)).unwrap();
+        let cache = Cache::default();
+        let favourite = cache.get(&0, || Ok(0)).unwrap();
         let mut others = Vec::new();
         for key in 1..10 * GENERATION {
-            others.push(Arc::downgrade(&memo.get(&key, || Ok(key)).unwrap()));
-            assert!(Arc::ptr_eq(&memo.get(&0, || Ok(0)).unwrap(), &favourite));
+            others.push(Arc::downgrade(&cache.get(&key, || Ok(key)).unwrap()));
+            assert!(Arc::ptr_eq(&cache.get(&0, || Ok(0)).unwrap(), &favourite));
         }
         let kept = others.iter().filter(|value| value.strong_count() > 0).count();
         assert!((GENERATION - 1..2 * GENERATION).contains(&kept), "{kept}");
