@@ -13,6 +13,7 @@ mod convert;
 mod custom;
 mod devices;
 mod edges;
+mod empty;
 mod errors;
 mod faults;
 mod fusions;

@@ -65,6 +65,13 @@ impl Shape {
         std::array::from_fn(|i| (self.len() + i).checked_sub(COUNT).map_or(1, |axis| self[axis]))
     }
 
+    /// What all but the last `own` axes of each shape broadcast to, if each has that many.
+    pub(crate) fn common_batch(shapes: &[&Self], own: usize) -> Option<Self> {
+        shapes.iter().try_fold(Self::default(), |batch, shape| {
+            batch.broadcast(&shape[..shape.len().checked_sub(own)?].into())
+        })
+    }
+
     /// The shape that both broadcast to under NumPy's rules.
     pub(crate) fn broadcast(&self, other: &Self) -> Option<Self> {
         let rank = self.len().max(other.len());
@@ -171,9 +178,9 @@ pub(crate) fn check_storable(dtype: DType, shape: &Shape) -> Result<(), String> 
     const MAX_ELEMENTS: u64 = 1 << 48;
     if shape.len() > Shape::MAX_RANK {
         Err(format!("{shape} has more than {} axes", Shape::MAX_RANK))
-    } else if shape.contains(&0) {
-        Err(format!("{shape} is empty"))
-    } else if shape.elements() as u64 > MAX_ELEMENTS {
+    } else if shape.iter().fold(1, |all, &n| u64::saturating_mul(all, n.max(1) as u64))
+        > MAX_ELEMENTS
+    {
         Err(format!("{shape} has too many elements"))
     } else if !shape.row_len().is_multiple_of(dtype.block_len()) {
         Err(format!("rows of {dtype} {shape} are not whole blocks of {}", dtype.block_len()))

@@ -1,10 +1,10 @@
-//! Scaled dot-product attention.
+//! Scaled dot-product attention as users call it: its options become the primitive's operands.
 
+use super::builder::{Graph, Tensor};
+use super::checked::{Checked, require};
 use super::expr::Real;
-use super::ir::{
-    Differentiated, Node, NodeId, Op, Operand, Role, Scoring, Slopes, Value, ValueType,
-};
-use super::{Checked, Graph, Tensor, require};
+use super::ir::{Operand, Role};
+use super::prim::{self, Scoring, Slopes};
 use crate::dtype::{DType, Shape};
 
 /// The options of [`Tensor::attention`]. By default every query sees every key; each option that
@@ -91,13 +91,11 @@ impl<'g> Attention<'g> {
 
     fn scoring(&self, heads: usize, depth: usize) -> Checked<Scoring> {
         let Self { soft_cap, max_bias, .. } = *self;
-        let scale = self.scale.unwrap_or((depth as f32).sqrt().recip());
+        let scale = self.scale.unwrap_or((depth.max(1) as f32).sqrt().recip());
         let has_distances = self.mask.is_some_and(|mask| mask.dtype() != DType::Bool);
         require!(max_bias == 0.0 || has_distances, "max_bias needs a mask of floats to multiply");
         let slopes = Slopes::new(max_bias, heads);
-        let scoring =
-            Scoring { scale: Real::new(scale), soft_cap: soft_cap.map(Real::new), slopes };
-        scoring.check(heads).map(|()| scoring)
+        Ok(Scoring { scale: Real::new(scale), soft_cap: soft_cap.map(Real::new), slopes })
     }
 
     /// The keys that the ranges, the sequences and the window all allow.
@@ -138,53 +136,6 @@ impl<'g> Attention<'g> {
     }
 }
 
-impl Scoring {
-    pub fn check(self, heads: usize) -> Checked<()> {
-        require!(self.scale.get().is_finite(), "the scale is {}", self.scale.get());
-        if let Some(cap) = self.soft_cap.map(Real::get) {
-            require!(cap.is_finite() && cap > 0.0, "the soft cap is {cap}");
-        }
-        let max_bias = self.slopes.map_or(0.0, |slopes| slopes.max_bias.get());
-        // Beyond this the least slope would be 0, and turn a mask's -inf into NaN.
-        require!((0.0..=100.0).contains(&max_bias), "max_bias is {max_bias}, outside 0 to 100");
-        require!(
-            self.slopes == Slopes::new(max_bias, heads),
-            "the slopes are not of {heads} heads"
-        );
-        Ok(())
-    }
-}
-
-impl Slopes {
-    /// There are none where all would be 1.
-    pub fn new(max_bias: f32, heads: usize) -> Option<Self> {
-        (max_bias != 0.0).then_some(Self { max_bias: Real::new(max_bias), heads, first_head: 0 })
-    }
-
-    /// The heads whose slopes halve at an even pace. Those of the others fall between them.
-    pub fn steep_heads(self) -> usize {
-        1 << self.heads.ilog2()
-    }
-
-    pub fn of(self, head: usize) -> f32 {
-        let (head, steep) = (self.first_head + head, self.steep_heads());
-        let steps = head.checked_sub(steep).map_or(head as f32 + 1.0, |late| late as f32 + 0.5);
-        (-self.max_bias.get() * steps / steep as f32).exp2()
-    }
-}
-
-impl Differentiated {
-    pub const ALL: [Self; 3] = [Self::Query, Self::Keys, Self::Values];
-
-    pub fn role(self) -> Role {
-        match self {
-            Self::Query => Role::Query,
-            Self::Keys => Role::Keys,
-            Self::Values => Role::Values,
-        }
-    }
-}
-
 impl Graph {
     fn additive_mask(&self, mask: Tensor<'_>) -> Checked<Operand> {
         let operand = self.operand(mask)?;
@@ -198,36 +149,6 @@ impl Graph {
             .operand()?
             .broadcast(operand.shape())
     }
-
-    /// Output 1 of an attention node, which is given one if it has none yet.
-    pub(crate) fn statistics_of(&self, id: NodeId) -> Tensor<'_> {
-        self.build("attention", |_| {
-            let node = &mut self.builder.borrow_mut().ir.nodes[id];
-            if let Op::Attention { statistics: wanted @ false, .. } = &mut node.op {
-                *wanted = true;
-                let shape = node.output().shape.with_row_len(2);
-                node.outputs.push(ValueType { dtype: DType::F32, shape });
-            }
-            Ok(Operand::whole(Value { node: id, output: 1 }, &node.outputs[1]))
-        })
-    }
-
-    pub(crate) fn attention_gradient<'g>(
-        &'g self,
-        scoring: Scoring,
-        of: Differentiated,
-        operands: &[(Role, Tensor<'g>)],
-    ) -> Tensor<'g> {
-        self.build("attention_gradient", |at| {
-            let inputs = operands.iter().map(|&(role, tensor)| Ok((role, tensor.operand()?)));
-            let (inputs, op) =
-                (inputs.collect::<Checked<_>>()?, Op::AttentionGradient { scoring, of });
-            let output = ValueType { dtype: DType::F32, shape: Shape::default() };
-            let mut node = Node::new(op, inputs, output, at);
-            node.outputs[0].shape = node[of.role()].shape().clone();
-            self.push(node)
-        })
-    }
 }
 
 impl<'g> Tensor<'g> {
@@ -237,51 +158,43 @@ impl<'g> Tensor<'g> {
     ///
     /// Keys and values may be quantized. A query that sees no key gives zeros, and a key that it
     /// does not see has no effect on it, even if that holds Inf or NaN.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Graph};
+    /// # let g = Graph::new();
+    /// let q = g.input("q", DType::F32, [5, 8, 64]);
+    /// let [k, v] = ["k", "v"].map(|name| g.input(name, DType::F16, [100, 2, 64]));
+    /// assert_eq!(q.attention(k, v, vkgraph::Attention::new().causal()).shape()[..], [5, 8, 64]);
+    /// ```
     #[track_caller]
     pub fn attention(self, keys: Self, values: Self, options: Attention<'g>) -> Self {
         let graph = self.graph;
         graph.composite("attention", || {
-            let query = self.operand()?.floats("the queries")?;
-            let keys = graph.operand(keys)?.floats_or_blocks("the keys")?;
-            let values = graph.operand(values)?.floats_or_blocks("the values")?;
+            let (query, keys, values) =
+                (self.operand()?, graph.operand(keys)?, graph.operand(values)?);
             let shapes = [query.shape(), keys.shape(), values.shape()];
-            let [[tokens, heads, depth], [cells, groups, _], [.., value_depth]] =
-                shapes.map(Shape::last_axes);
-            let batch = shapes.iter().try_fold(Shape::default(), |batch, shape| {
-                batch.broadcast(&shape[..shape.len().checked_sub(3)?].into())
-            });
-            let fits = keys.shape().row_len() == depth
-                && values.shape().last_axes() == [cells, groups, value_depth]
-                && heads.is_multiple_of(groups);
-            let Some(batch) = batch.filter(|_| fits) else {
-                let [query, keys, values] = shapes;
-                return Err(format!(
-                    "queries {query}, keys {keys} and values {values} do not fit (..., T, H, D), \
-                     (..., S, G, D) and (..., S, G, Dv) with G dividing H"
-                ));
-            };
-            let batched = |axes: &[usize]| batch.iter().chain(axes).copied().collect::<Shape>();
+            let [[tokens, heads, depth], [cells, ..], _] = shapes.map(Shape::last_axes);
+            let batch = Shape::common_batch(&shapes, 3);
+            let batch = batch.ok_or_else(|| prim::misfit(shapes))?;
+            let batched =
+                |x: &Operand, axes: &[usize]| x.broadcast(&[&batch, axes].concat().into());
 
-            let mut inputs = vec![
-                (Role::Query, query.broadcast(&batched(&[tokens, heads, depth]))?),
-                (Role::Keys, keys.broadcast(&batched(&[cells, groups, depth]))?),
-                (Role::Values, values.broadcast(&batched(&[cells, groups, value_depth]))?),
-            ];
+            let mut inputs = Vec::new();
+            for (role, x) in [(Role::Query, &query), (Role::Keys, &keys), (Role::Values, &values)] {
+                inputs.push((role, batched(x, &x.shape().last_axes::<3>())?));
+            }
             if let Some(ranges) = options.visible(graph, tokens, cells)? {
-                inputs.push((Role::Ranges, ranges.operand()?.broadcast(&batched(&[tokens, 2]))?));
+                inputs.push((Role::Ranges, batched(&ranges.operand()?, &[tokens, 2])?));
             }
             if let Some(mask) = options.mask {
                 let mask = graph.additive_mask(mask)?;
-                inputs.push((Role::Mask, mask.broadcast(&batched(&[tokens, heads, cells]))?));
+                inputs.push((Role::Mask, batched(&mask, &[tokens, heads, cells])?));
             }
             if let Some(sinks) = options.sinks {
-                let sinks = graph.operand(sinks)?.floats("the sinks")?;
-                inputs.push((Role::Sinks, sinks.broadcast(&[heads].into())?));
+                inputs.push((Role::Sinks, graph.operand(sinks)?.broadcast(&[heads].into())?));
             }
-            let op = Op::Attention { scoring: options.scoring(heads, depth)?, statistics: false };
-            let shape = batched(&[tokens, heads, value_depth]);
-            let output = ValueType { dtype: DType::F32, shape };
-            Ok(graph.build("attention", |at| graph.push(Node::new(op, inputs, output, at))))
+            let op = prim::Attention { scoring: options.scoring(heads, depth)?, statistics: false };
+            Ok(graph.build("attention", |at| graph.add(op, inputs, at)))
         })
     }
 }

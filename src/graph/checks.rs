@@ -6,11 +6,12 @@
 
 use std::sync::Arc;
 
-use super::expr::{Step, StepId};
+use super::builder::{Graph, Tensor};
+use super::expr::{Expr, Step, StepId};
 use super::func::Func;
-use super::ir::{IndexCheck, Ir, Node, Op, Operand, Origin, Role};
+use super::ir::{IndexCheck, Ir, Node, Operand, Origin, Role};
 use super::layout::Layout;
-use super::{Graph, Tensor};
+use super::prim::{Leaf, Map, Op};
 use crate::dtype::DType;
 use crate::error::Error;
 
@@ -69,28 +70,31 @@ impl Tensor<'_> {
 
 fn is_fit_for_host(ir: &Ir, ids: &Operand) -> bool {
     let is_small = ir.value_type(ids.value).shape.elements() <= MAX_READ_BACK;
-    let op = &ir.nodes[ids.value.node].op;
-    !ids.layout.may_overlap() && (matches!(op, Op::Input(_)) || is_small && !op.is_source())
+    let leaf = ir[ids.value.node].leaf();
+    !ids.layout.may_overlap() && leaf.map_or(is_small, |leaf| matches!(leaf, Leaf::Input(_)))
 }
 
 /// A number that none of the `I32` elements exceeds.
 fn bound(ir: &Ir, ids: &Operand, depth: usize) -> i32 {
-    let node = &ir.nodes[ids.value.node];
+    let node = &ir[ids.value.node];
     let saturated = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
     match &node.op {
+        _ if ids.layout.is_empty() => i32::MIN,
         _ if depth == 0 || ids.dtype != DType::I32 => i32::MAX,
-        Op::Iota => saturated(ids.layout.span().end - 1),
-        Op::Constant(bytes) => largest(bytes, &Layout::contiguous(&node.output().shape)),
-        Op::TopK { .. } | Op::Argsort { .. } => saturated(node[Role::X].shape().row_len() - 1),
+        Op::Leaf(Leaf::Iota) => saturated(ids.layout.span().end - 1),
+        Op::Leaf(Leaf::Constant(bytes)) => {
+            largest(bytes, &Layout::contiguous(&node.output().shape))
+        }
+        Op::TopK(_) | Op::Argsort(_) => saturated(node[Role::X].shape().row_len() - 1),
         Op::Gather => bound(ir, &node[Role::X], depth - 1).max(0),
-        Op::Map => bound_of_step(ir, node, node.expr.last(), depth - 1),
+        Op::Map(Map(expr)) => bound_of_step(ir, node, expr, expr.last(), depth - 1),
         _ => i32::MAX,
     }
 }
 
-fn bound_of_step(ir: &Ir, node: &Node, step: StepId, depth: usize) -> i32 {
-    let of = |step: &StepId| bound_of_step(ir, node, *step, depth);
-    match node.expr.step(step) {
+fn bound_of_step(ir: &Ir, node: &Node, expr: &Expr, step: StepId, depth: usize) -> i32 {
+    let of = |step: &StepId| bound_of_step(ir, node, expr, *step, depth);
+    match expr.step(step) {
         Step::Int(value) => *value,
         Step::Arg(arg) => bound(ir, &node[Role::Arg(*arg)], depth),
         Step::Apply(Func::Min, args) => of(&args[0]).min(of(&args[1])),
@@ -114,8 +118,8 @@ impl Ir {
     /// `ids` is a view of an input or of a computed value, and shows no element twice.
     pub(crate) fn add_check(&mut self, op: Arc<str>, location: Origin, len: usize, ids: Operand) {
         let Operand { value, layout, .. } = ids;
-        let (port, is_input) = match &self.nodes[value.node].op {
-            Op::Input(name) => (name.clone(), true),
+        let (port, is_input) = match &self[value.node].op {
+            Op::Leaf(Leaf::Input(name)) => (name.clone(), true),
             _ => (format!("\0indices {}.{}", value.node, value.output).into(), false),
         };
         let is_known =

@@ -2,8 +2,8 @@
 
 use std::panic::Location;
 
-use super::ir::Op;
-use super::{Checked, Graph, Tensor};
+use super::builder::{Graph, Tensor};
+use super::checked::Checked;
 use crate::dtype::Shape;
 
 /// What a composite op returns.
@@ -26,8 +26,7 @@ impl<'g> Results<'g> for Tensor<'g> {
     }
 
     fn snapshot(self) -> Self {
-        let is_state = |x| self.graph.producer(&x, |node| matches!(node.op, Op::State(_)));
-        if self.operand().is_ok_and(is_state) { self.contiguous() } else { self }
+        if self.operand().is_ok_and(|x| self.graph.is_state(&x)) { self.contiguous() } else { self }
     }
 }
 

@@ -1,15 +1,16 @@
 //! Elementwise ops and their type rules.
 //!
 //! Operands of one type keep it. Mixed types give `F32`, and so do integers where the function
-//! has no integer form. A plain number never widens a float tensor. `boolean` has the rules of `Bool`.
+//! has no integer form. A plain number never widens a float tensor. `flags` has the rules of `Bool`.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
-use std::panic::Location;
 
+use super::builder::{Graph, Tensor};
+use super::checked::Checked;
 use super::expr::{Expr, Real, Step};
 use super::func::Func;
-use super::ir::{Node, Op, Operand, Role, ValueType};
-use super::{Checked, Graph, Tensor, require};
+use super::ir::{Operand, Role, ValueType};
+use super::prim::Map;
 use crate::dtype::{DType, Shape};
 use sealed::Term;
 
@@ -102,52 +103,18 @@ impl Graph {
             })?;
             let broadcast = |(i, x): (u8, &Operand)| Ok((Role::Arg(i), x.broadcast(&shape)?));
             let inputs = (0..).zip(&operands).map(broadcast).collect::<Checked<_>>()?;
-            self.push(Node { expr, ..Node::new(Op::Map, inputs, ValueType { dtype, shape }, at) })
+            self.add_as(Map(expr), inputs, ValueType { dtype, shape }, at)
         })
-    }
-
-    pub(super) fn converted(
-        &self,
-        x: Operand,
-        dtype: DType,
-        at: &'static Location<'static>,
-    ) -> Checked<Operand> {
-        let (expr, shape) = (conversion(x.dtype, dtype), x.shape().clone());
-        let copy = Node::new(Op::Map, vec![(Role::Arg(0), x)], ValueType { dtype, shape }, at);
-        self.push(Node { expr, ..copy })
     }
 
     /// An `F32` tensor with `value` everywhere.
     #[track_caller]
     pub fn full(&self, shape: impl Into<Shape>, value: f32) -> Tensor<'_> {
         self.build("full", |at| {
-            let output = ValueType { dtype: DType::F32, shape: shape.into() };
-            let mut expr = Expr::default();
-            expr.push(Step::Float(Real::new(value)));
-            self.push(Node { expr, ..Node::new(Op::Map, Vec::new(), output, at) })
+            let fill = Map(Expr::fill(DType::F32, value));
+            self.add_as(fill, Vec::new(), ValueType::new(DType::F32, shape), at)
         })
     }
-}
-
-pub(super) const WRITABLE_BLOCKS: &str = "Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 and IQ4_NL";
-
-/// The expression that takes its argument from one type to another. Storing does the rounding.
-pub(super) fn conversion(from: DType, to: DType) -> Expr {
-    let mut expr = Expr::copy();
-    if to == DType::Bool {
-        let literal = |bit| {
-            if from.is_integer() { Step::Int(bit) } else { Step::Float(Real::new(bit as f32)) }
-        };
-        let [one, zero] = [1, 0].map(|bit| expr.push(literal(bit)));
-        expr.apply(Func::Select, [0, one, zero]);
-    }
-    let value = expr.last();
-    match (from.is_integer(), to.is_integer()) {
-        (true, false) => expr.push(Step::Cast(DType::F32, value)),
-        (false, true) => expr.push(Step::Cast(DType::I32, value)),
-        _ => 0,
-    };
-    expr
 }
 
 macro_rules! unary_methods {
@@ -237,6 +204,14 @@ impl<'g> Tensor<'g> {
 
     /// `then` where this tensor is not 0, else `otherwise`. The other value has no effect, even
     /// if it is infinite or NaN.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Graph};
+    /// # let g = Graph::new();
+    /// let x = g.input("x", DType::F32, [2, 3, 4]);
+    /// let leaky = x.gt(0.0).select(x, x * 0.01);
+    /// assert_eq!(leaky.shape()[..], [2, 3, 4]);
+    /// ```
     #[track_caller]
     pub fn select(self, then: impl IntoTensor<'g>, otherwise: impl IntoTensor<'g>) -> Self {
         let terms = [self.into(), then.into(), otherwise.into()];
@@ -253,19 +228,20 @@ impl<'g> Tensor<'g> {
     ///
     /// `Bool` is true for all but 0. No other op reads `I64`, and this one only to make `I32` of
     /// it, with saturation.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Graph};
+    /// # let g = Graph::new();
+    /// let x = g.input("x", DType::F32, [2, 3, 4]);
+    /// assert_eq!(x.cast(DType::F16).dtype(), DType::F16);
+    /// ```
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         if dtype == DType::Bool {
             return self.graph.composite("cast", || Ok(!self.equals(0)));
         }
         self.graph.build("cast", |at| {
-            let x = self.operand()?;
-            require!(
-                dtype.is_writable(),
-                "cannot cast {} to {dtype}; of the quantized types only {WRITABLE_BLOCKS} are written",
-                x.describe()
-            );
-            let numbers = self.graph.converted(x, dtype, at)?;
+            let numbers = self.graph.converted(self.operand()?, dtype, at)?;
             self.graph.builder.borrow_mut().booleans.remove(&numbers.value);
             Ok(numbers)
         })

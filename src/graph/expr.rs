@@ -4,8 +4,8 @@ use std::fmt;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::checked::{Checked, require};
 use super::func::Func;
-use super::ir::Reduction;
 use crate::dtype::DType;
 
 /// An `f32` that compares and hashes by its bits, so that nodes can be map keys.
@@ -26,6 +26,13 @@ impl fmt::Debug for Real {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.get().fmt(f)
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reduction {
+    Sum,
+    /// NaN wins.
+    Max,
 }
 
 /// Fusion stops here: longer expressions save nothing more, and are slow to compile.
@@ -81,6 +88,13 @@ impl Expr {
     /// The first argument as it is.
     pub fn copy() -> Self {
         Self { steps: smallvec![Step::Arg(0)] }
+    }
+
+    /// The same number everywhere.
+    pub fn fill(dtype: DType, value: f32) -> Self {
+        let is_int = dtype.is_integer();
+        let step = if is_int { Step::Int(value as i32) } else { Step::Float(Real::new(value)) };
+        Self { steps: smallvec![step] }
     }
 
     pub fn push(&mut self, step: Step) -> StepId {
@@ -153,6 +167,60 @@ impl Expr {
             });
         }
         is_int
+    }
+
+    /// Checks that each step reads earlier ones of the types that it needs, and says whether the
+    /// value is an integer. `leaf_is_int` checks the steps that read something else, and answers
+    /// for them.
+    pub fn check(&self, mut leaf_is_int: impl FnMut(&Step) -> Checked<bool>) -> Checked<bool> {
+        let mut is_int = SmallVec::<[bool; 16]>::new();
+        for (id, step) in self.steps.iter().enumerate() {
+            let read = step.operands().into_iter().map(|earlier| {
+                let known = is_int.get(usize::from(earlier)).copied();
+                known.ok_or_else(|| format!("there is no step {earlier} before step {id}"))
+            });
+            let ints = read.collect::<Checked<SmallVec<[bool; 3]>>>()?;
+            let mut leaf = || leaf_is_int(step).map_err(|message| format!("step {id}: {message}"));
+            is_int.push(match step {
+                Step::Result(_) | Step::Arg(_) | Step::Store { .. } => leaf()?,
+                Step::Lookup { .. } | Step::Total { .. } => {
+                    let wants_ints = matches!(step, Step::Lookup { .. });
+                    require!(
+                        ints.iter().all(|x| *x == wants_ints),
+                        "step {id} has the wrong types"
+                    );
+                    leaf()?
+                }
+                Step::Float(_) => false,
+                Step::Int(_) => true,
+                Step::Cast(to, _) => {
+                    require!(to.is_float() || *to == DType::I32, "step {id} casts to {to}");
+                    *to == DType::I32
+                }
+                Step::Apply(func, _) => {
+                    let (name, arity) = (|| func.name(), func.arity());
+                    require!(ints.len() == arity, "step {id}: {} takes {arity} operands", name());
+                    let on_ints = ints[0];
+                    require!(!ints.contains(&!on_ints), "step {id} mixes integers and floats");
+                    let is_defined = !on_ints || func.on_ints().is_some();
+                    require!(is_defined, "step {id}: {} takes floats", name());
+                    on_ints
+                }
+            });
+        }
+        is_int.pop().ok_or_else(|| "it has no steps".to_owned())
+    }
+}
+
+impl Step {
+    /// The earlier steps that it reads.
+    pub fn operands(&self) -> SmallVec<[StepId; 3]> {
+        match *self {
+            Self::Result(_) | Self::Arg(_) | Self::Float(_) | Self::Int(_) => SmallVec::new(),
+            Self::Cast(_, of) | Self::Total { of, .. } | Self::Store { of, .. } => smallvec![of],
+            Self::Lookup { id, start, .. } => smallvec![id, start],
+            Self::Apply(_, ref operands) => operands.clone(),
+        }
     }
 }
 

@@ -30,7 +30,7 @@ macro_rules! functions {
 
             /// Saved graphs hold this, so a row keeps its name for good.
             pub fn name(self) -> String {
-                super::snake_case(&self)
+                super::checked::snake_case(&self)
             }
 
             pub fn arity(self) -> usize {

@@ -8,7 +8,8 @@ use crate::dtype::{Axes, Shape};
 
 /// Maps a position in `shape` to the element `offset + Σ position × stride`.
 ///
-/// Axes of extent 1 have stride 0, so that equal views compare equal.
+/// So that equal views compare equal, axes of extent 1 have stride 0, and all of an empty view's
+/// strides and its offset are 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub shape: Shape,
@@ -26,8 +27,21 @@ pub(crate) struct Run {
 impl Layout {
     pub fn from_axes(axes: impl IntoIterator<Item = (usize, usize)>, offset: usize) -> Self {
         let normal = |(extent, stride)| (extent, if extent == 1 { 0 } else { stride });
-        let (extents, strides): (Axes, Axes) = axes.into_iter().map(normal).unzip();
-        Self { shape: Shape(extents), strides, offset }
+        let (extents, mut strides): (Axes, Axes) = axes.into_iter().map(normal).unzip();
+        let is_empty = extents.contains(&0);
+        strides.iter_mut().filter(|_| is_empty).for_each(|stride| *stride = 0);
+        Self { shape: Shape(extents), strides, offset: if is_empty { 0 } else { offset } }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The view without the repetitions of its broadcast axes.
+    pub fn distinct(&self) -> Self {
+        let once =
+            |(extent, stride)| (if stride == 0 { usize::min(extent, 1) } else { extent }, stride);
+        Self::from_axes(self.axes().map(once), self.offset)
     }
 
     /// Each axis's extent and stride.
@@ -38,7 +52,7 @@ impl Layout {
     pub fn contiguous(shape: &Shape) -> Self {
         let mut stride = shape.elements();
         let axes = shape.iter().map(|&extent| {
-            stride /= extent;
+            stride /= extent.max(1);
             (extent, stride)
         });
         Self::from_axes(axes, 0)
@@ -46,8 +60,8 @@ impl Layout {
 
     /// The fewest axes that visit the same elements in the same order, outermost first.
     pub fn runs(&self) -> SmallVec<[Run; 4]> {
-        let mut runs = SmallVec::<[Run; 4]>::new();
-        for (extent, stride) in self.axes().filter(|&(extent, _)| extent > 1) {
+        let (mut runs, is_empty) = (SmallVec::<[Run; 4]>::new(), self.is_empty());
+        for (extent, stride) in self.axes().filter(|&(extent, _)| extent > 1 && !is_empty) {
             match runs.last_mut() {
                 Some(outer) if outer.stride == extent * stride => {
                     *outer = Run { extent: outer.extent * extent, stride };
@@ -80,6 +94,9 @@ impl Layout {
 
     /// From the first element to just past the last.
     pub fn span(&self) -> Range<usize> {
+        if self.is_empty() {
+            return 0..0;
+        }
         let reach: usize = self.axes().map(|(extent, stride)| (extent - 1) * stride).sum();
         self.offset..self.offset + reach + 1
     }
@@ -157,6 +174,9 @@ impl Layout {
 
     /// The same elements in the same order under another shape, if strides can express that.
     pub fn reshape(&self, shape: &Shape) -> Option<Self> {
+        if self.is_empty() || shape.contains(&0) {
+            return (self.is_empty() && shape.contains(&0)).then(|| Self::contiguous(shape));
+        }
         let mut runs = self.runs().into_iter();
         let mut left = Run { extent: 1, stride: 0 };
         let mut axes = SmallVec::<[_; 4]>::new();

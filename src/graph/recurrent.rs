@@ -1,7 +1,9 @@
-//! The linear recurrence of which Mamba, RWKV and the delta net are cases.
+//! Linear recurrences as ops call them: their options become the primitive's operands.
 
-use super::ir::{Node, Op, Operand, Role, Value, ValueType};
-use super::{Checked, Tensor, require};
+use super::builder::Tensor;
+use super::checked::{Checked, require};
+use super::ir::Role;
+use super::prim;
 use crate::dtype::{DType, Shape};
 
 /// Where a recurrent op starts, and which states it returns.
@@ -106,18 +108,17 @@ impl<'g> Recurrence<'g> {
         inputs.push((Role::Start, self.start.broadcast_to(joined).reshape(&apart[..]).operand()?));
 
         let snapshots = self.snapshots.unwrap_or(1);
-        require!(snapshots > 0, "there must be at least one snapshot");
-        let states =
-            ValueType { dtype: DType::F32, shape: [&[snapshots], &apart[..]].concat().into() };
-        let results = graph.build("recurrence", |at| {
-            let op = Op::Recurrence { reads_first: update.reads_first };
-            let output = ValueType { dtype: DType::F32, shape: shape.clone() };
-            let mut node = Node::new(op, inputs, output, at);
-            node.outputs.push(states.clone());
-            graph.push(node)
-        });
-        let value = Value { output: 1, ..results.operand()?.value };
-        let states = graph.handle(Operand::whole(value, &states));
+        let op = prim::Recurrence { reads_first: update.reads_first, snapshots };
+        let (results, states) = if tokens == 0 && snapshots > 0 {
+            let start = self.start.cast(DType::F32);
+            (
+                graph.full(shape.clone(), 0.0),
+                start.broadcast_to([&[snapshots], &joined[..]].concat()),
+            )
+        } else {
+            let results = graph.build("recurrence", |at| graph.add(op, inputs, at));
+            (results, graph.second_output(results))
+        };
         Ok((
             results.reshape([batch, tokens, all_heads, value_len]),
             states.reshape([self.snapshots.as_slice(), &joined].concat()),

@@ -1,34 +1,23 @@
-//! The handle through which ops are called.
+//! What a tensor says about itself.
 
 use std::fmt;
 
-use super::ir::Operand;
-use super::{Checked, Graph, require};
+use super::builder::{Graph, Tensor};
+use super::checked::{Checked, require};
+use super::ir::{Operand, Role};
+use super::prim::Op;
 use crate::dtype::{DType, Shape};
 
-/// A tensor in a [`Graph`]: a handle that is free to copy, with the ops as methods and operators.
-///
-/// Shapes are outermost first and broadcast as in NumPy. A negative axis counts from the end.
-/// Sums accumulate in `f32`, and every op but the elementwise ones gives `F32`.
-#[derive(Clone, Copy)]
-#[must_use = "a tensor is computed only if it reaches an output or a state write"]
-pub struct Tensor<'g> {
-    pub(super) graph: &'g Graph,
-    /// `None` once the graph has an error.
-    pub(super) view: Option<usize>,
-}
-
 impl<'g> Tensor<'g> {
-    pub(super) fn failed(graph: &'g Graph) -> Self {
-        Self { graph, view: None }
-    }
-
-    pub(super) fn with_view<T>(self, look: impl FnOnce(&Operand) -> T) -> Option<T> {
-        self.view.map(|view| look(&self.graph.builder.borrow().views[view]))
-    }
-
     pub(crate) fn operand(self) -> Checked<Operand> {
         self.graph.operand(self)
+    }
+
+    /// Applies a primitive whose only operand is `X`.
+    #[track_caller]
+    pub(super) fn apply(self, op: impl Into<Op>) -> Self {
+        let op = op.into();
+        self.graph.build(op.name(), |at| self.graph.add(op, vec![(Role::X, self.operand()?)], at))
     }
 
     /// The graph that it belongs to.
@@ -85,35 +74,4 @@ pub(super) fn axis_of(shape: &Shape, axis: isize) -> Checked<usize> {
     let from_front = if axis < 0 { axis + shape.len() as isize } else { axis };
     require!((0..shape.len() as isize).contains(&from_front), "{shape} has no axis {axis}");
     Ok(from_front as usize)
-}
-
-impl Operand {
-    /// Its type and shape, for a message.
-    pub(crate) fn describe(&self) -> String {
-        format!("{} {}", self.dtype, self.shape())
-    }
-
-    pub(super) fn floats(self, what: &str) -> Checked<Self> {
-        require!(self.dtype.is_float(), "{what} must be a float type, not {}", self.describe());
-        Ok(self)
-    }
-
-    pub(super) fn floats_or_blocks(self, what: &str) -> Checked<Self> {
-        if self.dtype.is_encoded() { Ok(self) } else { self.floats(what) }
-    }
-
-    pub(super) fn integers(self, what: &str) -> Checked<Self> {
-        require!(self.dtype == DType::I32, "{what} must be I32, not {}", self.describe());
-        Ok(self)
-    }
-
-    pub(super) fn extents<const RANK: usize>(&self, what: &str) -> Checked<[usize; RANK]> {
-        <[usize; RANK]>::try_from(&self.shape()[..])
-            .map_err(|_| format!("{what} must have {RANK} axes, not the shape {}", self.shape()))
-    }
-
-    pub(super) fn broadcast(&self, shape: &Shape) -> Checked<Self> {
-        let layout = self.layout.broadcast_to(shape);
-        self.viewed(layout.ok_or_else(|| format!("cannot broadcast {} to {shape}", self.shape()))?)
-    }
 }

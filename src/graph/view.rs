@@ -1,77 +1,21 @@
-//! Views, which move no data, and the copies that make or join contiguous tensors.
+//! Views, which move no data.
 
 use std::ops::{Bound, RangeBounds};
-use std::panic::Location;
 
-use super::ir::{Node, Op, Operand, Role, ValueType};
+use super::builder::{Caller, Graph, Tensor};
+use super::checked::{Checked, require};
+use super::ir::Operand;
 use super::layout::Layout;
 use super::tensor::axis_of;
-use super::{Checked, Graph, Tensor, require};
-use crate::dtype::{Axes, DType, Shape, check_storable};
-
-impl Operand {
-    /// Another view of the same value.
-    pub(super) fn viewed(&self, layout: Layout) -> Checked<Self> {
-        let keeps_rows =
-            layout.shape.last() == self.shape().last() && layout.strides.last() == Some(&1);
-        require!(
-            keeps_rows || !self.dtype.is_quantized(),
-            "a view of {} must keep its rows whole, but has the shape {}; cast it to F32 first",
-            self.describe(),
-            layout.shape
-        );
-        check_storable(self.dtype, &layout.shape)?;
-        Ok(self.with_layout(layout))
-    }
-}
+use crate::dtype::{Axes, Shape, check_storable};
 
 impl Graph {
-    pub(super) fn reshaped(
-        &self,
-        x: Operand,
-        shape: &Shape,
-        at: &'static Location<'static>,
-    ) -> Checked<Operand> {
+    pub(super) fn reshaped(&self, x: Operand, shape: &Shape, at: Caller) -> Checked<Operand> {
         require!(shape.elements() == x.shape().elements(), "cannot view {} as {shape}", x.shape());
         match x.layout.reshape(shape) {
             Some(layout) => x.viewed(layout),
             None => self.copy(x, at)?.viewed(Layout::contiguous(shape)),
         }
-    }
-
-    /// Joins tensors of one type along `axis`. All their other extents must agree.
-    #[track_caller]
-    pub fn concat(&self, parts: &[Tensor<'_>], axis: isize) -> Tensor<'_> {
-        self.build("concat", |at| {
-            // Flags that are held in differing types meet in one.
-            let are_flags = parts.iter().all(|part| part.is_bool());
-            let held = |x: &Tensor<'_>| match parts[0].stored_dtype() {
-                DType::Bool if are_flags => self.operand(x.to(DType::I32)),
-                dtype if are_flags => self.operand(x.to(dtype)),
-                _ => self.operand(*x),
-            };
-            let parts: Vec<_> = parts.iter().map(held).collect::<Checked<_>>()?;
-            let first = parts.first().ok_or("there is nothing to join")?;
-            let axis = axis_of(first.shape(), axis)?;
-            require!(!first.dtype.is_encoded(), "cast {} to F32 first", first.describe());
-            if parts.len() == 1 && self.is_computed_whole(first) {
-                return Ok(first.clone());
-            }
-            let mut output = ValueType { dtype: first.dtype, shape: first.shape().clone() };
-            for part in &parts[1..] {
-                let (a, b) = (first.shape(), part.shape());
-                let fits = a.len() == b.len() && (0..a.len()).all(|i| i == axis || a[i] == b[i]);
-                require!(
-                    fits && part.dtype == first.dtype,
-                    "cannot join {} and {} along axis {axis}",
-                    first.describe(),
-                    part.describe()
-                );
-                output.shape.0[axis] = output.shape[axis].saturating_add(b[axis]);
-            }
-            let inputs = (0..).map(Role::Part).zip(parts).collect();
-            self.push(Node::new(Op::Concat { axis }, inputs, output, at))
-        })
     }
 }
 
@@ -80,8 +24,10 @@ impl Tensor<'_> {
     /// it, and otherwise a copy. One extent may be [`Shape::INFER`].
     ///
     /// ```
-    /// # let g = vkgraph::Graph::new();
-    /// assert_eq!(g.arange(6).reshape([2, vkgraph::Shape::INFER]).shape()[..], [2, 3]);
+    /// # use vkgraph::{DType, Graph};
+    /// # let g = Graph::new();
+    /// let x = g.input("x", DType::F32, [2, 3, 4]);
+    /// assert_eq!(x.reshape([vkgraph::Shape::INFER, 4]).shape()[..], [6, 4]);
     /// ```
     #[track_caller]
     pub fn reshape(self, shape: impl Into<Shape>) -> Self {
@@ -91,6 +37,13 @@ impl Tensor<'_> {
     }
 
     /// A view whose axis `i` is this tensor's axis `order[i]`.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Graph};
+    /// # let g = Graph::new();
+    /// let x = g.input("x", DType::F32, [2, 3, 4]);
+    /// assert_eq!(x.permute([2, 0, 1]).shape()[..], [4, 2, 3]);
+    /// ```
     #[track_caller]
     pub fn permute(self, order: impl AsRef<[usize]>) -> Self {
         self.graph.build("permute", |_| {
@@ -106,6 +59,13 @@ impl Tensor<'_> {
     }
 
     /// A view with two axes exchanged.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Graph};
+    /// # let g = Graph::new();
+    /// let x = g.input("x", DType::F32, [2, 3, 4]);
+    /// assert_eq!(x.transpose(-1, -2).shape()[..], [2, 4, 3]);
+    /// ```
     #[track_caller]
     pub fn transpose(self, a: isize, b: isize) -> Self {
         self.graph.build("transpose", |_| {
@@ -116,7 +76,14 @@ impl Tensor<'_> {
         })
     }
 
-    /// A view of a range along one axis. The range must lie inside the tensor and not be empty.
+    /// A view of a range along one axis. The range must lie inside the tensor.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Graph};
+    /// # let g = Graph::new();
+    /// let x = g.input("x", DType::F32, [2, 3, 4]);
+    /// assert_eq!(x.slice(1, 1..).shape()[..], [2, 2, 4]);
+    /// ```
     #[track_caller]
     pub fn slice(self, axis: isize, range: impl RangeBounds<usize>) -> Self {
         self.slice_by(axis, range, 1)
@@ -139,8 +106,8 @@ impl Tensor<'_> {
                 Bound::Unbounded => x.shape()[axis],
             };
             require!(
-                start < end && end <= x.shape()[axis],
-                "{start}..{end} is empty or outside axis {axis} of {}",
+                start <= end && end <= x.shape()[axis],
+                "{start}..{end} is backwards or outside axis {axis} of {}",
                 x.shape()
             );
             require!(step > 0, "the step is 0");
@@ -149,6 +116,13 @@ impl Tensor<'_> {
     }
 
     /// A view that repeats axes of extent 1, and adds axes in front.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Graph};
+    /// # let g = Graph::new();
+    /// let bias = g.input("bias", DType::F32, [4]);
+    /// assert_eq!(bias.broadcast_to([3, 4]).shape()[..], [3, 4]);
+    /// ```
     #[track_caller]
     pub fn broadcast_to(self, shape: impl Into<Shape>) -> Self {
         self.graph.build("broadcast_to", |_| self.operand()?.broadcast(&shape.into()))
@@ -191,11 +165,13 @@ impl Tensor<'_> {
             require!(!x.dtype.is_quantized(), "cast {} to F32 first", x.describe());
             check_storable(x.dtype, &shape)?;
             let axes = || shape.iter().copied().zip(strides.iter().copied());
-            let reaches = axes().map(|(extent, stride)| (extent - 1).saturating_mul(stride));
+            let reaches =
+                axes().map(|(extent, stride)| extent.saturating_sub(1).saturating_mul(stride));
             let last = reaches.fold(offset, usize::saturating_add);
-            require!(last < x.shape().elements(), "element {last} is outside {}", x.shape());
+            let is_inside = last < x.shape().elements() || shape.contains(&0);
+            require!(is_inside, "element {last} is outside {}", x.shape());
             let x = if x.layout.is_contiguous() { x } else { self.graph.copy(x, at)? };
-            x.viewed(Layout::from_axes(axes(), x.layout.offset + offset))
+            x.viewed(Layout::from_axes(axes(), x.layout.offset.saturating_add(offset)))
         })
     }
 

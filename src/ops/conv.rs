@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::parts::entry_for;
 use crate::dtype::{DType, Shape};
-use crate::graph::ir::Sweep;
+use crate::graph::prim::Sweep;
 use crate::graph::{Checked, Tensor, require};
 
 /// How [`Tensor::conv`] and [`Tensor::conv_transpose`] move their filters.

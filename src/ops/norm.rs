@@ -2,7 +2,7 @@
 
 use super::parts::require_nonnegative;
 use crate::dtype::DType;
-use crate::graph::ir::Slopes;
+use crate::graph::prim::Slopes;
 use crate::graph::{Graph, Tensor, require};
 
 impl Tensor<'_> {

@@ -10,12 +10,14 @@ use super::device::Device;
 use super::info::DeviceId;
 use super::program::Program;
 use crate::compiler::passes::partition::port_name;
-use crate::compiler::{lower, passes};
+use crate::compiler::{fused, lower, passes};
 use crate::dtype::{DType, Shape, TensorInfo};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
-use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Role, Value, ValueType};
+use crate::graph::expr::Expr;
+use crate::graph::ir::{Ir, Node, Operand, Role, Value, ValueType};
 use crate::graph::layout::Layout;
+use crate::graph::prim::{Leaf, Map, Op};
 use crate::options::{Options, Precision};
 
 /// The first element that [`Device::compare_with_cpu`] found to be wrong.
@@ -79,10 +81,16 @@ impl Device {
             return Ok(found);
         }
 
-        let can_run = |node: &Node| lower::can_run(node, self.limits(), self.options());
-        let mut stored: HashSet<Value> = passes::stored_values(ir.clone(), &can_run).collect();
-        stored.extend(ir.outputs.iter().map(|(_, value)| *value));
-        let is_watched = |value| stored.contains(&value) || !runs_on_cpu(&ir.nodes[value.node]);
+        let mut fused = fused::unfused(ir.clone());
+        passes::fuse(&mut fused, &|node| lower::can_run(node, self.limits(), self.options()));
+        let outputs: HashSet<Value> = ir.outputs.iter().map(|(_, value)| *value).collect();
+        let is_stored = |Value { node, output }| {
+            // Output 0 of a fused node with two may have become that of a later node.
+            let has_moved = |it: &fused::Node| it.outputs.len() > 1 && !it.op.rules.is_empty();
+            fused.get(node).is_some_and(|it| output > 0 || !has_moved(it))
+        };
+        let is_watched =
+            |value| is_stored(value) || outputs.contains(&value) || !runs_on_cpu(&ir[value.node]);
         Ok(comparison.run(&is_watched)?.map(|found| Divergence { needs_fusion: true, ..found }))
     }
 
@@ -92,8 +100,8 @@ impl Device {
             let missing = || Error::Invalid(format!("{noun} {info} was not given"));
             tensors(&info.name).ok_or_else(missing)
         };
-        let weights = ir.nodes.iter().filter_map(|node| match &node.op {
-            Op::Weight(name) => Some(node.info(name)),
+        let weights = ir.nodes().filter_map(|(_, node)| match node.leaf() {
+            Some(Leaf::Weight(name)) => Some(node.info(name)),
             _ => None,
         });
         let weights = weights.map(|info| needed("weight", &info).map(|bytes| (info, bytes)));
@@ -135,7 +143,7 @@ impl Comparison<'_, '_> {
             |name: &str| found.get(name).map(Vec::as_slice).or_else(|| (self.tensors)(name));
         let mut reference = cpu.compute_once(with_probes(self.ir, is_watched, true).0, &tensors)?;
         for (value, TensorInfo { name, dtype, .. }) in watched.into_iter().zip(&infos) {
-            let node = &self.ir.nodes[value.node];
+            let node = &self.ir[value.node];
             let got = widened(*dtype, &found[name.as_str()])?;
             let wanted = match runs_on_cpu(node) {
                 true => widened(*dtype, &reference.get_bytes(name)?)?,
@@ -150,7 +158,10 @@ impl Comparison<'_, '_> {
             };
             if let Some(index) = first_difference(&got, &wanted, tolerance) {
                 return Ok(Some(Divergence {
-                    op: format!("{} {}", node.op.name(), node.expr).trim_end().to_owned(),
+                    op: match &node.op {
+                        Op::Map(Map(expr)) => format!("map {expr}").trim_end().to_owned(),
+                        op => op.name().to_owned(),
+                    },
                     location: node.location.to_string(),
                     shape: self.ir.value_type(value).shape.clone(),
                     index,
@@ -187,15 +198,15 @@ fn first_difference(got: &[f64], wanted: &[f64], tolerance: f64) -> Option<usize
 fn with_probes(ir: &Ir, is_watched: &dyn Fn(Value) -> bool, are_given: bool) -> (Ir, Vec<Value>) {
     let (mut probed, mut watched) = (Ir::default(), Vec::new());
     let mut moved: HashMap<Value, Value> = HashMap::new();
-    for (id, original) in ir.nodes.iter().enumerate() {
+    for (id, original) in ir.nodes() {
         let mut node = original.clone();
         node.inputs.iter_mut().for_each(|(_, operand)| operand.value = moved[&operand.value]);
-        let copy = (!are_given || runs_on_cpu(&node)).then(|| push(&mut probed, node.clone()));
+        let copy = (!are_given || runs_on_cpu(&node)).then(|| probed.add(node.clone()));
         for (output, of) in (0..).zip(&node.outputs) {
             let (value, copy) =
                 (Value { node: id, output }, copy.map(|node| Value { node, output }));
             moved.extend(copy.map(|copy| (value, copy)));
-            if node.op.is_source() || !is_watched(value) {
+            if node.leaf().is_some() || !is_watched(value) {
                 continue;
             }
             watched.push(value);
@@ -204,23 +215,18 @@ fn with_probes(ir: &Ir, is_watched: &dyn Fn(Value) -> bool, are_given: bool) -> 
             let is_read_back = node.writes_state() || of.dtype.is_quantized();
             if let Some(mut probe) = copy {
                 if is_read_back {
-                    probe = Value::first(push(&mut probed, read_back(&node, probe)));
+                    probe = Value::first(probed.add(read_back(&node, probe)));
                 }
                 probed.outputs.push((name.clone(), probe));
             }
             if are_given && !is_read_back {
                 let input =
-                    Node::new(Op::Input(name.into()), Vec::new(), of.clone(), node.location);
-                moved.insert(value, Value::first(push(&mut probed, input)));
+                    Node::new(Leaf::Input(name.into()), Vec::new(), of.clone(), node.location);
+                moved.insert(value, Value::first(probed.add(input)));
             }
         }
     }
     (probed, watched)
-}
-
-fn push(ir: &mut Ir, node: Node) -> NodeId {
-    ir.nodes.push(node);
-    ir.nodes.len() - 1
 }
 
 /// A node that reads what `write` has put in this version of its state, or in its own value.
@@ -233,7 +239,7 @@ fn read_back(write: &Node, version: Value) -> Node {
     let shape = &write.output().shape;
     let Some(rows) = write.input(Role::Rows) else {
         let output = ValueType { dtype, shape: shape.clone() };
-        return Node::new(Op::Map, vec![(Role::Arg(0), view)], output, write.location);
+        return Node::new(Map(Expr::copy()), vec![(Role::Arg(0), view)], output, write.location);
     };
     let batch_of_one = |x: &Operand| {
         x.with_layout(Layout::from_axes(

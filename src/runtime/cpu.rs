@@ -12,7 +12,7 @@ use crate::compiler::passes::simplify;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
-use crate::graph::ir::Op;
+use crate::graph::prim::Leaf;
 use crate::limits::Limits;
 use crate::options::{Options, Precision};
 
@@ -119,13 +119,13 @@ impl Backend for Cpu {
             Precision::MatchWeights => simplify(job.graph.to_ir()?),
         };
         let (mut weights, mut state_positions) = (Vec::new(), Vec::new());
-        for node in &ir.nodes {
-            match &node.op {
-                Op::Weight(name) => {
+        for (_, node) in ir.nodes() {
+            match node.leaf() {
+                Some(Leaf::Weight(name)) => {
                     let (set, position) = job.weight(name)?;
                     weights.push(HostWeight { set, position, name: name.clone() });
                 }
-                Op::State(name) => state_positions.push(job.state_position(name)?),
+                Some(Leaf::State(name)) => state_positions.push(job.state_position(name)?),
                 _ => {}
             }
         }

@@ -18,7 +18,8 @@ use crate::compiler::passes::simplify;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
-use crate::graph::ir::{Ir, Op};
+use crate::graph::ir::Ir;
+use crate::graph::prim::Leaf;
 use crate::limits::Limits;
 use crate::options::Options;
 
@@ -77,7 +78,8 @@ impl Device {
                 bundle.iter().map(|(_, info)| members[owner].footprint(info)).sum::<u64>()
             };
             let taken = |owner: usize| {
-                let is_paged = |op| matches!(op, &Op::Weight(_)) && members[owner].pages_weights();
+                let is_paged =
+                    |op| matches!(op, &Leaf::Weight(_)) && members[owner].pages_weights();
                 let allocated = bundle.iter().filter(|(op, _)| !is_paged(op));
                 allocated.map(|(_, info)| members[owner].footprint(info)).sum::<u64>()
             };
@@ -121,8 +123,12 @@ impl Group {
             .with_options(options)
     }
 
-    fn owner(&self, op: &Op) -> usize {
-        self.placement.as_ref().and_then(|placement| placement.homes.get(op)).copied().unwrap_or(0)
+    fn owner(&self, leaf: &Leaf) -> usize {
+        self.placement
+            .as_ref()
+            .and_then(|placement| placement.homes.get(leaf))
+            .copied()
+            .unwrap_or(0)
     }
 
     fn stages(&self, graph: &Graph) -> Result<(Ir, Vec<Stage>, Vec<usize>)> {
@@ -160,7 +166,7 @@ impl Backend for Group {
     fn load(&self, tensors: &[TensorInfo], from: WeightSource, _: &Limits) -> Result<WeightMemory> {
         let load = |(index, member): (usize, &Device)| {
             let is_here = |(_, info): &(usize, &TensorInfo)| {
-                self.owner(&Op::Weight(info.name.as_str().into())) == index
+                self.owner(&Leaf::Weight(info.name.as_str().into())) == index
             };
             let own: Vec<(usize, &TensorInfo)> =
                 tensors.iter().enumerate().filter(is_here).collect();
@@ -182,7 +188,7 @@ impl Backend for Group {
     }
 
     fn state(&self, tensors: &[TensorInfo], _: &Limits) -> Result<Arc<dyn StateMemory>> {
-        let owner = |info: &TensorInfo| self.owner(&Op::State(info.name.as_str().into()));
+        let owner = |info: &TensorInfo| self.owner(&Leaf::State(info.name.as_str().into()));
         let part = |(index, member): (usize, &Device)| {
             member.state(
                 &tensors.iter().filter(|info| owner(info) == index).cloned().collect::<Vec<_>>(),

@@ -164,10 +164,13 @@ impl Device {
         let positions = |tensors: &[TensorInfo]| {
             tensors.iter().map(|info| state.0.catalog.find(&info.name)).collect::<Result<_>>()
         };
+        let unset = |info: &TensorInfo| {
+            if info.bytes() == 0 { InputStatus::Set } else { InputStatus::Unset }
+        };
         let (own, checked) = signature.outputs.split_at(signature.own_outputs);
         Ok(Program {
             executable,
-            statuses: vec![InputStatus::Unset; signature.inputs.len()],
+            statuses: signature.inputs.iter().map(unset).collect(),
             inputs: Catalog::new("input", signature.inputs)?,
             outputs: Catalog::new("output", own.to_vec())?,
             checks: signature.checks,

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use crate::dtype::TensorInfo;
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::graph::ir::{IndexCheck, Op, Role};
+use crate::graph::ir::{IndexCheck, Role};
+use crate::graph::prim::Leaf;
 
 #[derive(Default)]
 pub(super) struct Signature {
@@ -26,18 +27,18 @@ impl Signature {
     pub fn of(graph: &Graph) -> Result<Self> {
         let ir = graph.to_ir()?;
         let (mut read, mut written) = (HashSet::new(), HashSet::new());
-        for (role, operand) in ir.nodes.iter().flat_map(|node| &node.inputs) {
-            if matches!(ir.nodes[operand.value.node].op, Op::State(_)) {
+        for (role, operand) in ir.nodes().flat_map(|(_, node)| &node.inputs) {
+            if matches!(ir[operand.value.node].leaf(), Some(Leaf::State(_))) {
                 let uses = if *role == Role::Destination { &mut written } else { &mut read };
                 uses.insert(operand.value.node);
             }
         }
         let mut signature = Self { own_outputs: ir.own_outputs().len(), ..Self::default() };
-        for (id, node) in ir.nodes.iter().enumerate() {
-            match &node.op {
-                Op::Input(name) => signature.inputs.push(node.info(name)),
-                Op::Weight(name) => signature.weights.push(node.info(name)),
-                Op::State(name) => {
+        for (id, node) in ir.nodes() {
+            match node.leaf() {
+                Some(Leaf::Input(name)) => signature.inputs.push(node.info(name)),
+                Some(Leaf::Weight(name)) => signature.weights.push(node.info(name)),
+                Some(Leaf::State(name)) => {
                     let is_needed = read.contains(&id) && ir.parameters.contains(name);
                     signature.parameters.extend(is_needed.then(|| node.info(name)));
                     signature.written.extend(written.contains(&id).then(|| node.info(name)));

@@ -12,7 +12,7 @@ use super::profile::{DispatchTime, Profile};
 use crate::backend::vulkan::{
     self, Adapter, Arena, Context, Instance, Kind, Operands, Pipelines, Program, Tensors,
 };
-use crate::compiler::plan::{Bank, Plan, Port};
+use crate::compiler::plan::{Plan, Port, Shard};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
@@ -120,10 +120,11 @@ impl Backend for Gpu {
     fn compile(&self, job: &Job) -> Result<Box<dyn Executable>> {
         let plan = Plan::new(job.graph, job.limits, job.options)?;
         let state = job.state::<GpuState>()?;
-        let weight = |bank: &Bank| {
-            job.weight::<Tensors>(&bank.info.name).and_then(|(set, at)| set.region(at, bank))
+        let weight = |shard: &Shard| {
+            job.weight::<Tensors>(&shard.info.name).and_then(|(set, at)| set.region(at, shard))
         };
-        let tensor = |bank: &Bank| state.tensors.region(job.state_position(&bank.info.name)?, bank);
+        let tensor =
+            |shard: &Shard| state.tensors.region(job.state_position(&shard.info.name)?, shard);
         let operands = Operands {
             weights: plan.weights.iter().map(weight).collect::<Result<_>>()?,
             state: plan.state.iter().map(tensor).collect::<Result<_>>()?,

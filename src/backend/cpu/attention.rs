@@ -14,7 +14,8 @@ use super::view::View;
 use super::{Call, parallel};
 use crate::error::Result;
 use crate::graph::expr::Real;
-use crate::graph::ir::{Role, Scoring};
+use crate::graph::ir::Role;
+use crate::graph::prim::Scoring;
 use crate::options::Precision;
 
 /// The score of a key that a head does not see.

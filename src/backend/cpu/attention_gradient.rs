@@ -7,7 +7,8 @@ use super::matmul::exact_dot;
 use super::memory::zeroed;
 use super::{Call, parallel};
 use crate::error::Result;
-use crate::graph::ir::{Differentiated, Role, Scoring};
+use crate::graph::ir::Role;
+use crate::graph::prim::{Differentiated, Scoring};
 
 /// A whole operand as `f32`.
 struct Rows {

@@ -5,7 +5,8 @@ use rayon::slice::ParallelSliceMut;
 use super::memory::zeroed;
 use super::{Call, parallel};
 use crate::error::Result;
-use crate::graph::ir::{Role, Sweep};
+use crate::graph::ir::Role;
+use crate::graph::prim::Sweep;
 use crate::options::Precision;
 
 /// The positions that one task computes, for all filters.

@@ -5,12 +5,12 @@ use super::memory::{with_capacity, zeroed};
 use super::view::View;
 use crate::dtype::{DType, blocks};
 use crate::error::{Error, Result};
-use crate::graph::custom::Custom;
-use crate::graph::ir::{Ir, Op};
+use crate::graph::ir::Ir;
+use crate::graph::prim::{Custom, Op};
 
 /// Refuses a graph before it has run in part.
 pub(super) fn check_all_have_cpu_versions(ir: &Ir) -> Result<()> {
-    ir.nodes.iter().try_for_each(|node| match &node.op {
+    ir.nodes().try_for_each(|(_, node)| match &node.op {
         Op::Custom(custom) if custom.cpu.is_none() => Err(Error::Unsupported(format!(
             "{} at {} has no CPU version; give it one with `CustomOp::cpu`, or use a Vulkan device",
             custom.name, node.location

@@ -9,15 +9,15 @@ use super::view::View;
 use super::{Call, parallel};
 use crate::dtype::{DType, blocks};
 use crate::error::Result;
-use crate::graph::expr::{Step, StepId};
+use crate::graph::expr::{Expr, Step, StepId};
 use crate::graph::func::Func;
 use crate::graph::ir::Role;
 
 /// Whole blocks of every type.
 const TILE: usize = 1024;
 
-pub(super) fn map(call: &Call<'_>, out: &mut [u8]) -> Result<()> {
-    let (expr, output) = (&call.node.expr, call.node.output());
+pub(super) fn map(call: &Call<'_>, expr: &Expr, out: &mut [u8]) -> Result<()> {
+    let output = call.node.output();
     let args: SmallVec<[View<'_>; 3]> =
         (0..=u8::MAX).map_while(|arg| call.optional(Role::Arg(arg))).collect();
     let is_int = expr.integer_steps(

@@ -7,7 +7,8 @@ use bytemuck::Zeroable;
 use smallvec::SmallVec;
 
 use crate::error::{Error, Result};
-use crate::graph::ir::{Ir, Node, NodeId, Op, Role, Value, ValueType};
+use crate::graph::ir::{Ir, Node, NodeId, Role, Value, ValueType};
+use crate::graph::prim::Leaf;
 
 /// The memory that the caller of a run provides.
 #[derive(Default)]
@@ -42,11 +43,11 @@ impl Memory {
     }
 
     pub fn bytes<'a>(&'a self, value: Value, ir: &'a Ir, sources: &Sources<'a, '_>) -> &'a [u8] {
-        match (self.places[value.node], &ir.nodes[value.node].op) {
+        match (self.places[value.node], ir[value.node].leaf()) {
             (Place::Input(index), _) => sources.inputs[index],
             (Place::Weight(index), _) => sources.weights[index],
             (Place::State(index), _) => sources.state[index],
-            (Place::Node, Op::Constant(bytes)) => bytes,
+            (Place::Node, Some(Leaf::Constant(bytes))) => bytes,
             (Place::Node, _) => {
                 let buffer = self.assigned[value.node][usize::from(value.output)];
                 &bytemuck::cast_slice(&self.buffers[buffer])[..size(ir.value_type(value))]
@@ -73,7 +74,7 @@ impl Memory {
 }
 
 pub(super) fn is_computed(node: &Node) -> bool {
-    node.op == Op::Iota || !node.op.is_source()
+    node.leaf().is_none_or(|leaf| *leaf == Leaf::Iota)
 }
 
 pub(super) fn size(of: &ValueType) -> usize {
@@ -100,36 +101,36 @@ fn exhausted<T>(len: usize) -> Error {
 fn places(ir: &Ir) -> Vec<Place> {
     let next = |count: &mut usize| mem::replace(count, *count + 1);
     let (mut inputs, mut weights, mut state) = (0, 0, 0);
-    let mut places: Vec<Place> = Vec::with_capacity(ir.nodes.len());
-    for node in &ir.nodes {
-        places.push(match (&node.op, node.input(Role::Destination)) {
-            (Op::Input(_), _) => Place::Input(next(&mut inputs)),
-            (Op::Weight(_), _) => Place::Weight(next(&mut weights)),
-            (Op::State(_), _) => Place::State(next(&mut state)),
+    let mut places = vec![Place::Node; ir.id_bound()];
+    for (id, node) in ir.nodes() {
+        places[id] = match (node.leaf(), node.input(Role::Destination)) {
+            (Some(Leaf::Input(_)), _) => Place::Input(next(&mut inputs)),
+            (Some(Leaf::Weight(_)), _) => Place::Weight(next(&mut weights)),
+            (Some(Leaf::State(_)), _) => Place::State(next(&mut state)),
             (_, Some(old)) => places[old.value.node],
             (_, None) => Place::Node,
-        });
+        };
     }
     places
 }
 
 /// Gives each output a buffer that holds no live value. Returns those, and each buffer's bytes.
 fn assign_buffers(ir: &Ir) -> (Vec<SmallVec<[usize; 2]>>, Vec<usize>) {
-    let mut last_reader: Vec<NodeId> = (0..ir.nodes.len()).collect();
-    for (id, node) in ir.nodes.iter().enumerate() {
+    let mut last_reader: Vec<NodeId> = (0..ir.id_bound()).collect();
+    for (id, node) in ir.nodes() {
         let read = node.inputs.iter().map(|(_, operand)| operand.value.node);
-        read.filter(|&read| !ir.nodes[read].writes_state()).for_each(|read| last_reader[read] = id);
+        read.filter(|&read| !ir[read].writes_state()).for_each(|read| last_reader[read] = id);
     }
     for (_, value) in &ir.outputs {
         last_reader[value.node] = NodeId::MAX;
     }
 
     // Only values whose sizes are within a factor of two share a buffer, which bounds the waste.
-    let class = |bytes: usize| bytes.ilog2();
+    let class = |bytes: usize| bytes.checked_ilog2().unwrap_or(0);
     let mut free: HashMap<u32, Vec<usize>> = HashMap::new();
     let mut sizes: Vec<usize> = Vec::new();
-    let mut assigned = vec![SmallVec::<[usize; 2]>::new(); ir.nodes.len()];
-    for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| is_computed(node)) {
+    let mut assigned = vec![SmallVec::<[usize; 2]>::new(); ir.id_bound()];
+    for (id, node) in ir.nodes().filter(|(_, node)| is_computed(node)) {
         for bytes in node.outputs.iter().map(size) {
             let buffer = free.entry(class(bytes)).or_default().pop().unwrap_or_else(|| {
                 sizes.push(0);

@@ -1,6 +1,6 @@
 //! The CPU executor: the reference for every primitive, and the device of last resort.
 //!
-//! It runs an unfused graph node by node. Under `Precision::Exact` every factor is an `f32` and
+//! It runs the built graph node by node. Under `Precision::Exact` every factor is an `f32` and
 //! sums are taken in `f64`, which makes it the oracle that other devices are compared with.
 //! Otherwise matmul and attention use the kernels in `fast`; all else is the same code.
 
@@ -24,8 +24,9 @@ use std::mem;
 
 use smallvec::SmallVec;
 
-use crate::error::{Error, Result};
-use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Role};
+use crate::error::Result;
+use crate::graph::ir::{Ir, Node, NodeId, Operand, Role};
+use crate::graph::prim::Op;
 use crate::options::Precision;
 use memory::{Memory, Sources};
 use view::View;
@@ -65,11 +66,11 @@ impl<'a> Call<'a> {
 }
 
 impl CpuProgram {
-    /// Allocates what the unfused `ir` needs beside its inputs, weights and state.
+    /// Allocates what `ir` needs beside its inputs, weights and state.
     pub fn new(ir: Ir, precision: Precision) -> Result<Self> {
         custom::check_all_have_cpu_versions(&ir)?;
-        let mut operands = ir.nodes.iter().flat_map(|node| &node.inputs);
-        let needs_team = operands.any(|(_, operand)| operand.shape().elements() >= TEAM_ELEMENTS);
+        let needs_team = (ir.nodes().flat_map(|(_, node)| &node.inputs))
+            .any(|(_, operand)| operand.shape().elements() >= TEAM_ELEMENTS);
         Ok(Self { memory: Memory::new(&ir)?, ir, precision, needs_team })
     }
 
@@ -80,7 +81,7 @@ impl CpuProgram {
         weights: &[&[u8]],
         state: &mut [&mut [u8]],
     ) -> Result<()> {
-        let (needs_team, count) = (self.needs_team, self.ir.nodes.len());
+        let (needs_team, count) = (self.needs_team, self.ir.id_bound());
         let mut run_all =
             || (0..count).try_for_each(|id| self.run_node(id, inputs, weights, state));
         if needs_team { parallel::with_team(run_all) } else { run_all() }
@@ -98,10 +99,8 @@ impl CpuProgram {
         weights: &[&[u8]],
         state: &mut [&mut [u8]],
     ) -> Result<()> {
-        let (ir, node) = (&self.ir, &self.ir.nodes[id]);
-        if !memory::is_computed(node) {
-            return Ok(());
-        }
+        let ir = &self.ir;
+        let Some(node) = ir.get(id).filter(|node| memory::is_computed(node)) else { return Ok(()) };
         let mut buffers = self.memory.lend(id);
         let mut outputs: SmallVec<[&mut [u8]; 2]> = (buffers.iter_mut().zip(&node.outputs))
             .map(|(words, of)| &mut bytemuck::cast_slice_mut(words)[..memory::size(of)])
@@ -128,44 +127,45 @@ impl CpuProgram {
 fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> Result<()> {
     use bytemuck::cast_slice_mut as typed;
 
+    let (out, second) = match outputs {
+        [out] => (&mut **out, None),
+        [out, second, ..] => (&mut **out, Some(&mut **second)),
+        [] => return Ok(()),
+    };
+    if call.node.is_void() {
+        out.fill(0);
+        return Ok(());
+    }
     let x = || call.view(Role::X);
-    match (&call.node.op, outputs) {
-        (Op::Iota, [out]) => {
+    match &call.node.op {
+        Op::Argsort(sort) => rows::argsort(&x(), sort.descending, typed(out)),
+        Op::Attention(op) => attention::Attention::new(call, precision, op.scoring)
+            .run(typed(out), second.map(typed)),
+        Op::AttentionGradient(op) => {
+            attention_gradient::gradient(call, op.scoring, op.of, typed(out))
+        }
+        Op::Concat(concat) => view::concat(call, concat.axis, out),
+        Op::Conv(conv) => conv::conv(call, &conv.0, precision, typed(out)),
+        Op::Cumsum => rows::cumsum(&x(), typed(out)),
+        Op::Custom(custom) => custom::custom(call, custom, out),
+        Op::Gather => index::gather(&x(), &call.view(Role::Ids), typed(out)),
+        Op::Hadamard => rows::hadamard(&x(), typed(out)),
+        // Of the leaves, only `Iota` is computed.
+        Op::Leaf(_) => {
             typed(out).iter_mut().zip(0..i32::MAX).for_each(|(value, index)| *value = index);
             Ok(())
         }
-        (Op::Map, [out]) => elementwise::map(call, out),
-        (Op::Custom(custom), [out]) => custom::custom(call, custom, out),
-        (Op::Concat { axis }, [out]) => view::concat(call, *axis, out),
-        (Op::Gather, [out]) => index::gather(&x(), &call.view(Role::Ids), typed(out)),
-        (Op::SegmentSum, [out]) => index::segment_sum(call, typed(out)),
-        (Op::Cumsum, [out]) => rows::cumsum(&x(), typed(out)),
-        (Op::Argsort { descending }, [out]) => rows::argsort(&x(), *descending, typed(out)),
-        (Op::Philox { word }, [out]) => random::philox(&x(), *word, typed(out)),
-        (Op::Conv(sweeps), [out]) => conv::conv(call, sweeps, precision, typed(out)),
-        (Op::Reduce(reduction), [out]) => rows::reduce(&x(), *reduction, typed(out)),
-        (Op::Norm { kind, eps }, [out]) => rows::norm(&x(), *kind, eps.get(), typed(out)),
-        (Op::Softmax, [out]) => rows::softmax(&x(), typed(out)),
-        (Op::Hadamard, [out]) => rows::hadamard(&x(), typed(out)),
-        (Op::TopK { k, .. }, [values, positions]) => {
-            rows::top_k(&x(), *k, typed(values), typed(positions))
-        }
-        (Op::Rope { pairing, norm: None }, [out]) => rows::rope(call, *pairing, typed(out)),
-        (Op::Matmul { norm: None, rope: None }, [out]) => {
-            matmul::matmul(call, precision, typed(out))
-        }
-        (Op::Attention { scoring, .. }, [out, statistics @ ..]) => {
-            let attention = attention::Attention::new(call, precision, *scoring);
-            attention.run(typed(out), statistics.first_mut().map(|it| bytemuck::cast_slice_mut(it)))
-        }
-        (Op::AttentionGradient { scoring, of }, [out]) => {
-            attention_gradient::gradient(call, *scoring, *of, typed(out))
-        }
-        (Op::Recurrence { reads_first }, [results, states]) => {
-            let recurrence = recurrent::Recurrence::new(call, precision, *reads_first);
-            recurrence.run(typed(results), typed(states))
-        }
-        (Op::SolveTri, [out]) => solve::solve_tri(&call.view(Role::Weight), &x(), typed(out)),
-        (op, _) => Err(Error::Internal(format!("the CPU cannot run {op:?}"))),
+        Op::Map(map) => elementwise::map(call, &map.0, out),
+        Op::Matmul => matmul::matmul(call, precision, typed(out)),
+        Op::Norm(norm) => rows::norm(&x(), norm.kind, norm.eps.get(), typed(out)),
+        Op::Philox(philox) => random::philox(&x(), philox.word, typed(out)),
+        Op::Recurrence(op) => recurrent::Recurrence::new(call, precision, op.reads_first)
+            .run(typed(out), second.map_or(&mut [], typed)),
+        Op::Reduce(reduction) => rows::reduce(&x(), *reduction, typed(out)),
+        Op::Rope(pairing) => rows::rope(call, *pairing, typed(out)),
+        Op::SegmentSum => index::segment_sum(call, typed(out)),
+        Op::Softmax => rows::softmax(&x(), typed(out)),
+        Op::SolveTri => solve::solve_tri(&call.view(Role::Weight), &x(), typed(out)),
+        Op::TopK(top) => rows::top_k(&x(), top.k, typed(out), second.map_or(&mut [], typed)),
     }
 }

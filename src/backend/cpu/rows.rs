@@ -9,8 +9,10 @@ use super::view::View;
 use super::{Call, parallel};
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::graph::expr::Reduction;
 use crate::graph::func::Func;
-use crate::graph::ir::{NormKind, Pairing, Reduction, Role};
+use crate::graph::ir::Role;
+use crate::graph::prim::{NormKind, Pairing};
 
 /// Copies each row of `x` to `out`, and lets `change` finish it there.
 fn in_place(x: &View<'_>, out: &mut [f32], change: impl Fn(&mut [f32]) + Sync) -> Result<()> {

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use super::linked::Linked;
 use super::memory::{Mapped, Region};
 use super::transfers::{Contents, Transfer};
-use crate::compiler::plan::{Bank, BufferKind, PortBank};
+use crate::compiler::plan::{BufferKind, PortShard, Shard};
 use crate::dtype::planar;
 use crate::error::{Error, Result};
 
 impl Linked {
     /// Fills an input from GGUF's layout. No run may be in flight.
     pub fn write_input(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
-        for port @ PortBank { bank, buffer, .. } in &self.plan.inputs[input].banks {
-            let Bank { info, gguf, .. } = bank;
+        for port @ PortShard { shard, buffer, .. } in self.plan.inputs[input].filled_shards() {
+            let Shard { info, gguf, .. } = shard;
             let mapped = self.memory.mapped[*buffer].as_mut().ok_or_else(|| unmapped(port))?;
             mapped.write(range(port), |to| {
                 planar::pack(info.dtype, info.shape.row_len(), &bytes[gguf.clone()], to);
@@ -25,8 +25,8 @@ impl Linked {
 
     /// Reads an output into GGUF's layout. No run may be in flight.
     pub fn read_output(&self, output: usize, bytes: &mut [u8]) -> Result<()> {
-        for port @ PortBank { bank, buffer, .. } in &self.plan.outputs[output].banks {
-            let Bank { info, gguf, .. } = bank;
+        for port @ PortShard { shard, buffer, .. } in self.plan.outputs[output].filled_shards() {
+            let Shard { info, gguf, .. } = shard;
             let mapped = self.memory.mapped[*buffer].as_ref().ok_or_else(|| unmapped(port))?;
             let from = mapped.read(range(port))?;
             planar::unpack(info.dtype, info.shape.row_len(), from, &mut bytes[gguf.clone()]);
@@ -68,11 +68,11 @@ impl Linked {
     }
 }
 
-fn range(PortBank { bank: Bank { info, .. }, offset, .. }: &PortBank) -> Range<u64> {
+fn range(PortShard { shard: Shard { info, .. }, offset, .. }: &PortShard) -> Range<u64> {
     let row = planar::row_bytes(info.dtype, info.shape.row_len());
     *offset..offset + (info.shape.rows() * row) as u64
 }
 
-fn unmapped(port: &PortBank) -> Error {
-    Error::Internal(format!("{} is in a buffer that the host cannot reach", port.bank.info))
+fn unmapped(port: &PortShard) -> Error {
+    Error::Internal(format!("{} is in a buffer that the host cannot reach", port.shard.info))
 }

@@ -10,7 +10,7 @@ use super::memory::{Buffer, Region};
 use super::staging::{self, Upload};
 use super::transfers::{self, Contents, Transfer};
 use crate::backend::memory_budget::size;
-use crate::compiler::plan::{Bank, banks};
+use crate::compiler::plan::{Shard, shards};
 use crate::dtype::{TensorInfo, planar};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
@@ -28,8 +28,8 @@ pub(crate) fn footprint(info: &TensorInfo) -> u64 {
 
 pub(crate) struct Tensors {
     context: Arc<Context>,
-    /// Each tensor's banks.
-    tensors: Vec<Vec<(Bank, Region)>>,
+    /// Each tensor's shards.
+    tensors: Vec<Vec<(Shard, Region)>>,
 }
 
 impl Tensors {
@@ -43,10 +43,10 @@ impl Tensors {
         let total = infos.iter().map(footprint).fold(0, u64::saturating_add);
         let reservation = Arc::new(context.reserve(purpose, total, limits)?);
         let mut sizes = Vec::new();
-        let mut place = |bank: Bank| {
-            let (bytes, most) = (footprint(&bank.info), limits.max_buffer_bytes);
+        let mut place = |shard: Shard| {
+            let (bytes, most) = (footprint(&shard.info), limits.max_buffer_bytes);
             if bytes > most {
-                let (info, most) = (bank.info, size(most));
+                let (info, most) = (shard.info, size(most));
                 let message = format!("tensor {info} cannot be divided among buffers of {most}");
                 return Err(Error::Unsupported(message));
             }
@@ -55,19 +55,20 @@ impl Tensors {
             }
             let buffer = sizes.len() - 1;
             sizes[buffer] += bytes;
-            Ok((bank, buffer, sizes[buffer] - bytes))
+            Ok((shard, buffer, sizes[buffer] - bytes))
         };
         let places =
-            infos.iter().map(|info| banks(info, limits).into_iter().map(&mut place).collect());
+            infos.iter().map(|info| shards(info, limits).into_iter().map(&mut place).collect());
         let places = places.collect::<Result<Vec<Vec<_>>>>()?;
 
         let buffers = sizes.iter().map(|&bytes| Buffer::new(context, bytes).map(Arc::new));
         let buffers = buffers.collect::<Result<Vec<_>>>()?;
-        let with_region = |(bank, buffer, offset): (Bank, usize, u64)| {
-            let (buffer, bytes) = (buffers[buffer].clone(), bank.bytes());
-            (bank, Region { buffer, offset, bytes, _reservation: reservation.clone() })
+        let with_region = |(shard, buffer, offset): (Shard, usize, u64)| {
+            let (buffer, bytes) = (buffers[buffer].clone(), shard.bytes());
+            (shard, Region { buffer, offset, bytes, _reservation: reservation.clone() })
         };
-        let tensors = places.into_iter().map(|banks| banks.into_iter().map(with_region).collect());
+        let tensors =
+            places.into_iter().map(|shards| shards.into_iter().map(with_region).collect());
         Ok(Self { context: context.clone(), tensors: tensors.collect() })
     }
 
@@ -77,19 +78,19 @@ impl Tensors {
     ///
     /// As for [`Buffer::adopt`], and the tensor fits from `offset` on, which is aligned for binding.
     pub unsafe fn import(&mut self, info: &TensorInfo, raw: vk::Buffer, offset: u64) -> Result<()> {
-        let bank = Bank { info: info.clone(), start: 0, gguf: 0..info.bytes() };
-        let bytes = bank.bytes();
+        let shard = Shard { info: info.clone(), start: 0, gguf: 0..info.bytes() };
+        let bytes = shard.bytes();
         // SAFETY: the caller's promise.
         let buffer = Arc::new(unsafe { Buffer::adopt(&self.context, raw, offset + bytes) });
         let _reservation = Arc::new(self.context.reserve("", 0, &Limits::default())?);
-        self.tensors.push(vec![(bank, Region { buffer, offset, bytes, _reservation })]);
+        self.tensors.push(vec![(shard, Region { buffer, offset, bytes, _reservation })]);
         Ok(())
     }
 
-    /// Where a plan's bank of a tensor lies.
-    pub fn region(&self, tensor: usize, wanted: &Bank) -> Result<Region> {
-        let within = |(bank, region): &(Bank, Region)| {
-            let (skipped, bytes) = (wanted.start.checked_sub(bank.start)?, wanted.bytes());
+    /// Where a plan's shard of a tensor lies.
+    pub fn region(&self, tensor: usize, wanted: &Shard) -> Result<Region> {
+        let within = |(shard, region): &(Shard, Region)| {
+            let (skipped, bytes) = (wanted.start.checked_sub(shard.start)?, wanted.bytes());
             let offset = region.offset + skipped;
             (skipped + bytes <= region.bytes).then(|| Region { offset, bytes, ..region.clone() })
         };
@@ -128,20 +129,24 @@ impl Tensors {
         tensors: impl IntoIterator<Item = (usize, &'a [u8])>,
         release: &dyn Fn(&[u8]),
     ) -> Result<()> {
-        let uploads = tensors.into_iter().flat_map(|(tensor, bytes)| {
-            self.tensors[tensor].iter().map(move |(Bank { info, gguf, .. }, to)| {
-                let bytes = &bytes[gguf.clone()];
-                Upload { dtype: info.dtype, row_len: info.shape.row_len(), bytes, to }
-            })
-        });
+        let uploads = tensors.into_iter().filter(|(_, bytes)| !bytes.is_empty()).flat_map(
+            |(tensor, bytes)| {
+                self.tensors[tensor].iter().map(move |(Shard { info, gguf, .. }, to)| {
+                    let bytes = &bytes[gguf.clone()];
+                    Upload { dtype: info.dtype, row_len: info.shape.row_len(), bytes, to }
+                })
+            },
+        );
         staging::upload(&self.context, &uploads.collect::<Vec<_>>(), release)
     }
 
     /// Reads a tensor into GGUF's layout.
     pub fn read(&self, tensor: usize, bytes: &mut [u8]) -> Result<()> {
-        self.tensors[tensor].iter().try_for_each(|(Bank { info, gguf, .. }, from)| {
-            let bytes = &mut bytes[gguf.clone()];
-            staging::download(&self.context, info.dtype, info.shape.row_len(), from, bytes)
-        })
+        self.tensors[tensor].iter().filter(|(shard, _)| !shard.gguf.is_empty()).try_for_each(
+            |(Shard { info, gguf, .. }, from)| {
+                let bytes = &mut bytes[gguf.clone()];
+                staging::download(&self.context, info.dtype, info.shape.row_len(), from, bytes)
+            },
+        )
     }
 }

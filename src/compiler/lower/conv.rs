@@ -6,9 +6,12 @@ use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl}
 use super::matmul::{Method, Product, half_pitch};
 use super::operand::{self, device_bytes};
 use super::{Cost, Lowerer};
+use crate::compiler::fused::Node;
 use crate::dtype::{DType, Shape};
 use crate::error::Result;
-use crate::graph::ir::{Node, Op, Operand, Role, Sweep, Value, ValueType};
+use crate::graph::expr::Expr;
+use crate::graph::ir::{Operand, Role, Value, ValueType};
+use crate::graph::prim::Sweep;
 use crate::limits::Limits;
 
 type Extents = [usize; 3];
@@ -221,7 +224,7 @@ impl Lowerer<'_> {
         kernel.set("LEN", len).set("PARTS", parts).team("team_max", threads, Combine::Max, "f32");
         kernel.read_rows("x", x, len)?.bind_scratch("LARGEST_BINDING", &largest);
         let draft = kernel.finish(images * parts, Cost { flops: 0.0, bytes: device_bytes(x) });
-        self.launch(&helper(Op::Map, Vec::new(), &largest, node), draft)?;
+        self.launch(&helper(Expr::copy(), Vec::new(), &largest, node), draft)?;
         Ok(largest)
     }
 
@@ -249,7 +252,7 @@ impl Lowerer<'_> {
         kernel.read("x", x)?.write("staged", &staged).scale_images(largest)?;
         let cost = Cost { flops: 0.0, bytes: device_bytes(x) + device_bytes(&staged) };
         let draft = kernel.finish(octets.div_ceil(each * threads as usize), cost);
-        self.launch(&helper(Op::Map, Vec::new(), &staged, node), draft)?;
+        self.launch(&helper(Expr::copy(), Vec::new(), &staged, node), draft)?;
         Ok(staged)
     }
 }

@@ -4,10 +4,11 @@ use super::expression::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl};
 use super::operand::{device_bytes, number};
 use super::{Cost, Lowerer};
+use crate::compiler::fused::Node;
 use crate::compiler::shader::{USER_PREFIX, UserKernel};
 use crate::error::Result;
-use crate::graph::custom::{Custom, Grid};
-use crate::graph::ir::{Node, Op, Role};
+use crate::graph::ir::Role;
+use crate::graph::prim::{Custom, Grid, Op};
 use crate::limits::Limits;
 
 /// For each element of each operand, where the op gives no figure.
@@ -15,7 +16,7 @@ const DEFAULT_FLOPS: f64 = 16.0;
 
 /// A workgroup that is smaller than a subgroup runs on the baseline, and so keeps its size.
 pub(super) fn limits_for(node: &Node, limits: Limits) -> Limits {
-    let Op::Custom(custom) = &node.op else { return limits };
+    let Some(Op::Custom(custom)) = &node.op.core else { return limits };
     match custom.grid {
         Some(Grid::Workgroups { threads, .. }) if threads < subgroup_size(&limits) => {
             Limits { subgroup_size: None, ..limits }

@@ -3,14 +3,15 @@
 use super::expression::{Results, numbered};
 use super::kernel::{Kernel, threads_up_to, wgsl};
 use super::{Lowerer, rows};
+use crate::compiler::fused::{Fused, Node};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::{Expr, Step};
-use crate::graph::ir::{Node, Op, Operand, Role, ValueType};
+use crate::graph::ir::{Operand, Role, ValueType};
 
 /// A node that does `op` into `destination`, on behalf of `origin`.
 pub(super) fn helper(
-    op: Op,
+    op: impl Into<Fused>,
     mut inputs: Vec<(Role, Operand)>,
     destination: &Operand,
     origin: &Node,
@@ -21,15 +22,15 @@ pub(super) fn helper(
 }
 
 /// Like [`helper`], on the `X` of `origin` and with its prologue.
-pub(super) fn helper_on_x(op: Op, destination: &Operand, origin: &Node) -> Node {
+pub(super) fn helper_on_x(op: impl Into<Fused>, destination: &Operand, origin: &Node) -> Node {
     let inputs = origin.inputs.iter().filter(|(role, _)| role.gives_x()).cloned().collect();
-    Node { prologue: origin.prologue.clone(), ..helper(op, inputs, destination, origin) }
+    helper(Fused { prologue: origin.op.prologue.clone(), ..op.into() }, inputs, destination, origin)
 }
 
 /// Whether the parts can be copied straight to where the node's result goes.
 pub(super) fn can_concat(node: &Node) -> bool {
     let shape = &node.output().shape;
-    node.expr == Expr::result()
+    node.op.epilogue == Expr::result()
         && !node.has(Role::Rows)
         && node.output().dtype == node[Role::Part(0)].dtype
         && node.input(Role::Destination).is_none_or(|view| view.layout.reshape(shape).is_some())
@@ -50,7 +51,7 @@ fn transposed_row_len(node: &Node) -> Option<usize> {
 
 /// Whether each element takes several lookups, and is a whole word to store.
 fn is_scattered(node: &Node) -> bool {
-    let lookups = node.expr.steps.iter().filter(|step| matches!(step, Step::Lookup { .. }));
+    let lookups = node.op.epilogue.steps.iter().filter(|step| matches!(step, Step::Lookup { .. }));
     lookups.count() >= 2 && matches!(node.output().dtype, DType::F32 | DType::I32)
 }
 
@@ -83,7 +84,7 @@ impl Lowerer<'_> {
             kernel.set("ROW_BLOCKS", node[Role::Destination].shape().row_len() / per_thread);
         }
         let groups = count.div_ceil(per_thread * threads as usize);
-        let flops = count as f64 * node.expr.steps.len() as f64;
+        let flops = count as f64 * node.op.epilogue.steps.len() as f64;
         let draft = kernel.finish_streaming(node, groups, flops);
         self.launch(node, draft)
     }
@@ -96,7 +97,7 @@ impl Lowerer<'_> {
             kernel.write(&format!("earlier{number}"), state);
         }
         kernel.size("EACH", EACH).set("COUNT", count).emit(node, Results::NONE, count)?;
-        let flops = (count * node.expr.steps.len()) as f64;
+        let flops = (count * node.op.epilogue.steps.len()) as f64;
         let draft = kernel.finish_streaming(node, count.div_ceil(EACH * threads as usize), flops);
         self.launch(node, draft)
     }
@@ -108,7 +109,8 @@ impl Lowerer<'_> {
         kernel.size("QUADS_EACH", quads_each).set("ROWS", count / len);
         kernel.emit(node, Results::NONE, len)?;
         let groups = (count / len).div_ceil(32) * len.div_ceil(threads as usize / 8 * quads_each);
-        let draft = kernel.finish_streaming(node, groups, (count * node.expr.steps.len()) as f64);
+        let draft =
+            kernel.finish_streaming(node, groups, (count * node.op.epilogue.steps.len()) as f64);
         self.launch(node, draft)
     }
 
@@ -131,7 +133,7 @@ impl Lowerer<'_> {
         origin: &Node,
     ) -> Result<()> {
         let inputs = (0..).map(Role::Arg).zip(args.iter().map(|&arg| arg.clone())).collect();
-        self.node(&Node { expr, ..helper(Op::Map, inputs, destination, origin) })
+        self.node(&helper(expr, inputs, destination, origin))
     }
 
     pub(super) fn concat(&mut self, node: &Node, axis: usize) -> Result<()> {

@@ -10,15 +10,16 @@
 
 use super::expression::{Results, Scope, without_first_comma};
 use super::kernel::{Kernel, splice};
+use crate::compiler::fused::Node;
 use crate::error::Result;
-use crate::graph::ir::{Node, Operand, Role};
+use crate::graph::ir::{Operand, Role};
 
 impl Kernel<'_> {
     /// Defines the `emit` functions for output rows of `len` elements.
     pub fn emit(&mut self, node: &Node, results: Results, len: usize) -> Result<&mut Self> {
         let destination = &node[Role::Destination];
         let scope = Scope::epilogue(node, results);
-        self.read_scope(&scope)?.define_expression("epilogue", &scope, node.expr.last());
+        self.read_scope(&scope)?.define_expression("epilogue", &scope, node.op.epilogue.last());
         self.write("destination", destination);
         let entry_len = self.define_destination_index(node)?;
         if destination.dtype.is_quantized() {

@@ -2,10 +2,11 @@
 
 use super::kernel::{Kernel, splice};
 use super::operand::number;
+use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::{Expr, Step, StepId};
-use crate::graph::ir::{Node, Operand, Role};
+use crate::graph::ir::{Operand, Role};
 
 /// The results that a kernel passes to `emit`.
 #[derive(Clone, Copy)]
@@ -48,11 +49,11 @@ pub(super) fn numbered(node: &Node, role: fn(u8) -> Role) -> Vec<&Operand> {
 impl<'a> Scope<'a> {
     pub fn epilogue(node: &'a Node, results: Results) -> Self {
         let (args, tables) = (numbered(node, Role::Arg), numbered(node, Role::Table));
-        Self { prefix: "", expr: &node.expr, args, tables, results }
+        Self { prefix: "", expr: &node.op.epilogue, args, tables, results }
     }
 
     fn prologue(node: &'a Node) -> Option<Self> {
-        let expr = node.prologue.as_deref()?;
+        let expr = node.op.prologue.as_deref()?;
         let (args, tables) =
             (numbered(node, Role::PrologueArg), numbered(node, Role::PrologueTable));
         Some(Self { prefix: "x_", expr, args, tables, results: Results::NONE })

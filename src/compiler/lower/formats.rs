@@ -6,9 +6,10 @@
 use std::sync::LazyLock;
 
 use super::kernel::{File, Kernel, splice, wgsl};
+use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::dtype::blocks::codebooks;
-use crate::graph::ir::{Node, Operand};
+use crate::graph::ir::Operand;
 use crate::limits::Limits;
 
 /// What `matmul/rows_scaled.wgsl` takes in the largest tile.

@@ -5,9 +5,11 @@ use super::elementwise::helper;
 use super::expression::Results;
 use super::kernel::{File, Kernel, splice, threads_up_to, wgsl};
 use super::operand::number;
+use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::ir::{Node, Op, Operand, Role};
+use crate::graph::ir::{Operand, Role};
+use crate::graph::prim::Op;
 
 /// With more entries than this, blocks of them are summed first.
 const MAX_SERIAL_ENTRIES: usize = 1 << 14;

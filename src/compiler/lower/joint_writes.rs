@@ -5,9 +5,10 @@
 
 use super::Lowerer;
 use super::expression::numbered;
+use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::graph::expr::{MAX_STEPS, Step, StepId};
-use crate::graph::ir::{Node, Op, Operand, Role};
+use crate::graph::ir::{Operand, Role};
 
 pub(crate) const RULE: &str = "joint_writes";
 
@@ -26,11 +27,11 @@ impl Lowerer<'_> {
             Step::Arg(number) => node[Role::Arg(number)].dtype.is_integer(),
             _ => unreachable!("a plain write reads only arguments"),
         };
-        node.op == Op::Map
+        node.op.is_elementwise()
             && node.writes_state()
             && node.inputs.iter().all(is_plain)
-            && node.expr.total_lens().next().is_none()
-            && node.expr.integer_steps(is_integer).last() == Some(&false)
+            && node.op.epilogue.total_lens().next().is_none()
+            && node.op.epilogue.integer_steps(is_integer).last() == Some(&false)
     }
 
     fn share_memory(&self, a: &Operand, b: &Operand) -> bool {
@@ -48,7 +49,7 @@ impl Lowerer<'_> {
 
         let mut node = earlier.clone();
         let destination = numbered(earlier, Role::EarlierDestination).len() as u8;
-        node.expr.push(Step::Store { destination, of: earlier.expr.last() });
+        node.op.epilogue.push(Step::Store { destination, of: earlier.op.epilogue.last() });
         node.set_input(Role::EarlierDestination(destination), earlier[Role::Destination].clone());
 
         let (mut values, mut spares_a_read) = (Vec::new(), false);
@@ -58,22 +59,22 @@ impl Lowerer<'_> {
             values.push(known.unwrap_or_else(|| {
                 let number = numbered(&node, Role::Arg).len() as u8;
                 node.set_input(Role::Arg(number), arg.clone());
-                node.expr.push(Step::Arg(number))
+                node.op.epilogue.push(Step::Arg(number))
             }));
         }
-        let last = node.expr.inline(&later.expr, |_, leaf| match *leaf {
+        let last = node.op.epilogue.inline(&later.op.epilogue, |_, leaf| match *leaf {
             Step::Arg(number) => values[usize::from(number)],
             _ => unreachable!("a plain write reads only arguments"),
         });
-        if last != node.expr.last() {
-            node.expr.push(Step::Cast(DType::F32, last));
+        if last != node.op.epilogue.last() {
+            node.op.epilogue.push(Step::Cast(DType::F32, last));
         }
         node.set_input(Role::Destination, later[Role::Destination].clone());
-        node.fusions.extend(later.fusions.iter().chain([&RULE]));
-        node.fusions.sort_unstable();
-        node.fusions.dedup();
+        node.op.rules.extend(later.op.rules.iter().chain([&RULE]));
+        node.op.rules.sort_unstable();
+        node.op.rules.dedup();
         let fits = node.inputs.len() <= self.limits.max_bindings as usize
-            && node.expr.steps.len() <= MAX_STEPS;
+            && node.op.epilogue.steps.len() <= MAX_STEPS;
         (spares_a_read && fits).then_some(node)
     }
 
@@ -81,7 +82,7 @@ impl Lowerer<'_> {
     /// that it writes them, but in another order, so that they belong to other threads.
     fn step_with_value(&self, node: &Node, arg: &Operand) -> Option<Option<StepId>> {
         let mut found = None;
-        for (id, step) in (0..).zip(&node.expr.steps) {
+        for (id, step) in (0..).zip(&node.op.epilogue.steps) {
             let (role, writes) = match *step {
                 Step::Arg(number) => (Role::Arg(number), false),
                 Step::Store { destination, .. } => (Role::EarlierDestination(destination), true),

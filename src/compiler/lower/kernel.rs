@@ -8,9 +8,11 @@ use std::fmt::{Display, Write};
 use std::ops::Range;
 
 use super::{Access, Cost, Launch, Lowerer, Tunable};
+use crate::compiler::fused::Node;
 use crate::compiler::shader::{Module, Pipeline, UserKernel};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Node, Op, Role};
+use crate::graph::ir::Role;
+use crate::graph::prim::Op;
 use crate::limits::Limits;
 
 /// A file of `kernels/`. Its path identifies it.
@@ -280,7 +282,7 @@ impl<'a> Kernel<'a> {
     /// Ends a kernel that touches each operand at most once for each element of its work, as a
     /// lookup or a write by index touches only a part of its table.
     pub fn finish_streaming(self, node: &Node, groups: usize, flops: f64) -> Draft {
-        let input = node.input(Role::X).filter(|_| node.op != Op::Gather);
+        let input = node.input(Role::X).filter(|_| !node.op.is(&Op::Gather));
         let elements =
             node.output().shape.elements().max(input.map_or(0, |x| x.shape().elements()));
         // Views of one value may show the same bytes.
@@ -343,10 +345,10 @@ fn label(kernel: &str, node: &Node) -> String {
         let count = if node.has(Role::SecondWeight) { "two " } else { "" };
         let _ = write!(label, " by {count}{}", weight.describe());
     }
-    if let Some(prologue) = &node.prologue {
+    if let Some(prologue) = &node.op.prologue {
         let _ = write!(label, " of {prologue}");
     }
-    let functions = node.expr.to_string();
+    let functions = node.op.epilogue.to_string();
     if !functions.is_empty() {
         let _ = write!(label, " {functions}");
     }

@@ -3,7 +3,6 @@
 //! Memory is still virtual here. A launch names byte ranges of values, and `plan` places those.
 
 mod attention;
-mod banks;
 mod conv;
 mod custom;
 mod elementwise;
@@ -18,6 +17,7 @@ mod operand;
 mod recurrent;
 mod repeat;
 mod rows;
+mod shards;
 mod solve;
 mod sort;
 mod split;
@@ -28,14 +28,16 @@ mod variant;
 use std::collections::HashMap;
 use std::ops::Range;
 
-pub(crate) use banks::{Bank, banks};
 use kernel::Source;
+pub(crate) use shards::{Shard, shards};
 pub(crate) use variant::Tunable;
 
+use crate::compiler::fused::{Ir, Node, Tail};
 use crate::compiler::shader::{Module, Pipeline};
 use crate::dtype::{DType, Shape};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Ir, Node, Op, Operand, Role, Value, ValueType};
+use crate::graph::ir::{Operand, Role, Value, ValueType};
+use crate::graph::prim::{Leaf, Op};
 use crate::limits::Limits;
 use crate::options::Options;
 
@@ -112,7 +114,9 @@ struct Lowerer<'a> {
 }
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
-    let limits_left: Vec<_> = ir.nodes.iter().map(|node| limits_for(node, limits)).collect();
+    let has_work = |node: &Node| node.leaf().is_none() && !node.is_void();
+    let work = || ir.nodes().filter(|(_, node)| has_work(node));
+    let limits_left: Vec<_> = work().map(|(_, node)| limits_for(node, limits)).collect();
     let mut lowerer = Lowerer {
         ir,
         storage: ir.storage(),
@@ -125,12 +129,12 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
         preparations: matmul::Preparations::default(),
         originals: repeat::Originals::default(),
     };
-    let mut nodes = ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()).peekable();
-    while let Some((id, node)) = nodes.next() {
-        lowerer.limits = &limits_left[id];
+    let mut nodes = work().zip(&limits_left).peekable();
+    while let Some(((id, node), limits)) = nodes.next() {
+        lowerer.limits = limits;
         let mut node = node.clone();
         while options.fusion
-            && let Some(both) = nodes.peek().and_then(|(_, next)| lowerer.joined(&node, next))
+            && let Some(both) = nodes.peek().and_then(|((_, next), _)| lowerer.joined(&node, next))
         {
             node = both;
             nodes.next();
@@ -139,7 +143,7 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
         let (first, node) = (lowerer.lowered.launches.len(), with_destinations(node, id));
         lowerer.node(&node)?;
         for launch in &mut lowerer.lowered.launches[first..] {
-            launch.fusions.clone_from(&node.fusions);
+            launch.fusions.clone_from(&node.op.rules);
         }
     }
     Ok(lowerer.lowered)
@@ -173,22 +177,35 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
     let outputs = node.outputs.iter().skip(usize::from(node.writes_state())).map(whole);
     let spare_bindings = (limits.max_bindings as usize).checked_sub(bindings);
     let totaled_rows = rows::totaled_rows(node);
-    let has_kernel = |spare_bindings: usize| match node.op {
-        Op::Map if totaled_rows.is_none() => true,
+    let has_kernel = |spare_bindings: usize| match (&node.op.core, node.op.tail) {
+        (None, _) if totaled_rows.is_none() => true,
         _ if node.output().dtype.is_quantized() || node.inputs.iter().any(crowds) => false,
-        _ if node.prologue.is_some() && !rows::suits_prologue(node) => false,
-        Op::Map => totaled_rows.is_some_and(|rows| rows::can_total(node, &rows, limits)),
+        _ if node.op.prologue.is_some() && !rows::suits_prologue(node) => false,
+        (None, _) => totaled_rows.is_some_and(|rows| rows::can_total(node, &rows, limits)),
         _ if totaled_rows.is_some() => false,
-        Op::Concat { .. } => elementwise::can_concat(node),
-        Op::Matmul { .. } => matmul::can_run(node, spare_bindings, limits, options),
-        Op::TopK { .. } => top_k::can_run(node, spare_bindings, limits),
-        Op::Sinkhorn { .. } => rows::can_balance(node[Role::X].shape()),
-        Op::Conv(_) => conv::can_run(node, spare_bindings),
-        // A long row's last launch reads two things in the place of one.
-        Op::Cumsum | Op::Argsort { .. } | Op::SegmentSum => spare_bindings >= 1,
-        // Splitting the keys takes two more.
-        Op::Attention { .. } => spare_bindings >= 2,
-        _ => true,
+        (_, Some(Tail::Sinkhorn { .. })) => rows::can_balance(node[Role::X].shape()),
+        (Some(core), _) => match core {
+            Op::Concat(_) => elementwise::can_concat(node),
+            Op::Matmul => matmul::can_run(node, spare_bindings, limits, options),
+            Op::TopK(_) => top_k::can_run(node, spare_bindings, limits),
+            Op::Conv(_) => conv::can_run(node, spare_bindings),
+            // A long row's last launch reads two things in the place of one.
+            Op::Cumsum | Op::Argsort(_) | Op::SegmentSum => spare_bindings >= 1,
+            // Splitting the keys takes two more.
+            Op::Attention(_) => spare_bindings >= 2,
+            Op::AttentionGradient(_)
+            | Op::Custom(_)
+            | Op::Gather
+            | Op::Hadamard
+            | Op::Norm(_)
+            | Op::Philox(_)
+            | Op::Recurrence(_)
+            | Op::Reduce(_)
+            | Op::Rope(_)
+            | Op::Softmax
+            | Op::SolveTri => true,
+            Op::Leaf(_) | Op::Map(_) => false,
+        },
     };
     spare_bindings.is_some_and(has_kernel)
         && node.inputs.iter().all(|(_, operand)| operand::fits(operand, limits))
@@ -198,8 +215,8 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
 impl Lowerer<'_> {
     /// Lowers a node that has its destinations.
     fn node(&mut self, node: &Node) -> Result<()> {
-        if let Op::Concat { axis } = node.op {
-            return self.concat(node, axis);
+        if let Some(Op::Concat(concat)) = node.op.core {
+            return self.concat(node, concat.axis);
         }
         if let Some((role, _)) = node.inputs.iter().find(|(_, x)| self.must_split(x)) {
             if self.lowered.launches.len() >= MAX_DISPATCHES {
@@ -208,30 +225,36 @@ impl Lowerer<'_> {
             return self.split(node, *role);
         }
         let Some(recording) = self.repeat_or_record("whole", node, []) else { return Ok(()) };
-        match node.op {
-            Op::Map => self.map(node),
-            Op::Custom(ref custom) => self.custom(node, custom),
-            Op::Gather => self.gather(node),
-            Op::SegmentSum => self.segment_sum(node),
-            Op::Philox { word } => self.philox(node, word),
-            Op::Reduce(reduction) => self.reduce(node, reduction),
-            Op::Cumsum => self.cumsum(node),
-            Op::Argsort { descending } => self.argsort(node, descending),
-            Op::Conv(ref sweeps) => self.conv(node, **sweeps),
-            Op::Norm { .. } | Op::Softmax => self.normalize(node),
-            Op::Hadamard => self.hadamard(node),
-            Op::Rope { pairing, norm } => self.rope(node, pairing, norm),
-            Op::Sinkhorn { divisions, eps } => self.sinkhorn(node, divisions, eps),
-            Op::TopK { k, routing } => self.top_k(node, k, routing),
-            Op::Matmul { .. } => self.matmul(node),
-            Op::Attention { .. } => self.attention(node),
-            Op::AttentionGradient { of, .. } => self.attention_gradient(node, of),
-            Op::Recurrence { reads_first } => self.recurrence(node, reads_first),
-            Op::SolveTri => self.solve_tri(node),
-            _ => unreachable!("{} needs no kernel", node.op.name()),
+        match (&node.op.core, node.op.tail) {
+            (None, _) => self.map(node),
+            (_, Some(Tail::Sinkhorn { divisions, eps })) => self.sinkhorn(node, divisions, eps),
+            (Some(core), _) => self.core(node, core),
         }?;
         self.keep(recording);
         Ok(())
+    }
+
+    fn core(&mut self, node: &Node, core: &Op) -> Result<()> {
+        match core {
+            Op::Argsort(sort) => self.argsort(node, sort.descending),
+            Op::Attention(_) => self.attention(node),
+            Op::AttentionGradient(gradient) => self.attention_gradient(node, gradient.of),
+            Op::Conv(conv) => self.conv(node, *conv.0),
+            Op::Cumsum => self.cumsum(node),
+            Op::Custom(custom) => self.custom(node, custom),
+            Op::Gather => self.gather(node),
+            Op::Hadamard => self.hadamard(node),
+            Op::Matmul => self.matmul(node),
+            Op::Norm(_) | Op::Softmax => self.normalize(node),
+            Op::Philox(philox) => self.philox(node, philox.word),
+            Op::Recurrence(recurrence) => self.recurrence(node, recurrence.reads_first),
+            Op::Reduce(reduction) => self.reduce(node, *reduction),
+            Op::Rope(pairing) => self.rope(node, *pairing, node.op.norm),
+            Op::SegmentSum => self.segment_sum(node),
+            Op::SolveTri => self.solve_tri(node),
+            Op::TopK(top) => self.top_k(node, top.k, node.op.routing()),
+            Op::Concat(_) | Op::Leaf(_) | Op::Map(_) => unreachable!("{core:?} has no kernel"),
+        }
     }
 
     fn scratch(&mut self, dtype: DType, shape: impl Into<Shape>) -> Operand {
@@ -244,13 +267,15 @@ impl Lowerer<'_> {
     }
 
     fn add_scratch(&mut self, of: ValueType, is_counter: bool) -> Operand {
-        let value = Value::first(self.ir.nodes.len() + self.lowered.scratch.len());
+        let value = Value::first(self.ir.id_bound() + self.lowered.scratch.len());
         let operand = Operand::whole(value, &of);
         self.lowered.scratch.push(Scratch { of, is_counter });
         operand
     }
 
+    /// Whether it takes no memory, since each element is its own position.
     fn is_iota(&self, operand: &Operand) -> bool {
-        self.ir.nodes.get(operand.value.node).is_some_and(|node| node.op == Op::Iota)
+        let leaf = self.ir.get(operand.value.node).and_then(Node::leaf);
+        leaf == Some(&Leaf::Iota) || !operand.value.has_node()
     }
 }

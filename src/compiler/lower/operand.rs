@@ -13,7 +13,7 @@
 use std::ops::Range;
 
 use super::kernel::{Kernel, splice, wgsl};
-use super::{Access, banks};
+use super::{Access, shards};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::ir::Operand;
@@ -25,7 +25,7 @@ const MAX_ELEMENTS: u64 = 1 << 31;
 
 /// The elements, and the bytes, of the smallest piece of an operand that has an address.
 pub(super) fn unit(operand: &Operand) -> (usize, usize) {
-    banks::unit(operand.dtype, operand.shape())
+    shards::unit(operand.dtype, operand.shape())
 }
 
 /// The size of the elements that an operand shows.
@@ -56,7 +56,7 @@ pub(super) fn has_too_many_elements(operand: &Operand) -> bool {
 /// Whether the operand can be bound in one piece, whichever tensor it is a view of.
 pub(super) fn fits(operand: &Operand, limits: &Limits) -> bool {
     least_pieces(operand, limits) == 1
-        && byte_range(operand, limits).end <= banks::least_bank_bytes(limits)
+        && byte_range(operand, limits).end <= shards::least_shard_bytes(limits)
 }
 
 /// Whether each `count` consecutive elements are neighbours in memory, from a multiple of `count`.

@@ -5,10 +5,11 @@ use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl}
 use super::operand::{self, device_bytes};
 use super::variant::{combinations, distance, ranked};
 use super::{Cost, Lowerer};
+use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::Expr;
-use crate::graph::ir::{Node, Operand, Role};
+use crate::graph::ir::{Operand, Role};
 use crate::graph::layout::Layout;
 use crate::limits::Limits;
 

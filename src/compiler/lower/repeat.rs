@@ -10,8 +10,8 @@ use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
 use super::{Lowerer, operand};
-use crate::graph::expr::Expr;
-use crate::graph::ir::{Node, Op, Operand, Origin, Role, Value, ValueType};
+use crate::compiler::fused::{Fused, Node};
+use crate::graph::ir::{Operand, Origin, Role, Value, ValueType};
 
 /// A view that moves by this many elements, or quantized rows, keeps every alignment.
 const ALIGNED_STEP: usize = 256;
@@ -20,9 +20,7 @@ const ALIGNED_STEP: usize = 256;
 #[derive(PartialEq, Eq, Hash)]
 struct Form {
     part: &'static str,
-    op: Op,
-    prologue: Option<Box<Expr>>,
-    expr: Expr,
+    op: Fused,
     outputs: SmallVec<[ValueType; 1]>,
     location: Origin,
     /// Each with whether it is an `Iota`.
@@ -90,7 +88,7 @@ impl Lowerer<'_> {
     /// Keeps the launches since the recording began, unless they share scratch with other nodes.
     pub(super) fn keep(&mut self, recording: Recording) {
         let Recording { form, anchors, launches, scratch, preparations } = recording;
-        let first_own = self.ir.nodes.len() + scratch;
+        let first_own = self.ir.id_bound() + scratch;
         let is_own = |value: Value| {
             value.node >= first_own || anchors.iter().any(|(anchor, _)| *anchor == value)
         };
@@ -130,8 +128,7 @@ impl Lowerer<'_> {
             (role, view, is_iota)
         });
         let operands = operands.collect();
-        let (op, prologue) = (node.op.clone(), node.prologue.clone());
-        let (expr, outputs) = (node.expr.clone(), node.outputs.clone());
-        (Form { part, op, prologue, expr, outputs, location: node.location, operands }, anchors)
+        let (op, outputs) = (node.op.clone(), node.outputs.clone());
+        (Form { part, op, outputs, location: node.location, operands }, anchors)
     }
 }

@@ -7,11 +7,13 @@ use super::kernel::{File, Kernel, splice, threads_up_to, wgsl};
 use super::operand::{number, number_type};
 use super::teams::{RowKernel, Teams, is_column};
 use super::variant::uses_size_classes;
+use crate::compiler::fused::Node;
 use crate::dtype::{DType, Shape};
 use crate::error::Result;
-use crate::graph::expr::{Real, Step};
-use crate::graph::ir::{Node, NormKind, Op, Operand, Pairing, Reduction, Role};
+use crate::graph::expr::{Real, Reduction, Step};
+use crate::graph::ir::{Operand, Role};
 use crate::graph::layout::Layout;
+use crate::graph::prim::{Norm, NormKind, Op, Pairing};
 use crate::limits::Limits;
 
 /// The most elements of a matrix that a thread keeps in registers.
@@ -29,13 +31,13 @@ pub(super) fn suits_prologue(node: &Node) -> bool {
 
 /// The rows of a `Map` that has totals.
 pub(super) fn totaled_rows(node: &Node) -> Option<Layout> {
-    let len = node.expr.total_lens().next()?;
+    let len = node.op.epilogue.total_lens().next()?;
     Some(Layout::contiguous(&[node.output().shape.elements() / len, len].into()))
 }
 
 /// Whether the totals share their rows, and a team for each row keeps the device busy.
 pub(super) fn can_total(node: &Node, rows: &Layout, limits: &Limits) -> bool {
-    node.expr.total_lens().all(|len| len == rows.shape.row_len())
+    node.op.epilogue.total_lens().all(|len| len == rows.shape.row_len())
         && Teams::in_parts(rows, limits).parts == 1
         && !node.inputs.iter().any(|(_, operand)| reads_across(operand))
 }
@@ -104,7 +106,7 @@ impl Lowerer<'_> {
         );
         kernel.emit(node, Results::NONE, len)?;
         let mut body = String::new();
-        for (s, step) in node.expr.steps.iter().enumerate() {
+        for (s, step) in node.op.epilogue.steps.iter().enumerate() {
             let Step::Total { reduction, of, .. } = *step else { continue };
             let term = format!("term{s}");
             kernel
@@ -114,7 +116,7 @@ impl Lowerer<'_> {
             body += &format!("total{s} = {term}_total(row, first); ");
         }
         splice!(kernel, "fn find_totals(row: u32, first: u32) {{ {body}}}");
-        let flops = (rows.shape.elements() * node.expr.steps.len()) as f64;
+        let flops = (rows.shape.elements() * node.op.epilogue.steps.len()) as f64;
         let draft = kernel.finish_streaming(node, groups, flops);
         self.launch(node, draft)
     }
@@ -149,7 +151,7 @@ impl Lowerer<'_> {
         let mut measures = None;
         if teams.parts > 1 {
             let scratch = self.scratch(DType::F32, [teams.rows, 2 * teams.parts]);
-            let measuring = helper_on_x(node.op.clone(), &scratch, node);
+            let measuring = helper_on_x(node.op.without_epilogue(), &scratch, node);
             self.normalizing_pass(&measuring, wgsl!("rows/measure_parts"), teams, None)?;
             measures = Some(scratch);
         }
@@ -163,10 +165,11 @@ impl Lowerer<'_> {
         teams: Teams,
         measures: Option<&Operand>,
     ) -> Result<()> {
-        let file = if node.op == Op::Softmax { wgsl!("rows/softmax") } else { wgsl!("rows/norm") };
+        let file =
+            if node.op.is(&Op::Softmax) { wgsl!("rows/softmax") } else { wgsl!("rows/norm") };
         let RowKernel { mut kernel, groups, .. } = self.team_kernel(file, teams, ["f32"; 2]);
         kernel.include(pass).include(wgsl!("rows/bursts")).size("BURST", teams.burst());
-        if let Op::Norm { kind, eps } = node.op {
+        if let Some(Op::Norm(Norm { kind, eps })) = node.op.core {
             kernel.set("EPS", eps.get()).set("CENTERS", kind == NormKind::Layer);
         }
         kernel.read_x(node)?.read_or("measures", measures, 2 * teams.parts, ("f32", "0.0"))?;

@@ -3,8 +3,9 @@
 use super::Lowerer;
 use super::expression::Results;
 use super::kernel::{Kernel, threads_up_to, wgsl};
+use crate::compiler::fused::Node;
 use crate::error::Result;
-use crate::graph::ir::{Node, Role};
+use crate::graph::ir::Role;
 
 impl Lowerer<'_> {
     pub(super) fn solve_tri(&mut self, node: &Node) -> Result<()> {

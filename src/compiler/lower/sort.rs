@@ -3,9 +3,10 @@
 use super::expression::Results;
 use super::kernel::{Kernel, splice, threads_up_to, wgsl};
 use super::{Cost, Lowerer};
+use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::ir::{Node, Operand, Role};
+use crate::graph::ir::{Operand, Role};
 
 /// As many keys and positions as fit in half of the baseline's shared memory.
 const MAX_SPAN: usize = 1024;

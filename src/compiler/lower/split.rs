@@ -1,205 +1,66 @@
-//! Splits a node whose operand is larger than one binding, or lies in more than one bank.
+//! Splits a node whose operand is larger than one binding, or lies in more than one shard.
 //!
 //! The node is halved along the axis that shrinks that operand most, and the halves are lowered
 //! like any node, so they are halved again as needed. Fusion leaves such nodes alone.
 
 use std::ops::Range;
 
-use super::{Lowerer, banks, operand};
+use super::{Lowerer, operand, shards};
+use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::{Expr, Real, Step, StepId};
 use crate::graph::func::Func;
-use crate::graph::ir::{Differentiated, Node, Op, Operand, Role, Value, ValueType};
+use crate::graph::ir::{Operand, Role, Value, ValueType};
 use crate::graph::layout::Layout;
+use crate::graph::prim::{Attention, AttentionGradient, Cut, Cutter, Join, Map, Op, Primitive};
 
 /// Each piece is a dispatch, and may be a pipeline. Planning many more would look like a hang.
 const MAX_PIECES: u64 = 1 << 16;
 
-/// One way to halve a node: an axis of some of its operands.
-struct Cut {
-    /// The first has the extent that is halved. The others' may be multiples of it.
-    axes: Vec<(Role, usize)>,
-    /// The operand that holds positions along the axis, which the second half counts anew.
-    positions: Option<Role>,
-    join: Join,
-}
-
-/// How the results of the halves make the whole.
-#[derive(Clone, Copy)]
-enum Join {
-    /// Each writes elements of its own.
-    Apart,
-    Sum,
-    /// Each is attention over a part of the keys.
-    Softmax,
-    /// The second goes on from the state that the first leaves.
-    Chain,
-}
-
+/// The primitive's cuts that can halve this node.
 fn cuts(node: &Node) -> Vec<Cut> {
-    use Role::{Destination, Ids, Rows, Weight, X};
-    let apart =
-        |axes: &[(Role, usize)]| Cut { axes: axes.to_vec(), positions: None, join: Join::Apart };
-    let indexed = |axes: &[(Role, usize)], positions, join| Cut {
-        positions: Some(positions),
-        join,
-        ..apart(axes)
-    };
-    let all_but = |left_out: Option<Role>, axis: usize| {
-        let roles =
-            node.inputs.iter().map(|(role, _)| *role).filter(|role| Some(*role) != left_out);
-        apart(&roles.map(|role| (role, axis)).collect::<Vec<_>>())
-    };
-    let rank = node.output().shape.len();
-    let mut cuts = Vec::new();
-    match node.op {
-        // Its kernel may read any element for any other.
-        Op::Custom(_) => {}
-        Op::Map if node.has(Rows) => {
-            cuts.extend([
-                all_but(Some(Destination), 0),
-                indexed(&[(Destination, 0)], Rows, Join::Apart),
-            ]);
-            cuts.extend((1..rank).map(|axis| all_but(Some(Rows), axis)));
-        }
-        Op::Map => cuts.extend((0..rank).map(|axis| all_but(None, axis))),
-        Op::Gather => {
-            cuts.extend([
-                all_but(None, 0),
-                all_but(Some(X), 1),
-                indexed(&[(X, 1)], Ids, Join::Sum),
-            ]);
-            cuts.extend((2..rank).map(|axis| all_but(Some(Ids), axis)));
-        }
-        Op::SegmentSum => {
-            cuts.extend([all_but(None, 0), indexed(&[(Destination, 1)], Ids, Join::Apart)]);
-            cuts.extend((2..rank).map(|axis| apart(&[(X, axis), (Destination, axis)])));
-        }
-        Op::Philox { .. } => {}
-        Op::Conv(_) => cuts.extend([
-            all_but(Some(Weight), 0),
-            apart(&[(Weight, 0), (X, 1), (Destination, 1)]),
-            apart(&[(Weight, 1), (Destination, 2)]),
-            Cut { join: Join::Sum, ..apart(&[(Weight, 2), (X, 2)]) },
-        ]),
-        Op::Matmul { .. } => {
-            let rows = node[Weight].shape().len() - 2;
-            cuts.push(apart(&[(Weight, rows), (Destination, rank - 1)]));
-            cuts.push(Cut { join: Join::Sum, ..apart(&[(Weight, rows + 1), (X, rank - 1)]) });
-            if node.has(Ids) {
-                cuts.extend([all_but(Some(Weight), 0), indexed(&[(Weight, 0)], Ids, Join::Sum)]);
-                let has_slots = node[X].shape()[1] > 1;
-                cuts.push(apart(
-                    &[(Ids, 1), (Destination, 1), (X, 1)][..2 + usize::from(has_slots)],
-                ));
-            } else {
-                cuts.extend(
-                    (0..rank - 1).map(|axis| all_but((axis >= rows).then_some(Weight), axis)),
-                );
-            }
-        }
-        Op::Attention { .. } | Op::AttentionGradient { .. } => cuts.extend(attention_cuts(node)),
-        Op::Recurrence { .. } => cuts.extend(recurrence_cuts(node)),
-        Op::SolveTri => {
-            cuts.extend((0..rank - 2).map(|axis| all_but(None, axis)));
-            cuts.push(all_but(Some(Weight), rank - 1));
-        }
-        _ => cuts.extend((0..rank - 1).map(|axis| all_but(None, axis))),
-    }
+    let cutter = Cutter { operands: &node.inputs, rank: node.output().shape.len() };
+    let mut cuts =
+        node.op.core.as_ref().map_or_else(|| Map::default().cuts(cutter), |core| core.cuts(cutter));
     for cut in &mut cuts {
         cut.axes.retain(|(role, _)| node.has(*role));
     }
     let breaks_blocks = |&(role, axis): &(Role, usize)| {
         node[role].dtype.is_quantized() && axis + 1 == node[role].shape().len()
     };
-    cuts.retain(|cut| cut.extent(node) > 1 && !cut.axes.iter().any(breaks_blocks));
+    cuts.retain(|cut| extent(cut, node) > 1 && !cut.axes.iter().any(breaks_blocks));
     cuts
 }
 
-fn attention_cuts(node: &Node) -> Vec<Cut> {
-    use Role::{
-        Destination, Keys, Mask, Query, Ranges, SecondDestination, Sinks, Statistics, Upstream,
-        Values,
-    };
-    let mut of_queries = vec![Query, Mask, Upstream, Statistics, SecondDestination];
-    let mut of_keys = vec![Keys, Values];
-    let (over_queries, over_keys, like_result) = match node.op {
-        Op::Attention { .. } => (Join::Apart, Join::Softmax, &mut of_queries),
-        Op::AttentionGradient { of: Differentiated::Query, .. } => {
-            (Join::Apart, Join::Sum, &mut of_queries)
-        }
-        _ => (Join::Sum, Join::Apart, &mut of_keys),
-    };
-    like_result.push(Destination);
-    let along = |roles: &[&[Role]], axis, also: Option<_>, join| {
-        let axes = roles.concat().into_iter().map(|role| (role, axis)).chain(also).collect();
-        Cut { axes, positions: None, join }
-    };
-    let tokens = node[Query].shape().len() - 3;
-    let batches =
-        (0..tokens).map(|axis| along(&[&of_queries, &of_keys, &[Ranges]], axis, None, Join::Apart));
-    let cells = along(&[&of_keys], tokens, Some((Mask, tokens + 2)), over_keys);
-    let others = [
-        along(&[&of_queries, &[Ranges]], tokens, None, over_queries),
-        along(&[&of_keys, &of_queries], tokens + 1, Some((Sinks, 0)), Join::Apart),
-        Cut { positions: Some(Ranges), ..cells },
-    ];
-    batches.chain(others).collect()
+fn extent(cut: &Cut, node: &Node) -> usize {
+    let (role, axis) = cut.axes[0];
+    node[role].shape()[axis]
 }
 
-fn recurrence_cuts(node: &Node) -> Vec<Cut> {
-    use Role::{
-        Decay, Destination, FeedbackKey, FeedbackQuery, Ids, Keys, Query, SecondDestination, Start,
-        Values,
-    };
-    let cut = |axes: &[&[_]], join| Cut { axes: axes.concat(), positions: None, join };
-    let of_tokens = |axis| {
-        [Values, Destination, Query, Keys, Decay, FeedbackQuery, FeedbackKey].map(|it| (it, axis))
-    };
-    let of_states = |axis| [(Start, axis), (SecondDestination, axis + 1)];
-    let last = node[Values].shape().len() - 1;
-    let heads = (2..last).map(|axis| cut(&[&of_tokens(axis), &of_states(axis - 1)], Join::Apart));
-    let mut cuts: Vec<_> = heads.collect();
-    cuts.push(cut(&[&of_tokens(last)[..2], &of_states(last - 1)], Join::Apart));
-    cuts.push(match node.has(Ids) {
-        true => Cut { positions: Some(Ids), ..cut(&[&of_states(0)], Join::Sum) },
-        false => cut(&[&of_tokens(0), &of_states(0)], Join::Apart),
-    });
-    // A snapshot could fall in either half.
-    if node[SecondDestination].shape()[0] == 1 {
-        cuts.push(cut(&[&of_tokens(1), &[(Ids, 0)]], Join::Chain));
+/// The node on a range of the axis.
+fn piece(cut: &Cut, node: &Node, range: Range<usize>) -> Node {
+    let mut piece = node.clone();
+    for &(role, axis) in &cut.axes {
+        let whole = &node[role];
+        let ratio = whole.shape()[axis] / extent(cut, node);
+        let layout = whole.layout.slice(axis, range.start * ratio..range.end * ratio, 1);
+        piece.set_input(role, whole.with_layout(layout));
     }
-    cuts
-}
-
-impl Cut {
-    fn extent(&self, node: &Node) -> usize {
-        let (role, axis) = self.axes[0];
-        node[role].shape()[axis]
+    if let Some(
+        Op::Attention(Attention { scoring, .. })
+        | Op::AttentionGradient(AttentionGradient { scoring, .. }),
+    ) = &mut piece.op.core
+        && let Some(slopes) = &mut scoring.slopes
+        && let head_axis = node[Role::Query].shape().len() - 2
+        && cut.axes.contains(&(Role::Query, head_axis))
+    {
+        let ratio = node[Role::Query].shape()[head_axis] / extent(cut, node);
+        slopes.first_head += range.start * ratio;
     }
-
-    /// The node on a range of the axis.
-    fn piece(&self, node: &Node, range: Range<usize>) -> Node {
-        let mut piece = node.clone();
-        for &(role, axis) in &self.axes {
-            let whole = &node[role];
-            let ratio = whole.shape()[axis] / self.extent(node);
-            let layout = whole.layout.slice(axis, range.start * ratio..range.end * ratio, 1);
-            piece.set_input(role, whole.with_layout(layout));
-        }
-        if let Op::Attention { scoring, .. } | Op::AttentionGradient { scoring, .. } = &mut piece.op
-            && let Some(slopes) = &mut scoring.slopes
-            && let head_axis = node[Role::Query].shape().len() - 2
-            && self.axes.contains(&(Role::Query, head_axis))
-        {
-            let ratio = node[Role::Query].shape()[head_axis] / self.extent(node);
-            slopes.first_head += range.start * ratio;
-        }
-        let like_output = if node.has(Role::Rows) { Role::Arg(0) } else { Role::Destination };
-        piece.outputs[0].shape = piece[like_output].shape().clone();
-        piece
-    }
+    let like_output = if node.has(Role::Rows) { Role::Arg(0) } else { Role::Destination };
+    piece.outputs[0].shape = piece[like_output].shape().clone();
+    piece
 }
 
 /// Builds an expression of `ARGS` arguments.
@@ -215,16 +76,17 @@ impl Lowerer<'_> {
         operand::least_pieces(operand, self.limits) > 1 || self.border_in(operand).is_some()
     }
 
-    /// If the operand crosses into another bank, how many elements after its start that begins.
+    /// If the operand crosses into another shard, how many elements after its start that begins.
     fn border_in(&self, operand: &Operand) -> Option<usize> {
-        let ValueType { dtype, shape } = match operand.value.node.checked_sub(self.ir.nodes.len()) {
+        operand.value.has_node().then_some(())?;
+        let ValueType { dtype, shape } = match operand.value.node.checked_sub(self.ir.id_bound()) {
             Some(scratch) => &self.lowered.scratch[scratch].of,
             // A write describes what it writes, but its value is the whole state tensor.
             None => self
                 .ir
                 .value_type(Value { node: self.storage[operand.value.node], ..operand.value }),
         };
-        let len = banks::bank_len(*dtype, shape, self.limits)?;
+        let len = shards::shard_len(*dtype, shape, self.limits)?;
         let span = operand.layout.span();
         Some(len - span.start % len).filter(|&distance| distance < span.len())
     }
@@ -281,7 +143,7 @@ impl Lowerer<'_> {
             return Err(refusal(&format!("cannot be split further, and {problem}")));
         };
 
-        let extent = cut.extent(node);
+        let extent = extent(&cut, node);
         let stride = operand.layout.strides[axis] * (operand.shape()[axis] / extent);
         let middle = match self.border_in(operand) {
             Some(distance) => (distance / stride.max(1)).clamp(1, extent - 1),
@@ -289,7 +151,7 @@ impl Lowerer<'_> {
             None if extent > 16 => (extent / 2).next_multiple_of(8),
             None => extent / 2,
         };
-        let mut halves = [cut.piece(node, 0..middle), cut.piece(node, middle..extent)];
+        let mut halves = [piece(&cut, node, 0..middle), piece(&cut, node, middle..extent)];
         if let Some((role, positions)) =
             cut.positions.and_then(|role| Some((role, node.input(role)?)))
         {

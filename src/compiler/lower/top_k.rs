@@ -5,9 +5,11 @@ use super::expression::Results;
 use super::kernel::{Combine, Kernel, threads_up_to, wgsl};
 use super::teams::{MAX_BURST, RowKernel, Teams};
 use super::{Lowerer, operand};
+use crate::compiler::fused::{Node, Routing, Score, Weighting};
 use crate::dtype::{DType, Shape};
 use crate::error::Result;
-use crate::graph::ir::{Node, Op, Operand, Role, Routing, Score, Value, ValueType, Weighting};
+use crate::graph::ir::{Operand, Role, Value, ValueType};
+use crate::graph::prim::{Argsort, Op};
 use crate::limits::Limits;
 
 /// The elements that a thread keeps in registers.
@@ -63,7 +65,7 @@ fn has_room(x: &Shape, k: usize, round: Option<Round>, limits: &Limits) -> bool 
 }
 
 pub(super) fn can_run(node: &Node, spare_bindings: usize, limits: &Limits) -> bool {
-    let Op::TopK { k, routing } = node.op else { return false };
+    let (k, routing) = (node.outputs[1].shape.row_len(), node.op.routing());
     let x = node[Role::X].shape();
     let round = Round::new(x, k, routes(node, routing), limits);
     // After other launches, the last one also reads the positions that they found.
@@ -99,7 +101,7 @@ impl Lowerer<'_> {
         }
         let winners = node[Role::X].shape().with_row_len(parts * k);
         let [values, places] = [DType::F32, DType::I32].map(|dtype| self.scratch(dtype, &winners));
-        let mut heat = helper_on_x(node.op.clone(), &values, node);
+        let mut heat = helper_on_x(node.op.without_epilogue(), &values, node);
         heat.set_input(Role::SecondDestination, places.clone());
         self.select(&heat, round, positions, k, routing)?;
         let next = Round::new(&winners, k, false, self.limits)
@@ -146,7 +148,7 @@ impl Lowerer<'_> {
     fn take_sorted(&mut self, node: &Node, k: usize) -> Result<()> {
         let x = node[Role::X].shape();
         let order = self.scratch(DType::I32, x);
-        self.argsort(&helper_on_x(Op::Argsort { descending: true }, &order, node), true)?;
+        self.argsort(&helper_on_x(Op::Argsort(Argsort { descending: true }), &order, node), true)?;
         let threads = threads_up_to(256, self.limits);
         let mut kernel = Kernel::new(self, wgsl!("select/sorted"), threads);
         kernel.set("ROWS", x.rows()).set("LEN", x.row_len()).set("K", k);

@@ -4,31 +4,36 @@
 use std::cmp::Reverse;
 
 use super::engine::{Rewrite, Rewriter};
+use crate::compiler::fused::{Fused, Node};
 use crate::dtype::DType;
 use crate::graph::expr::{Expr, MAX_STEPS, Step, StepId};
 use crate::graph::func::Func;
-use crate::graph::ir::{Node, NodeId, NormKind, Op, Operand, Role, Routing};
+use crate::graph::ir::{NodeId, Operand, Role};
+use crate::graph::prim::{Fusion, Norm, NormKind, Op};
 
 pub(super) fn chain(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
-    absorb(graph, root, |producer| (producer.op == Op::Map).then_some("elementwise_chain"))
+    absorb(graph, root, |producer| producer.op.is_elementwise().then_some("elementwise_chain"))
 }
 
 pub(super) fn epilogue(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let consumer = graph.node(root);
     let multiplies =
-        || consumer.expr.steps.iter().any(|step| matches!(step, Step::Apply(Func::Mul, _)));
-    absorb(graph, root, |producer| match producer.op {
-        Op::Map => None,
-        Op::Concat { .. } => Some("concat_in_place"),
-        Op::Matmul { .. } => Some("matmul_epilogue"),
-        Op::Conv(_) => Some("conv_epilogue"),
-        Op::Norm { kind: NormKind::Rms, .. } if multiplies() => Some("rms_norm_mul"),
-        Op::Rope { norm: Some(_), .. } if consumer.has(Role::Rows) => {
-            Some("rms_norm_mul_rope_set_rows")
-        }
-        Op::Rope { .. } if consumer.has(Role::Rows) => Some("rope_set_rows"),
-        Op::TopK { routing, .. } if routing != Routing::default() => Some("topk_moe_scale"),
-        _ => Some("elementwise_epilogue"),
+        || consumer.op.epilogue.steps.iter().any(|step| matches!(step, Step::Apply(Func::Mul, _)));
+    absorb(graph, root, |producer| {
+        let Fused { core, norm, tail, .. } = &producer.op;
+        (producer.op.fusion() >= Fusion::Epilogue).then_some(())?;
+        Some(match core.as_ref()? {
+            Op::Concat(_) => "concat_in_place",
+            Op::Matmul => "matmul_epilogue",
+            Op::Conv(_) => "conv_epilogue",
+            Op::Norm(Norm { kind: NormKind::Rms, .. }) if multiplies() => "rms_norm_mul",
+            Op::Rope(_) if consumer.has(Role::Rows) && norm.is_some() => {
+                "rms_norm_mul_rope_set_rows"
+            }
+            Op::Rope(_) if consumer.has(Role::Rows) => "rope_set_rows",
+            Op::TopK(_) if tail.is_some() => "topk_moe_scale",
+            _ => "elementwise_epilogue",
+        })
     })
 }
 
@@ -41,7 +46,7 @@ fn absorb(
     let consumer = graph.node(root);
     let mut producers = private_producers(graph, root);
     // A lookup can still join the expression later, which no other op can.
-    producers.sort_by_key(|&id| graph.node(id).op == Op::Gather);
+    producers.sort_by_key(|&id| graph.node(id).op.is(&Op::Gather));
     producers.into_iter().find_map(|id| {
         let producer = graph.node(id);
         let name = rule_name(producer)?;
@@ -54,7 +59,8 @@ fn absorb(
 /// The latest comes first: the other arguments are the likeliest to be ready before it starts.
 pub(super) fn private_producers(graph: &Rewriter<'_>, root: NodeId) -> Vec<NodeId> {
     let consumer = graph.node(root);
-    let args = consumer.inputs.iter().filter(|(role, _)| consumer.op == Op::Map && is_arg(*role));
+    let args =
+        consumer.inputs.iter().filter(|(role, _)| consumer.op.is_elementwise() && is_arg(*role));
     let producers = args.filter_map(|(_, operand)| Some(graph.producer(operand)?.0));
     let mut ids: Vec<NodeId> = producers.filter(|&id| graph.is_read_only_by(id, root)).collect();
     ids.sort_unstable_by_key(|&id| Reverse(id));
@@ -69,22 +75,22 @@ pub(super) fn is_arg(role: Role) -> bool {
 /// The first producer's op, with an expression that goes on through the consumer's. Producer
 /// `i`'s result becomes `Result(i)`.
 pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<Node> {
-    let steps: usize = producers.iter().map(|(_, producer)| producer.expr.steps.len()).sum();
-    if steps + consumer.expr.steps.len() > MAX_STEPS {
+    let steps: usize = producers.iter().map(|(_, producer)| producer.op.epilogue.steps.len()).sum();
+    if steps + consumer.op.epilogue.steps.len() > MAX_STEPS {
         return None;
     }
     let mut args = Arguments::default();
     let mut expr = Expr::default();
     let mut values: Vec<(NodeId, StepId)> = Vec::new();
     for (index, &(id, producer)) in (0..).zip(producers) {
-        let value = expr.inline(&producer.expr, |expr, leaf| match *leaf {
+        let value = expr.inline(&producer.op.epilogue, |expr, leaf| match *leaf {
             Step::Arg(arg) => args.read(expr, &producer[Role::Arg(arg)]),
             Step::Result(result) => expr.push(Step::Result(result + index)),
             _ => unreachable!("a leaf is an argument or a result"),
         });
         values.push((id, rounded_like(producer, &mut expr, value)));
     }
-    let last = expr.inline(&consumer.expr, |expr, leaf| {
+    let last = expr.inline(&consumer.op.epilogue, |expr, leaf| {
         let Step::Arg(arg) = *leaf else { unreachable!("a Map has no result") };
         let operand = &consumer[Role::Arg(arg)];
         let is_whole = operand.value.output == 0 && operand.layout.is_contiguous();
@@ -105,8 +111,9 @@ pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<
         outputs[0].shape = consumer.output().shape.clone();
     }
     let inputs = others.cloned().chain(args.into_inputs()).collect();
-    let (op, location) = (first.op.clone(), first.location);
-    Some(Node { op, inputs, prologue: None, expr, outputs, location, fusions: Vec::new() })
+    let Fused { norm, ref core, tail, .. } = first.op;
+    let op = Fused { norm, core: core.clone(), tail, ..expr.into() };
+    Some(Node { op, inputs, outputs, location: first.location })
 }
 
 /// `value` as the store of `producer`, which is fused away, would have rounded it.
@@ -149,11 +156,13 @@ pub(super) enum Term<'a> {
 
 /// The operands, if the node's expression is one call of `func` that is stored as plain `F32`.
 pub(super) fn call<const ARITY: usize>(node: &Node, func: Func) -> Option<[Term<'_>; ARITY]> {
-    let Step::Apply(called, args) = node.expr.step(node.expr.last()) else { return None };
+    let Step::Apply(called, args) = node.op.epilogue.step(node.op.epilogue.last()) else {
+        return None;
+    };
     if *called != func || node.output().dtype != DType::F32 || node.writes_state() {
         return None;
     }
-    let term = |&step: &StepId| match *node.expr.step(step) {
+    let term = |&step: &StepId| match *node.op.epilogue.step(step) {
         Step::Result(0) => Some(Term::Result),
         Step::Arg(arg) => Some(Term::Tensor(&node[Role::Arg(arg)])),
         Step::Float(value) => Some(Term::Float(value.get())),
@@ -164,5 +173,5 @@ pub(super) fn call<const ARITY: usize>(node: &Node, func: Func) -> Option<[Term<
 
 /// Whether the node stores its op's result as it is.
 pub(super) fn is_plain(node: &Node) -> bool {
-    node.expr == Expr::result() && node.output().dtype == DType::F32 && !node.writes_state()
+    node.op.epilogue == Expr::result() && node.output().dtype == DType::F32 && !node.writes_state()
 }

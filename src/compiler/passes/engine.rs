@@ -1,12 +1,12 @@
 //! The rewrite engine. A rule only recognizes a pattern and builds the node that replaces it.
 //! Whether that is legal is decided here, once for all rules.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use smallvec::SmallVec;
 
-use crate::graph::expr::Expr;
-use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Role, Value};
+use crate::compiler::fused::{Ir, Node};
+use crate::graph::ir::{NodeId, Operand, Role, Value};
 
 /// Looks for a pattern that ends at the given node, the root.
 pub(super) type Rule = fn(&Rewriter<'_>, NodeId) -> Option<Rewrite>;
@@ -21,47 +21,36 @@ pub(super) struct Rewrite {
 }
 
 pub(super) struct Rewriter<'a> {
-    ir: Ir,
+    ir: &'a mut Ir,
     can_run: &'a dyn Fn(&Node) -> bool,
-    /// How many operands and graph outputs name each node's output 0.
-    reads: Vec<u32>,
-    /// Whether each node makes a value of its own: it is neither a source nor a state write.
-    is_computed: Vec<bool>,
+    /// How often each rule has applied.
+    sites: &'a mut BTreeMap<&'static str, usize>,
+    /// The graph's outputs.
+    exported: HashSet<Value>,
     /// For each version of a state tensor, the node that replaces it.
-    overwritten_by: HashMap<NodeId, NodeId>,
-    /// Roots whose value now comes from an earlier node.
-    moved: HashMap<Value, Value>,
-    sites: BTreeMap<&'static str, usize>,
+    overwritten_by: HashMap<Value, NodeId>,
 }
 
-fn first_outputs_read(node: &Node) -> impl Iterator<Item = NodeId> + '_ {
-    let values = node.inputs.iter().map(|(_, operand)| operand.value);
-    values.filter(|value| value.output == 0).map(|value| value.node)
-}
-
-/// Leaves a source that nothing reads, which no rule matches.
-pub(super) fn erase(node: &mut Node) {
-    (node.op, node.expr) = (Op::Iota, Expr::result());
-    node.inputs.clear();
+/// Whether a node makes a value of its own: it is neither a leaf nor a state write.
+fn is_computed(node: &Node) -> bool {
+    node.leaf().is_none() && !node.writes_state()
 }
 
 impl<'a> Rewriter<'a> {
-    pub fn new(ir: Ir, can_run: &'a dyn Fn(&Node) -> bool) -> Self {
-        let mut reads = vec![0; ir.nodes.len()];
-        let outputs = ir.outputs.iter().filter(|(_, value)| value.output == 0);
-        let outputs = outputs.map(|(_, value)| value.node);
-        ir.nodes.iter().flat_map(first_outputs_read).chain(outputs).for_each(|id| reads[id] += 1);
+    pub fn new(
+        ir: &'a mut Ir,
+        can_run: &'a dyn Fn(&Node) -> bool,
+        sites: &'a mut BTreeMap<&'static str, usize>,
+    ) -> Self {
+        let exported = ir.outputs.iter().map(|(_, value)| *value).collect();
         let replaced =
-            |(id, node): (NodeId, &Node)| Some((node.input(Role::Destination)?.value.node, id));
-        let overwritten_by = ir.nodes.iter().enumerate().filter_map(replaced).collect();
-        let is_computed =
-            ir.nodes.iter().map(|node| !node.op.is_source() && !node.writes_state()).collect();
-        let (moved, sites) = Default::default();
-        Self { ir, can_run, reads, is_computed, overwritten_by, moved, sites }
+            |(id, node): (NodeId, &Node)| Some((node.input(Role::Destination)?.value, id));
+        let overwritten_by = ir.nodes().filter_map(replaced).collect();
+        Self { ir, can_run, sites, exported, overwritten_by }
     }
 
     pub fn node(&self, id: NodeId) -> &Node {
-        &self.ir.nodes[id]
+        &self.ir[id]
     }
 
     /// The node that computes `operand`, if that is all of its output 0 in order, under any shape.
@@ -82,39 +71,30 @@ impl<'a> Rewriter<'a> {
     /// The node that computes the output 0 of which `operand` is any view.
     pub fn viewed(&self, operand: &Operand) -> Option<(NodeId, &Node)> {
         let Value { node: id, output } = operand.value;
+        let node = self.ir.get(id).filter(|node| output == 0 && is_computed(node))?;
         // An expression cannot round to blocks, so what is quantized stays stored.
-        (output == 0 && self.is_computed[id] && !operand.dtype.is_quantized())
-            .then(|| (id, self.node(id)))
+        (!operand.dtype.is_quantized()).then_some((id, node))
     }
 
     /// Applies the rules at each node in turn, until none matches there.
     pub fn sweep(&mut self, rules: &[Rule]) {
-        for root in 0..self.ir.nodes.len() {
-            for (_, operand) in &mut self.ir.nodes[root].inputs {
-                operand.value = *self.moved.get(&operand.value).unwrap_or(&operand.value);
-            }
-            while let Some(rewrite) = rules.iter().find_map(|rule| rule(self, root)) {
+        for root in 0..self.ir.id_bound() {
+            while self.ir.get(root).is_some_and(|node| !node.inputs.is_empty())
+                && let Some(rewrite) = rules.iter().find_map(|rule| rule(self, root))
+            {
                 self.apply(root, rewrite);
             }
         }
-        for (_, value) in &mut self.ir.outputs {
-            *value = *self.moved.get(value).unwrap_or(value);
-        }
-        self.moved.clear();
-    }
-
-    pub fn finish(self) -> (Ir, BTreeMap<&'static str, usize>) {
-        (self.ir, self.sites)
     }
 
     /// Whether only `root` reads output 0 of `id`. Spares a rule from building a doomed rewrite.
     pub fn is_read_only_by(&self, id: NodeId, root: NodeId) -> bool {
-        self.reads_by(id, &[root]) == self.reads[id]
+        self.has_only_readers(id, |reader| reader == root)
     }
 
-    fn reads_by(&self, id: NodeId, readers: &[NodeId]) -> u32 {
-        let read = readers.iter().flat_map(|&reader| first_outputs_read(self.node(reader)));
-        read.filter(|&read| read == id).count() as u32
+    fn has_only_readers(&self, id: NodeId, is_expected: impl FnMut(NodeId) -> bool) -> bool {
+        let value = Value::first(id);
+        self.ir.readers(value).all(is_expected) && !self.exported.contains(&value)
     }
 
     /// The rewrite, if it is legal. Rules have no other way to make one.
@@ -126,11 +106,11 @@ impl<'a> Rewriter<'a> {
         fused: Node,
     ) -> Option<Rewrite> {
         let is_private = |&id: &NodeId| {
-            self.reads_by(id, absorbed) + self.reads_by(id, &[root]) == self.reads[id]
+            self.has_only_readers(id, |reader| reader == root || absorbed.contains(&reader))
         };
         let place = self.place(root, absorbed);
         let is_legal = absorbed.iter().all(is_private)
-            && !first_outputs_read(&fused).any(|id| absorbed.contains(&id))
+            && !fused.values_read().any(|it| it.output == 0 && absorbed.contains(&it.node))
             && (place == root || !fused.writes_state())
             && fused.inputs.iter().all(|input| self.is_readable_at(place, &fused, input))
             && (self.can_run)(&fused);
@@ -150,13 +130,13 @@ impl<'a> Rewriter<'a> {
         (role, operand): &(Role, Operand),
     ) -> bool {
         let updates_in_place = || {
-            fused.op == Op::Map
+            fused.op.is_elementwise()
                 && matches!(role, Role::Arg(_))
                 && !fused.has(Role::Rows)
                 && operand.layout.same_order(&fused[Role::Destination].layout)
         };
-        operand.value.node < place
-            && match self.overwritten_by.get(&operand.value.node) {
+        (operand.value.node < place || !operand.value.has_node())
+            && match self.overwritten_by.get(&operand.value) {
                 Some(&write) if write == place => *role == Role::Destination || updates_in_place(),
                 Some(&write) => write > place,
                 None => true,
@@ -165,29 +145,35 @@ impl<'a> Rewriter<'a> {
 
     fn apply(&mut self, root: NodeId, Rewrite { name, mut fused, absorbed }: Rewrite) {
         *self.sites.entry(name).or_default() += 1;
-        let parts = absorbed.iter().chain([&root]).flat_map(|&id| &self.node(id).fusions);
-        fused.fusions = parts.copied().chain([name]).collect();
-        fused.fusions.sort_unstable();
-        fused.fusions.dedup();
+        let parts = absorbed.iter().chain([&root]).flat_map(|&id| &self.node(id).op.rules);
+        fused.op.rules = parts.copied().chain([name]).collect();
+        fused.op.rules.sort_unstable();
+        fused.op.rules.dedup();
+
         let place = self.place(root, &absorbed);
-        first_outputs_read(&fused).for_each(|id| self.reads[id] += 1);
-        // A producer that was recomputed, not absorbed, dies with its last reader.
-        let mut dead: SmallVec<[NodeId; 8]> = absorbed.into_iter().chain([root]).collect();
-        while let Some(id) = dead.pop() {
-            let inputs: SmallVec<[NodeId; 8]> = first_outputs_read(self.node(id)).collect();
-            erase(&mut self.ir.nodes[id]);
-            for input in inputs {
-                self.reads[input] -= 1;
-                let may_matter = !self.is_computed[input] || self.node(input).outputs.len() > 1;
-                if self.reads[input] == 0 && !may_matter {
-                    dead.push(input);
-                }
+        let replaced: SmallVec<[NodeId; 5]> = absorbed.into_iter().chain([root]).collect();
+        let mut let_go: SmallVec<[Value; 8]> =
+            replaced.iter().flat_map(|&id| self.node(id).values_read()).collect();
+        self.ir.replace(place, fused);
+        replaced.iter().filter(|&&id| id != place && id != root).for_each(|&id| self.ir.remove(id));
+        if place != root {
+            let (old, new) = (Value::first(root), Value::first(place));
+            self.ir.redirect(old, new);
+            self.ir.remove(root);
+            if self.exported.remove(&old) {
+                self.exported.insert(new);
             }
         }
-        self.ir.nodes[place] = fused;
-        if place != root {
-            self.reads[place] = std::mem::take(&mut self.reads[root]);
-            self.moved.insert(Value::first(root), Value::first(place));
+        // A producer that was computed again, not absorbed, dies with its last reader.
+        while let Some(Value { node: id, .. }) = let_go.pop() {
+            let is_plain =
+                |node: &&Node| id != place && is_computed(node) && node.outputs.len() == 1;
+            if let Some(node) = self.ir.get(id).filter(is_plain)
+                && self.has_only_readers(id, |_| false)
+            {
+                let_go.extend(node.values_read());
+                self.ir.remove(id);
+            }
         }
     }
 }

@@ -4,33 +4,19 @@
 
 use super::elementwise::{Arguments, is_arg, rounded_like};
 use super::engine::{Rewrite, Rewriter};
+use crate::compiler::fused::{Fused, Node};
 use crate::dtype::DType;
-use crate::graph::expr::{Expr, MAX_STEPS, Step, StepId};
+use crate::graph::expr::{Expr, MAX_STEPS, Reduction, Step, StepId};
 use crate::graph::func::Func;
-use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Reduction, Role, Value, ValueType};
+use crate::graph::ir::{NodeId, Operand, Role, Value, ValueType};
 use crate::graph::layout::Layout;
+use crate::graph::prim::{Fusion, Op};
 
 /// A value may be computed again for each element that shows it, if that takes so few functions
 /// that memory still bounds the kernel, or if there are so few elements that a barrier costs more.
 const CHEAP_FUNCTIONS: usize = 12;
 const FEW_ELEMENTS: usize = 1 << 16;
 const MAX_TERMS: usize = 8;
-
-/// The node from which lookups count their places, and which stands in for the value of a
-/// prologue. [`with_counter`] puts it there.
-const COUNTER: NodeId = 0;
-
-pub(super) fn with_counter(mut ir: Ir) -> Ir {
-    let may_count = |node: &&Node| node.op == Op::Gather || node.op.takes_prologue();
-    let Some(first) = ir.nodes.iter().find(may_count) else { return ir };
-    let all = ValueType { dtype: DType::I32, shape: [i32::MAX as usize].into() };
-    let counter = Node::new(Op::Iota, Vec::new(), all, first.location);
-    let operands = ir.nodes.iter_mut().flat_map(|node| &mut node.inputs);
-    let values = operands.map(|(_, operand)| &mut operand.value);
-    values.chain(ir.outputs.iter_mut().map(|(_, value)| value)).for_each(|value| value.node += 1);
-    ir.nodes.insert(COUNTER, counter);
-    ir
-}
 
 /// A `Map`, a `Gather` or a `Reduce` joins the expression that reads it.
 pub(super) fn argument(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
@@ -40,10 +26,10 @@ pub(super) fn argument(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     ids.sort_unstable();
     ids.dedup();
     ids.into_iter().find_map(|id| {
-        let name = match graph.node(id).op {
-            Op::Map => "elementwise_view",
-            Op::Gather => "elementwise_lookup",
-            Op::Reduce(_) => "elementwise_row_total",
+        let name = match graph.node(id).op.core {
+            None => "elementwise_view",
+            Some(Op::Gather) => "elementwise_lookup",
+            Some(Op::Reduce(_)) => "elementwise_row_total",
             _ => return None,
         };
         graph.propose(name, root, &[id], inlined(graph, root, reader, id)?)
@@ -53,28 +39,29 @@ pub(super) fn argument(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
 /// An op on rows computes its own `X`.
 pub(super) fn prologue(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let reader = graph.node(root);
-    (reader.op.takes_prologue() && reader.prologue.is_none()).then_some(())?;
+    (reader.op.fusion() == Fusion::PrologueAndEpilogue && reader.op.prologue.is_none())
+        .then_some(())?;
     let x = &reader[Role::X];
     let (id, _) = graph.viewed(x)?;
     let dtype = if x.dtype.is_integer() { DType::I32 } else { DType::F32 };
     let output = ValueType { dtype, shape: x.shape().clone() };
-    let copy = Node::new(Op::Map, vec![(Role::Arg(0), x.clone())], output, reader.location);
+    let copy = Node::new(Expr::copy(), vec![(Role::Arg(0), x.clone())], output, reader.location);
     let map = inlined(graph, root, &copy, id).filter(|map| !has_totals(map))?;
 
-    let mut fused = reader.with_x(Operand { value: Value::first(COUNTER), dtype, ..x.clone() });
+    let mut fused = reader.with_x(Operand { value: Value::PROLOGUE, dtype, ..x.clone() });
     fused.inputs.extend(map.inputs.into_iter().map(|(role, operand)| match role {
         Role::Arg(number) => (Role::PrologueArg(number), operand),
         Role::Table(number) => (Role::PrologueTable(number), operand),
         _ => unreachable!("a copy has no {role:?}"),
     }));
-    fused.prologue = Some(Box::new(map.expr));
+    fused.op.prologue = Some(Box::new(map.op.epilogue));
     graph.propose("elementwise_prologue", root, &[id], fused)
 }
 
 /// A `Gather` computes its own ids.
 pub(super) fn ids(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let gather = graph.node(root);
-    (gather.op == Op::Gather).then_some(())?;
+    gather.op.is(&Op::Gather).then_some(())?;
     let (id, _) = graph.viewed(&gather[Role::Ids])?;
     let elements = gather.output().shape.elements();
     // Long entries are worth the wide loads of the kernel for them.
@@ -85,7 +72,7 @@ pub(super) fn ids(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
 /// A sum of a few terms becomes additions, which the terms can then join.
 pub(super) fn short_sum(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let sum = graph.node(root);
-    (sum.op == Op::Reduce(Reduction::Sum) && sum.prologue.is_none()).then_some(())?;
+    (sum.op.is(&Op::Reduce(Reduction::Sum)) && sum.op.prologue.is_none()).then_some(())?;
     let rows = &sum[Role::X];
     let (axis, len) = (rows.shape().len() - 1, rows.shape().row_len());
     (len <= MAX_TERMS).then_some(())?;
@@ -99,8 +86,8 @@ pub(super) fn short_sum(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
 
 /// A `Map` with the value of `node`, if there is one.
 fn as_map(node: &Node) -> Option<Node> {
-    if node.op != Op::Gather {
-        return (node.op == Op::Map).then(|| node.clone());
+    if !node.op.is(&Op::Gather) {
+        return node.op.is_elementwise().then(|| node.clone());
     }
     let (table, ids) = (&node[Role::X], &node[Role::Ids]);
     (!table.dtype.is_quantized()).then_some(())?;
@@ -111,31 +98,28 @@ fn as_map(node: &Node) -> Option<Node> {
 
     let mut builder = Builder::default();
     let id = builder.read(&ids.with_layout(each_id));
-    let start = builder.read(&Operand {
-        value: Value::first(COUNTER),
-        dtype: DType::I32,
-        layout: first_entry,
-    });
+    let start =
+        builder.read(&Operand { value: Value::POSITIONS, dtype: DType::I32, layout: first_entry });
     let found = builder.look_up(table, id, start);
     builder.into_map(node, found)
 }
 
 fn has_totals(node: &Node) -> bool {
-    node.expr.total_lens().next().is_some()
+    node.op.epilogue.total_lens().next().is_some()
 }
 
 /// The prologue of `node` as a `Map`, which without one copies `X`.
 pub(super) fn map_of_x(node: &Node) -> Node {
     let x = &node[Role::X];
     let output = ValueType { dtype: x.dtype, shape: x.shape().clone() };
-    let copy = Node::new(Op::Map, vec![(Role::Arg(0), x.clone())], output, node.location);
-    let Some(prologue) = &node.prologue else { return copy };
+    let copy = Node::new(Expr::copy(), vec![(Role::Arg(0), x.clone())], output, node.location);
+    let Some(prologue) = &node.op.prologue else { return copy };
     let inputs = node.inputs.iter().filter_map(|(role, operand)| match *role {
         Role::PrologueArg(number) => Some((Role::Arg(number), operand.clone())),
         Role::PrologueTable(number) => Some((Role::Table(number), operand.clone())),
         _ => None,
     });
-    Node { inputs: inputs.collect(), expr: Expr::clone(prologue), ..copy }
+    Node { inputs: inputs.collect(), op: Expr::clone(prologue).into(), ..copy }
 }
 
 /// `node` with the arguments of its expression as `view` of its result would show them.
@@ -154,7 +138,7 @@ fn with_args_through(node: &Node, view: &Layout) -> Option<Node> {
 
 /// A `Map` whose elements are those of this view of `node`, if there is one.
 fn map_of_view(node: &Node, view: &Layout) -> Option<Node> {
-    let Op::Reduce(reduction) = node.op else {
+    let Some(Op::Reduce(reduction)) = node.op.core else {
         let map = as_map(node)?;
         // A total needs its rows whole and in their places.
         let is_whole = view.same_order(&Layout::contiguous(&map.output().shape));
@@ -179,8 +163,8 @@ fn inlined(graph: &Rewriter<'_>, root: NodeId, reader: &Node, id: NodeId) -> Opt
     let computed = views.len().saturating_mul(reader.output().shape.elements());
     let is_work = |step: &&Step| matches!(step, Step::Apply(..) | Step::Lookup { .. });
     let is_worth_it = computed <= FEW_ELEMENTS.max(producer.output().shape.elements())
-        || producer.expr.steps.iter().filter(is_work).count() <= CHEAP_FUNCTIONS;
-    (is_worth_it && views.len() * producer.expr.steps.len() <= MAX_STEPS).then_some(())?;
+        || producer.op.epilogue.steps.iter().filter(is_work).count() <= CHEAP_FUNCTIONS;
+    (is_worth_it && views.len() * producer.op.epilogue.steps.len() <= MAX_STEPS).then_some(())?;
 
     let mut builder = Builder::default();
     let mut values = Vec::new();
@@ -216,7 +200,7 @@ impl Builder {
     /// Appends the expression of `node`, of which `known` may have the values of some leaves.
     fn append(&mut self, node: &Node, known: impl Fn(&Step) -> Option<StepId>) -> StepId {
         let Self { expr, args, tables } = self;
-        expr.inline(&node.expr, |expr, leaf| {
+        expr.inline(&node.op.epilogue, |expr, leaf| {
             known(leaf).unwrap_or_else(|| match *leaf {
                 Step::Arg(arg) => args.read(expr, &node[Role::Arg(arg)]),
                 Step::Lookup { table, id, start } => {
@@ -231,7 +215,8 @@ impl Builder {
     /// A `Map` that goes on from `result` as `node` does from that of its op.
     fn into_map(mut self, node: &Node, result: StepId) -> Option<Node> {
         let last = self.append(node, |leaf| matches!(leaf, Step::Result(_)).then_some(result));
-        let mut map = Node { op: Op::Map, prologue: None, ..self.finish(node, last)? };
+        let mut map = self.finish(node, last)?;
+        (map.op.prologue, map.op.core) = (None, None);
         map.inputs.retain(|(role, _)| !role.gives_x() && *role != Role::Ids);
         Some(map)
     }
@@ -243,7 +228,8 @@ impl Builder {
         let is_kept = |(role, _): &&(Role, Operand)| !matches!(role, Role::Arg(_) | Role::Table(_));
         let kept = node.inputs.iter().filter(is_kept).cloned();
         let inputs = kept.chain(args.into_inputs()).chain((0..).map(Role::Table).zip(tables));
-        Some(Node { inputs: inputs.collect(), expr, ..node.clone() })
+        let (op, outputs) = (Fused { epilogue: expr, ..node.op.clone() }, node.outputs.clone());
+        Some(Node { op, inputs: inputs.collect(), outputs, location: node.location })
     }
 }
 

@@ -2,12 +2,16 @@
 
 use super::elementwise::{Term, call, compose, is_plain, private_producers};
 use super::engine::{Rewrite, Rewriter};
+use crate::compiler::fused::{HeadRope, Node, Tail};
+use crate::graph::expr::Reduction;
 use crate::graph::func::Func;
-use crate::graph::ir::{HeadRope, Node, NodeId, Op, Operand, Reduction, Role};
+use crate::graph::ir::{NodeId, Operand, Role};
 use crate::graph::layout::Layout;
+use crate::graph::prim::Op;
 
 fn is_single_product(node: &Node) -> bool {
-    matches!(node.op, Op::Matmul { rope: None, .. })
+    node.op.core == Some(Op::Matmul)
+        && node.op.tail.is_none()
         && !node.has(Role::SecondWeight)
         && !node.has(Role::Mix)
 }
@@ -19,7 +23,7 @@ pub(super) fn glu(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let &[(second_id, second), (first_id, first), ..] = &products[..] else { return None };
     let (a, b) = (&first[Role::Weight], &second[Role::Weight]);
     let shares = |role| first.input(role) == second.input(role);
-    let is_twin = first.op == second.op
+    let is_twin = first.op.norm == second.op.norm
         && (a.dtype, a.shape()) == (b.dtype, b.shape())
         && [Role::X, Role::Gain, Role::Ids].into_iter().all(shares);
     is_twin.then_some(())?;
@@ -31,7 +35,7 @@ pub(super) fn glu(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
 /// The weighted sum of a token's expert products becomes one long dot product.
 pub(super) fn mix(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let sum = graph.node(root);
-    (sum.op == Op::Reduce(Reduction::Sum)).then_some(())?;
+    sum.op.is(&Op::Reduce(Reduction::Sum)).then_some(())?;
     let (scaled_id, scaled) = graph.viewed(&sum[Role::X])?;
     let [Term::Tensor(a), Term::Tensor(b)] = call(scaled, Func::Mul)? else { return None };
     let fuse = |(products, factors): (&Operand, &Operand)| {
@@ -54,14 +58,13 @@ pub(super) fn mix(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
 /// Queries and keys are rotated by the kernel that projects them.
 pub(super) fn into_rope(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let rotation = graph.node(root);
-    let Op::Rope { pairing, norm: head_norm } = rotation.op else { return None };
+    let Some(Op::Rope(pairing)) = rotation.op.core else { return None };
     let head_len = rotation.output().shape.row_len();
     let (id, product) = graph.producer(&rotation[Role::X])?;
-    let Op::Matmul { norm, .. } = product.op else { return None };
     let has_whole_heads = product.output().shape.row_len().is_multiple_of(head_len);
     (is_single_product(product) && is_plain(product) && has_whole_heads).then_some(())?;
     let mut fused = product.clone();
-    fused.op = Op::Matmul { norm, rope: Some(HeadRope { head_len, pairing, norm: head_norm }) };
+    fused.op.tail = Some(Tail::Rope(HeadRope { head_len, pairing, norm: rotation.op.norm }));
     fused.inputs.extend(rotation.inputs.iter().filter(|(role, _)| *role != Role::X).cloned());
     graph.propose("matmul_epilogue_rope", root, &[id], fused)
 }

@@ -1,15 +1,15 @@
-//! An RMS norm, with its gain, becomes the prologue of the ops that read it.
+//! An RMS norm, with its gain, joins the ops that read it.
 
 use super::elementwise::{Term, call, is_plain};
 use super::engine::{Rewrite, Rewriter};
-use crate::graph::expr::Real;
+use crate::compiler::fused::Node;
 use crate::graph::func::Func;
-use crate::graph::ir::{Node, NodeId, NormKind, Op, Role};
+use crate::graph::ir::{NodeId, Role};
+use crate::graph::prim::{Norm, NormKind, Op};
 
 pub(super) fn into_rope(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
-    let Op::Rope { pairing, norm: None } = graph.node(root).op else { return None };
-    let op = |eps| Op::Rope { pairing, norm: Some(eps) };
-    let (norm, fused) = with_prologue(graph, root, Role::HeadGain, op)?;
+    matches!(graph.node(root).op.core, Some(Op::Rope(_))).then_some(())?;
+    let (norm, fused) = with_norm(graph, root, Role::HeadGain)?;
     graph.propose("rms_norm_mul_rope", root, &[norm], fused)
 }
 
@@ -17,24 +17,18 @@ pub(super) fn into_rope(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
 /// read the same one.
 pub(super) fn into_matmul(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let node = graph.node(root);
-    let Op::Matmul { norm: None, rope } = node.op else { return None };
-    (!node.has(Role::Mix)).then_some(())?;
-    let op = |eps| Op::Matmul { norm: Some(eps), rope };
-    let (_, fused) = with_prologue(graph, root, Role::Gain, op)?;
+    (node.op.core == Some(Op::Matmul) && !node.has(Role::Mix)).then_some(())?;
+    let (_, fused) = with_norm(graph, root, Role::Gain)?;
     graph.propose("rms_norm_mul_matmul", root, &[], fused)
 }
 
 /// The norm that gives the root its `X`, and the root reading that norm's input instead.
-fn with_prologue(
-    graph: &Rewriter<'_>,
-    root: NodeId,
-    gain_role: Role,
-    op: impl FnOnce(Real) -> Op,
-) -> Option<(NodeId, Node)> {
+fn with_norm(graph: &Rewriter<'_>, root: NodeId, gain_role: Role) -> Option<(NodeId, Node)> {
     let reader = graph.node(root);
-    let (id, norm) = graph.row_producer(&reader[Role::X])?;
-    let Op::Norm { kind: NormKind::Rms, eps } = norm.op else { return None };
-    let mut fused = Node { op: op(eps), ..reader.clone() };
+    let (id, norm) = graph.row_producer(&reader[Role::X]).filter(|_| reader.op.norm.is_none())?;
+    let Some(Op::Norm(Norm { kind: NormKind::Rms, eps })) = norm.op.core else { return None };
+    let mut fused = reader.clone();
+    fused.op.norm = Some(eps);
     fused.set_input(Role::X, norm[Role::X].clone());
     match call(norm, Func::Mul) {
         Some([Term::Result, Term::Tensor(gain)] | [Term::Tensor(gain), Term::Result]) => {

@@ -5,10 +5,11 @@ use std::collections::HashMap;
 
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Value};
+use crate::graph::ir::{Ir, Node, NodeId, Operand, Value};
+use crate::graph::prim::Leaf;
 
-/// The device of each `Op::Weight` and `Op::State`.
-pub(crate) type Homes = HashMap<Op, usize>;
+/// The device of each weight and state tensor.
+pub(crate) type Homes = HashMap<Leaf, usize>;
 
 /// The weights and state that a node touches.
 fn residents<'a>(
@@ -17,16 +18,16 @@ fn residents<'a>(
     node: &'a Node,
 ) -> impl Iterator<Item = NodeId> + 'a {
     let stored = node.inputs.iter().map(|(_, operand)| storage[operand.value.node]);
-    stored.filter(|&id| matches!(ir.nodes[id].op, Op::Weight(_) | Op::State(_)))
+    stored.filter(|&id| matches!(ir[id].leaf(), Some(Leaf::Weight(_) | Leaf::State(_))))
 }
 
 /// The weights and state in the order of their first use, in sets that must share a device
 /// because some node touches several of them.
-pub(crate) fn bundles(ir: &Ir) -> Vec<Vec<(Op, TensorInfo)>> {
+pub(crate) fn bundles(ir: &Ir) -> Vec<Vec<(Leaf, TensorInfo)>> {
     let storage = ir.storage();
     let mut bundles: Vec<Vec<NodeId>> = Vec::new();
     let mut bundle_of: HashMap<NodeId, usize> = HashMap::new();
-    for node in &ir.nodes {
+    for (_, node) in ir.nodes() {
         let touched: Vec<NodeId> = residents(ir, &storage, node).collect();
         for &id in &touched {
             bundle_of.entry(id).or_insert_with(|| {
@@ -43,8 +44,8 @@ pub(crate) fn bundles(ir: &Ir) -> Vec<Vec<(Op, TensorInfo)>> {
             }
         }
     }
-    let describe = |id: NodeId| match &ir.nodes[id].op {
-        op @ (Op::Weight(name) | Op::State(name)) => (op.clone(), ir.nodes[id].info(name)),
+    let describe = |id: NodeId| match ir[id].leaf() {
+        Some(leaf @ (Leaf::Weight(name) | Leaf::State(name))) => (leaf.clone(), ir[id].info(name)),
         _ => unreachable!("only weights and state are bundled"),
     };
     bundles.into_iter().map(|bundle| bundle.into_iter().map(describe).collect()).collect()
@@ -69,8 +70,7 @@ pub(crate) fn port_name(value: Value) -> String {
 
 impl Stage {
     fn push(&mut self, node: Node) -> Value {
-        self.ir.nodes.push(node);
-        Value::first(self.ir.nodes.len() - 1)
+        Value::first(self.ir.add(node))
     }
 
     fn export(&mut self, value: Value) {
@@ -86,10 +86,10 @@ impl Stage {
 pub(crate) fn partition(ir: &Ir, homes: &Homes) -> Result<(Vec<Stage>, Vec<usize>)> {
     let storage = ir.storage();
     let mut stages = vec![Stage::default()];
-    let mut stage_of = vec![0; ir.nodes.len()];
-    for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
+    let mut stage_of = vec![0; ir.id_bound()];
+    for (id, node) in ir.nodes().filter(|(_, node)| node.leaf().is_none()) {
         let mut devices = residents(ir, &storage, node)
-            .map(|id| homes.get(&ir.nodes[id].op).copied().unwrap_or(0));
+            .map(|id| ir[id].leaf().and_then(|leaf| homes.get(leaf)).copied().unwrap_or(0));
         if let Some(device) = devices.next() {
             if devices.any(|other| other != device) {
                 let (op, at) = (node.op.name(), node.location);
@@ -106,21 +106,20 @@ pub(crate) fn partition(ir: &Ir, homes: &Homes) -> Result<(Vec<Stage>, Vec<usize
         stage_of[id] = earlier.len();
         let mut copy = node.clone();
         for (_, Operand { value, .. }) in &mut copy.inputs {
-            // Sources are repeated where they are needed. So is state, whose earlier writes are done.
+            // Leaves are repeated where they are needed. So is state, whose earlier writes are done.
             let stored = Value::first(storage[value.node]);
-            let is_repeated =
-                !stage.local.contains_key(value) && ir.nodes[stored.node].op.is_source();
+            let is_repeated = !stage.local.contains_key(value) && ir[stored.node].leaf().is_some();
             let original = if is_repeated { stored } else { *value };
             if !stage.local.contains_key(&original) {
-                let source = if is_repeated {
-                    ir.nodes[original.node].clone()
+                let leaf = if is_repeated {
+                    ir[original.node].clone()
                 } else {
                     earlier[stage_of[original.node]].export(original);
                     stage.receives.push((stage_of[original.node], original));
-                    let input = Op::Input(port_name(original).into());
+                    let input = Leaf::Input(port_name(original).into());
                     Node::new(input, Vec::new(), ir.value_type(original).clone(), node.location)
                 };
-                let local = stage.push(source);
+                let local = stage.push(leaf);
                 stage.local.insert(original, local);
             }
             *value = stage.local[&original];

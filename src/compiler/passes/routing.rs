@@ -2,23 +2,20 @@
 
 use super::elementwise::{Term, call};
 use super::engine::{Rewrite, Rewriter};
-use crate::graph::expr::Real;
+use crate::compiler::fused::{Node, Routing, Score, Tail, Weighting};
+use crate::graph::expr::{Real, Reduction};
 use crate::graph::func::Func;
-use crate::graph::ir::{
-    Node, NodeId, Op, Operand, Reduction, Role, Routing, Score, Value, Weighting,
-};
+use crate::graph::ir::{NodeId, Operand, Role, Value};
 use crate::graph::layout::Layout;
+use crate::graph::prim::Op;
 
 /// `top_k(softmax(x))`
 pub(super) fn softmax_before(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let top = graph.node(root);
-    let Op::TopK { k, routing: routing @ Routing { score: Score::Plain, .. } } = top.op else {
-        return None;
-    };
+    let routing = routing_of(top).filter(|routing| routing.score == Score::Plain)?;
     let (id, softmax) = graph.row_producer(&top[Role::X])?;
-    (softmax.op == Op::Softmax && !top.has(Role::Bias)).then_some(())?;
-    let op = Op::TopK { k, routing: Routing { score: Score::Softmax, ..routing } };
-    let mut fused = Node { op, ..top.clone() };
+    (softmax.op.is(&Op::Softmax) && !top.has(Role::Bias)).then_some(())?;
+    let mut fused = with_routing(top, Routing { score: Score::Softmax, ..routing });
     fused.set_input(Role::X, softmax[Role::X].clone());
     graph.propose("topk_moe_early_softmax", root, &[id], fused)
 }
@@ -26,11 +23,11 @@ pub(super) fn softmax_before(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewri
 /// `p[top_k(p + bias)]`, with the function that gives `p` from the logits.
 pub(super) fn biased_choice(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let gather = graph.node(root);
-    (gather.op == Op::Gather && gather.output().shape.len() == 2).then_some(())?;
+    (gather.op.is(&Op::Gather) && gather.output().shape.len() == 2).then_some(())?;
     let (scores, ids) = (&gather[Role::X], &gather[Role::Ids]);
     let Value { node: top_id, output: 1 } = ids.value else { return None };
     let top = graph.node(top_id);
-    let Op::TopK { k, routing } = top.op else { return None };
+    let (routing, k) = (routing_of(top)?, top.output().shape.row_len());
     let (sum_id, sum) = graph.row_producer(&top[Role::X])?;
     let [Term::Tensor(a), Term::Tensor(b)] = call(sum, Func::Add)? else { return None };
     let is_scores = |x: &Operand| x.value == scores.value && x.layout.same_order(&scores.layout);
@@ -42,8 +39,7 @@ pub(super) fn biased_choice(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrit
     matches.then_some(())?;
 
     let (score, logits, mut absorbed) = scoring(graph, scores)?;
-    let mut fused =
-        Node { op: Op::TopK { k, routing: Routing { score, ..routing } }, ..top.clone() };
+    let mut fused = with_routing(top, Routing { score, ..routing });
     fused.inputs = vec![(Role::X, logits.clone()), (Role::Bias, bias.clone())];
     absorbed.extend([sum_id, top_id]);
     graph.propose("topk_moe_bias", root, &absorbed, fused)
@@ -55,7 +51,7 @@ fn scoring<'a>(
     scores: &Operand,
 ) -> Option<(Score, &'a Operand, Vec<NodeId>)> {
     let (id, node) = graph.row_producer(scores)?;
-    if node.op == Op::Softmax {
+    if node.op.is(&Op::Softmax) {
         return Some((Score::Softmax, &node[Role::X], vec![id]));
     }
     if let Some([Term::Tensor(logits)]) = call(node, Func::Sigmoid) {
@@ -70,7 +66,7 @@ fn scoring<'a>(
 /// `softmax(top_k(x))`
 pub(super) fn softmax_after(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let softmax = graph.node(root);
-    (softmax.op == Op::Softmax).then_some(())?;
+    softmax.op.is(&Op::Softmax).then_some(())?;
     let (id, fused) = weighted(graph, &softmax[Role::X], Weighting::Softmax)?;
     graph.propose("topk_moe_late_softmax", root, &[id], fused)
 }
@@ -93,7 +89,7 @@ pub(super) fn normalize_after(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewr
             absorbed.push(id);
         }
     }
-    let summed = (node.op == Op::Reduce(Reduction::Sum)).then(|| &node[Role::X])?;
+    let summed = node.op.is(&Op::Reduce(Reduction::Sum)).then(|| &node[Role::X])?;
     (summed == weights && !bounds.iter().any(|bound| bound.is_nan())).then_some(())?;
     let [high, low] = bounds.map(Real::new);
     let (top_id, fused) = weighted(graph, weights, Weighting::Normalize(low, high))?;
@@ -108,8 +104,17 @@ fn weighted(
     weighting: Weighting,
 ) -> Option<(NodeId, Node)> {
     let (id, top) = graph.row_producer(values)?;
-    let Op::TopK { k, routing: Routing { score, weighting: Weighting::Plain } } = top.op else {
-        return None;
-    };
-    Some((id, Node { op: Op::TopK { k, routing: Routing { score, weighting } }, ..top.clone() }))
+    let routing = routing_of(top).filter(|routing| routing.weighting == Weighting::Plain)?;
+    Some((id, with_routing(top, Routing { weighting, ..routing })))
+}
+
+/// What has joined the node so far, if it is a `TopK`.
+fn routing_of(node: &Node) -> Option<Routing> {
+    matches!(node.op.core, Some(Op::TopK(_))).then(|| node.op.routing())
+}
+
+fn with_routing(top: &Node, routing: Routing) -> Node {
+    let mut fused = top.clone();
+    fused.op.tail = Some(Tail::Routing(routing));
+    fused
 }

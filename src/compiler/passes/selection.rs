@@ -2,107 +2,91 @@
 //!
 //! This changes how the readers view the positions, so it comes before the rewrite engine.
 
-use std::collections::HashMap;
-
-use super::engine::erase;
-use crate::dtype::DType;
+use crate::compiler::fused::{Ir, Node};
+use crate::dtype::{DType, Shape};
 use crate::graph::expr::Expr;
-use crate::graph::ir::{Ir, Node, NodeId, Op, Operand, Role, Routing, Value, ValueType};
+use crate::graph::ir::{NodeId, Operand, Role, Value, ValueType};
 use crate::graph::layout::Layout;
+use crate::graph::prim::{Argsort, Op, TopK};
 
 pub(super) const RULE: &str = "argsort_top_k";
 
 /// Returns how many sorts it replaced.
 pub(super) fn select_instead_of_sorting(ir: &mut Ir) -> usize {
-    let is_selection = |node: &Node| matches!(node.op, Op::TopK { .. } | Op::Argsort { .. });
-    if !ir.nodes.iter().any(is_selection) {
+    let is_selection = |node: &Node| matches!(node.op.core, Some(Op::TopK(_) | Op::Argsort(_)));
+    if !ir.nodes().any(|(_, node)| is_selection(node)) {
         return 0;
     }
-    let counts = places_read(ir);
-    let mut equal: HashMap<Value, Value> = HashMap::new();
-    for id in 0..ir.nodes.len() {
-        let (earlier, rest) = ir.nodes.split_at_mut(id);
-        let node = &mut rest[0];
-        for (_, operand) in &mut node.inputs {
-            if let Some(&k) = counts.get(&operand.value.node) {
-                let sorted = earlier[operand.value.node][Role::X].shape();
-                let layout = regrouped(&operand.layout, sorted.rows(), sorted.row_len(), k);
-                operand.layout = layout.expect("places_read has tried it");
-                operand.value.output = 1;
-            }
-            operand.value = *equal.get(&operand.value).unwrap_or(&operand.value);
+    let sorts: Vec<_> = ir.nodes().filter_map(|(id, _)| Some((id, places_read(ir, id)?))).collect();
+    for &(id, k) in &sorts {
+        let (sorted, positions) = (ir[id].output().shape.clone(), Value::first(id));
+        for reader in ir.readers(positions).collect::<Vec<_>>() {
+            ir.edit(reader, |node| {
+                for (_, view) in node.inputs.iter_mut().filter(|(_, it)| it.value == positions) {
+                    view.layout = regrouped(&view.layout, &sorted, k).expect("it has been tried");
+                    view.value.output = 1;
+                }
+            });
         }
-        if let Some(&k) = counts.get(&id) {
-            let shape = node.output().shape.with_row_len(k);
-            node.fusions.push(RULE);
-            node.op = Op::TopK { k, routing: Routing::default() };
-            node.outputs = [DType::F32, DType::I32]
-                .map(|dtype| ValueType { dtype, shape: shape.clone() })
-                .into_iter()
-                .collect();
+        ir.edit(id, |node| {
+            node.op.core = Some(TopK { k }.into());
+            node.op.rules.push(RULE);
+            let of = |dtype| ValueType::new(dtype, sorted.with_row_len(k));
+            node.outputs = [DType::F32, DType::I32].into_iter().map(of).collect();
+        });
+    }
+    for id in 0..ir.id_bound() {
+        let Some(equal) = ir.get(id).and_then(|node| selected(ir, node)) else { continue };
+        // An output must keep its shape.
+        let (value, outputs) = (Value::first(id), ir.outputs.clone());
+        ir.redirect(value, equal);
+        if ir.value_type(value) != ir.value_type(equal) {
+            ir.outputs = outputs;
         }
-        equal.extend(selected(earlier, node).map(|value| (Value::first(id), value)));
+        if ir.outputs.iter().all(|(_, output)| *output != value) {
+            ir.remove(id);
+        }
     }
-    for output in 0..ir.outputs.len() {
-        let value = ir.outputs[output].1;
-        let is_alike = |other: &&Value| ir.value_type(**other) == ir.value_type(value);
-        ir.outputs[output].1 = *equal.get(&value).filter(is_alike).unwrap_or(&value);
-    }
-    // Only an output of another shape still needs such a node.
-    ir.outputs.iter().for_each(|(_, value)| _ = equal.remove(value));
-    equal.keys().for_each(|value| erase(&mut ir.nodes[value.node]));
-    counts.len()
+    sorts.len()
 }
 
-/// For each descending sort of floats that is worth replacing, how many places of a row are read.
-fn places_read(ir: &Ir) -> HashMap<NodeId, usize> {
-    let is_candidate = |id: &NodeId| {
-        let node = &ir.nodes[*id];
-        node.op == Op::Argsort { descending: true } && node[Role::X].dtype.is_float()
-    };
-    let operands = || ir.nodes.iter().flat_map(|node| &node.inputs).map(|(_, operand)| operand);
-    let views = || operands().filter(|view| is_candidate(&view.value.node));
-    let rows_of =
-        |id: NodeId| (ir.nodes[id].output().shape.rows(), ir.nodes[id].output().shape.row_len());
-
-    let mut counts: HashMap<NodeId, usize> = HashMap::new();
-    for view in views() {
-        let (rows, len) = rows_of(view.value.node);
-        let places = view.layout.through(&Layout::from_axes([(rows, 0), (len, 1)], 0));
-        let count = counts.entry(view.value.node).or_default();
-        *count = places.map_or(len, |places| places.span().end).max(*count);
-    }
-    for view in views() {
-        let (id, (rows, len)) = (view.value.node, rows_of(view.value.node));
-        let fits = |&k: &usize| k < len && regrouped(&view.layout, rows, len, k).is_some();
-        if !counts.get(&id).is_some_and(fits) {
-            counts.remove(&id);
-        }
-    }
-    ir.outputs.iter().for_each(|(_, value)| _ = counts.remove(&value.node));
-    counts
+/// How many places of each row are read, if this is a descending sort of floats that is worth
+/// replacing.
+fn places_read(ir: &Ir, id: NodeId) -> Option<usize> {
+    let (sort, positions) = (&ir[id], Value::first(id));
+    let is_candidate = sort.op.is(&Argsort { descending: true }.into())
+        && sort[Role::X].dtype.is_float()
+        && ir.outputs.iter().all(|(_, output)| *output != positions);
+    is_candidate.then_some(())?;
+    let operands = || ir.readers(positions).flat_map(|reader| &ir[reader].inputs);
+    let views = || operands().filter(|(_, it)| it.value == positions).map(|(_, it)| &it.layout);
+    let (sorted, len) = (&sort.output().shape, sort.output().shape.row_len());
+    let places = Layout::from_axes([(sorted.rows(), 0), (len, 1)], 0);
+    let k = views().map(|view| view.through(&places).map_or(len, |it| it.span().end)).max()?;
+    (k < len && views().all(|view| regrouped(view, sorted, k).is_some())).then_some(k)
 }
 
-/// The same view of `rows` rows of `len`, once they are cut to `k`.
-fn regrouped(view: &Layout, rows: usize, len: usize, k: usize) -> Option<Layout> {
-    view.through(&Layout::from_axes([(rows, k), (len, 1)], 0))?.reshape(&view.shape)
+/// The same view of the positions, once their rows are cut to `k`.
+fn regrouped(view: &Layout, sorted: &Shape, k: usize) -> Option<Layout> {
+    view.through(&Layout::from_axes([(sorted.rows(), k), (sorted.row_len(), 1)], 0))?
+        .reshape(&view.shape)
 }
 
 /// The output of a `TopK` that has the elements of `node` already: if that copies it, or looks the
 /// selected values up again.
-fn selected(earlier: &[Node], node: &Node) -> Option<Value> {
+fn selected(ir: &Ir, node: &Node) -> Option<Value> {
     let top_of = |operand: &Operand| {
-        let top = &earlier[operand.value.node];
+        let top = &ir[operand.value.node];
         let is_whole = operand.layout.is_contiguous()
             && operand.shape().elements() == top.output().shape.elements();
-        (matches!(top.op, Op::TopK { .. }) && is_whole).then_some(top)
+        (matches!(top.op.core, Some(Op::TopK(_))) && is_whole).then_some(top)
     };
-    match node.op {
-        Op::Map if node.expr == Expr::copy() && !node.writes_state() => {
+    match node.op.core {
+        None if node.op.epilogue == Expr::copy() && !node.writes_state() => {
             let copied = &node[Role::Arg(0)];
             top_of(copied).filter(|_| copied.dtype == node.output().dtype).map(|_| copied.value)
         }
-        Op::Gather => {
+        Some(Op::Gather) => {
             let (table, ids) = (&node[Role::X], &node[Role::Ids]);
             let ranked = &top_of(ids)?[Role::X];
             let is_same = table.value == ranked.value

@@ -2,10 +2,12 @@
 
 use super::elementwise::{Term, call};
 use super::engine::{Rewrite, Rewriter};
-use crate::graph::expr::Real;
+use crate::compiler::fused::Tail;
+use crate::graph::expr::{Real, Reduction};
 use crate::graph::func::Func;
-use crate::graph::ir::{Node, NodeId, Op, Operand, Reduction, Role};
+use crate::graph::ir::{NodeId, Operand, Role};
 use crate::graph::layout::Layout;
+use crate::graph::prim::Op;
 
 /// `m / (m.sum(axis) + eps)`, where `m` is `softmax(x) + eps` or an earlier such division.
 pub(super) fn division(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
@@ -15,12 +17,14 @@ pub(super) fn division(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     };
     let (start_id, start) = graph.producer(matrices)?;
     let (divisors_id, sums, eps) = plus_constant(graph, divisors)?;
-    let (mut absorbed, done, first) = match start.op {
-        Op::Sinkhorn { divisions, eps: same } if same == eps => (vec![start_id], divisions, start),
+    let (mut absorbed, done, first) = match start.op.tail {
+        Some(Tail::Sinkhorn { divisions, eps: same }) if same == eps => {
+            (vec![start_id], divisions, start)
+        }
         _ => {
             let (_, shares, same) = plus_constant(graph, matrices)?;
             let (id, softmax) = graph.producer(shares)?;
-            (softmax.op == Op::Softmax && same == eps).then_some((
+            (softmax.op.is(&Op::Softmax) && same == eps).then_some((
                 vec![start_id, id],
                 0,
                 softmax,
@@ -34,14 +38,15 @@ pub(super) fn division(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
     let mut one_for_each_sum = shape.clone();
     one_for_each_sum.0[axis] = 1;
     let (sum_id, sum) = graph.producer(sums)?;
-    let matches = sum.op == Op::Reduce(Reduction::Sum)
+    let matches = sum.op.is(&Op::Reduce(Reduction::Sum))
         && sum[Role::X] == matrices.with_layout(matrices.layout.permute(&order))
         && Layout::contiguous(&one_for_each_sum).broadcast_to(shape)? == divisors.layout
         && first[Role::X].shape() == shape;
     matches.then_some(())?;
 
     absorbed.extend([sum_id, divisors_id]);
-    let fused = Node { op: Op::Sinkhorn { divisions: done + 1, eps }, ..first.clone() };
+    let mut fused = first.clone();
+    fused.op.tail = Some(Tail::Sinkhorn { divisions: done + 1, eps });
     graph.propose("sinkhorn", root, &absorbed, fused)
 }
 

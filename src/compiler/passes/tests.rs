@@ -5,26 +5,30 @@ use std::fmt::Write;
 use insta::assert_snapshot;
 
 use super::{fuse, inline, simplify};
+use crate::compiler::fused::{Fused, Ir, Node, Tail, unfused};
 use crate::dtype::DType::{F16, F32, I32, Q8_0};
 use crate::dtype::{Shape, TensorInfo};
 use crate::graph::expr::{Step, StepId};
-use crate::graph::ir::{Ir, Node, Op, Operand, Role, Routing, Value};
+use crate::graph::ir::{Operand, Role, Value};
+use crate::graph::prim::Op;
 use crate::graph::{Graph, Pairing, Tensor};
 
 /// A line for each node that computes. `%2.1` is node 2's second output, and `x[0, 1]+4` is a view
 /// with these strides and this offset.
 fn listing(ir: &Ir) -> String {
-    let name = |Value { node: id, output }| match &ir.nodes[id].op {
-        Op::Input(name) | Op::Weight(name) | Op::State(name) => name.to_string(),
-        op if op.is_source() => op.name().to_owned(),
-        _ => {
-            let number = ir.nodes[..id].iter().filter(|node| !node.op.is_source()).count();
+    let name = |Value { node: id, output }| match ir.get(id).map(Node::leaf) {
+        None => "iota".to_owned(),
+        Some(Some(leaf)) => leaf.tensor_name().map_or(ir[id].op.name(), |name| name).to_owned(),
+        Some(None) => {
+            let number =
+                ir.nodes().filter(|(other, node)| *other < id && node.leaf().is_none()).count();
             format!("%{number}{}", if output == 0 { "" } else { ".1" })
         }
     };
     let view = |Operand { value, layout, .. }: &Operand| {
         let mut text = name(*value);
         if !layout.is_contiguous()
+            || !value.has_node()
             || layout.shape.elements() != ir.value_type(*value).shape.elements()
         {
             write!(text, "{:?}+{}", layout.strides, layout.offset).unwrap();
@@ -32,21 +36,21 @@ fn listing(ir: &Ir) -> String {
         text.trim_end_matches("+0").to_owned()
     };
     let mut text = String::new();
-    for (id, node) in ir.nodes.iter().enumerate().filter(|(_, node)| !node.op.is_source()) {
+    for (id, node) in ir.nodes().filter(|(_, node)| node.leaf().is_none()) {
         let mut result = op_name(&node.op);
         let is_in_formula = |role: Role| {
             matches!(role, Role::Arg(_) | Role::Table(_))
-                || node.prologue.is_some() && role.gives_x()
+                || node.op.prologue.is_some() && role.gives_x()
         };
-        if node.prologue.is_some() {
+        if node.op.prologue.is_some() {
             let map = inline::map_of_x(node);
-            write!(result, " X={}", formula(&map, map.expr.last(), &view)).unwrap();
+            write!(result, " X={}", formula(&map, map.op.epilogue.last(), &view)).unwrap();
         }
         let operands = node.inputs.iter().filter(|(role, _)| !is_in_formula(*role));
         let operands = operands.map(|(role, operand)| format!(" {role:?}={}", view(operand)));
         result.extend(operands);
-        if node.op == Op::Map || node.expr.steps.len() > 1 {
-            write!(result, " => {}", formula(node, node.expr.last(), &view)).unwrap();
+        if node.op.is_elementwise() || node.op.epilogue.steps.len() > 1 {
+            write!(result, " => {}", formula(node, node.op.epilogue.last(), &view)).unwrap();
         }
         let (value, of) = (name(Value::first(id)), node.output());
         writeln!(text, "  {value} {}{} = {result}", of.dtype, of.shape).unwrap();
@@ -56,23 +60,18 @@ fn listing(ir: &Ir) -> String {
     text + &outputs.collect::<String>()
 }
 
-fn op_name(op: &Op) -> String {
+fn op_name(op: &Fused) -> String {
     let norm = |eps: Option<_>| eps.map_or(String::new(), |eps| format!("+norm({eps:?})"));
-    match *op {
-        Op::Matmul { norm: eps, rope } => {
-            let rope = rope.map(|rope| format!("{}+rope({})", norm(rope.norm), rope.head_len));
-            format!("matmul{}{}", norm(eps), rope.unwrap_or_default())
-        }
-        Op::Rope { norm: eps, .. } => format!("rope{}", norm(eps)),
-        Op::TopK { routing, .. } if routing != Routing::default() => {
-            format!("top_k({:?}, {:?})", routing.score, routing.weighting)
-        }
-        _ => op.name().to_owned(),
-    }
+    let tail = match op.tail {
+        Some(Tail::Rope(rope)) => format!("{}+rope({})", norm(rope.norm), rope.head_len),
+        Some(Tail::Routing(routing)) => format!("({:?}, {:?})", routing.score, routing.weighting),
+        Some(Tail::Sinkhorn { .. }) | None => String::new(),
+    };
+    format!("{}{}{tail}", op.name(), norm(op.norm))
 }
 
 fn formula(node: &Node, step: StepId, view: &dyn Fn(&Operand) -> String) -> String {
-    match node.expr.step(step) {
+    match node.op.epilogue.step(step) {
         Step::Result(result) => format!("r{result}"),
         Step::Arg(arg) => view(&node[Role::Arg(*arg)]),
         Step::Float(value) => format!("{value:?}"),
@@ -93,29 +92,16 @@ fn formula(node: &Node, step: StepId, view: &dyn Fn(&Operand) -> String) -> Stri
     }
 }
 
-/// Each node follows its inputs, and precedes the write that replaces the state it reads.
-fn assert_program_order(ir: &Ir) {
-    let mut is_replaced = vec![false; ir.nodes.len()];
-    for (id, node) in ir.nodes.iter().enumerate() {
-        for (_, Operand { value, .. }) in &node.inputs {
-            assert!(value.node < id && !is_replaced[value.node], "{}", listing(ir));
-        }
-        if let Some(old) = node.input(Role::Destination) {
-            is_replaced[old.value.node] = true;
-        }
-    }
-}
-
 fn simplified(build: impl FnOnce(&Graph)) -> Ir {
     let graph = Graph::new();
     build(&graph);
-    simplify(graph.to_ir().unwrap())
+    unfused(simplify(graph.to_ir().unwrap()))
 }
 
 /// `fires` says whether a rule whose name starts with `rule` must match, or none may.
 fn case(rule: &str, fires: bool, title: &str, build: impl FnOnce(&Graph)) -> String {
-    let (ir, sites) = fuse(simplified(build), &|_| true);
-    assert_program_order(&ir);
+    let mut ir = simplified(build);
+    let sites = fuse(&mut ir, &|_| true);
     let text = format!("{title} {sites:?}\n{}\n", listing(&ir));
     assert_eq!(sites.keys().any(|name| name.starts_with(rule)), fires, "{rule}: {text}");
     text
@@ -171,8 +157,9 @@ fn dead_nodes_go_but_inputs_and_state_writes_stay() {
         state(g).assign(x(g).sin());
         y(x(g).cos());
     });
-    let sources = ir.nodes.iter().map(|node| &node.op).filter(|op| op.is_source());
-    assert_eq!(sources.map(Op::name).collect::<Vec<_>>(), ["input", "state", "input"]);
+    let leaves = ir.nodes().filter(|(_, node)| node.leaf().is_some());
+    let names: Vec<_> = leaves.map(|(_, node)| node.op.name()).collect();
+    assert_eq!(names, ["input", "state", "input"]);
     assert_snapshot!(listing(&ir));
 }
 
@@ -322,12 +309,15 @@ fn state_hazards() {
 
 #[test]
 fn a_chain_is_cut_where_the_device_or_its_length_demands() {
-    let sum = simplified(|g| y((0..6).fold(x(g), |sum, i| sum + input(g, &format!("x{i}"), [8]))));
-    assert_snapshot!(listing(&fuse(sum, &|node| node.inputs.len() <= 3).0));
+    let mut sum =
+        simplified(|g| y((0..6).fold(x(g), |sum, i| sum + input(g, &format!("x{i}"), [8]))));
+    fuse(&mut sum, &|node| node.inputs.len() <= 3);
+    assert_snapshot!(listing(&sum));
 
-    let long = simplified(|g| y((0..1000).fold(x(g), |x, _| x.sin())));
-    let (ir, _) = fuse(long, &|_| true);
-    let lengths: Vec<_> = ir.nodes[1..].iter().map(|node| node.expr.steps.len() - 1).collect();
+    let mut long = simplified(|g| y((0..1000).fold(x(g), |x, _| x.sin())));
+    fuse(&mut long, &|_| true);
+    let lengths: Vec<_> =
+        long.nodes().skip(1).map(|(_, node)| node.op.epilogue.steps.len() - 1).collect();
     assert_eq!(lengths.iter().sum::<usize>(), 1000);
     assert!(lengths.len() < 20 && lengths.iter().all(|&len| len < 100), "{lengths:?}");
 }
@@ -568,4 +558,28 @@ fn epilogues_of_a_node_with_two_outputs() {
         }),
     ];
     assert_snapshot!(cases.concat());
+}
+
+#[test]
+fn the_fused_verifier_notices_what_a_rule_could_get_wrong() {
+    let fused = || {
+        let mut ir = simplified(|g| y(project(x(g), "w").silu() * x(g).sin()));
+        fuse(&mut ir, &|_| true);
+        ir
+    };
+    type Fault = fn(&mut Node);
+    let faults: [(Fault, &str); 5] = [
+        (|node| node.inputs.retain(|(role, _)| *role != Role::Arg(0)), "it has no input arg0"),
+        (|node| node.inputs[0].1.layout.offset += 1, "its view reaches element"),
+        (|node| node.op.core = Some(Op::Softmax), "it takes no input weight"),
+        (|node| node.op.tail = Some(Tail::Routing(Default::default())), "no kernel of it has"),
+        (|node| node.outputs[0].dtype = I32, "its epilogue does not give I32"),
+    ];
+    assert_eq!(fused().verify(), Ok(()));
+    for (fault, message) in faults {
+        let mut ir = fused();
+        ir.edit(ir.outputs[0].1.node, fault);
+        let error = ir.verify().unwrap_err();
+        assert!(error.contains(message), "{error}");
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::compiler::lower::{Bank, Cost, Tunable};
+use crate::compiler::lower::{Cost, Shard, Tunable};
 use crate::compiler::shader::{Module, Pipeline};
 use crate::dtype::TensorInfo;
 use crate::options::Specialization;
@@ -29,9 +29,9 @@ pub struct Plan {
     pub(crate) inputs: Vec<Port>,
     pub(crate) outputs: Vec<Port>,
     /// The weights that are read.
-    pub(crate) weights: Vec<Bank>,
+    pub(crate) weights: Vec<Shard>,
     /// Every state tensor that the graph declares.
-    pub(crate) state: Vec<Bank>,
+    pub(crate) state: Vec<Shard>,
     pub(crate) guards: Vec<Guard>,
 }
 
@@ -61,13 +61,20 @@ pub(crate) enum BufferKind {
 #[derive(Clone, Debug)]
 pub(crate) struct Port {
     pub info: TensorInfo,
-    pub banks: Vec<PortBank>,
+    pub shards: Vec<PortShard>,
 }
 
-/// Where a bank of a port lies, in the layout of `dtype::planar`.
+impl Port {
+    /// An empty tensor has none.
+    pub fn filled_shards(&self) -> impl Iterator<Item = &PortShard> {
+        self.shards.iter().filter(|it| !it.shard.gguf.is_empty())
+    }
+}
+
+/// Where a shard of a port lies, in the layout of `dtype::planar`.
 #[derive(Clone, Debug)]
-pub(crate) struct PortBank {
-    pub bank: Bank,
+pub(crate) struct PortShard {
+    pub shard: Shard,
     pub buffer: usize,
     pub offset: u64,
 }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write;
 
-use super::data::{Binding, Dispatch, Place, Plan, Port, PortBank};
+use super::data::{Binding, Dispatch, Place, Plan, Port, PortShard};
 use super::ranges::RangeMap;
-use crate::compiler::lower::Bank;
+use crate::compiler::lower::Shard;
 use crate::dtype::TensorInfo;
 
 /// What is drawn as a node. Each number is a position in the plan's list of its kind.
@@ -27,14 +27,14 @@ fn label<'a>(lines: impl IntoIterator<Item = &'a str>) -> String {
     format!("label=\"{}\"", lines.into_iter().map(escape).collect::<Vec<_>>().join("\\n"))
 }
 
-/// An access to all of a bank.
-fn whole(place: Place, offset: u64, bank: &Bank, writes: bool) -> Binding {
-    Binding { place, bytes: offset..offset + bank.bytes(), writes }
+/// An access to all of a shard.
+fn whole(place: Place, offset: u64, shard: &Shard, writes: bool) -> Binding {
+    Binding { place, bytes: offset..offset + shard.bytes(), writes }
 }
 
-fn all_banks(port: &Port, writes: bool) -> Vec<Binding> {
-    let access = |it: &PortBank| whole(Place::Buffer(it.buffer), it.offset, &it.bank, writes);
-    port.banks.iter().map(access).collect()
+fn all_shards(port: &Port, writes: bool) -> Vec<Binding> {
+    let access = |it: &PortShard| whole(Place::Buffer(it.buffer), it.offset, &it.shard, writes);
+    port.shards.iter().map(access).collect()
 }
 
 impl Plan {
@@ -65,15 +65,15 @@ impl Plan {
 
         for (index, port) in self.inputs.iter().enumerate() {
             draw(&mut dot, Vertex("input", index), &port.info);
-            connect(&mut dot, Vertex("input", index), &all_banks(port, true));
+            connect(&mut dot, Vertex("input", index), &all_shards(port, true));
         }
         let weights =
             self.weights.iter().zip(0..).map(|(it, i)| (it, Vertex("weight", i), Place::Weight(i)));
         let state =
             self.state.iter().zip(0..).map(|(it, i)| (it, Vertex("state", i), Place::State(i)));
-        for (bank, vertex, place) in weights.chain(state) {
-            draw(&mut dot, vertex, &bank.info);
-            connect(&mut dot, vertex, &[whole(place, 0, bank, true)]);
+        for (shard, vertex, place) in weights.chain(state) {
+            draw(&mut dot, vertex, &shard.info);
+            connect(&mut dot, vertex, &[whole(place, 0, shard, true)]);
         }
         for (index, Dispatch { bindings, .. }) in self.dispatches.iter().enumerate() {
             connect(&mut dot, Vertex("d", index), bindings);
@@ -88,7 +88,7 @@ impl Plan {
         }
         for (index, port) in self.outputs.iter().enumerate() {
             draw(&mut dot, Vertex("output", index), &port.info);
-            connect(&mut dot, Vertex("output", index), &all_banks(port, false));
+            connect(&mut dot, Vertex("output", index), &all_shards(port, false));
         }
         dot + "}\n"
     }

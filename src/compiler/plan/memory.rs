@@ -5,11 +5,13 @@ use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use super::arena::{Address, Allocator};
-use super::data::{Buffer, BufferKind, Guard, Place, Plan, Port, PortBank};
-use crate::compiler::lower::{Access, Bank, Launch, Scratch, banks};
+use super::data::{Buffer, BufferKind, Guard, Place, Plan, Port, PortShard};
+use crate::compiler::fused::Ir;
+use crate::compiler::lower::{Access, Launch, Scratch, Shard, shards};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::graph::ir::{Ir, Op, Value, ValueType};
+use crate::graph::ir::{Value, ValueType};
+use crate::graph::prim::Leaf;
 use crate::limits::Limits;
 use crate::options::Options;
 
@@ -17,7 +19,7 @@ use crate::options::Options;
 const ALIGNMENT: u64 = 256;
 const GUARD_BYTES: u64 = 256;
 
-/// A bank of a tensor, which is placed as a whole. All versions of a state tensor are one.
+/// A shard of a tensor, which is placed as a whole. All versions of a state tensor are one.
 pub(super) type TensorId = usize;
 
 /// The kind of memory that a tensor lies in.
@@ -36,8 +38,8 @@ enum Home {
 
 /// The graph's values and the scratch values of lowering.
 pub(super) struct Tensors {
-    tensors: Vec<(Bank, Home)>,
-    /// Each value's banks.
+    tensors: Vec<(Shard, Home)>,
+    /// Each value's shards.
     values: Vec<Range<TensorId>>,
     /// The position in `values` of each node's output 0. Its other outputs follow.
     first_of_node: Vec<usize>,
@@ -46,20 +48,19 @@ pub(super) struct Tensors {
 impl Tensors {
     pub fn new(ir: &Ir, scratch: &[Scratch], limits: &Limits) -> Self {
         let mut all = Self { tensors: Vec::new(), values: Vec::new(), first_of_node: Vec::new() };
-        for (id, (node, storage)) in ir.nodes.iter().zip(ir.storage()).enumerate() {
-            let (name, home) = match &node.op {
-                Op::Input(name) => (&**name, Home::Inputs),
-                Op::Weight(name) => (&**name, Home::Weight),
-                Op::State(name) => (&**name, Home::State),
-                Op::Constant(_) => ("", Home::Constants),
-                _ if node.op == Op::Iota || node.writes_state() => ("", Home::Nowhere),
-                _ => ("", Home::Arena),
+        let storage = ir.storage();
+        all.first_of_node.resize(ir.id_bound(), 0);
+        for (id, node) in ir.nodes() {
+            let (name, home) = match node.leaf() {
+                Some(Leaf::Input(name)) => (&**name, Home::Inputs),
+                Some(Leaf::Weight(name)) => (&**name, Home::Weight),
+                Some(Leaf::State(name)) => (&**name, Home::State),
+                Some(Leaf::Constant(_)) => ("", Home::Constants),
+                None if !node.writes_state() => ("", Home::Arena),
+                None | Some(Leaf::Iota) => ("", Home::Nowhere),
             };
-            all.first_of_node.push(if storage == id {
-                all.values.len()
-            } else {
-                all.first_of_node[storage]
-            });
+            all.first_of_node[id] =
+                if storage[id] == id { all.values.len() } else { all.first_of_node[storage[id]] };
             node.outputs.iter().for_each(|of| all.add(name, of, home, limits));
         }
         for Scratch { of, is_counter } in scratch {
@@ -67,22 +68,22 @@ impl Tensors {
             all.add("", of, if *is_counter { Home::Counters } else { Home::Arena }, limits);
         }
         for (_, value) in &ir.outputs {
-            all.banks_of(*value).for_each(|id| all.tensors[id].1 = Home::Outputs);
+            all.shards_of(*value).for_each(|id| all.tensors[id].1 = Home::Outputs);
         }
         all
     }
 
     fn add(&mut self, name: &str, of: &ValueType, home: Home, limits: &Limits) {
         let (first, info) = (self.tensors.len(), TensorInfo::new(name, of.dtype, &of.shape));
-        self.tensors.extend(banks(&info, limits).into_iter().map(|bank| (bank, home)));
+        self.tensors.extend(shards(&info, limits).into_iter().map(|shard| (shard, home)));
         self.values.push(first..self.tensors.len());
     }
 
-    fn banks_of(&self, value: Value) -> Range<TensorId> {
+    fn shards_of(&self, value: Value) -> Range<TensorId> {
         self.values[self.first_of_node[value.node] + usize::from(value.output)].clone()
     }
 
-    fn bank(&self, id: TensorId) -> &Bank {
+    fn shard(&self, id: TensorId) -> &Shard {
         &self.tensors[id].0
     }
 
@@ -100,10 +101,10 @@ impl Tensors {
         launch: &'a Launch,
     ) -> impl Iterator<Item = (TensorId, Range<u64>, bool)> + 'a {
         launch.accesses.iter().map(|Access { value, bytes, writes }| {
-            let banks = self.banks_of(*value);
-            let later = &self.tensors[banks.start + 1..banks.end];
-            let id = banks.start + later.partition_point(|(bank, _)| bank.start <= bytes.start);
-            let start = self.bank(id).start;
+            let shards = self.shards_of(*value);
+            let later = &self.tensors[shards.start + 1..shards.end];
+            let id = shards.start + later.partition_point(|(shard, _)| shard.start <= bytes.start);
+            let start = self.shard(id).start;
             (id, bytes.start - start..bytes.end - start, *writes)
         })
     }
@@ -165,17 +166,17 @@ impl Placer<'_> {
             let is_guarded = self.options.guards && matches!(home, Home::Arena | Home::Outputs);
             let reuse = (home == Home::Arena && !is_guarded).then_some(&lifetimes[..]);
             let margin = if is_guarded { GUARD_BYTES } else { 0 };
-            // A device's limit leaves room for the guards of a full bank.
+            // A device's limit leaves room for the guards of a full shard.
             let capacity = self.limits.max_buffer_bytes / ALIGNMENT * ALIGNMENT;
             let mut allocator = Allocator::new(capacity.saturating_add(2 * margin));
             for (id, (buffer, start)) in self.allocate(&members, reuse, margin, &mut allocator)? {
                 let buffer = plan.buffers.len() + buffer;
                 places.0[id] = Some((Place::Buffer(buffer), start + margin));
                 if let Some(lifetime) = lifetimes[id].filter(|_| is_guarded) {
-                    let bank = self.tensors.bank(id);
+                    let shard = self.tensors.shard(id);
                     // Quantized rows are padded on the device.
-                    let is_padded = bank.info.dtype.is_quantized();
-                    let len = if is_padded { bank.bytes() } else { bank.gguf.len() as u64 };
+                    let is_padded = shard.info.dtype.is_quantized();
+                    let len = if is_padded { shard.bytes() } else { shard.gguf.len() as u64 };
                     let end = start + margin + len.next_multiple_of(4);
                     let owner = &self.launches[lifetime.launch].label;
                     let guard = |bytes| Guard { buffer, bytes, owner: owner.clone() };
@@ -189,24 +190,24 @@ impl Placer<'_> {
 
         for id in self.members(Home::Weight).filter(|&id| lifetimes[id].is_some()) {
             places.0[id] = Some((Place::Weight(plan.weights.len()), 0));
-            plan.weights.push(self.tensors.bank(id).clone());
+            plan.weights.push(self.tensors.shard(id).clone());
         }
         for id in self.members(Home::State) {
             places.0[id] = Some((Place::State(plan.state.len()), 0));
-            plan.state.push(self.tensors.bank(id).clone());
+            plan.state.push(self.tensors.shard(id).clone());
         }
-        let port_bank = |id: TensorId| match places.of(id) {
+        let port_shard = |id: TensorId| match places.of(id) {
             (Place::Buffer(buffer), offset) => {
-                PortBank { bank: self.tensors.bank(id).clone(), buffer, offset }
+                PortShard { shard: self.tensors.shard(id).clone(), buffer, offset }
             }
             _ => unreachable!("inputs and outputs lie in the program's own buffers"),
         };
         let port = |value: Value, info| Port {
             info,
-            banks: self.tensors.banks_of(value).map(port_bank).collect(),
+            shards: self.tensors.shards_of(value).map(port_shard).collect(),
         };
-        for (id, node) in ir.nodes.iter().enumerate() {
-            if let Op::Input(name) = &node.op {
+        for (id, node) in ir.nodes() {
+            if let Some(Leaf::Input(name)) = node.leaf() {
                 plan.inputs.push(port(Value::first(id), node.info(name)));
             }
         }
@@ -242,7 +243,7 @@ impl Placer<'_> {
         margin: u64,
         allocator: &mut Allocator,
     ) -> Result<Vec<(TensorId, Address)>> {
-        let size = |id| self.tensors.bank(id).bytes().next_multiple_of(ALIGNMENT) + 2 * margin;
+        let size = |id| self.tensors.shard(id).bytes().next_multiple_of(ALIGNMENT) + 2 * margin;
         let waves = |id: TensorId| {
             lifetimes
                 .and_then(|all| all[id])
@@ -262,7 +263,7 @@ impl Placer<'_> {
                 alive.pop();
             }
             let address = allocator.allocate(size(id)).ok_or_else(|| {
-                let TensorInfo { dtype, shape, .. } = &self.tensors.bank(id).info;
+                let TensorInfo { dtype, shape, .. } = &self.tensors.shard(id).info;
                 let most = self.limits.max_buffer_bytes;
                 Error::Unsupported(format!(
                     "a tensor {dtype} {shape} cannot be divided among buffers of {most} bytes"
@@ -275,14 +276,14 @@ impl Placer<'_> {
     }
 
     fn fill_constants(&self, ir: &Ir, places: &Places, plan: &mut Plan) {
-        for (node, op) in ir.nodes.iter().map(|node| &node.op).enumerate() {
-            let Op::Constant(data) = op else { continue };
-            for id in self.tensors.banks_of(Value::first(node)) {
+        for (node, leaf) in ir.nodes().map(|(id, node)| (id, node.leaf())) {
+            let Some(Leaf::Constant(data)) = leaf else { continue };
+            for id in self.tensors.shards_of(Value::first(node)) {
                 if let Some((Place::Buffer(buffer), offset)) = places.0[id]
                     && let Buffer { kind: BufferKind::Constants(contents), bytes } =
                         &mut plan.buffers[buffer]
                 {
-                    let data = &data[self.tensors.bank(id).gguf.clone()];
+                    let data = &data[self.tensors.shard(id).gguf.clone()];
                     contents.resize(*bytes as usize, 0);
                     contents[offset as usize..][..data.len()].copy_from_slice(data);
                 }

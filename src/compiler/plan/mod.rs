@@ -21,8 +21,9 @@ pub(crate) use data::*;
 pub(crate) use submissions::{Piece, Submission};
 pub(crate) use watchdog::Watchdog;
 
+use crate::compiler::fused::unfused;
 use crate::compiler::lower::{self, Lowered};
-pub(crate) use crate::compiler::lower::{Bank, banks};
+pub(crate) use crate::compiler::lower::{Shard, shards};
 use crate::compiler::passes;
 use crate::dtype::TensorInfo;
 use crate::error::Result;
@@ -54,15 +55,16 @@ impl Plan {
         limits.check()?;
         options.check()?;
         let ir = passes::simplify(graph.to_ir()?);
-        let nodes = ir.nodes.iter().filter(|node| !node.op.is_source()).count();
+        let nodes = ir.nodes().filter(|(_, node)| node.leaf().is_none()).count();
         let describe = |(name, value): &(String, Value)| {
             let ValueType { dtype, shape } = ir.value_type(*value);
             TensorInfo::new(name, *dtype, shape)
         };
         let outputs = ir.outputs.iter().map(describe).collect();
-        let (ir, mut fusions) = match options.fusion {
-            true => passes::fuse(ir, &|node| lower::can_run(node, limits, options)),
-            false => (ir, BTreeMap::new()),
+        let mut ir = unfused(ir);
+        let mut fusions = match options.fusion {
+            true => passes::fuse(&mut ir, &|node| lower::can_run(node, limits, options)),
+            false => BTreeMap::new(),
         };
         let Lowered { launches, modules, pipelines, scratch, joint_writes } =
             lower::lower(&ir, limits, options)?;

@@ -210,11 +210,11 @@ fn weights_beyond_4_gib_are_read_whole_in_pieces() {
         let plan = plan(|g| g.output("y", read(g, g.weight(info))));
         let bindings = plan.dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
         let pieces = bindings.filter_map(|Binding { place, bytes, .. }| {
-            let Place::Weight(bank) = *place else { return None };
-            Some(plan.weights[bank].start + bytes.start..plan.weights[bank].start + bytes.end)
+            let Place::Weight(shard) = *place else { return None };
+            Some(plan.weights[shard].start + bytes.start..plan.weights[shard].start + bytes.end)
         });
         let mut pieces: Vec<_> = pieces.collect();
-        assert!(plan.weights.iter().all(|bank| bank.bytes() <= 1024 * MIB));
+        assert!(plan.weights.iter().all(|shard| shard.bytes() <= 1024 * MIB));
         pieces.sort_by_key(|bytes| bytes.start);
         let covered = pieces.iter().fold(0, |covered, bytes| {
             assert!(bytes.start <= covered && bytes.end - bytes.start <= 128 * MIB, "{bytes:?}");
@@ -417,7 +417,7 @@ fn the_verifier_rejects_corrupted_plans() {
         }),
         ("misaligned", |plan| written(plan, 0).bytes.start += 16),
         ("writes a weight", |plan| {
-            plan.weights = banks(&TensorInfo::new("weight", F32, [1024]), &Limits::default());
+            plan.weights = shards(&TensorInfo::new("weight", F32, [1024]), &Limits::default());
             written(plan, 0).place = Place::Weight(0);
         }),
         ("does not follow", |plan| plan.segments[0].dispatches.start = 1),
@@ -436,7 +436,7 @@ fn the_verifier_rejects_corrupted_plans() {
 fn data_flow(build: fn(&Graph), corrupt: fn(&mut [usize], &mut Places)) -> Result<()> {
     let (graph, limits, options) = (Graph::new(), &Limits::default(), &unfused());
     build(&graph);
-    let ir = graph.to_ir()?;
+    let ir = crate::compiler::fused::unfused(graph.to_ir()?);
     let Lowered { launches, scratch, .. } = &lower::lower(&ir, limits, options)?;
     let tensors = &Tensors::new(&ir, scratch, limits);
     let mut order: Vec<usize> = (0..launches.len()).collect();

@@ -8,7 +8,7 @@ use foldhash::fast::RandomState;
 use super::data::{Binding, Dispatch, Place, Plan};
 use super::memory::{Places, TensorId, Tensors};
 use super::ranges::{Map, RangeMap};
-use crate::compiler::lower::{Bank, Launch};
+use crate::compiler::lower::{Launch, Shard};
 use crate::error::{Error, Result};
 use crate::limits::Limits;
 
@@ -53,8 +53,8 @@ impl Plan {
         bindings.iter().try_for_each(|Binding { place, bytes, writes }| {
             let size = match *place {
                 Place::Buffer(index) => self.buffers.get(index).map(|buffer| buffer.bytes),
-                Place::Weight(index) => self.weights.get(index).map(Bank::bytes),
-                Place::State(index) => self.state.get(index).map(Bank::bytes),
+                Place::Weight(index) => self.weights.get(index).map(Shard::bytes),
+                Place::State(index) => self.state.get(index).map(Shard::bytes),
             };
             ensure(
                 bytes.start < bytes.end && size.is_some_and(|size| bytes.end <= size),

@@ -58,7 +58,7 @@ pub(crate) fn row_bytes(dtype: DType, len: usize) -> usize {
 /// The memory that a tensor takes on the device: a multiple of 16 bytes.
 pub(crate) fn tensor_bytes(info: &TensorInfo) -> u64 {
     let row = row_bytes(info.dtype, info.shape.row_len());
-    (info.shape.rows() as u64 * row as u64).next_multiple_of(16)
+    (info.shape.rows() as u64 * row as u64).max(1).next_multiple_of(16)
 }
 
 /// Turns whole rows of `len` elements from GGUF's layout into the device's, in parallel.

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::ops::{SavedOp, role_named};
+use super::ops::SavedOp;
 use crate::dtype::{DType, Shape};
 use crate::graph::ir::Role;
 
@@ -185,7 +185,7 @@ impl<'de> Visitor<'de> for InputsVisitor {
                 return Err(Error::custom(format!("a node has more than {MAX_INPUTS} inputs")));
             }
             let unknown = || Error::custom(format!("no op has an input {name:?}"));
-            inputs.push((role_named(&name).ok_or_else(unknown)?, operand));
+            inputs.push((Role::named(&name).ok_or_else(unknown)?, operand));
         }
         Ok(Inputs::sorted(inputs))
     }

@@ -9,9 +9,11 @@ use serde::Deserialize;
 
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::{IndexCheck, Ir, Node, NodeId, Op, Operand, Origin, Role, Value, ValueType};
+use crate::graph::ir::{
+    IndexCheck, Ir, Node, NodeId, Operand, Origin, Role, Value, ValueType, no_result, not_earlier,
+};
 use crate::graph::layout::Layout;
-use crate::graph::verify::{check_type, check_view, no_result, not_earlier, verify};
+use crate::graph::prim::Leaf;
 use crate::graph::{Checked, Graph, require};
 use format::{Check, File, Inputs, List, Name, Output, Reference, SavedNode, Type, View};
 use ops::SavedOp;
@@ -37,7 +39,7 @@ impl Graph {
     /// The text need not be trusted. It cannot hold code, and every node is checked against its
     /// op's rule, so that no kernel can be made to leave its buffers.
     pub fn from_json(json: &str) -> Result<Self> {
-        let ir = read(json).and_then(|ir| verify(&ir).map(|()| ir));
+        let ir = read(json).and_then(|ir| ir.verify().map(|()| ir));
         Ok(Self::resumed(
             ir.map_err(|message| Error::Invalid(format!("the saved graph is refused: {message}")))?,
         ))
@@ -56,7 +58,7 @@ fn write(ir: &Ir) -> Checked<String> {
         save_node(id, node, |value| ir.value_type(Value { node: storage[value.node], ..value }))
             .map_err(|message| format!("{} at {}: {message}", node.op.name(), node.location))
     };
-    let nodes = ir.nodes.iter().enumerate().map(save).collect::<Checked<Vec<_>>>()?;
+    let nodes = ir.nodes().map(save).collect::<Checked<Vec<_>>>()?;
     let output = |(name, value): &(String, Value)| Output {
         name: Name(name.clone()),
         node: value.node,
@@ -77,16 +79,16 @@ fn write(ir: &Ir) -> Checked<String> {
     }
     json += "\n}\n";
     // No file is written that would be refused.
-    verify(&read(&json)?)?;
+    read(&json)?.verify()?;
     Ok(json)
 }
 
 fn save_checks(ir: &Ir) -> Vec<Check> {
     let mut computed = ir.outputs[ir.own_outputs().len()..].iter().map(|(_, value)| *value);
     let save = |check: &IndexCheck| {
-        let input = Op::Input(check.port.clone());
+        let input = Leaf::Input(check.port.clone());
         let value = match check.is_input {
-            true => Value::first(ir.nodes.iter().position(|node| node.op == input)?),
+            true => Value::first(ir.nodes().find(|(_, node)| node.leaf() == Some(&input))?.0),
             false => computed.next()?,
         };
         let ids = reference(value, &check.layout, ir.value_type(value));
@@ -146,12 +148,12 @@ fn read(json: &str) -> Checked<Ir> {
     for (id, saved) in nodes.0.into_iter().enumerate() {
         require!(saved.id == id, "node {id} has the id {}; ids count from 0", saved.id);
         let stored = |Value { node, output }| {
-            let outputs = &ir.nodes[*storage.get(node).ok_or_else(|| not_earlier(node))?].outputs;
+            let outputs = &ir[*storage.get(node).ok_or_else(|| not_earlier(node))?].outputs;
             outputs.get(usize::from(output)).ok_or_else(|| no_result(node, output))
         };
         let node = load_node(saved, stored).map_err(|message| format!("node {id}: {message}"))?;
         storage.push(node.input(Role::Destination).map_or(id, |old| storage[old.value.node]));
-        ir.nodes.push(node);
+        ir.add(node);
     }
     let output = |Output { name, node, result }| (name.0, Value { node, output: result });
     ir.outputs = outputs.0.into_iter().map(output).collect();
@@ -168,11 +170,11 @@ fn read(json: &str) -> Checked<Ir> {
 
 fn load_check(Check { op: Name(op), len, ids }: Check, ir: &mut Ir) -> Checked<()> {
     let stored = |Value { node, output }| {
-        let outputs = &ir.nodes.get(node).ok_or_else(|| not_earlier(node))?.outputs;
+        let outputs = &ir.get(node).ok_or_else(|| not_earlier(node))?.outputs;
         outputs.get(usize::from(output)).ok_or_else(|| no_result(node, output))
     };
     let ids = load_operand(ids, stored)?;
-    check_view(&ids, stored(ids.value)?)?;
+    ids.check_view(stored(ids.value)?)?;
     require!(ids.dtype == DType::I32, "the ids must be I32, not {}", ids.dtype);
     require!(!ids.layout.may_overlap(), "the view of the ids overlaps itself");
     require!(op.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'), "{op:?} is no op's name");
@@ -201,8 +203,12 @@ fn load_node<'a>(
     let inputs = inputs.0.into_iter().map(operand).collect::<Checked<_>>()?;
     let result = |Type { dtype, shape }| ValueType { dtype, shape: shape.0.into() };
     let outputs: Vec<ValueType> = results.0.into_iter().map(result).collect();
-    outputs.iter().try_for_each(check_type)?;
-    let first = outputs.first().ok_or("it has no result")?.clone();
-    let (op, expr) = op.load(first.dtype)?;
-    Ok(Node { expr, outputs: outputs.into(), ..Node::new(op, inputs, first, Origin::Saved(id)) })
+    outputs.iter().try_for_each(ValueType::check)?;
+    require!(!outputs.is_empty(), "it has no result");
+    Ok(Node {
+        op: op.load(&outputs)?,
+        inputs,
+        outputs: outputs.into(),
+        location: Origin::Saved(id),
+    })
 }

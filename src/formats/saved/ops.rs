@@ -8,44 +8,16 @@ use super::format::{List, Name, is_default};
 use super::values::{self, Number};
 use crate::dtype::DType;
 use crate::graph::Checked;
-use crate::graph::expr::{Expr, Real, Step, StepId};
+use crate::graph::expr::{Expr, Real, Reduction, Step, StepId};
 use crate::graph::func::Func;
-use crate::graph::ir::{
-    Differentiated, Node, NormKind, Op, Pairing, Reduction, Role, Routing, Scoring, Slopes, Sweep,
+use crate::graph::ir::{Node, ValueType};
+use crate::graph::prim::{
+    Argsort, Attention, AttentionGradient, Concat, Conv, Differentiated, Leaf, Map, Norm, NormKind,
+    Op, Pairing, Philox, Recurrence, Scoring, Slopes, Sweep, TopK,
 };
 
 const MAX_STEPS: usize = 64;
 const MAX_VALUES: usize = 1 << 22;
-
-/// The roles that a file may use, beside the numbered ones. Each is named as it is displayed.
-const ROLES: &[Role] = &[
-    Role::X,
-    Role::Weight,
-    Role::Ids,
-    Role::Order,
-    Role::Query,
-    Role::Keys,
-    Role::Values,
-    Role::Ranges,
-    Role::Mask,
-    Role::Sinks,
-    Role::Upstream,
-    Role::Statistics,
-    Role::Decay,
-    Role::FeedbackQuery,
-    Role::FeedbackKey,
-    Role::Start,
-    Role::Cosines,
-    Role::Sines,
-    Role::Destination,
-    Role::Rows,
-];
-
-pub(super) fn role_named(name: &str) -> Option<Role> {
-    let part = name.strip_prefix("part").and_then(|number| number.parse().ok()).map(Role::Part);
-    let arg = name.strip_prefix("arg").and_then(|number| number.parse().ok()).map(Role::Arg);
-    part.or(arg).into_iter().chain(ROLES.iter().copied()).find(|role| role.to_string() == name)
-}
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
@@ -152,116 +124,126 @@ pub(super) enum SavedStep {
 }
 
 impl SavedOp {
-    /// Of a node that is not fused.
     pub fn of(node: &Node) -> Checked<Self> {
         let named = |name: &str| Name(name.to_owned());
         Ok(match node.op {
-            Op::Input(ref name) => Self::Input(named(name)),
-            Op::Weight(ref name) => Self::Weight(named(name)),
-            Op::State(ref name) => Self::State(named(name)),
-            Op::Constant(ref bytes) => {
+            Op::Leaf(Leaf::Input(ref name)) => Self::Input(named(name)),
+            Op::Leaf(Leaf::Weight(ref name)) => Self::Weight(named(name)),
+            Op::Leaf(Leaf::State(ref name)) => Self::State(named(name)),
+            Op::Leaf(Leaf::Constant(ref bytes)) => {
                 Self::Constant(List(values::numbers(node.output().dtype, bytes)))
             }
-            Op::Iota => Self::Arange,
+            Op::Leaf(Leaf::Iota) => Self::Arange,
             Op::Custom(_) => return Err("a file never holds a custom kernel".to_owned()),
-            Op::Map => Self::Map(List(node.expr.steps.iter().map(SavedStep::of).collect())),
-            Op::Concat { axis } => Self::Concat { axis },
+            Op::Map(Map(ref expr)) => {
+                Self::Map(List(expr.steps.iter().map(SavedStep::of).collect()))
+            }
+            Op::Concat(Concat { axis }) => Self::Concat { axis },
             Op::Gather => Self::Gather,
             Op::SegmentSum => Self::SegmentSum,
             Op::Reduce(Reduction::Sum) => Self::Sum,
             Op::Reduce(Reduction::Max) => Self::Max,
             Op::Cumsum => Self::Cumsum,
-            Op::Argsort { descending } => Self::Argsort { descending },
-            Op::Philox { word } => Self::Philox { word },
-            Op::Conv(ref sweeps) => Self::Conv {
+            Op::Argsort(Argsort { descending }) => Self::Argsort { descending },
+            Op::Philox(Philox { word }) => Self::Philox { word },
+            Op::Conv(Conv(ref sweeps)) => Self::Conv {
                 stride: sweeps.map(|sweep| sweep.stride),
                 dilation: sweeps.map(|sweep| sweep.dilation),
                 padding: sweeps.map(|sweep| sweep.padding),
             },
-            Op::Norm { kind: NormKind::Rms, eps } => Self::RmsNorm { eps: eps.into() },
-            Op::Norm { kind: NormKind::Layer, eps } => Self::LayerNorm { eps: eps.into() },
+            Op::Norm(Norm { kind: NormKind::Rms, eps }) => Self::RmsNorm { eps: eps.into() },
+            Op::Norm(Norm { kind: NormKind::Layer, eps }) => Self::LayerNorm { eps: eps.into() },
             Op::Softmax => Self::Softmax,
             Op::Hadamard => Self::Fwht,
-            Op::TopK { k, routing: _ } => Self::TopK { k },
-            Op::Rope { pairing, norm: _ } => Self::Rope {
+            Op::TopK(TopK { k }) => Self::TopK { k },
+            Op::Rope(pairing) => Self::Rope {
                 pairing: match pairing {
                     Pairing::Adjacent => SavedPairing::Adjacent,
                     Pairing::Halves => SavedPairing::Halves,
                 },
             },
-            Op::Matmul { norm: _, rope: _ } => Self::Matmul,
-            Op::Attention { scoring: Scoring { scale, soft_cap, slopes }, statistics } => {
-                Self::Attention {
-                    scale: scale.into(),
-                    soft_cap: soft_cap.map(Into::into),
-                    alibi: slopes.map(Alibi::of),
-                    statistics,
-                    log_sums: false,
-                }
+            Op::Matmul => Self::Matmul,
+            Op::Attention(Attention {
+                scoring: Scoring { scale, soft_cap, slopes },
+                statistics,
+            }) => Self::Attention {
+                scale: scale.into(),
+                soft_cap: soft_cap.map(Into::into),
+                alibi: slopes.map(Alibi::of),
+                statistics,
+                log_sums: false,
+            },
+            Op::AttentionGradient(AttentionGradient {
+                scoring: Scoring { scale, soft_cap, slopes },
+                of,
+            }) => Self::AttentionGradient {
+                scale: scale.into(),
+                soft_cap: soft_cap.map(Into::into),
+                alibi: slopes.map(Alibi::of),
+                of: Name(of.role().to_string()),
+            },
+            Op::Recurrence(Recurrence { reads_first, snapshots: _ }) => {
+                Self::Recurrence { reads_first }
             }
-            Op::AttentionGradient { scoring: Scoring { scale, soft_cap, slopes }, of } => {
-                Self::AttentionGradient {
-                    scale: scale.into(),
-                    soft_cap: soft_cap.map(Into::into),
-                    alibi: slopes.map(Alibi::of),
-                    of: Name(of.role().to_string()),
-                }
-            }
-            Op::Recurrence { reads_first } => Self::Recurrence { reads_first },
             Op::SolveTri => Self::SolveTri,
-            Op::Sinkhorn { .. } => unreachable!("only fusion makes such an op"),
         })
     }
 
-    /// The op and the expression of a node whose first result has this type.
-    pub fn load(self, dtype: DType) -> Checked<(Op, Expr)> {
-        let op = match self {
-            Self::Input(name) => Op::Input(name.0.into()),
-            Self::Weight(name) => Op::Weight(name.0.into()),
-            Self::State(name) => Op::State(name.0.into()),
-            Self::Constant(numbers) => Op::Constant(values::bytes(dtype, &numbers.0)?.into()),
-            Self::Arange => Op::Iota,
+    /// The op of a node with these results.
+    pub fn load(self, outputs: &[ValueType]) -> Checked<Op> {
+        Ok(match self {
+            Self::Input(name) => Leaf::Input(name.0.into()).into(),
+            Self::Weight(name) => Leaf::Weight(name.0.into()).into(),
+            Self::State(name) => Leaf::State(name.0.into()).into(),
+            Self::Constant(numbers) => {
+                Leaf::Constant(values::bytes(outputs[0].dtype, &numbers.0)?.into()).into()
+            }
+            Self::Arange => Leaf::Iota.into(),
             Self::Map(steps) => {
                 let steps = steps.0.into_iter().map(SavedStep::load).collect::<Checked<_>>()?;
-                return Ok((Op::Map, Expr { steps }));
+                Map(Expr { steps }).into()
             }
-            Self::Concat { axis } => Op::Concat { axis },
+            Self::Concat { axis } => Op::Concat(Concat { axis }),
             Self::Gather => Op::Gather,
             Self::SegmentSum => Op::SegmentSum,
             Self::Sum => Op::Reduce(Reduction::Sum),
             Self::Max => Op::Reduce(Reduction::Max),
             Self::Cumsum => Op::Cumsum,
-            Self::Argsort { descending } => Op::Argsort { descending },
-            Self::Philox { word } => Op::Philox { word },
-            Self::Conv { stride, dilation, padding } => Op::Conv(Box::new([0, 1, 2].map(|axis| {
-                Sweep { stride: stride[axis], dilation: dilation[axis], padding: padding[axis] }
-            }))),
-            Self::RmsNorm { eps } => Op::Norm { kind: NormKind::Rms, eps: eps.into() },
-            Self::LayerNorm { eps } => Op::Norm { kind: NormKind::Layer, eps: eps.into() },
+            Self::Argsort { descending } => Op::Argsort(Argsort { descending }),
+            Self::Philox { word } => Op::Philox(Philox { word }),
+            Self::Conv { stride, dilation, padding } => {
+                Op::Conv(Conv(Box::new([0, 1, 2].map(|axis| Sweep {
+                    stride: stride[axis],
+                    dilation: dilation[axis],
+                    padding: padding[axis],
+                }))))
+            }
+            Self::RmsNorm { eps } => Op::Norm(Norm { kind: NormKind::Rms, eps: eps.into() }),
+            Self::LayerNorm { eps } => Op::Norm(Norm { kind: NormKind::Layer, eps: eps.into() }),
             Self::Softmax => Op::Softmax,
             Self::Fwht => Op::Hadamard,
-            Self::TopK { k } => Op::TopK { k, routing: Routing::default() },
-            Self::Rope { pairing } => Op::Rope {
-                pairing: match pairing {
-                    SavedPairing::Adjacent => Pairing::Adjacent,
-                    SavedPairing::Halves => Pairing::Halves,
-                },
-                norm: None,
-            },
-            Self::Matmul => Op::Matmul { norm: None, rope: None },
+            Self::TopK { k } => Op::TopK(TopK { k }),
+            Self::Rope { pairing: SavedPairing::Adjacent } => Op::Rope(Pairing::Adjacent),
+            Self::Rope { pairing: SavedPairing::Halves } => Op::Rope(Pairing::Halves),
+            Self::Matmul => Op::Matmul,
             Self::Attention { scale, soft_cap, alibi, statistics, log_sums } => {
                 let statistics = statistics || log_sums;
-                Op::Attention { scoring: scoring(scale, soft_cap, alibi), statistics }
+                Op::Attention(Attention { scoring: scoring(scale, soft_cap, alibi), statistics })
             }
             Self::AttentionGradient { scale, soft_cap, alibi, of: Name(name) } => {
                 let of = Differentiated::ALL.into_iter().find(|of| of.role().to_string() == name);
                 let of = of.ok_or_else(|| format!("{name:?} is not query, keys or values"))?;
-                Op::AttentionGradient { scoring: scoring(scale, soft_cap, alibi), of }
+                Op::AttentionGradient(AttentionGradient {
+                    scoring: scoring(scale, soft_cap, alibi),
+                    of,
+                })
             }
-            Self::Recurrence { reads_first } => Op::Recurrence { reads_first },
+            Self::Recurrence { reads_first } => {
+                let snapshots = outputs.get(1).and_then(|states| states.shape.first().copied());
+                Op::Recurrence(Recurrence { reads_first, snapshots: snapshots.unwrap_or(1) })
+            }
             Self::SolveTri => Op::SolveTri,
-        };
-        Ok((op, Expr::result()))
+        })
     }
 }
 

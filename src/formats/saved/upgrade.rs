@@ -1,16 +1,16 @@
 //! Brings a graph of version 1 up to date.
 //!
 //! There, attention's second result was the logarithm of each softmax's denominator, and its
-//! gradients took that. Both now have a shift and a total: see [`Op::Attention`].
+//! gradients took that. Both now have a shift and a total: see [`Attention`].
 
 use std::collections::HashMap;
 
 use crate::dtype::{DType, Shape};
 use crate::graph::expr::{Expr, Real, Step};
 use crate::graph::func::Func;
-use crate::graph::ir::{Ir, Node, Op, Operand, Origin, Role, Value, ValueType};
+use crate::graph::ir::{Ir, Node, Operand, Origin, Role, Value, ValueType};
 use crate::graph::layout::Layout;
-use crate::graph::verify::{check_type, check_view};
+use crate::graph::prim::{Attention, Concat, Map, Op};
 use crate::graph::{Checked, require};
 
 #[derive(Default)]
@@ -25,14 +25,17 @@ struct Upgrade {
 /// `old` is not verified yet, but its nodes read only earlier ones.
 pub(super) fn from_version_1(old: Ir) -> Checked<Ir> {
     let has_changed = |node: &Node| {
-        matches!(node.op, Op::Attention { statistics: true, .. } | Op::AttentionGradient { .. })
+        matches!(
+            node.op,
+            Op::Attention(Attention { statistics: true, .. }) | Op::AttentionGradient(_)
+        )
     };
-    if !old.nodes.iter().any(has_changed) {
+    if !old.nodes().any(|(_, node)| has_changed(node)) {
         return Ok(old);
     }
     let mut upgrade = Upgrade::default();
-    for (id, node) in old.nodes.into_iter().enumerate() {
-        upgrade.add(id, node).map_err(|message| format!("node {id}: {message}"))?;
+    for (id, node) in old.nodes() {
+        upgrade.add(id, node.clone()).map_err(|message| format!("node {id}: {message}"))?;
     }
     for (name, value) in old.outputs {
         let value =
@@ -47,18 +50,17 @@ impl Upgrade {
         for (_, operand) in &mut node.inputs {
             operand.value = *self.moved.get(&operand.value).ok_or("it reads no value")?;
         }
-        if let (Op::AttentionGradient { .. }, Some(old)) = (&node.op, node.input(Role::Statistics))
-        {
+        if let (Op::AttentionGradient(_), Some(old)) = (&node.op, node.input(Role::Statistics)) {
             let statistics = self.of_gradient(old, node.location)?;
             node.set_input(Role::Statistics, statistics);
         }
-        let has_logarithms = matches!(node.op, Op::Attention { statistics: true, .. });
+        let has_logarithms = matches!(node.op, Op::Attention(Attention { statistics: true, .. }));
         let rows = node.outputs.get_mut(1).filter(|_| has_logarithms).map(|second| {
             let rows = second.shape.clone();
             second.shape.0.push(2);
             rows
         });
-        node.outputs.iter().try_for_each(check_type)?;
+        node.outputs.iter().try_for_each(ValueType::check)?;
         let (outputs, location) = (node.outputs.len() as u8, node.location);
         let new = self.push(node).value;
         let place = |output| (Value { node: id, output }, Value { output, ..new });
@@ -75,41 +77,40 @@ impl Upgrade {
 
     /// From a logarithm and an overlap for each row, to a shift, a total and the overlap.
     fn of_gradient(&mut self, old: &Operand, location: Origin) -> Checked<Operand> {
-        check_view(old, self.ir.value_type(old.value))?;
+        old.check_view(self.ir.value_type(old.value))?;
         require!(old.shape().last() == Some(&2), "statistics must have rows of 2");
         let mut parts = match self.exact_statistics(old) {
             Some(statistics) => vec![statistics],
             // The logarithm is a shift whose total is 1.
             None => {
-                let mut one = Expr::default();
-                one.push(Step::Float(Real::new(1.0)));
                 let output = ValueType { dtype: old.dtype, shape: old.shape().with_row_len(1) };
-                let ones = Node { expr: one, ..Node::new(Op::Map, Vec::new(), output, location) };
+                let ones =
+                    Node::new(Map(Expr::fill(DType::F32, 1.0)), Vec::new(), output, location);
                 vec![column(old, 0), self.push(ones)]
             }
         };
         parts.push(column(old, 1));
         let output = ValueType { dtype: old.dtype, shape: old.shape().with_row_len(3) };
-        check_type(&output)?;
-        let op = Op::Concat { axis: old.shape().len() - 1 };
+        output.check()?;
+        let op = Op::Concat(Concat { axis: old.shape().len() - 1 });
         Ok(self.push(Node::new(op, (0..).map(Role::Part).zip(parts).collect(), output, location)))
     }
 
     /// Attention's own statistics, if `old` joins their logarithms as `Graph::gradients` did.
     fn exact_statistics(&self, old: &Operand) -> Option<Operand> {
-        let joining = &self.ir.nodes[old.value.node];
+        let joining = &self.ir[old.value.node];
         let first = joining.input(Role::Part(0))?;
         let statistics = self.statistics.get(&first.value)?;
         let is_usual = *old == Operand::whole(old.value, joining.output())
-            && joining.op == Op::Concat { axis: old.shape().len() - 1 }
+            && joining.op == Op::Concat(Concat { axis: old.shape().len() - 1 })
             && statistics.shape() == old.shape()
             && first.layout == Layout::contiguous(&old.shape().with_row_len(1));
         is_usual.then(|| statistics.clone())
     }
 
     fn push(&mut self, node: Node) -> Operand {
-        let value = Value::first(self.ir.nodes.len());
-        Operand::whole(value, self.ir.nodes.push_mut(node).output())
+        let value = Value::first(self.ir.add(node));
+        Operand::whole(value, self.ir.value_type(value))
     }
 }
 
@@ -130,5 +131,5 @@ fn logarithms(statistics: &Operand, shape: Shape, location: Origin) -> Node {
         (Role::Arg(at), statistics.with_layout(layout))
     };
     let output = ValueType { dtype: DType::F32, shape };
-    Node { expr, ..Node::new(Op::Map, vec![arg(0), arg(1)], output, location) }
+    Node::new(Map(expr), vec![arg(0), arg(1)], output, location)
 }

@@ -6,49 +6,39 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::Backward;
 use crate::dtype::Shape;
 use crate::graph::ir::Operand;
 use crate::graph::layout::{Layout, Run};
 use crate::graph::{Checked, Graph, Tensor, require};
 
 /// The gradient of one view of a value.
-pub(super) struct Share<'g> {
+pub(crate) struct Share<'g> {
     layout: Layout,
     gradient: Tensor<'g>,
 }
 
-pub(super) fn zeros<'g>(graph: &'g Graph, shape: &Shape) -> Tensor<'g> {
+pub(crate) fn zeros<'g>(graph: &'g Graph, shape: &Shape) -> Tensor<'g> {
     graph.constant(&[0.0_f32], []).broadcast_to(shape)
 }
 
 /// The part of a value's gradient that a view of the value shows.
-pub(super) fn seen_through<'g>(gradient: Tensor<'g>, layout: &Layout) -> Tensor<'g> {
+pub(crate) fn seen_through<'g>(gradient: Tensor<'g>, layout: &Layout) -> Tensor<'g> {
     if layout.is_contiguous() && layout.shape.elements() == gradient.shape().elements() {
         return gradient.reshape(&layout.shape);
     }
     gradient.as_strided(&layout.shape, &layout.strides, layout.offset)
 }
 
-pub(super) fn concat(step: &mut Backward<'_, '_>, axis: usize) -> Checked<()> {
-    let mut start = 0;
-    for (_, part) in &step.node.inputs {
-        let end = start + part.shape()[axis];
-        if step.active.contains(&part.value) {
-            step.add_share(part, step.dy().slice(axis as isize, start..end));
-        }
-        start = end;
-    }
-    Ok(())
-}
-
 /// The gradient of a value of this shape.
-pub(super) fn total<'g>(
+pub(crate) fn total<'g>(
     graph: &'g Graph,
     shares: Vec<Share<'g>>,
     shape: &Shape,
 ) -> Checked<Tensor<'g>> {
     let count = shape.elements();
+    if count == 0 {
+        return Ok(zeros(graph, shape));
+    }
     let mut terms = Vec::new();
     let mut bands: BTreeMap<usize, Vec<Band<'g>>> = BTreeMap::new();
     for share in shares {

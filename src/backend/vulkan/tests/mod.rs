@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::*;
 use crate::compiler::lower::Cost;
 use crate::compiler::plan::{
-    Bank, Binding, Buffer, BufferKind, Dispatch, Place, Plan, Port, PortBank, Segment, banks,
+    Binding, Buffer, BufferKind, Dispatch, Place, Plan, Port, PortShard, Segment, Shard, shards,
 };
 use crate::compiler::shader::{Module, Pipeline};
 use crate::dtype::{DType, TensorInfo};
@@ -84,15 +84,15 @@ fn empty_plan(input: usize, output: usize) -> Plan {
     add_buffer(&mut plan, BufferKind::Outputs, output);
     let port = |name, len, buffer| {
         let info = TensorInfo::new(name, DType::I32, [len]);
-        Port { banks: vec![PortBank { bank: whole(&info), buffer, offset: 0 }], info }
+        Port { shards: vec![PortShard { shard: whole(&info), buffer, offset: 0 }], info }
     };
     plan.inputs.push(port("x", input, INPUT));
     plan.outputs.push(port("y", output, OUTPUT));
     plan
 }
 
-fn whole(info: &TensorInfo) -> Bank {
-    banks(info, &Limits::default()).remove(0)
+fn whole(info: &TensorInfo) -> Shard {
+    shards(info, &Limits::default()).remove(0)
 }
 
 fn add_buffer(plan: &mut Plan, kind: BufferKind, words: usize) -> usize {

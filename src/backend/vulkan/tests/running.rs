@@ -65,8 +65,8 @@ fn tensors_survive_the_trip_through_staging_and_several_buffers() {
         TensorInfo::new("long rows", DType::Q8_0, [2, 70_016]),
         TensorInfo::new("plain", DType::F32, [50_001]),
         TensorInfo::new("padded", DType::Q4_0, [5, 32]),
-        TensorInfo::new("banks", DType::F16, [3, 150_001]),
-        TensorInfo::new("banks of blocks", DType::Q5_0, [9001, 96]),
+        TensorInfo::new("shards", DType::F16, [3, 150_001]),
+        TensorInfo::new("shards of blocks", DType::Q5_0, [9001, 96]),
     ];
     let limits = Limits { max_buffer_bytes: 400_000, ..rig.limits.clone() };
     let tensors = Tensors::allocate(&rig.context, "", &infos, &limits).unwrap();

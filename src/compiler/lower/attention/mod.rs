@@ -7,10 +7,12 @@ use super::kernel::{Combine, Kernel, splice, subgroup_size, wgsl};
 use super::operand::{self, device_bytes};
 use super::variant::{combinations, distance, ranked};
 use super::{Cost, Lowerer};
+use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::Real;
-use crate::graph::ir::{Node, Op, Role, Scoring, Slopes};
+use crate::graph::ir::Role;
+use crate::graph::prim::{Attention, AttentionGradient, Op, Scoring, Slopes};
 use crate::limits::Limits;
 use crate::options::Precision;
 
@@ -100,7 +102,10 @@ impl<'a> Problem<'a> {
     /// Includes `problem.wgsl` with its constants and operands, and the destinations.
     fn declare(&self, kernel: &mut Kernel<'_>) -> Result<()> {
         let node = self.node;
-        let (Op::Attention { scoring, .. } | Op::AttentionGradient { scoring, .. }) = node.op
+        let Some(
+            Op::Attention(Attention { scoring, .. })
+            | Op::AttentionGradient(AttentionGradient { scoring, .. }),
+        ) = node.op.core
         else {
             unreachable!("not attention")
         };

@@ -1,11 +1,13 @@
 //! Attention for many queries, and its gradients, in `f32` register tiles: `panels.wgsl`.
 
 use super::Problem;
+use crate::compiler::fused::Node;
 use crate::compiler::lower::kernel::{Combine, File, Kernel, splice, subgroup_size, wgsl};
 use crate::compiler::lower::variant::{combinations, distance, ranked};
 use crate::compiler::lower::{Cost, Lowerer, Tunable};
 use crate::error::{Error, Result};
-use crate::graph::ir::{Differentiated, Node, Role};
+use crate::graph::ir::Role;
+use crate::graph::prim::Differentiated;
 
 /// The operands that are read as panels, under their names in the kernels.
 const QUERY: (&str, Role) = ("query", Role::Query);

@@ -12,10 +12,11 @@ use super::kernel::{Kernel, splice, wgsl};
 use super::operand::{self, device_bytes};
 use super::variant::uses_size_classes;
 use super::{Cost, Lowerer};
+use crate::compiler::fused::{HeadRope, Node};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::Real;
-use crate::graph::ir::{HeadRope, Node, Op, Operand, Role, Value, ValueType};
+use crate::graph::ir::{Operand, Role, Value, ValueType};
 use crate::limits::Limits;
 use crate::options::{Options, Precision};
 
@@ -45,7 +46,7 @@ pub(super) struct Product {
 
 impl Product {
     fn of(node: &Node) -> Self {
-        let Op::Matmul { norm, rope } = node.op else { unreachable!("not a matmul") };
+        let (norm, rope) = (node.op.norm, node.op.rope());
         let weight = &node[Role::Weight];
         let (batch, &[outputs, depth]) =
             weight.shape().split_last_chunk().expect("a matrix has two axes");

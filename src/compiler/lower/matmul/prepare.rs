@@ -3,15 +3,17 @@
 use std::collections::HashMap;
 
 use super::Product;
+use crate::compiler::fused::Node;
 use crate::compiler::lower::elementwise::helper;
 use crate::compiler::lower::kernel::{Kernel, threads_up_to, wgsl};
 use crate::compiler::lower::teams::RowKernel;
 use crate::compiler::lower::{Cost, Lowerer};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::expr::{Real, Step};
+use crate::graph::expr::{Expr, Real, Step};
 use crate::graph::func::Func;
-use crate::graph::ir::{Node, NormKind, Op, Operand, Role};
+use crate::graph::ir::{Operand, Role};
+use crate::graph::prim::{Norm, NormKind, Op};
 
 /// Grouping keeps two counters for each expert in the baseline's shared memory.
 pub(super) const MAX_EXPERTS: usize = 2000;
@@ -87,12 +89,12 @@ impl Lowerer<'_> {
             return Ok(known.clone());
         }
         let normalized = self.scratch(DType::F32, key.x.shape());
-        let op = Op::Norm { kind: NormKind::Rms, eps };
+        let op = Op::Norm(Norm { kind: NormKind::Rms, eps });
         let mut norm = helper(op, vec![(Role::X, key.x.clone())], &normalized, node);
         if let Some(gain) = &key.gain {
             norm.set_input(Role::Arg(0), gain.clone());
-            let gain = norm.expr.push(Step::Arg(0));
-            norm.expr.apply(Func::Mul, [0, gain]);
+            let gain = norm.op.epilogue.push(Step::Arg(0));
+            norm.op.epilogue.apply(Func::Mul, [0, gain]);
         }
         self.node(&norm)?;
         self.preparations.normalized.insert(key, normalized.clone());
@@ -127,7 +129,7 @@ impl Lowerer<'_> {
             let elements = (rows * depth) as f64;
             let draft =
                 kernel.finish(groups, Cost { flops: 4.0 * elements, bytes: 6.0 * elements });
-            self.launch(&helper(Op::Map, Vec::new(), &halves, node), draft)?;
+            self.launch(&helper(Expr::copy(), Vec::new(), &halves, node), draft)?;
             self.keep(recording);
         }
         self.preparations.halves.insert(key, (halves.clone(), factors.clone()));
@@ -154,7 +156,7 @@ impl Lowerer<'_> {
         kernel.read("ids", &key.0)?.bind_scratch("GROUPING_BINDING", &grouping);
         let draft =
             kernel.finish(1, Cost { flops: 0.0, bytes: 4.0 * (places + product.tokens) as f64 });
-        self.launch(&helper(Op::Map, Vec::new(), &grouping, node), draft)?;
+        self.launch(&helper(Expr::copy(), Vec::new(), &grouping, node), draft)?;
         self.preparations.groupings.insert(key, grouping.clone());
         Ok(grouping)
     }

@@ -3,12 +3,13 @@
 use super::Product;
 use super::prepare::{Order, half_pitch};
 use super::tile_choice::{Method, Problem, Variant};
+use crate::compiler::fused::Node;
 use crate::compiler::lower::expression::Results;
 use crate::compiler::lower::kernel::{Kernel, threads_up_to, wgsl};
 use crate::compiler::lower::{Cost, Lowerer, Tunable};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::{Node, Operand};
+use crate::graph::ir::Operand;
 
 impl Kernel<'_> {
     /// Includes the parts that multiply a tile by this method.

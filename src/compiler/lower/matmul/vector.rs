@@ -1,6 +1,7 @@
 //! Matrix times a few vectors.
 
 use super::Product;
+use crate::compiler::fused::{HeadRope, Node};
 use crate::compiler::lower::Lowerer;
 use crate::compiler::lower::expression::Results;
 use crate::compiler::lower::kernel::{Combine, Kernel, subgroup_size, wgsl};
@@ -9,7 +10,8 @@ use crate::compiler::lower::variant::{combinations, distance, ranked};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::expr::Real;
-use crate::graph::ir::{HeadRope, Node, Pairing, Role};
+use crate::graph::ir::Role;
+use crate::graph::prim::Pairing;
 use crate::limits::Limits;
 use crate::options::{Options, Precision};
 

@@ -1,0 +1,151 @@
+//! What a fused node is made of.
+
+use crate::graph::expr::{Expr, Real};
+use crate::graph::ir::{self, Operand, Role};
+use crate::graph::prim::{Fusion, Leaf, Map, Op, Pairing};
+
+pub(crate) type Ir = ir::Ir<Fused>;
+pub(crate) type Node = ir::Node<Fused>;
+
+/// The stages of a node, in the order in which they apply.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Fused {
+    /// Computes the elements of `X`, which is then a view of `Value::PROLOGUE`.
+    pub prologue: Option<Box<Expr>>,
+    /// For a product or a rotation: `X` is RMS-normalized with this eps, and multiplied by `Gain`
+    /// or `HeadGain`.
+    pub norm: Option<Real>,
+    /// An elementwise node has none: all its work is the epilogue.
+    pub core: Option<Op>,
+    pub tail: Option<Tail>,
+    /// Turns the core's result into output 0, element by element.
+    pub epilogue: Expr,
+    /// The rules that made it of several nodes.
+    pub rules: Vec<&'static str>,
+}
+
+/// Work beyond the elementwise that the kernel of one primitive can add to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Tail {
+    /// Of `Matmul`.
+    Rope(HeadRope),
+    /// Of `TopK`.
+    Routing(Routing),
+    /// Of `Softmax`, on matrices `(..., r, c)`: `eps` is added, and then columns and rows take turns
+    /// at being divided by `eps` plus their sums.
+    Sinkhorn { divisions: usize, eps: Real },
+}
+
+/// What `TopK` does before and after it selects.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Routing {
+    pub score: Score,
+    pub weighting: Weighting,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Score {
+    #[default]
+    Plain,
+    Softmax,
+    Sigmoid,
+    SqrtSoftplus,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Weighting {
+    #[default]
+    Plain,
+    Softmax,
+    /// Divides by the sum, clamped to these bounds.
+    Normalize(Real, Real),
+}
+
+/// A `Rope` on the consecutive heads of each row of a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct HeadRope {
+    pub head_len: usize,
+    pub pairing: Pairing,
+    pub norm: Option<Real>,
+}
+
+impl From<Op> for Fused {
+    fn from(op: Op) -> Self {
+        let (core, epilogue) = match op {
+            Op::Map(Map(expr)) => (None, expr),
+            core => (Some(core), Expr::result()),
+        };
+        Self { prologue: None, norm: None, core, tail: None, epilogue, rules: Vec::new() }
+    }
+}
+
+impl From<Expr> for Fused {
+    fn from(expr: Expr) -> Self {
+        Op::Map(Map(expr)).into()
+    }
+}
+
+impl Fused {
+    pub fn name(&self) -> &'static str {
+        match (&self.core, self.tail) {
+            (_, Some(Tail::Sinkhorn { .. })) => "sinkhorn",
+            (Some(core), _) => core.name(),
+            (None, _) => "map",
+        }
+    }
+
+    pub fn is_elementwise(&self) -> bool {
+        self.core.is_none()
+    }
+
+    /// Whether the core is this op, with no norm and no tail.
+    pub fn is(&self, op: &Op) -> bool {
+        self.core.as_ref() == Some(op) && self.norm.is_none() && self.tail.is_none()
+    }
+
+    pub fn fusion(&self) -> Fusion {
+        self.core.as_ref().map_or(Fusion::Epilogue, |core| core.fusion())
+    }
+
+    pub fn rope(&self) -> Option<HeadRope> {
+        if let Some(Tail::Rope(rope)) = self.tail { Some(rope) } else { None }
+    }
+
+    pub fn routing(&self) -> Routing {
+        if let Some(Tail::Routing(routing)) = self.tail { routing } else { Routing::default() }
+    }
+
+    /// The same without elementwise work on its results.
+    pub fn without_epilogue(&self) -> Self {
+        Self { epilogue: Expr::result(), ..self.clone() }
+    }
+}
+
+impl Node {
+    pub fn leaf(&self) -> Option<&Leaf> {
+        if let Some(Op::Leaf(leaf)) = &self.op.core { Some(leaf) } else { None }
+    }
+
+    /// The same node on another `X`, which is stored.
+    pub fn with_x(&self, x: Operand) -> Self {
+        let mut node = self.clone();
+        node.op.prologue = None;
+        node.inputs.retain(|(role, _)| !role.gives_x());
+        node.inputs.insert(0, (Role::X, x));
+        node
+    }
+}
+
+/// A built graph as a fused one in which nothing is fused yet, under the same ids. A node with
+/// empty operands becomes one that only writes zeros.
+pub(crate) fn unfused(built: ir::Ir) -> Ir {
+    built.map(|node| {
+        let is_void = node.is_void() && node.leaf().is_none();
+        let zeros = is_void.then(|| Expr::fill(node.output().dtype, 0.0));
+        let ir::Node { op, inputs, outputs, location } = node;
+        match zeros {
+            Some(zeros) => Node { op: zeros.into(), inputs: Vec::new(), outputs, location },
+            None => Node { op: op.into(), inputs, outputs, location },
+        }
+    })
+}
