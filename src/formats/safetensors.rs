@@ -13,8 +13,8 @@ use super::text::{json_complaint, read_json};
 use crate::dtype::{DType, Shape, TensorInfo, check_storable};
 use crate::error::{Error, Result};
 
-const SINGLE_FILE: &str = "model.safetensors";
-const INDEX_FILE: &str = "model.safetensors.index.json";
+pub(super) const SINGLE_FILE: &str = "model.safetensors";
+pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// Room for 200,000 tensors in one file. Parsing can take some 50 times a header's size.
 const MAX_HEADER_BYTES: u64 = 32 << 20;
@@ -31,9 +31,9 @@ pub struct Safetensors {
 }
 
 #[derive(Deserialize)]
-struct Index {
+pub(super) struct Index {
     /// Each tensor's file.
-    weight_map: BTreeMap<String, String>,
+    pub weight_map: BTreeMap<String, String>,
 }
 
 impl Safetensors {

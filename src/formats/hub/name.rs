@@ -204,7 +204,7 @@ mod tests {
         ] {
             assert!(meant(address).unwrap_err().to_string().contains(cause), "{address}");
         }
-        for path in ["src/hub", "models/missing.gguf", "a/b/c"] {
+        for path in ["src/llm", "models/missing.gguf", "a/b/c"] {
             assert_eq!(meant(path).unwrap(), None);
         }
     }

@@ -1,12 +1,13 @@
 //! Which files of a repository make up the model that was asked for.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::name::{ModelName, RepoFile};
 use crate::error::{Error, Result};
+use crate::formats::safetensors::{INDEX_FILE, Index, SINGLE_FILE};
 use crate::formats::text::read_json;
 
 /// Tried in this order when the name has no `:QUANT`.
@@ -34,8 +35,6 @@ const CHECKPOINT_SETTINGS: [&str; 9] = [
 ];
 const MODULES: &str = "modules.json";
 const NAMED_TEMPLATES: &str = "additional_chat_templates/";
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
 
 #[derive(Clone, Copy)]
 pub(super) struct Wanted<'a> {
@@ -78,12 +77,15 @@ pub(super) fn gather(
         return Ok(parts[0].path_in(snapshot));
     }
 
-    let Some(weights) = find(WEIGHTS).or(find(INDEX)) else {
+    let Some(weights) = find(SINGLE_FILE).or(find(INDEX_FILE)) else {
         let lacks = match format {
             Format::Any => "neither a GGUF file of a model nor a",
             Format::Checkpoint => "no",
         };
-        return Err(Error::Unsupported(format!("{} has {lacks} {WEIGHTS} checkpoint", name.repo)));
+        return Err(Error::Unsupported(format!(
+            "{} has {lacks} {SINGLE_FILE} checkpoint",
+            name.repo
+        )));
     };
     require("config.json")?;
     let templates = files.iter().filter(|file| file.path.starts_with(NAMED_TEMPLATES));
@@ -97,13 +99,14 @@ pub(super) fn gather(
     check(snapshot)?;
 
     let mut shards = vec![weights];
-    if weights.path == INDEX {
+    if weights.path == INDEX_FILE {
         provide(weights)?;
-        let names = shard_names(&weights.path_in(snapshot))?;
+        let Index { weight_map } = read_json(weights.path_in(snapshot))?;
+        let names: BTreeSet<_> = weight_map.into_values().collect();
         shards = names.iter().map(|shard| require(shard)).collect::<Result<_>>()?;
     }
     // The model's own weights come last, so that a snapshot that has them is whole.
-    of_modules(WEIGHTS).chain(shards).try_for_each(provide)?;
+    of_modules(SINGLE_FILE).chain(shards).try_for_each(provide)?;
     Ok(snapshot.to_owned())
 }
 
@@ -114,14 +117,6 @@ fn module_folders(list: &Path) -> Result<Vec<String>> {
         path: String,
     }
     Ok(read_json::<Vec<Module>>(list)?.into_iter().map(|module| module.path).collect())
-}
-
-fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    Ok(read_json::<Index>(index)?.weight_map.into_values().collect())
 }
 
 /// The GGUF file, or a part of it, that `name` means. `None` if it means a checkpoint.
@@ -138,7 +133,7 @@ fn choose_gguf<'a>(name: &ModelName, files: &'a [RepoFile]) -> Result<Option<&'a
     // A doubtful name is taken for a model's only if there is no plainer one.
     let least_doubt = models.iter().map(|file| doubt(&file.path)).min();
     models.retain(|file| Some(doubt(&file.path)) == least_doubt);
-    let has_checkpoint = files.iter().any(|file| [WEIGHTS, INDEX].contains(&&*file.path));
+    let has_checkpoint = files.iter().any(|file| [SINGLE_FILE, INDEX_FILE].contains(&&*file.path));
     if name.quant.is_none() && has_checkpoint && least_doubt > Some(0) {
         return Ok(None);
     }
@@ -266,7 +261,7 @@ mod tests {
             let paths = [companion, "m-Q8_0.gguf"];
             assert_eq!(chosen("a/b", &paths).unwrap(), paths[1]);
             assert!(chosen("a/b:Q4_K_M", &paths).is_err(), "{companion}");
-            assert_eq!(chosen("a/b", &[companion, WEIGHTS]).unwrap(), "");
+            assert_eq!(chosen("a/b", &[companion, SINGLE_FILE]).unwrap(), "");
         }
         assert!(chosen("a/b:mtp-m.gguf", &["mtp-m.gguf"]).is_err());
     }

@@ -150,8 +150,23 @@ impl<'a> Model<'a> {
         self.push(name, shape, Source::Values(values));
     }
 
+    /// Adds the matrix that makes the logits, unless it is the table `embeddings` again.
+    pub(super) fn output(&mut self, embeddings: &str, shape: &[usize], tied: bool) -> Result<()> {
+        const HEAD: &str = "lm_head.weight";
+        let tied = self.config.flag("tie_word_embeddings", tied)?;
+        if tied && (!self.has(HEAD) || self.are_equal(HEAD, embeddings)) {
+            self.leave_out(HEAD);
+            return Ok(());
+        }
+        if self.pools && !self.has(HEAD) {
+            self.set("embedding_only", true);
+            return Ok(());
+        }
+        self.weight("output", "lm_head", shape)
+    }
+
     /// Whether two tensors are there, with the same bytes.
-    pub(super) fn are_equal(&self, a: &str, b: &str) -> bool {
+    fn are_equal(&self, a: &str, b: &str) -> bool {
         let [a, b] = [a, b].map(|source| self.weights?.data(&self.locate(source)).ok());
         a.is_some() && a == b
     }

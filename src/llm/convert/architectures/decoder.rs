@@ -101,7 +101,7 @@ impl Decoder {
             self.feed_forward.describe(model, &sizes)
         })?;
         model.module("output_norm", "norm", &[sizes.width], self.norm_change, false)?;
-        super::output(model, "embed_tokens.weight", &table, self.default_tied)?;
+        model.output("embed_tokens.weight", &table, self.default_tied)?;
 
         // Old checkpoints saved these frequencies, which follow from the settings.
         model.leave_out("*.rotary_emb.inv_freq");
@@ -148,37 +148,17 @@ impl Decoder {
         } else {
             let interleave = Change::InterleaveHalves { head_len };
             let rotated = if self.rotates_neighbours { interleave } else { Change::None };
-            model.module(
-                "attn_q",
-                "self_attn.q_proj",
-                &[queries, width],
-                rotated,
-                self.qkv_bias,
-            )?;
-            model.module("attn_k", "self_attn.k_proj", &[keys, width], rotated, self.qkv_bias)?;
-            model.module(
-                "attn_v",
-                "self_attn.v_proj",
-                &[keys, width],
-                Change::None,
-                self.qkv_bias,
-            )?;
+            for (letter, rows, change) in
+                [("q", queries, rotated), ("k", keys, rotated), ("v", keys, Change::None)]
+            {
+                let (name, source) = (format!("attn_{letter}"), format!("self_attn.{letter}_proj"));
+                model.module(&name, &source, &[rows, width], change, self.qkv_bias)?;
+            }
         }
-        if self.head_norms {
-            model.module(
-                "attn_q_norm",
-                "self_attn.q_norm",
-                &[head_len],
-                self.norm_change,
-                false,
-            )?;
-            model.module(
-                "attn_k_norm",
-                "self_attn.k_norm",
-                &[head_len],
-                self.norm_change,
-                false,
-            )?;
+        for letter in ["q", "k"].into_iter().filter(|_| self.head_norms) {
+            let (name, source) =
+                (format!("attn_{letter}_norm"), format!("self_attn.{letter}_norm"));
+            model.module(&name, &source, &[head_len], self.norm_change, false)?;
         }
         let shape = [width, queries];
         model.module("attn_output", "self_attn.o_proj", &shape, Change::None, self.output_bias)

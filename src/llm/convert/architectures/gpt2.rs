@@ -36,5 +36,5 @@ pub(super) fn describe(model: &mut Model) -> Result<()> {
     // Despite their names, these are the causal mask.
     model.leave_out("*.attn.bias");
     model.leave_out("*.attn.masked_bias");
-    super::output(model, "wte.weight", &[vocabulary, width], true)
+    model.output("wte.weight", &[vocabulary, width], true)
 }

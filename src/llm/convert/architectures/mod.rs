@@ -73,18 +73,3 @@ impl Architecture {
         Ok(model)
     }
 }
-
-/// Adds the matrix that makes the logits, unless it is the table `embeddings` again.
-fn output(model: &mut Model, embeddings: &str, shape: &[usize], tied: bool) -> Result<()> {
-    const HEAD: &str = "lm_head.weight";
-    let tied = model.config.flag("tie_word_embeddings", tied)?;
-    if tied && (!model.has(HEAD) || model.are_equal(HEAD, embeddings)) {
-        model.leave_out(HEAD);
-        return Ok(());
-    }
-    if model.pools && !model.has(HEAD) {
-        model.set("embedding_only", true);
-        return Ok(());
-    }
-    model.weight("output", "lm_head", shape)
-}
