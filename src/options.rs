@@ -27,6 +27,9 @@ pub struct Options {
     pub tuning: Tuning,
     /// Whether pipelines are built for exact sizes, or shared among sizes.
     pub specialization: Specialization,
+    /// Set from the weights: whether some might decode to more than f16 can hold. Guarding the
+    /// tiled product against that costs 4% of its time.
+    pub(crate) has_large_scales: bool,
 }
 
 impl Default for Options {
@@ -39,6 +42,7 @@ impl Default for Options {
             guards: false,
             tuning: Tuning::default(),
             specialization: Specialization::default(),
+            has_large_scales: false,
         }
     }
 }

@@ -104,11 +104,11 @@ fn commit(base: u32, seen_keys: u32) {
             let packed = values_in_flight[i];
             var halves = values_halves(packed, column / values_RUN, column % values_RUN / 8u);
             halves = select(halves, vec4(0u), MASKED && (seen_keys >> cell) % 2u == 0u);
-            if is_partly_hidden(base) {
-                halves = without_non_finite(halves, base + cell);
-            }
             value_tile[cell * VALUE_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
         }
+    }
+    if is_partly_hidden(base) && has_non_finite() {
+        zero_non_finite(base);
     }
 }
 

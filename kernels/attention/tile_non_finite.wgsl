@@ -16,13 +16,28 @@ fn is_partly_hidden(base: u32) -> bool {
     return MASKED || base < common_range.x || base + TILE_KEYS > common_range.y;
 }
 
-fn without_non_finite(halves: vec4<u32>, cell: u32) -> vec4<u32> {
-    let marks = mark_non_finite(halves);
-    if all(marks == vec4(0u)) {
-        return halves;
+// These two look at the octets that this thread has just put in the tile.
+fn has_non_finite() -> bool {
+    var marks = vec4(0u);
+    @unroll for (var i = 0u; i < VALUE_LOADS; i++) {
+        let column = (i * THREADS + thread) * 8u % VALUE_LEN;
+        let halves = values_halves(values_in_flight[i], column / values_RUN, column % values_RUN / 8u);
+        marks |= mark_non_finite(halves);
     }
-    tainted = vec2(min(tainted.x, cell), max(tainted.y, cell + 1u));
-    return halves & ~((marks >> vec4(15u)) * 0xffffu);
+    return any(marks != vec4(0u));
+}
+
+fn zero_non_finite(base: u32) {
+    for (var octet = thread; octet < TILE_KEYS * VALUE_LEN / 8u; octet += THREADS) {
+        let cell = octet / (VALUE_LEN / 8u);
+        let at = cell * VALUE_PITCH + octet % (VALUE_LEN / 8u);
+        let halves = bitcast<vec4<u32>>(value_tile[at]);
+        let marks = mark_non_finite(halves);
+        if any(marks != vec4(0u)) {
+            tainted = vec2(min(tainted.x, base + cell), max(tainted.y, base + cell + 1u));
+            value_tile[at] = bitcast<vec4<f32>>(halves & ~((marks >> vec4(15u)) * 0xffffu));
+        }
+    }
 }
 
 // Narrows `tainted` to what this lane's row may see, of all that the workgroup found.

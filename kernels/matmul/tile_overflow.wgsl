@@ -1,11 +1,14 @@
 // Decoded weights can exceed f16's range, and then give `tile_cooperative.wgsl` sums that are not
 // finite. A lane that finds one computes its results again, with the weights in f32. That is slow,
-// but no trained model needs it, and the usual path pays next to nothing.
+// but no trained model needs it.
+
+// False if the host has seen that all scales are small. The code below then costs no registers.
+override MAY_OVERFLOW: bool;
 
 fn redo_in_f32(first_step: u32, end_step: u32) {
     let runs = min(vec2(first_step, end_step) * STEP_RUNS, vec2(row_runs()));
     // The cause may be a token that holds NaN, which must not change how others are rounded.
-    if !has_overflow(runs) {
+    if !MAY_OVERFLOW || !has_overflow(runs) {
         return;
     }
     for (var i = 0u; i < PATCHES * LANE_QUADS; i++) {

@@ -100,10 +100,11 @@ impl Backend for Gpu {
         from: WeightSource,
         limits: &Limits,
     ) -> Result<WeightMemory> {
-        let weights = Tensors::allocate(&self.context, "the weights", tensors, limits)?;
+        let mut weights = Tensors::allocate(&self.context, "the weights", tensors, limits)?;
         let data =
             tensors.iter().enumerate().map(|(at, info)| Ok((at, from.data(at, &info.name)?)));
-        weights.write_releasing(data.collect::<Result<Vec<_>>>()?, &|bytes| from.release(bytes))?;
+        weights.has_large_scales = weights
+            .write_releasing(data.collect::<Result<Vec<_>>>()?, &|bytes| from.release(bytes))?;
         Ok(Arc::new(weights))
     }
 
@@ -118,7 +119,10 @@ impl Backend for Gpu {
     }
 
     fn compile(&self, job: &Job) -> Result<Box<dyn Executable>> {
-        let plan = Plan::new(job.graph, job.limits, job.options)?;
+        let has_large_scales = (job.weights.keys())
+            .any(|name| job.weight::<Tensors>(name).is_ok_and(|(set, _)| set.has_large_scales));
+        let options = Options { has_large_scales, ..job.options.clone() };
+        let plan = Plan::new(job.graph, job.limits, &options)?;
         let state = job.state::<GpuState>()?;
         let weight = |shard: &Shard| {
             job.weight::<Tensors>(&shard.info.name).and_then(|(set, at)| set.region(at, shard))

@@ -10,7 +10,7 @@ use super::choice::Usage;
 use super::commands::{BarrierScope, Commands};
 use super::context::Context;
 use super::memory::{Mapped, Region};
-use crate::dtype::{DType, planar};
+use crate::dtype::{DType, blocks, planar};
 use crate::error::Result;
 
 /// Pinning host memory is slow, so the ring is small. In tests, small tensors wrap around it.
@@ -65,18 +65,20 @@ fn batches<'a>(uploads: &'a [Upload<'a>]) -> Vec<Vec<Chunk<'a>>> {
     batches
 }
 
-/// While the device copies one slot, the host packs the next.
+/// While the device copies one slot, the host packs the next. Returns whether there were
+/// [large scales](blocks::has_large_scales).
 pub(super) fn upload(
     context: &Arc<Context>,
     uploads: &[Upload],
     release: &dyn Fn(&[u8]),
-) -> Result<()> {
+) -> Result<bool> {
     let batches = batches(uploads);
     let len = |batch: &Vec<Chunk>| batch.iter().map(|chunk| chunk.device_bytes as u64).sum::<u64>();
-    let Some(slot_bytes) = batches.iter().map(len).max() else { return Ok(()) };
+    let Some(slot_bytes) = batches.iter().map(len).max() else { return Ok(false) };
     let ring = (0..SLOTS.min(batches.len())).map(|_| Mapped::new(context, slot_bytes, Usage::Host));
     let mut ring = ring.collect::<Result<Vec<_>>>()?;
     let mut commands = Commands::new(context, ring.len())?;
+    let mut has_large_scales = false;
     for (slot, batch) in (0..ring.len()).cycle().zip(&batches) {
         commands.wait(slot, Instant::now())?;
         ring[slot].write(0..len(batch), |staging| pack(batch, staging))?;
@@ -90,11 +92,13 @@ pub(super) fn upload(
             }
         })?;
         commands.submit(slot)?;
+        has_large_scales |=
+            batch.par_iter().any(|it| blocks::has_large_scales(it.upload.dtype, it.bytes));
         batch.iter().for_each(|chunk| release(chunk.bytes));
     }
     // Reading a mapped page maps its neighbours too, and some of those were released before.
     uploads.iter().for_each(|upload| release(upload.bytes));
-    commands.wait_for_all().map(drop)
+    commands.wait_for_all().map(|_| has_large_scales)
 }
 
 fn pack(batch: &[Chunk], mut staging: &mut [u8]) {

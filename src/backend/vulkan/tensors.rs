@@ -30,6 +30,8 @@ pub(crate) struct Tensors {
     context: Arc<Context>,
     /// Each tensor's shards.
     tensors: Vec<Vec<(Shard, Region)>>,
+    /// For weights: whether some might decode to more than f16 can hold.
+    pub has_large_scales: bool,
 }
 
 impl Tensors {
@@ -69,7 +71,7 @@ impl Tensors {
         };
         let tensors =
             places.into_iter().map(|shards| shards.into_iter().map(with_region).collect());
-        Ok(Self { context: context.clone(), tensors: tensors.collect() })
+        Ok(Self { context: context.clone(), tensors: tensors.collect(), has_large_scales: false })
     }
 
     /// Adds a tensor that lies in an application's buffer.
@@ -83,6 +85,7 @@ impl Tensors {
         // SAFETY: the caller's promise.
         let buffer = Arc::new(unsafe { Buffer::adopt(&self.context, raw, offset + bytes) });
         let _reservation = Arc::new(self.context.reserve("", 0, &Limits::default())?);
+        self.has_large_scales |= info.dtype.is_quantized();
         self.tensors.push(vec![(shard, Region { buffer, offset, bytes, _reservation })]);
         Ok(())
     }
@@ -120,7 +123,7 @@ impl Tensors {
 
     /// Replaces tensors, given by position, with bytes in GGUF's layout.
     pub fn write<'a>(&self, tensors: impl IntoIterator<Item = (usize, &'a [u8])>) -> Result<()> {
-        self.write_releasing(tensors, &|_| ())
+        self.write_releasing(tensors, &|_| ()).map(drop)
     }
 
     /// The same, calling `release` with each part of the bytes as soon as it has been read.
@@ -128,7 +131,7 @@ impl Tensors {
         &self,
         tensors: impl IntoIterator<Item = (usize, &'a [u8])>,
         release: &dyn Fn(&[u8]),
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let uploads = tensors.into_iter().filter(|(_, bytes)| !bytes.is_empty()).flat_map(
             |(tensor, bytes)| {
                 self.tensors[tensor].iter().map(move |(Shard { info, gguf, .. }, to)| {

@@ -7,6 +7,7 @@
 pub(crate) mod codebooks;
 mod fit;
 mod pack;
+mod scales;
 #[cfg(test)]
 mod tests;
 mod unpack;
@@ -15,6 +16,7 @@ use half::{bf16, f16};
 
 use super::DType;
 use crate::error::{Error, Result};
+pub(crate) use scales::{has_large_scales, has_plain_scales};
 pub(crate) use unpack::{Packing, packing, unpack};
 
 /// 32 consecutive elements of any quantized type: element `i` is

@@ -131,3 +131,19 @@ fn partial_blocks_and_types_with_no_encoder_are_errors() {
     assert!(DType::Q4_0.encode(&[0.0; 33]).unwrap_err().to_string().contains("33 values"));
     assert!(DType::IQ2_S.encode(&[0.0; 256]).unwrap_err().to_string().contains("IQ2_S"));
 }
+
+#[test]
+fn blocks_without_large_scales_fit_in_f16() {
+    let is_checked = |dtype: &DType| has_plain_scales(*dtype) && *dtype != DType::MXFP4;
+    for dtype in golden("decode").into_iter().map(|(dtype, _)| dtype).filter(is_checked) {
+        let size = dtype.block_bytes();
+        let mut bytes: Vec<u8> = (0..BLOCKS * size).map(|i| splitmix(i) as u8).collect();
+        let places = scales::places(dtype).unwrap();
+        assert_eq!(has_large_scales(dtype, &bytes), !places.is_empty(), "{dtype}");
+        for (block, &at) in (0..BLOCKS).flat_map(|block| places.iter().map(move |at| (block, at))) {
+            bytes[block * size + at..][..2].copy_from_slice(&f16::from_f32(-7.99).to_le_bytes());
+        }
+        assert!(!has_large_scales(dtype, &bytes), "{dtype}");
+        assert!(dtype.decode(&bytes).unwrap().iter().all(|x| x.abs() < 32768.0), "{dtype}");
+    }
+}

@@ -7,9 +7,10 @@ use crate::compiler::fused::Node;
 use crate::compiler::lower::expression::Results;
 use crate::compiler::lower::kernel::{Kernel, threads_up_to, wgsl};
 use crate::compiler::lower::{Cost, Lowerer, Tunable};
-use crate::dtype::DType;
+use crate::dtype::{DType, blocks};
 use crate::error::{Error, Result};
-use crate::graph::ir::Operand;
+use crate::graph::ir::{Operand, Role};
+use crate::graph::prim::Leaf;
 
 impl Kernel<'_> {
     /// Includes the parts that multiply a tile by this method.
@@ -85,7 +86,10 @@ impl Lowerer<'_> {
             .then(|| self.grouping(node, product, tiling.variant.tokens as usize))
             .transpose()?;
         let prepared = [&x].into_iter().chain(&factors).chain(&grouping);
-        let Some(recording) = self.repeat_or_record("tiles", node, prepared) else { return Ok(()) };
+        let may_overflow = self.may_overflow(&node[Role::Weight])
+            || node.input(Role::SecondWeight).is_some_and(|it| self.may_overflow(it));
+        let part = if may_overflow { "guarded tiles" } else { "tiles" };
+        let Some(recording) = self.repeat_or_record(part, node, prepared) else { return Ok(()) };
         let cost = product.cost(node, product.matrix_count.min(product.tokens));
         self.multiply_tiles(node, product, tiling, cost, |kernel| {
             product.declare(kernel, node)?;
@@ -97,6 +101,9 @@ impl Lowerer<'_> {
             };
             match factors.as_ref().zip(order) {
                 Some((factors, order)) => {
+                    if product.dtype.is_quantized() {
+                        kernel.set("MAY_OVERFLOW", may_overflow);
+                    }
                     kernel.staged_order(order).scale_rows(product.dtype, product.matrices);
                     kernel.read("x", &x)?.read("x_factors", factors)?
                 }
@@ -106,6 +113,14 @@ impl Lowerer<'_> {
         })?;
         self.keep(recording);
         Ok(())
+    }
+
+    /// Whether a matrix might decode to more than f16 can hold. Only weights are looked at beforehand.
+    fn may_overflow(&self, matrix: &Operand) -> bool {
+        let leaf = self.ir.get(matrix.value.node).and_then(Node::leaf);
+        let is_known =
+            matches!(leaf, Some(Leaf::Weight(_))) && blocks::has_plain_scales(matrix.dtype);
+        self.options.has_large_scales || !is_known
     }
 
     /// `bind` defines the factors, and the order of the tokens.
