@@ -38,7 +38,6 @@ fn check(graph: &Graph, expected_op: &str, part: &str, statement: &str) {
 #[test]
 fn sources_and_views_are_checked() {
     errors! { |g, x, ids|
-        "input", "(2, 0) is empty", g.input("y", F32, [2, 0]);
         "input", "more than 8 axes", g.input("y", F32, [1; 9]);
         "input", "too many elements", g.input("y", F32, [usize::MAX, 2]);
         "input", "F64", g.input("y", F64, [2]);
@@ -52,7 +51,7 @@ fn sources_and_views_are_checked() {
         "permute", "[1, 1] is not an order of the axes of (2, 3)", x.permute([1, 1]);
         "transpose", "(2, 3) has no axis -3", x.transpose(0, -3);
         "transpose", "must keep its rows whole", g.input("q", Q4_0, [32, 32]).transpose(0, 1);
-        "slice", "1..4 is empty or outside axis 1 of (2, 3)", x.slice(1, 1..4);
+        "slice", "1..4 is backwards or outside axis 1 of (2, 3)", x.slice(1, 1..4);
         "slice", "the step is 0", x.slice_by(1, .., 0);
         "broadcast_to", "(2, 3) to (3, 3)", x.broadcast_to([3, 3]);
         "unsqueeze", "no axis 3", x.unsqueeze(3);
@@ -69,7 +68,7 @@ fn ops_are_checked() {
         "add", "(2, 3) and (4) do not broadcast", x + ids;
         "maximum", "(2, 3) and (4) do not broadcast", x.clamp(ids, 1);
         "concat", "another graph", g.concat(&[x, other.full([2, 3], 1.0)], 0);
-        "cast", "F32 (2, 3) to Q4_K", x.cast(Q4_K);
+        "cast", "Q4_K cannot be written", x.cast(Q4_K);
         "cast", "not whole blocks of 32", x.cast(Q4_0);
         "get_rows", "the ids must be I32, not F32 (2, 3)", x.get_rows(x);
         "take_along_rows", "(2, 3) and the ids (4)", x.take_along_rows(ids);
@@ -134,7 +133,7 @@ fn composite_ops_are_checked() {
         "lightning_indexer", "the queries must have 4 axes", x.lightning_indexer(x, x);
         "timestep_embedding", "the length 1", x.timestep_embedding(1, 1e4);
         "rope", "a stream for each", g.full([1, 1, 2], 0.0).rope(ids.reshape([4, 1]), &sections);
-        "rope", "9..2 is empty", g.full([4, 1, 2], 0.0).rope(ids, &late);
+        "rope", "9..2 is backwards", g.full([4, 1, 2], 0.0).rope(ids, &late);
         "rope", "a frequency is not finite", g.full([4, 1, 2], 0.0).rope(ids, &squeezed);
     }
 }
@@ -154,7 +153,7 @@ fn recurrences_are_checked() {
     for (error, part) in [
         (error(&[5, 3, 4], from_zeros), "the values must have 4 axes"),
         (error(&[2, 5, 3, 8], from_zeros), "the state is (2, 3, 4, 4), but must fit (2, 3, 8, 8)"),
-        (error(&[2, 5, 3, 4], |g| from_zeros(g).snapshots(0)), "there must be at least one"),
+        (error(&[2, 5, 3, 4], |g| from_zeros(g).snapshots(0)), "in recurrence, there must be"),
         (error(&[2, 5, 3, 4], |g| from_zeros(g).sequences(g.arange(5))), "the sequence ids (5)"),
     ] {
         assert!(error.starts_with(&format!("rwkv_wkv7: {part}")), "{error}");
@@ -182,7 +181,6 @@ fn signal_ops_are_checked() {
         "nonzero", "does not fit in I32", x.nonzero(HUGE);
         "randn", "the seed must be I32", x.randn([2]);
         "randn_truncated", "from 1 to NaN is empty", ids.randn_truncated([2], 1.0, f32::NAN);
-        "randn_truncated", "(0) is empty", ids.randn_truncated([0], 0.0, 1.0);
         "advance_seed", "must be (4), not (3)", g.arange(3).advance_seed(1);
         "sample_logits", "the temperature is -1", x.sample_logits(ids, -1.0, 0, 1.0);
         "sample_logits", "top_p is 2", x.sample_logits(ids, 1.0, 0, 2.0);

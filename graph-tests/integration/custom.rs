@@ -242,7 +242,7 @@ fn a_wrong_op_is_a_building_error() {
         (error(|op, _| op.invocations(0)), "runs 0 times"),
         (error(|op, _| op.flops(f64::NAN)), "NaN operations"),
         (error(|_, _| CustomOp::new("mine", "", Q8_0, [32])), "cannot emit Q8_0"),
-        (error(|_, _| CustomOp::new("mine", "", F32, [0])), "is empty"),
+        (error(|op, x| op.input("x", x.slice(0, ..0))), "cannot be empty"),
     ] {
         assert!(message.contains(expected), "{message}");
     }

@@ -31,8 +31,8 @@ impl Primitive for Matmul {
             require!(has_batch, "the batches of {x} and {weight} differ");
             return gives(DType::F32, x.with_row_len(*rows));
         }
-        let ids @ [tokens, slots] = operands.extents(Role::Ids, Kind::Ints)?;
         require!(batch.len() == 1, "the experts must have 3 axes, not the shape {weight}");
+        let ids @ [tokens, slots] = operands.extents(Role::Ids, Kind::Ints)?;
         let has_slots = [1, slots].iter().any(|&slots| x[..] == [tokens, slots, *depth]);
         require!(has_slots, "the input {x} does not match the ids {}", Shape::from(ids));
         gives(DType::F32, [tokens, slots, *rows])
