@@ -210,7 +210,7 @@ impl Executable for GpuProgram {
     }
 
     fn segment_times(&self) -> &[Duration] {
-        &self.program.times().submissions
+        &self.program.times.submissions
     }
 
     fn prepare_profile(&mut self) -> Result<()> {
@@ -219,7 +219,7 @@ impl Executable for GpuProgram {
 
     fn profile(&self) -> Profile {
         let plan = self.program.plan();
-        let dispatches = plan.dispatches.iter().zip(self.program.times().dispatches());
+        let dispatches = plan.dispatches.iter().zip(self.program.times.dispatches());
         let dispatches = dispatches.map(|(dispatch, time)| DispatchTime {
             label: dispatch.label.clone(),
             kernel: plan.modules[plan.pipelines[dispatch.pipeline].module].name.to_owned(),

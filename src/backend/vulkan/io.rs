@@ -5,17 +5,21 @@ use std::sync::Arc;
 
 use super::linked::Linked;
 use super::memory::{Mapped, Region};
+use super::program::Program;
 use super::transfers::{Contents, Transfer};
 use crate::compiler::plan::{BufferKind, PortShard, Shard};
 use crate::dtype::planar;
 use crate::error::{Error, Result};
 
-impl Linked {
-    /// Fills an input from GGUF's layout. No run may be in flight.
-    pub fn write_input(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
-        for port @ PortShard { shard, buffer, .. } in self.plan.inputs[input].filled_shards() {
+impl Program {
+    /// Fills an input from GGUF's layout. Waits for a run in flight first.
+    pub fn set(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
+        self.wait_until_idle()?;
+        for port @ PortShard { shard, buffer, .. } in self.linked.plan.inputs[input].filled_shards()
+        {
             let Shard { info, gguf, .. } = shard;
-            let mapped = self.memory.mapped[*buffer].as_mut().ok_or_else(|| unmapped(port))?;
+            let mapped =
+                self.linked.memory.mapped[*buffer].as_mut().ok_or_else(|| unmapped(port))?;
             mapped.write(range(port), |to| {
                 planar::pack(info.dtype, info.shape.row_len(), &bytes[gguf.clone()], to);
             })?;
@@ -23,17 +27,23 @@ impl Linked {
         Ok(())
     }
 
-    /// Reads an output into GGUF's layout. No run may be in flight.
-    pub fn read_output(&self, output: usize, bytes: &mut [u8]) -> Result<()> {
-        for port @ PortShard { shard, buffer, .. } in self.plan.outputs[output].filled_shards() {
+    /// Reads an output into GGUF's layout. Waits for a run in flight first.
+    pub fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()> {
+        self.wait_until_idle()?;
+        for port @ PortShard { shard, buffer, .. } in
+            self.linked.plan.outputs[output].filled_shards()
+        {
             let Shard { info, gguf, .. } = shard;
-            let mapped = self.memory.mapped[*buffer].as_ref().ok_or_else(|| unmapped(port))?;
+            let mapped =
+                self.linked.memory.mapped[*buffer].as_ref().ok_or_else(|| unmapped(port))?;
             let from = mapped.read(range(port))?;
             planar::unpack(info.dtype, info.shape.row_len(), from, &mut bytes[gguf.clone()]);
         }
         Ok(())
     }
+}
 
+impl Linked {
     /// The transfers before a run's first dispatch.
     pub fn transfers_before(&self) -> Vec<Transfer<'_>> {
         let transfers = self.buffers().filter_map(|(kind, region, staging)| {

@@ -25,7 +25,7 @@ mod quota;
 mod record;
 mod sharing;
 mod staging;
-mod submitter;
+mod submit;
 mod tensors;
 #[cfg(test)]
 mod tests;

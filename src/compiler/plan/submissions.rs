@@ -27,27 +27,23 @@ pub(crate) struct Submission {
     pub(super) max_ms: f64,
 }
 
-/// What a [`Cutter`] keeps each submission within.
-pub(super) struct Bounds<'a> {
-    /// The time limit of each submission, by its number.
-    pub max_ms: &'a dyn Fn(usize) -> f64,
-    pub max_pieces: usize,
-    /// A range of at most this many workgroups is never divided.
-    pub indivisible_groups: u32,
-    /// `Limits::max_workgroups`.
-    pub max_grid_extent: u32,
-}
-
 /// Fills submissions with dispatches, in order.
-pub(super) struct Cutter<'a> {
-    bounds: Bounds<'a>,
+pub(super) struct Cutter<F> {
+    /// The time limit of each submission, by its number.
+    max_ms: F,
+    max_pieces: usize,
+    /// A range of at most this many workgroups is never divided.
+    indivisible: u32,
+    /// `Limits::max_workgroups`.
+    max_extent: u32,
     closed: Vec<Submission>,
     open: Submission,
 }
 
-impl<'a> Cutter<'a> {
-    pub fn new(bounds: Bounds<'a>) -> Self {
-        Self { bounds, closed: Vec::new(), open: Submission::default() }
+impl<F: Fn(usize) -> f64> Cutter<F> {
+    pub fn new(max_ms: F, max_pieces: usize, indivisible: u32, max_extent: u32) -> Self {
+        let (closed, open) = Default::default();
+        Self { max_ms, max_pieces, indivisible, max_extent, closed, open }
     }
 
     /// Adds workgroups that take `ms` in all. If they do not fit in the open submission they start
@@ -57,14 +53,14 @@ impl<'a> Cutter<'a> {
         let time = |count: u32| ms * (f64::from(count) / all);
         while !groups.is_empty() {
             let left = groups.end - groups.start;
-            if self.open.pieces.len() == self.bounds.max_pieces
+            if self.open.pieces.len() == self.max_pieces
                 || self.open.expected_ms + time(left) > self.max_ms()
             {
                 self.close();
             }
-            let most = ((self.max_ms() / time(1)) as u32).max(self.bounds.indivisible_groups);
+            let most = ((self.max_ms() / time(1)) as u32).max(self.indivisible);
             let count = even_share(left, most);
-            let (start, grid) = (groups.start, grid(count, self.bounds.max_grid_extent));
+            let (start, grid) = (groups.start, grid(count, self.max_extent));
             groups.start += count;
             self.open.pieces.push(Piece { dispatch, groups: start..groups.start, grid });
             self.open.expected_ms += time(count);
@@ -88,7 +84,7 @@ impl<'a> Cutter<'a> {
     }
 
     fn max_ms(&self) -> f64 {
-        (self.bounds.max_ms)(self.closed.len())
+        (self.max_ms)(self.closed.len())
     }
 }
 
@@ -143,12 +139,8 @@ pub(super) fn segments(
     options: &Options,
 ) -> Vec<Segment> {
     let max_ms = |_| options.max_segment_ms;
-    let mut cutter = Cutter::new(Bounds {
-        max_ms: &max_ms,
-        max_pieces: options.max_segment_dispatches,
-        indivisible_groups: u32::MAX,
-        max_grid_extent: limits.max_workgroups,
-    });
+    let mut cutter =
+        Cutter::new(max_ms, options.max_segment_dispatches, u32::MAX, limits.max_workgroups);
     for (index, Dispatch { groups, cost, .. }) in dispatches.iter().enumerate() {
         cutter.add(index, groups.clone(), estimated_ms(*cost, limits));
     }

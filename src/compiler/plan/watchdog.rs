@@ -9,7 +9,7 @@
 //! only for the data that was measured.
 
 use super::data::Plan;
-use super::submissions::{Bounds, Cutter, Piece, Submission, estimated_ms};
+use super::submissions::{Cutter, Piece, Submission, estimated_ms};
 use crate::limits::Limits;
 
 /// How many times slower than estimated a program is assumed to be before it is timed.
@@ -52,12 +52,7 @@ impl Watchdog {
     pub fn submissions(&self, plan: &Plan, from: Option<&Piece>) -> Vec<Submission> {
         let probes = if self.measured_ms.is_none() && from.is_none() { PROBES } else { 0 };
         let max_ms = |index| plan.max_segment_ms * if index < probes { PROBE_SHARE } else { 1.0 };
-        let mut cutter = Cutter::new(Bounds {
-            max_ms: &max_ms,
-            max_pieces: usize::MAX,
-            indivisible_groups: self.compute_units,
-            max_grid_extent: self.max_workgroups,
-        });
+        let mut cutter = Cutter::new(max_ms, usize::MAX, self.compute_units, self.max_workgroups);
         let (first_dispatch, first_group) =
             from.map_or((0, 0), |piece| (piece.dispatch, piece.groups.start));
         for segment in &plan.segments {

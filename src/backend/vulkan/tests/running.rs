@@ -136,7 +136,7 @@ fn a_timed_run_computes_too() {
         let mut output = vec![0_u32; input.len()];
         program.get(0, bytemuck::cast_slice_mut(&mut output)).unwrap();
         assert_eq!(output, expected);
-        let times = program.times().dispatches();
+        let times = program.times.dispatches();
         assert_eq!(times.len(), 5);
         assert!(times.iter().flat_map(|time| [time.start, time.end]).is_sorted());
         assert!(times[4].end > Duration::ZERO);

@@ -27,7 +27,7 @@ fn a_fast_device_is_timed_once_and_then_takes_one_submission() {
     assert!(first >= 12, "{first}");
     for _ in 0..3 {
         assert_eq!(submissions(&rig, &mut program, &input, &expected), 1);
-        assert_eq!(program.times().submissions.len(), first);
+        assert_eq!(program.times.submissions.len(), first);
     }
 }
 
@@ -43,10 +43,7 @@ fn a_device_that_is_late_has_the_rest_of_its_run_cut_finer() {
         (rig.link(&plan).unwrap(), watchdog.submissions(&plan, None).len());
     let first = submissions(&rig, &mut program, &input, &expected);
     assert!(at_first < 8 && first > 24, "{at_first} became {first}");
-    assert_eq!(
-        (program.times().submissions.len(), program.times().dispatches().len()),
-        (first, 12)
-    );
+    assert_eq!((program.times.submissions.len(), program.times.dispatches().len()), (first, 12));
     assert_eq!(submissions(&rig, &mut program, &input, &expected), 48);
 }
 
