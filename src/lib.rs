@@ -25,15 +25,15 @@ pub use formats::gguf;
 pub use formats::hub;
 pub use graph::{Attention, CustomOp, Graph, IntoTensor, Pairing, Recurrence, Scalar, Tensor};
 pub use half::{bf16, f16};
-pub use limits::Limits;
+pub use limits::{DeviceKind, Limits};
 pub use llm::convert;
 pub use ops::{
     Conv, GridSample, Interpolation, Padding, Pool, Rope, Stft, Unmasking, UpFirDn, Yarn,
 };
 pub use options::{Options, Precision, Specialization, Tuning};
 pub use runtime::{
-    Cache, Canceller, Device, DeviceId, DeviceInfo, DeviceKind, DeviceOptions, DispatchTime,
-    Divergence, Profile, Program, State, TuningResult, Weights, interop,
+    Cache, Canceller, Device, DeviceId, DeviceInfo, DeviceOptions, DispatchTime, Divergence,
+    Profile, Program, State, TuningResult, Weights, interop,
 };
 
 /// Safetensors, text and JSON files, and writing a file so that nothing is lost.

@@ -1,6 +1,36 @@
-//! What a device can do, as plain data.
+//! What a device is and can do, as plain data.
+
+use std::fmt;
 
 use crate::error::{Error, Result};
+
+/// What a device is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// A GPU with memory of its own.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// A GPU as a virtual machine sees it.
+    Virtual,
+    /// A Vulkan driver that runs on the CPU, such as lavapipe. It is for testing.
+    Software,
+    /// The CPU executor.
+    Cpu,
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Discrete => "discrete GPU",
+            Self::Integrated => "integrated GPU",
+            Self::Virtual => "virtual GPU",
+            Self::Software => "software driver",
+            Self::Cpu => "CPU",
+        })
+    }
+}
 
 /// What plans may rely on. A device reports its own; lowering them by hand tests a small GPU's
 /// plans on any device.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::backend::{Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource};
 use super::host_memory::HostMemory;
-use super::info::{DeviceId, DeviceInfo, DeviceKind};
+use super::info::{DeviceId, DeviceInfo};
 use crate::backend::cpu::CpuProgram;
 use crate::backend::memory_budget::{MemoryBudget, Reservation, size};
 use crate::compiler::passes::simplify;
@@ -13,7 +13,7 @@ use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::graph::prim::Leaf;
-use crate::limits::Limits;
+use crate::limits::{DeviceKind, Limits};
 use crate::options::{Options, Precision};
 
 /// Smaller requests skip the query of free host memory, which takes longer than compiling a small

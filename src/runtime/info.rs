@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, fmt};
 
 use crate::error::{Error, Result};
-use crate::limits::Limits;
+use crate::limits::{DeviceKind, Limits};
 
 /// A device's name on the command line: `cpu`, or `vulkan:0` and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,34 +39,6 @@ impl FromStr for DeviceId {
             None if name == "cpu" => Ok(Self::Cpu),
             _ => Err(Error::Invalid(format!("{name:?} is not a device; write cpu or vulkan:N"))),
         }
-    }
-}
-
-/// What a device is made of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DeviceKind {
-    /// A GPU with memory of its own.
-    Discrete,
-    /// A GPU that shares the host's memory.
-    Integrated,
-    /// A GPU as a virtual machine sees it.
-    Virtual,
-    /// A Vulkan driver that runs on the CPU, such as lavapipe. It is for testing.
-    Software,
-    /// The CPU executor.
-    Cpu,
-}
-
-impl fmt::Display for DeviceKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Discrete => "discrete GPU",
-            Self::Integrated => "integrated GPU",
-            Self::Virtual => "virtual GPU",
-            Self::Software => "software driver",
-            Self::Cpu => "CPU",
-        })
     }
 }
 

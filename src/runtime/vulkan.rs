@@ -7,10 +7,10 @@ use std::time::Duration;
 use super::backend::{
     Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource, unresolved,
 };
-use super::info::{DeviceId, DeviceInfo, DeviceKind, DeviceOptions};
+use super::info::{DeviceId, DeviceInfo, DeviceOptions};
 use super::profile::{DispatchTime, Profile};
 use crate::backend::vulkan::{
-    self, Adapter, Arena, Context, Instance, Kind, Operands, Pipelines, Program, Tensors,
+    self, Adapter, Arena, Context, Instance, Operands, Pipelines, Program, Tensors,
 };
 use crate::compiler::plan::{Plan, Port, Shard};
 use crate::dtype::TensorInfo;
@@ -56,12 +56,7 @@ pub(super) fn info(adapter: &Adapter) -> DeviceInfo {
     DeviceInfo {
         id: DeviceId::Vulkan(adapter.index),
         name: adapter.name.clone(),
-        kind: match adapter.kind {
-            Kind::Discrete => DeviceKind::Discrete,
-            Kind::Integrated => DeviceKind::Integrated,
-            Kind::Virtual => DeviceKind::Virtual,
-            Kind::Software => DeviceKind::Software,
-        },
+        kind: adapter.kind,
         driver: adapter.driver.clone(),
         limits: adapter.limits.clone(),
     }

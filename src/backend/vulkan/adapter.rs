@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use ash::{amd, ext, khr, nv, vk};
 
-use super::choice::{self, Cores, Kind, MemoryType, Usage};
+use super::choice::{self, Cores, MemoryType, Usage};
 use super::instance::{Extensions, Instance, failure};
 use crate::error::{Error, Result};
-use crate::limits::Limits;
+use crate::limits::{DeviceKind, Limits};
 
 /// A physical device that meets the baseline.
 pub(crate) struct Adapter {
@@ -16,7 +16,7 @@ pub(crate) struct Adapter {
     pub index: usize,
     pub name: String,
     pub driver: String,
-    pub kind: Kind,
+    pub kind: DeviceKind,
     pub limits: Limits,
     pub(super) instance: Arc<Instance>,
     pub(super) raw: vk::PhysicalDevice,
@@ -121,10 +121,10 @@ impl Adapter {
             name: name.clone(),
             driver: String::new(),
             kind: match properties.device_type {
-                vk::PhysicalDeviceType::DISCRETE_GPU => Kind::Discrete,
-                vk::PhysicalDeviceType::INTEGRATED_GPU => Kind::Integrated,
-                vk::PhysicalDeviceType::CPU => Kind::Software,
-                _ => Kind::Virtual,
+                vk::PhysicalDeviceType::DISCRETE_GPU => DeviceKind::Discrete,
+                vk::PhysicalDeviceType::INTEGRATED_GPU => DeviceKind::Integrated,
+                vk::PhysicalDeviceType::CPU => DeviceKind::Software,
+                _ => DeviceKind::Virtual,
             },
             limits: Limits::default(),
             instance: instance.clone(),
@@ -216,7 +216,7 @@ impl Adapter {
             caps.features_1_1.storage_buffer16_bit_access,
             caps.features_1_1.uniform_and_storage_buffer16_bit_access,
         ]);
-        let is_dot_fast = self.kind == Kind::Software
+        let is_dot_fast = self.kind == DeviceKind::Software
             || all(&[caps.dot.integer_dot_product4x8_bit_packed_signed_accelerated]);
         let amd = &caps.amd;
         let amd = amd.shader_engine_count
@@ -229,7 +229,7 @@ impl Adapter {
         };
         let is_nvidia = matches!(cores, Cores::Nvidia(_));
         // Lavapipe offers its matrices with wider subgroups too, and then crashes on them.
-        let is_sound = |side| self.kind != Kind::Software || subgroup_size == Some(side);
+        let is_sound = |side| self.kind != DeviceKind::Software || subgroup_size == Some(side);
         let coopmat =
             self.matrix_side(caps).filter(|&side| f16 && subgroup_size.is_some() && is_sound(side));
         let (compute_units, flops_per_second, bytes_per_second) = choice::speed(self.kind, cores);
@@ -251,7 +251,7 @@ impl Adapter {
             f16,
             int_dot: all(&[caps.dot_features.shader_integer_dot_product]) && is_dot_fast,
             coopmat,
-            is_software: self.kind == Kind::Software,
+            is_software: self.kind == DeviceKind::Software,
             known_matrix_layout: is_nvidia && (coopmat, subgroup_size) == (Some(16), Some(32)),
             compute_units,
             flops_per_second,

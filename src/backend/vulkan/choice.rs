@@ -5,21 +5,15 @@ use std::ops::RangeInclusive;
 
 use ash::vk::{MemoryPropertyFlags as Flags, QueueFlags};
 
+use crate::limits::DeviceKind as Kind;
+
 /// The host-visible window into device memory, where the firmware has not enlarged it.
 const SMALL_HEAP_BYTES: u64 = 256 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
-    Discrete,
-    Integrated,
-    Virtual,
-    Software,
-}
-
 /// Orders the devices that may be used without being named. `facts` gives a kind and a memory size.
 pub(crate) fn by_preference<T>(mut devices: Vec<T>, facts: impl Fn(&T) -> (Kind, u64)) -> Vec<T> {
-    devices.retain(|device| facts(device).0 <= Kind::Integrated);
-    devices.sort_by_key(|device| (facts(device).0, Reverse(facts(device).1)));
+    devices.retain(|device| matches!(facts(device).0, Kind::Discrete | Kind::Integrated));
+    devices.sort_by_key(|device| (facts(device).0 != Kind::Discrete, Reverse(facts(device).1)));
     devices
 }
 
@@ -56,7 +50,7 @@ pub(super) fn speed(kind: Kind, cores: Cores) -> (u32, f64, f64) {
     let (guess, flops, bytes) = match kind {
         Kind::Discrete => (24, 2e12, 1e11),
         Kind::Integrated | Kind::Virtual => (6, 2e11, 1.5e10),
-        Kind::Software => (4, 2e9, 2e9),
+        Kind::Software | Kind::Cpu => (4, 2e9, 2e9),
     };
     let (count, core_flops, core_bytes) = match cores {
         Cores::Nvidia(count @ 1..) => (count, 3e11, 7.5e9),

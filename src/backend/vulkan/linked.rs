@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use ash::vk;
 
-use super::choice::{Kind, Usage};
+use super::choice::Usage;
 use super::context::{Context, Owned};
 use super::instance::lock;
 use super::memory::{Buffer, Mapped, Region};
@@ -116,7 +116,7 @@ impl Linked {
         operands: Operands,
         limits: &Limits,
     ) -> Result<Self> {
-        let is_software = context.adapter.kind == Kind::Software;
+        let is_software = context.adapter.limits.is_software;
         let _quota = is_software.then(|| SetQuota::claim(plan.dispatches.len())).transpose()?;
         let memory = allocate(context, &plan, operands, limits)?;
         let pipelines = pipelines.build(&plan, limits)?;

@@ -33,7 +33,7 @@ mod timestamps;
 mod transfers;
 
 pub(crate) use adapter::Adapter;
-pub(crate) use choice::{Kind, by_preference};
+pub(crate) use choice::by_preference;
 pub(crate) use context::Context;
 pub(crate) use instance::Instance;
 pub(crate) use linked::{Arena, Operands};

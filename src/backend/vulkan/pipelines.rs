@@ -8,7 +8,6 @@ use ash::vk;
 use rayon::prelude::*;
 
 use super::cache::Cache;
-use super::choice::Kind;
 use super::context::{Context, Owned};
 use super::disk_cache::DiskCache;
 use super::sharing::{Families, Request, Variant};
@@ -108,7 +107,7 @@ impl Pipelines {
         if self.context.adapter.asks_for_special_values {
             compiled = compiled.with_special_values()?;
         }
-        if self.context.adapter.kind == Kind::Software {
+        if self.context.adapter.limits.is_software {
             compiled = compiled.for_software()?;
         }
         let next = || Ok(self.next_number.fetch_add(1, Ordering::Relaxed));

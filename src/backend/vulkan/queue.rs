@@ -9,7 +9,6 @@ use ash::vk;
 use smallvec::SmallVec;
 
 use super::adapter::Adapter;
-use super::choice::Kind;
 use super::instance::{failure, lock};
 use crate::error::{Error, Result};
 
@@ -81,7 +80,7 @@ impl Queue {
             timeline: adapter.instance.call("create a semaphore", || timeline(device))?,
             submitted: AtomicU64::new(0),
             // A software driver needs the core for the work itself.
-            polling: if adapter.kind == Kind::Software { Duration::ZERO } else { POLLING },
+            polling: if adapter.limits.is_software { Duration::ZERO } else { POLLING },
             timeout,
             loss_cause: OnceLock::new(),
             is_hung: AtomicBool::new(false),

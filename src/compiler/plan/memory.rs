@@ -24,7 +24,7 @@ pub(super) type TensorId = usize;
 
 /// The kind of memory that a tensor lies in.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Home {
+enum MemoryKind {
     Arena,
     Inputs,
     Outputs,
@@ -38,7 +38,7 @@ enum Home {
 
 /// The graph's values and the scratch values of lowering.
 pub(super) struct Tensors {
-    tensors: Vec<(Shard, Home)>,
+    tensors: Vec<(Shard, MemoryKind)>,
     /// Each value's shards.
     values: Vec<Range<TensorId>>,
     /// The position in `values` of each node's output 0. Its other outputs follow.
@@ -51,31 +51,36 @@ impl Tensors {
         let storage = ir.storage();
         all.first_of_node.resize(ir.id_bound(), 0);
         for (id, node) in ir.nodes() {
-            let (name, home) = match node.leaf() {
-                Some(Leaf::Input(name)) => (&**name, Home::Inputs),
-                Some(Leaf::Weight(name)) => (&**name, Home::Weight),
-                Some(Leaf::State(name)) => (&**name, Home::State),
-                Some(Leaf::Constant(_)) => ("", Home::Constants),
-                None if !node.writes_state() => ("", Home::Arena),
-                None | Some(Leaf::Iota) => ("", Home::Nowhere),
+            let (name, memory) = match node.leaf() {
+                Some(Leaf::Input(name)) => (&**name, MemoryKind::Inputs),
+                Some(Leaf::Weight(name)) => (&**name, MemoryKind::Weight),
+                Some(Leaf::State(name)) => (&**name, MemoryKind::State),
+                Some(Leaf::Constant(_)) => ("", MemoryKind::Constants),
+                None if !node.writes_state() => ("", MemoryKind::Arena),
+                None | Some(Leaf::Iota) => ("", MemoryKind::Nowhere),
             };
             all.first_of_node[id] =
                 if storage[id] == id { all.values.len() } else { all.first_of_node[storage[id]] };
-            node.outputs.iter().for_each(|of| all.add(name, of, home, limits));
+            node.outputs.iter().for_each(|of| all.add(name, of, memory, limits));
         }
         for Scratch { of, is_counter } in scratch {
             all.first_of_node.push(all.values.len());
-            all.add("", of, if *is_counter { Home::Counters } else { Home::Arena }, limits);
+            all.add(
+                "",
+                of,
+                if *is_counter { MemoryKind::Counters } else { MemoryKind::Arena },
+                limits,
+            );
         }
         for (_, value) in &ir.outputs {
-            all.shards_of(*value).for_each(|id| all.tensors[id].1 = Home::Outputs);
+            all.shards_of(*value).for_each(|id| all.tensors[id].1 = MemoryKind::Outputs);
         }
         all
     }
 
-    fn add(&mut self, name: &str, of: &ValueType, home: Home, limits: &Limits) {
+    fn add(&mut self, name: &str, of: &ValueType, memory: MemoryKind, limits: &Limits) {
         let (first, info) = (self.tensors.len(), TensorInfo::new(name, of.dtype, &of.shape));
-        self.tensors.extend(shards(&info, limits).into_iter().map(|shard| (shard, home)));
+        self.tensors.extend(shards(&info, limits).into_iter().map(|shard| (shard, memory)));
         self.values.push(first..self.tensors.len());
     }
 
@@ -92,7 +97,7 @@ impl Tensors {
     }
 
     pub fn is_transient(&self, id: TensorId) -> bool {
-        self.tensors[id].1 == Home::Arena
+        self.tensors[id].1 == MemoryKind::Arena
     }
 
     /// Each access's tensor and bytes, and whether it writes.
@@ -115,7 +120,10 @@ impl Tensors {
         launch: &'a Launch,
     ) -> impl Iterator<Item = (TensorId, Range<u64>, bool)> + 'a {
         self.accesses(launch).filter(|(id, ..)| {
-            !matches!(self.tensors[*id].1, Home::Weight | Home::Inputs | Home::Constants)
+            !matches!(
+                self.tensors[*id].1,
+                MemoryKind::Weight | MemoryKind::Inputs | MemoryKind::Constants
+            )
         })
     }
 }
@@ -153,18 +161,19 @@ impl Placer<'_> {
         let lifetimes = self.lifetimes();
         let mut places = Places(vec![None; lifetimes.len()]);
         let kinds = [
-            (Home::Arena, BufferKind::Arena),
-            (Home::Inputs, BufferKind::Inputs),
-            (Home::Outputs, BufferKind::Outputs),
-            (Home::Constants, BufferKind::Constants(Vec::new())),
-            (Home::Counters, BufferKind::Counters),
+            (MemoryKind::Arena, BufferKind::Arena),
+            (MemoryKind::Inputs, BufferKind::Inputs),
+            (MemoryKind::Outputs, BufferKind::Outputs),
+            (MemoryKind::Constants, BufferKind::Constants(Vec::new())),
+            (MemoryKind::Counters, BufferKind::Counters),
         ];
-        for (home, kind) in kinds {
-            let is_port = matches!(home, Home::Inputs | Home::Outputs);
+        for (memory, kind) in kinds {
+            let is_port = matches!(memory, MemoryKind::Inputs | MemoryKind::Outputs);
             let is_needed = |&id: &TensorId| lifetimes[id].is_some() || is_port;
-            let members: Vec<TensorId> = self.members(home).filter(is_needed).collect();
-            let is_guarded = self.options.guards && matches!(home, Home::Arena | Home::Outputs);
-            let reuse = (home == Home::Arena && !is_guarded).then_some(&lifetimes[..]);
+            let members: Vec<TensorId> = self.members(memory).filter(is_needed).collect();
+            let is_guarded =
+                self.options.guards && matches!(memory, MemoryKind::Arena | MemoryKind::Outputs);
+            let reuse = (memory == MemoryKind::Arena && !is_guarded).then_some(&lifetimes[..]);
             let margin = if is_guarded { GUARD_BYTES } else { 0 };
             // A device's limit leaves room for the guards of a full shard.
             let capacity = self.limits.max_buffer_bytes / ALIGNMENT * ALIGNMENT;
@@ -188,11 +197,11 @@ impl Placer<'_> {
             );
         }
 
-        for id in self.members(Home::Weight).filter(|&id| lifetimes[id].is_some()) {
+        for id in self.members(MemoryKind::Weight).filter(|&id| lifetimes[id].is_some()) {
             places.0[id] = Some((Place::Weight(plan.weights.len()), 0));
             plan.weights.push(self.tensors.shard(id).clone());
         }
-        for id in self.members(Home::State) {
+        for id in self.members(MemoryKind::State) {
             places.0[id] = Some((Place::State(plan.state.len()), 0));
             plan.state.push(self.tensors.shard(id).clone());
         }
@@ -217,8 +226,8 @@ impl Placer<'_> {
         Ok(places)
     }
 
-    fn members(&self, home: Home) -> impl Iterator<Item = TensorId> + '_ {
-        (0..self.tensors.tensors.len()).filter(move |&id| self.tensors.tensors[id].1 == home)
+    fn members(&self, memory: MemoryKind) -> impl Iterator<Item = TensorId> + '_ {
+        (0..self.tensors.tensors.len()).filter(move |&id| self.tensors.tensors[id].1 == memory)
     }
 
     fn lifetimes(&self) -> Vec<Option<Lifetime>> {

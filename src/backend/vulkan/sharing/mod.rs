@@ -163,7 +163,7 @@ fn family(plan: &Plan) -> u64 {
     let mut hasher = DefaultHasher::new();
     plan.inputs.iter().chain(&plan.outputs).for_each(|port| port.info.name.hash(&mut hasher));
     // Fusion decides the order of the weights.
-    let mut shapes: Vec<_> = plan.weights.iter().map(|bank| &bank.info.shape[..]).collect();
+    let mut shapes: Vec<_> = plan.weights.iter().map(|shard| &shard.info.shape[..]).collect();
     shapes.sort_unstable();
     shapes.hash(&mut hasher);
     hasher.finish()

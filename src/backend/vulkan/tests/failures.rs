@@ -128,7 +128,7 @@ fn a_software_driver_refuses_more_dispatches_than_it_can_hold() {
     let rig = Rig::new();
     let error = rig.link(&chain(4, 50_001).0).err().map(|error| error.to_string());
     let is_refused = error.as_ref().is_some_and(|it| it.contains("can hold 50000 dispatches"));
-    assert_eq!(is_refused, rig.context.adapter.kind == Kind::Software, "{error:?}");
+    assert_eq!(is_refused, rig.limits.is_software, "{error:?}");
     let (plan, input, expected) = chain(64, 3);
     assert_eq!(rig.run(&plan, &input).unwrap(), expected);
 }
