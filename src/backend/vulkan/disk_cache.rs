@@ -116,6 +116,6 @@ impl CacheFile {
         }
         data.extend(self.checksum(&data));
         fs::create_dir_all(&self.folder).map_err(Error::io(&self.folder))?;
-        write_atomically(&self.folder.join(&self.name), &data)
+        write_atomically(self.folder.join(&self.name), &data)
     }
 }
