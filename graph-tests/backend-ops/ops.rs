@@ -8,7 +8,8 @@ const FAMILIES: &[(&str, &str)] = &[
     (
         "elementwise",
         "add sub mul div add1 scale axpby clamp sqr sqrt rsqrt log exp expm1 sin cos abs sgn \
-         neg step floor ceil trunc round round_even fill arange masked_fill threshold",
+         neg step floor ceil trunc round round_even fill arange masked_fill threshold pow atan \
+         remainder fmod is_nan is_inf",
     ),
     (
         "activation",
@@ -91,7 +92,8 @@ pub const DIFFERENTIABLE: &str = "add sub mul div add1 scale sqr sqrt rsqrt log 
      adaptive_avg_pool_2d masked_mean_pool upscale resample_1d upfirdn_2d filtered_lrelu lstm \
      rfft irfft stft istft complex_mul complex_abs vq_encode fsq_quantize resblock \
      cross_entropy_loss softmax_xent mse_loss half_squared_error bce_with_logits repeat_back \
-     squeeze flatten stack split flip scatter scatter_add var std max min sort log_softmax gru";
+     squeeze flatten stack split flip scatter scatter_add var std max min sort log_softmax gru \
+     pow atan remainder fmod";
 
 /// Whether the op's gradient is not its slope: it passes straight through, or ignores a step.
 pub fn has_surrogate_gradient(op: &str) -> bool {

@@ -3,6 +3,7 @@
 
 const FLOAT_MAX = 3.4028234e38f;
 const INFINITY_BITS = 0x7f800000u;
+const NAN_BITS = 0x7fc00000u;
 const MINUS_INFINITY_BITS = 0xff800000u;
 
 fn magnitude_bits(x: f32) -> u32 {
@@ -200,6 +201,80 @@ fn floor_div(x: i32, y: i32) -> i32 {
     let divisor = max(bitcast<u32>(abs(y)), 1u);
     let rounded_up = bitcast<i32>((dividend + divisor - 1u) / divisor);
     return select(select(bitcast<i32>(dividend / divisor), -rounded_up, (x < 0) != (y < 0)), 0, y == 0);
+}
+
+fn fmod_i32(x: i32, y: i32) -> i32 {
+    let rest = bitcast<i32>(bitcast<u32>(abs(x)) % max(bitcast<u32>(abs(y)), 1u));
+    return select(rest, -rest, x < 0);
+}
+
+// Exact, by long division of the significands. `x % y` may be computed from a rounded quotient.
+fn fmod(x: f32, y: f32) -> f32 {
+    let bits = vec2(magnitude_bits(x), magnitude_bits(y));
+    let exponents = max(bits >> vec2(23u), vec2(1u));
+    let significands = max(bits - ((exponents - 1u) << vec2(23u)), vec2(0u, 1u));
+    var rest = significands.x % significands.y;
+    for (var left = i32(exponents.x) - i32(exponents.y); left > 0; left -= 8) {
+        rest = (rest << u32(min(left, 8))) % significands.y;
+    }
+    let size = f32(rest) * 0x1p-23f * from_bits(exponents.y << 23u);
+    let result = select(select(size, -size, bitcast<i32>(x) < 0), x, bits.x < bits.y);
+    return select(result, from_bits(NAN_BITS), !is_finite(x) || is_nan(y) || bits.y == 0u);
+}
+
+fn floor_mod(x: f32, y: f32) -> f32 {
+    let rest = fmod(x, y);
+    return select(rest, rest + y, rest != 0.0 && (rest < 0.0) != (y < 0.0));
+}
+
+fn pow_i32(x: i32, y: i32) -> i32 {
+    var product = 1;
+    var square = x;
+    for (var left = bitcast<u32>(abs(y)); left > 0u; left >>= 1u) {
+        product *= select(1, square, (left & 1u) == 1u);
+        square *= square;
+    }
+    return select(product, 0, y < 0 && abs(x) != 1);
+}
+
+// For a normal `x > 0`. In `exp2(y * log2(x))`, `y` would magnify the error of the logarithm. So
+// the binary exponent of `x` is multiplied exactly, and the logarithm of the rest is a series.
+fn positive_pow(x: f32, y: f32) -> f32 {
+    let exponent = (bitcast<i32>(x) - bitcast<i32>(0.70710678f)) >> 23u;
+    let rest = bitcast<f32>(bitcast<i32>(x) - (exponent << 23u));
+    let t = (rest - 1.0) / (rest + 1.0);
+    let u = t * t;
+    let rest_log = t * (2.88539008 + u * (0.96179669 + u * (0.57707802 + u * (0.41219858 + u * 0.3205989))));
+    let leading = from_bits(bitcast<u32>(y) & 0xfffff000u);
+    let exact = leading * f32(exponent);
+    let rounded = (y - leading) * f32(exponent) + y * rest_log;
+    let whole = clamp(round(exact + rounded), -252.0, 252.0);
+    let halves = (vec2(i32(whole), i32(whole) + 1) >> vec2(1u)) + 127;
+    let scales = bitcast<vec2<f32>>(halves << vec2(23u));
+    return exp2(clamp(exact - whole + rounded, -2.0, 2.0)) * scales.x * scales.y;
+}
+
+// C's `powf`. WGSL's `pow` is undefined for most `x <= 0`. Small whole powers are products, which
+// are exact where the result is representable.
+fn safe_pow(x: f32, y: f32) -> f32 {
+    // Beyond this bound every exponent is even, and every base but ±1 gives 0 or infinity.
+    let bounded = clamp(y, -0x1p35f, 0x1p35f);
+    let is_whole = floor(bounded) == bounded;
+    let count = u32(min(abs(bounded), 0x1p24f));
+    var product = 1.0;
+    var square = abs(x);
+    @unroll for (var bit = 0u; bit < 5u; bit++) {
+        product *= select(1.0, square, ((count >> bit) & 1u) == 1u);
+        square *= square;
+    }
+    let is_zero = magnitude_bits(x) < 0x800000u;
+    let limit = from_bits(select(INFINITY_BITS, 0u, is_zero == (y > 0.0)));
+    var size = select(positive_pow(abs(x), bounded), limit, is_zero || !is_finite(x));
+    size = select(size, product, is_whole && y > 0.0 && count < 32u);
+    let is_negative = bitcast<i32>(x) < 0 && is_whole && (count & 1u) == 1u;
+    let is_undefined = !is_ordered(x, y) || (x < 0.0 && is_finite(x) && !is_whole);
+    let result = select(select(size, -size, is_negative), from_bits(NAN_BITS), is_undefined);
+    return select(result, 1.0, magnitude_bits(y) == 0u || bitcast<u32>(x) == 0x3f800000u);
 }
 
 fn pack_octet(octet: mat2x4<f32>) -> vec4<u32> {

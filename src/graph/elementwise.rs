@@ -184,6 +184,24 @@ impl<'g> Tensor<'g> {
     binary_methods! {
         /// The quotient, rounded down. For integers it is exact, and 0 where `other` is 0.
         floor_div(x, other) => FloorDiv(x, other);
+        /// What [`floor_div`](Self::floor_div) leaves, which has the sign of `other`, as in Python
+        /// and PyTorch. Where `other` is 0 it is NaN, and 0 for integers.
+        ///
+        /// ```
+        /// # let g = vkgraph::Graph::new();
+        /// assert_eq!(g.constant(&[7, -7], [2]).remainder(3).evaluate::<i32>()?, [1, 2]);
+        /// # Ok::<(), vkgraph::Error>(())
+        /// ```
+        remainder(x, other) => Remainder(x, other);
+        /// Like [`remainder`](Self::remainder), with the sign of `self`, as `%` has in Rust. It is
+        /// exact however large the quotient is.
+        ///
+        /// ```
+        /// # let g = vkgraph::Graph::new();
+        /// assert_eq!(g.constant(&[7.5_f32, -7.5], [2]).fmod(3).evaluate::<f32>()?, [1.5, -1.5]);
+        /// # Ok::<(), vkgraph::Error>(())
+        /// ```
+        fmod(x, other) => Fmod(x, other);
         /// The angle of the point `(other, self)`, from `-π` to `π`.
         atan2(x, other) => Atan2(x, other);
         /// The smaller of the two, or NaN if either is.
@@ -200,6 +218,27 @@ impl<'g> Tensor<'g> {
         ge(x, other) => LessEqual(other, x);
         /// `Bool`: whether the two are equal.
         equals(x, other) => Equal(x, other);
+    }
+
+    /// Raises to a power, as C's `powf` does: a negative base needs a whole exponent, and
+    /// anything to the power of 0 is 1.
+    ///
+    /// Powers of `I32` by `I32` are `I32`, and wrap. A negative exponent then gives 0 unless the
+    /// base is 1 or -1.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// assert_eq!(g.constant(&[-2.0_f32, 0.5], [2]).pow(3).evaluate::<f32>()?, [-8.0, 0.125]);
+    /// assert_eq!(g.full([], 4.0).pow(g.arange(3) * 0.5).evaluate::<f32>()?, [1.0, 2.0, 4.0]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn pow(self, exponent: impl IntoTensor<'g>) -> Self {
+        match exponent.into() {
+            // The commonest power, at a fraction of the work.
+            Term::Int(2) | Term::Float(2.0) if self.dtype().is_float() => self * self,
+            exponent => self.graph.apply("pow", Func::Pow, &[self.into(), exponent]),
+        }
     }
 
     /// `then` where this tensor is not 0, else `otherwise`. The other value has no effect, even

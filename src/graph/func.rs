@@ -72,6 +72,11 @@ functions! {
     Mul(x, y): x * y, "x * y", int x.wrapping_mul(y), "x * y";
     Div(x, y): x / y, "x / y";
     FloorDiv(x, y): (x / y).floor(), "floor(x / y)", int floor_div(x, y), "floor_div(x, y)";
+    Fmod(x, y): x % y, "fmod(x, y)", int x.checked_rem(y).unwrap_or(0), "fmod_i32(x, y)";
+    Remainder(x, y): remainder(x, y), "floor_mod(x, y)",
+        int if y == 0 { 0 } else { x.wrapping_sub(floor_div(x, y).wrapping_mul(y)) },
+        "select(x - floor_div(x, y) * y, 0, y == 0)";
+    Pow(x, y): x.powf(y), "safe_pow(x, y)", int pow(x, y), "pow_i32(x, y)";
     Atan2(x, y): x.atan2(y), "safe_atan2(x, y)";
     Min(x, y): if x < y || x.is_nan() { x } else { y }, "select(y, x, x < y || is_nan(x))",
         int x.min(y), "min(x, y)";
@@ -113,6 +118,16 @@ fn floor_div(x: i32, y: i32) -> i32 {
         return 0;
     }
     x.wrapping_div(y) - i32::from(x.wrapping_rem(y) != 0 && (x < 0) != (y < 0))
+}
+
+fn remainder(x: f32, y: f32) -> f32 {
+    let rest = x % y;
+    if rest != 0.0 && (rest < 0.0) != (y < 0.0) { rest + y } else { rest }
+}
+
+/// A negative power is rounded towards zero, and is 0 for a base of 0.
+fn pow(x: i32, y: i32) -> i32 {
+    if y < 0 && x.unsigned_abs() != 1 { 0 } else { x.wrapping_pow(y.unsigned_abs()) }
 }
 
 fn sigmoid(x: f32) -> f32 {

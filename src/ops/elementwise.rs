@@ -1,4 +1,4 @@
-//! Bounds, signs and rounding. Every step is exact, in any type.
+//! Elementwise ops that are made of others: bounds, signs, tests and rounding.
 
 use crate::graph::{IntoTensor, Tensor};
 
@@ -25,6 +25,43 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn is_finite(self) -> Self {
         self.abs().lt(f32::INFINITY)
+    }
+
+    /// `Bool`: whether it is NaN.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// assert_eq!(g.constant(&[1.0, f32::NAN], [2]).is_nan().evaluate::<bool>()?, [false, true]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn is_nan(self) -> Self {
+        !self.le(self)
+    }
+
+    /// `Bool`: whether it is infinite, of either sign.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// let x = g.constant(&[f32::NAN, f32::NEG_INFINITY], [2]);
+    /// assert_eq!(x.is_inf().evaluate::<bool>()?, [false, true]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn is_inf(self) -> Self {
+        self.abs().ge(f32::INFINITY)
+    }
+
+    /// The angle with this tangent, from `-π/2` to `π/2`.
+    ///
+    /// ```
+    /// # let g = vkgraph::Graph::new();
+    /// assert_eq!(g.full([], 1.0).atan().evaluate::<f32>()?, [std::f32::consts::FRAC_PI_4]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn atan(self) -> Self {
+        self.atan2(1)
     }
 
     /// Rounds towards positive infinity.

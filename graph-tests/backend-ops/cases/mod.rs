@@ -23,6 +23,7 @@ mod networks;
 mod noise;
 mod norm;
 mod perf;
+mod powers;
 mod products;
 mod raced;
 mod random;
@@ -58,6 +59,7 @@ const NAN: f64 = f64::NAN;
 pub fn all() -> Vec<Case> {
     let families = [
         elementwise::add,
+        powers::add,
         view::add,
         shape::add,
         index::add,

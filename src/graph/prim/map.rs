@@ -216,6 +216,14 @@ fn derivative<'g>(
         (Func::Mul, _) => dy * other,
         (Func::Div, 0) => dy / other,
         (Func::Div, _) => -dy * (y / x),
+        (Func::Fmod | Func::Remainder, 0) => dy,
+        (Func::Fmod | Func::Remainder, _) => -dy * ((other_tensor() - y) / x + 0.5).floor(),
+        // As in PyTorch, neither slope is NaN at a base of 0 where the function is constant.
+        (Func::Pow, 0) => other_tensor().select(dy * other * x.pow(other_tensor() - 1.0), 0.0),
+        (Func::Pow, _) => {
+            let base = other_tensor();
+            (base.equals(0) & x.ge(0)).select(0.0, dy * y * base.log())
+        }
         (Func::Atan2, _) => {
             let square = x * x + other_tensor() * other;
             square.select(dy * other / if position == 0 { square } else { -square }, 0.0)
