@@ -109,7 +109,6 @@ fn composite_ops_are_checked() {
         "pad", "do not fit in I32", x.pad([[usize::MAX, 1]], Circular);
         "pad", "cannot pad I32 with 0.5", ids.pad([[1, 1]], Constant(0.5));
         "roll", "(4) has fewer than 2 axes", ids.roll([isize::MIN, 1]);
-        "repeat", "a count of [0] is 0", x.repeat([0]);
         "repeat", "too many elements", x.repeat([usize::MAX, usize::MAX]);
         "tril", "(4) has no axis -2", ids.tril(0);
         "quantize_q8_1", "not whole blocks of 32", x.quantize_q8_1();

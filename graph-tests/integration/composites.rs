@@ -36,8 +36,11 @@ fn composites_take_few_dispatches() {
     });
     assert_eq!(normalized.dispatches(), convolved.dispatches());
 
-    let lstm = plan([&[50, 1, 128], &[512, 128]], |[x, w]| x.lstm(w, w, None, None).0);
-    assert!(lstm.barriers() <= 2 * 50 + 3);
+    let lstm = plan([&[1000, 1, 128], &[512, 128]], |[x, w]| x.lstm(w, w, None, None).0);
+    let gru = plan([&[1000, 1, 128], &[384, 128]], |[x, w]| x.gru(w, w, None, None).0);
+    assert!(lstm.dispatches() <= 8 && gru.dispatches() <= 8);
+    let wide = plan([&[50, 1, 512], &[2048, 512]], |[x, w]| x.lstm(w, w, None, None).0);
+    assert!(wide.dispatches() <= 2 * 50 + 4);
     let upsampled = plan([&[1, 2, 40, 60], &[1, 9, 8, 8, 40, 60]], |[x, z]| x.convex_upsample(z));
     assert!(upsampled.dispatches() <= 6);
     let noise = plan([&[4]], |[seed]| seed.cast(I32).randn([4, 64, 64]));

@@ -14,6 +14,7 @@ mod custom;
 mod devices;
 mod edges;
 mod empty;
+mod empty_ops;
 mod errors;
 mod faults;
 mod fusions;

@@ -230,6 +230,23 @@ fn checkpoints_without_the_newer_counts_load() {
 }
 
 #[test]
+fn a_parameter_that_the_loss_does_not_use_is_left_untouched() {
+    let graph = Graph::new();
+    let net = Module::new(&graph);
+    let x = graph.full([2, 3], 1.0);
+    let [used, _unused] = ["used", "unused"].map(|name| net.at(name).linear(x, 3));
+    let _norm = Optimizer::adamw().weight_decay(0.5).minimize(&net, used.mse_loss(x), 0.1);
+    let mut program = compile(&graph, &cpu());
+    let state = program.state().clone();
+    net.initialize(&state, 0).unwrap();
+    let weights = || ["used.weight", "unused.weight"].map(|name| state.get::<f32>(name).unwrap());
+    let before = weights();
+    program.compute().unwrap();
+    assert!(before[0] != weights()[0] && before[1] == weights()[1]);
+    assert!(state.contains("used.weight.exp_avg") && !state.contains("unused.weight.exp_avg"));
+}
+
+#[test]
 fn a_pretrained_model_takes_a_new_head() {
     let graph = Graph::new();
     let net = Module::new(&graph);
@@ -370,7 +387,7 @@ fn what_cannot_be_trained_is_a_building_error() {
     fn loss<'g>(net: &Module<'g>, x: Tensor<'g>) -> Tensor<'g> {
         (x * net.parameter("w", [32], Init::Normal(1.0))).sum(0)
     }
-    let attempts: [(Attempt, &str); 15] = [
+    let attempts: [(Attempt, &str); 16] = [
         (|_, x| gradient(x.cast(DType::Q4_0).cast(DType::F32).sum(0), x), "quantizing at"),
         (|_, x| gradient(x, x), "the loss must be one float, not F32 (32)"),
         (|_, x| gradient(x.graph().full([], 1.0), x), "path to variable 0 (\"x\", F32 (32))"),
@@ -387,6 +404,7 @@ fn what_cannot_be_trained_is_a_building_error() {
             "quantizing at",
         ),
         (|net, x| _ = Optimizer::sgd(0.0).minimize(net, x.sum(0), 0.1), "no trainable parameter"),
+        (|net, x| _ = Optimizer::sgd(0.0).minimize(net, loss(net, x).detach(), 1), "none of the"),
         (|net, x| _ = Optimizer::sgd(0.0).minimize(net, loss(net, x), x), "rate is (32)"),
         (|net, x| _ = Optimizer::adamw().accumulate(0).minimize(net, loss(net, x), 1), "0 runs"),
         (|net, x| _ = net.frozen(&Weights::default()).at("a").linear(x, 2), "\"a.weight\""),

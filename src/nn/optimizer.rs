@@ -85,6 +85,8 @@ impl Optimizer {
     /// [`parameters`](Module::parameters). Returns the gradients' norm before clipping, which is
     /// not finite if they made it skip the update.
     ///
+    /// A parameter that the loss does not depend on is left untouched, as in PyTorch.
+    ///
     /// The learning rate is a number or a tensor of one element. Make it an input to change it from
     /// run to run.
     #[track_caller]
@@ -96,7 +98,8 @@ impl Optimizer {
     ) -> Tensor<'g> {
         module.graph().composite("minimize", || {
             let parameters: Vec<_> = module.parameters().into_iter().map(|(_, it)| it).collect();
-            Ok(self.apply(module, &module.graph().gradients(loss, &parameters), learning_rate))
+            let gradients = module.graph().gradients_where_used(loss, &parameters);
+            Ok(self.apply(module, &gradients, learning_rate))
         })
     }
 

@@ -1,7 +1,7 @@
 //! The quantizers of neural codecs, and a convolution for streams.
 
 use super::conv::Conv;
-use super::parts::{position, require_shape};
+use super::parts::{position, require_nonempty, require_shape};
 use crate::dtype::DType;
 use crate::graph::{Tensor, require};
 
@@ -65,8 +65,12 @@ impl Tensor<'_> {
             let ([samples, channels, len], [_, taps]) =
                 (self.dims("the chunk")?, weight.dims("the weight")?);
             require_shape(weight, "the weight", &[channels, taps])?;
+            require_nonempty("the weight", &[channels, taps])?;
             let kept = (taps - 1).saturating_mul(dilation);
             require_shape(history, "the history", &[samples, channels, kept])?;
+            if len == 0 {
+                return Ok(self.to(DType::F32));
+            }
             let signal = self.graph().concat(&[history, self].map(|x| x.to(DType::F32)), 2);
             history.assign(signal.slice(2, len..).detach());
             Ok(signal.conv(weight.unsqueeze(1), &Conv::new().dilation([dilation]).groups(channels)))

@@ -1,7 +1,7 @@
 //! Convolutions taken apart: windows as rows of a matrix, their overlapping sum, and short filters.
 
 use super::conv::{Axis, Conv};
-use super::parts::position;
+use super::parts::{position, require_nonempty};
 use super::shape::Padding;
 use crate::dtype::{DType, Shape};
 use crate::graph::{Tensor, require};
@@ -45,6 +45,7 @@ impl Tensor<'_> {
             let &[ref outer @ .., windows, width] = &shape[..] else {
                 return Err(format!("{shape} does not fit (..., T, C * taps)"));
             };
+            require_nonempty("the windows", &[windows, taps])?;
             require!(width.is_multiple_of(taps), "rows of {shape} are not windows of {taps}");
             require!(stride > 0, "the stride is 0");
             let uncropped = (windows - 1).saturating_mul(stride).saturating_add(taps);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::parts::entry_for;
+use super::parts::{entry_for, require_nonempty};
 use crate::dtype::{DType, Shape};
 use crate::graph::prim::Sweep;
 use crate::graph::{Checked, Tensor, require};
@@ -70,6 +70,8 @@ impl Conv {
             (3..=5).contains(&x.len()) && filters.len() == x.len(),
             "the input {x} and the filters {filters} must both have 3, 4 or 5 axes"
         );
+        require_nonempty("the spatial axes", &x[2..])?;
+        require_nonempty("the taps", &filters[2..])?;
         let rank = x.len() - 2;
         let mut axes = [Axis { sweep: Sweep::PLAIN, len: 1, taps: 1, after: 0, extra: 0 }; 3];
         for (i, axis) in axes[3 - rank..].iter_mut().enumerate() {
@@ -122,7 +124,7 @@ impl Tensor<'_> {
             let (x, w, groups) = (self.checked_shape()?, filters.checked_shape()?, conv.groups);
             let axes = conv.axes(&x, &w)?;
             require!(
-                w[1].checked_mul(groups) == Some(x[1]) && w[0].is_multiple_of(groups),
+                groups > 0 && w[1].checked_mul(groups) == Some(x[1]) && w[0].is_multiple_of(groups),
                 "the input {x} and the filters {w} do not fit (N, C, ...) and (M, C / groups, ...) \
                  in {groups} groups"
             );

@@ -117,7 +117,7 @@ impl Tensor<'_> {
             let parts = offsets.dims::<4>("the offsets")?[1].div_ceil(2 * taps);
             require_shape(offsets, "the offsets", &[samples, parts * taps * 2, rows, columns])?;
             require!(
-                channels.is_multiple_of(parts),
+                channels > 0 && channels.is_multiple_of(parts),
                 "{channels} channels in {parts} offset groups"
             );
 
@@ -216,9 +216,15 @@ impl<'g> Taps<'g> {
     /// The four taps of a sample fuse. But all samples at once would take `count` times the
     /// result's memory, so that is made in parts.
     fn sum(self, image: Tensor<'g>, count: usize) -> Checked<Tensor<'g>> {
+        require!(
+            (1..=1 << 16).contains(&count),
+            "{count} samples for each result are not 1 to 65536"
+        );
         let (shape, sums) = (image.checked_shape()?, self.pixels.checked_shape()?.rows() / count);
         position(shape.rows())?;
-        require!(count <= 1 << 16, "{count} samples for each result are too many");
+        if sums == 0 || shape.row_len() == 0 {
+            return Ok(image.graph().full([sums, shape.row_len()], 0.0));
+        }
         let is_packed = image.operand()?.layout.is_contiguous();
         let image = if is_packed { image } else { image.contiguous() };
         let table = image.reshape([shape.rows(), shape.row_len()]);

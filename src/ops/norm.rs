@@ -63,6 +63,9 @@ impl Tensor<'_> {
         self.graph().composite("softmax_with_sinks", || {
             let (scores, shape) = (self.to(DType::F32), self.checked_shape()?);
             let sinks = sinks.to(DType::F32).broadcast_to(shape.with_row_len(1));
+            if shape.row_len() == 0 {
+                return Ok(scores);
+            }
             // It is finite, so that a row that is all -inf gives zeros.
             let largest = scores.max(-1).maximum(sinks).maximum(f32::MIN).detach();
             let shares = (scores - largest).exp();

@@ -37,6 +37,12 @@ pub(super) fn require_shape(tensor: Tensor<'_>, what: &str, shape: &[usize]) -> 
     Ok(())
 }
 
+/// For the axes along which an op needs at least one element.
+pub(super) fn require_nonempty(what: &str, extents: &[usize]) -> Checked<()> {
+    require!(!extents.contains(&0), "{what} cannot be empty, as {} is", Shape::from(extents));
+    Ok(())
+}
+
 /// The shape of a vector that lies along the `axes`th axis from the end.
 pub(super) fn vector_shape(len: usize, axes: usize) -> Shape {
     std::iter::once(len).chain(std::iter::repeat_n(1, axes - 1)).collect()

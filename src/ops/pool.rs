@@ -1,7 +1,7 @@
 //! The maximum or the mean of sliding windows.
 
 use super::conv::Conv;
-use super::parts::{entry_for, first_listed_axis, position};
+use super::parts::{entry_for, first_listed_axis, position, require_nonempty};
 use super::shape::Padding;
 use crate::dtype::{DType, Shape};
 use crate::graph::{Checked, Tensor, require};
@@ -57,6 +57,7 @@ impl Pool {
         let rank = self.size.len();
         require!((1..=3).contains(&rank), "the window {:?} must have 1, 2 or 3 axes", self.size);
         let (outer, lens) = shape.split_at(first_listed_axis(shape, rank)?);
+        require_nonempty("the pooled axes", lens)?;
         let axis = |(i, &len): (usize, &usize)| {
             let entry = |name: &str, list: &[usize]| entry_for(name, list, i, rank);
             let (size, stride) =

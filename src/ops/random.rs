@@ -55,7 +55,7 @@ impl Tensor<'_> {
             require!(low < high, "the range from {low} to {high} is empty");
             let shape = self.randn(shape).checked_shape()?;
             let len = shape.elements();
-            let at_once = 1 << (ATTEMPT_BUDGET / len).clamp(1, ATTEMPTS).ilog2();
+            let at_once = 1 << (ATTEMPT_BUDGET / len.max(1)).clamp(1, ATTEMPTS).ilog2();
             let draws = |first: usize| {
                 self.advance_seed(first as u64 * len as u64).randn([at_once, len]).transpose(0, 1)
             };

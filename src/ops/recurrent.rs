@@ -33,7 +33,10 @@ impl<'g> Tensor<'g> {
     ) -> (Self, Self) {
         self.graph().composite("ssm_scan", || {
             let ([batch, tokens, heads, _], [.., groups, _]) = (self.dims("x")?, b.dims::<4>("b")?);
-            require!(heads.is_multiple_of(groups), "{groups} groups do not divide {heads} heads");
+            require!(
+                groups > 0 && heads.is_multiple_of(groups),
+                "{groups} groups do not divide {heads} heads"
+            );
             a.dims::<2>("a")?;
             let grouped =
                 |x: Self| x.reshape([batch, tokens, groups, heads / groups, x.extent(-1)]);
@@ -126,7 +129,10 @@ impl<'g> Tensor<'g> {
         self.graph().composite("gated_delta_net", || {
             let [batch, tokens, heads, _] = values.dims("the values")?;
             let [.., groups, _] = keys.dims::<4>("the keys")?;
-            require!(heads.is_multiple_of(groups), "{groups} groups do not divide {heads} heads");
+            require!(
+                groups > 0 && heads.is_multiple_of(groups),
+                "{groups} groups do not divide {heads} heads"
+            );
             let [.., decay_len] = log_decay.dims::<4>("the log decay")?;
             let grouped = |x: Self, len: usize| {
                 let x = x.broadcast_to([batch, tokens, heads, len]);

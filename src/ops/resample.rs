@@ -1,6 +1,6 @@
 //! Resizing. Each axis has a table of the inputs that an output reads, and of their weights.
 
-use super::parts::{first_listed_axis, position};
+use super::parts::{first_listed_axis, position, require_nonempty};
 use crate::dtype::DType;
 use crate::graph::{Checked, Tensor, require};
 
@@ -102,6 +102,7 @@ impl Tensor<'_> {
         self.graph().composite("interpolate", || {
             let (g, mut shape, size) = (self.graph(), self.checked_shape()?, size.as_ref());
             let first = first_listed_axis(&shape, size.len())?;
+            require_nonempty("the resized axes", &shape[first..])?;
             for (&from, &to) in shape[first..].iter().zip(size) {
                 position(from)?;
                 require!(

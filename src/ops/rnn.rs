@@ -1,10 +1,9 @@
 //! The LSTM and the GRU.
 
 use super::parts::require_shape;
-use crate::graph::{Checked, Tensor, require};
-
-/// Each unrolled step is a few nodes of the graph.
-const MAX_UNROLLED_STEPS: usize = 1 << 16;
+use crate::dtype::DType;
+use crate::graph::prim::Rnn;
+use crate::graph::{Checked, Tensor};
 
 impl Tensor<'_> {
     /// One layer and direction of PyTorch's `LSTM` on `(T, B, I)`. Gives every hidden state
@@ -29,24 +28,17 @@ impl Tensor<'_> {
         initial: Option<(Self, Self)>,
     ) -> (Self, Self, Self) {
         self.graph().composite("lstm", || {
-            let (inputs, zeros) = self.input_gates(4, input_weight, hidden_weight, bias)?;
-            let (mut hidden, mut cell) = initial.unwrap_or((zeros, zeros));
+            let (inputs, zeros) = self.input_gates(Rnn::Lstm, input_weight, hidden_weight, bias)?;
+            let (hidden, cell) = initial.unwrap_or((zeros, zeros));
             require_shape(hidden, "the hidden state", &zeros.shape())?;
             require_shape(cell, "the cell", &zeros.shape())?;
-
-            let is_hidden = self.graph().arange(2).reshape([2, 1, 1]);
-            let pair = [&[2], &zeros.shape()[..]].concat();
-            let history = inputs.unrolled(|input_gates| {
-                let gates = hidden.linear(hidden_weight) + input_gates;
-                // One dispatch makes the cell and the hidden state, as the halves of its result.
-                let [input, forget, new, output] =
-                    gates.chunk(-1).map(|gate| gate.broadcast_to(&pair[..]));
-                let next = forget.sigmoid() * cell + input.sigmoid() * new.tanh();
-                let both = is_hidden.select(output.sigmoid() * next.tanh(), next);
-                [cell, hidden] = both.chunk(0).map(|half| half.squeeze(0));
-                hidden
-            })?;
-            Ok((history, hidden, cell))
+            let start = match initial {
+                Some(_) => self.graph().stack(&[hidden, cell].map(|it| it.to(DType::F32)), 1),
+                None => zeros.unsqueeze(1).broadcast_to([zeros.extent(0), 2, zeros.extent(1)]),
+            };
+            let (states, last) = inputs.all_and_last(Rnn::Lstm, hidden_weight, None, start);
+            let [hidden, cell] = last.chunk(1).map(|it| it.squeeze(1));
+            Ok((states, hidden, cell))
         })
     }
 
@@ -73,34 +65,28 @@ impl Tensor<'_> {
     ) -> (Self, Self) {
         self.graph().composite("gru", || {
             let (input_bias, hidden_bias) = biases.unzip();
-            let (inputs, zeros) = self.input_gates(3, input_weight, hidden_weight, input_bias)?;
-            let mut hidden = initial.unwrap_or(zeros);
+            let (inputs, zeros) =
+                self.input_gates(Rnn::Gru, input_weight, hidden_weight, input_bias)?;
+            let hidden = initial.unwrap_or(zeros);
             require_shape(hidden, "the hidden state", &zeros.shape())?;
             if let Some(bias) = hidden_bias {
                 require_shape(bias, "the hidden bias", &[inputs.extent(2)])?;
             }
-
-            let history = inputs.unrolled(|input_gates| {
-                let gates = hidden.linear(hidden_weight);
-                let [reset, update, new] = hidden_bias.map_or(gates, |it| gates + it).chunk(-1);
-                let [x_reset, x_update, x_new] = input_gates.chunk(-1);
-                let new = (x_new + (x_reset + reset).sigmoid() * new).tanh();
-                hidden = new + (x_update + update).sigmoid() * (hidden - new);
-                hidden
-            })?;
-            Ok((history, hidden))
+            let start = hidden.floating().unsqueeze(1);
+            let (states, last) = inputs.all_and_last(Rnn::Gru, hidden_weight, hidden_bias, start);
+            Ok((states, last.squeeze(1)))
         })
     }
 
-    /// The input's share of all `count` gates, `(T, B, count * H)`, and a state of zeros `(B, H)`.
+    /// The input's share of the `G` gates, `(T, B, G * H)`, and a state of zeros `(B, H)`.
     fn input_gates(
         self,
-        count: usize,
+        cell: Rnn,
         input_weight: Self,
         hidden_weight: Self,
         bias: Option<Self>,
     ) -> Checked<(Self, Self)> {
-        let [_, batch, width] = self.dims("the input")?;
+        let (count, [_, batch, width]) = (cell.gates(), self.dims("the input")?);
         let [_, len] = hidden_weight.dims("the hidden weight")?;
         require_shape(hidden_weight, "the hidden weight", &[count * len, len])?;
         require_shape(input_weight, "the input weight", &[count * len, width])?;
@@ -112,12 +98,17 @@ impl Tensor<'_> {
         Ok((gates, self.graph().constant(&[0.0_f32], []).broadcast_to([batch, len])))
     }
 
-    /// Calls `step` on each entry of the first axis, and stacks the results.
-    fn unrolled(self, mut step: impl FnMut(Self) -> Self) -> Checked<Self> {
-        let steps = self.extent(0);
-        require!(steps <= MAX_UNROLLED_STEPS, "{steps} steps are more than {MAX_UNROLLED_STEPS}");
-        let results: Vec<_> =
-            (0..steps).map(|at| step(self.slice(0, at..=at).squeeze(0))).collect();
-        Ok(self.graph().stack(&results, 0))
+    /// Runs the steps of these input gates. Gives every hidden state, and the last state
+    /// `(B, S, H)`.
+    fn all_and_last(
+        self,
+        cell: Rnn,
+        weight: Self,
+        bias: Option<Self>,
+        start: Self,
+    ) -> (Self, Self) {
+        let states = self.rnn(cell, weight, bias, start);
+        let last = self.extent(0).checked_sub(1).map(|last| states.slice(0, last..).squeeze(0));
+        (states.slice(2, ..1).squeeze(2), last.unwrap_or(start).to(DType::F32))
     }
 }

@@ -152,8 +152,8 @@ impl Tensor<'_> {
         self.graph().composite("segment_softmax_stats", || {
             let (g, [len]) = (self.graph(), self.dims("the logits")?);
             offsets.integer_shape("offsets")?;
-            let segments = offsets.dims::<1>("the offsets")?[0] - 1;
-            require!(segments > 0, "one offset bounds no segment");
+            let segments = offsets.dims::<1>("the offsets")?[0].saturating_sub(1);
+            require!(segments > 0, "fewer than two offsets bound no segment");
             let offsets = offsets.clamp(0, position(len)?);
             let starts = offsets.slice(0, ..segments);
             let lengths = offsets.slice(0, 1..) - starts;

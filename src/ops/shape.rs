@@ -2,7 +2,7 @@
 //!
 //! A list with an entry for each axis may be short. It then describes the last axes.
 
-use super::parts::{first_listed_axis, position, vector_shape};
+use super::parts::{first_listed_axis, position, require_nonempty, vector_shape};
 use crate::dtype::{DType, Shape};
 use crate::graph::{Checked, Tensor, require};
 
@@ -47,6 +47,9 @@ impl Tensor<'_> {
                 if before == 0 && after == 0 {
                     sources.push(None);
                     continue;
+                }
+                if !matches!(padding, Padding::Constant(_)) {
+                    require_nonempty("an axis that pads itself", &shape[axis..=axis])?;
                 }
                 let padded = shape[axis].saturating_add(before).saturating_add(after);
                 position(padded)?;
@@ -101,7 +104,8 @@ impl Tensor<'_> {
             let (shape, shifts) = (self.checked_shape()?, shifts.as_ref());
             let first = first_listed_axis(&shape, shifts.len())?;
             let source = |(&extent, shift): (&usize, &isize)| {
-                let (len, shift) = (position(extent)?, shift.rem_euclid(extent as isize) as i32);
+                let (len, shift) =
+                    (position(extent)?, shift.rem_euclid(extent.max(1) as isize) as i32);
                 let behind = self.graph().arange(extent) - shift;
                 Ok((shift != 0).then(|| behind.lt(0).select(behind + len, behind)))
             };
@@ -140,12 +144,11 @@ impl Tensor<'_> {
     pub fn repeat(self, counts: impl AsRef<[usize]>) -> Self {
         self.graph().composite("repeat", || {
             let (shape, counts) = (self.checked_shape()?, counts.as_ref());
-            require!(!counts.contains(&0), "a count of {counts:?} is 0");
             let mut shape =
                 [&vec![1; counts.len().saturating_sub(shape.len())], &shape[..]].concat();
             let mut tiled = self;
             for (axis, &count) in (0..shape.len()).rev().zip(counts.iter().rev()) {
-                if count > 1 {
+                if count != 1 {
                     let (outer, inner) = (Shape::from(&shape[..axis]), Shape::from(&shape[axis..]));
                     let (outer, inner) = (outer.elements(), inner.elements());
                     let tiles = tiled.decoded().reshape([outer, 1, inner]);

@@ -1,6 +1,8 @@
 //! Rearranging images, and pooling and attending over them.
 
-use super::parts::{first_listed_axis, position, require_finite, require_shape, vector_shape};
+use super::parts::{
+    first_listed_axis, position, require_finite, require_nonempty, require_shape, vector_shape,
+};
 use crate::dtype::DType;
 use crate::graph::{Attention, Checked, Tensor, require};
 
@@ -35,6 +37,7 @@ impl Tensor<'_> {
             let [count, channels, size, _] = self.dims("the windows")?;
             require_shape(self, "the windows", &[count, channels, size, size])?;
             let [rows, columns] = tiles([height, width], size)?;
+            require_nonempty("the images", &[height, width])?;
             let each = rows.saturating_mul(columns);
             require!(count.is_multiple_of(each), "{count} windows are not whole images of {each}");
             let x = self.reshape([count / each, rows, columns, channels, size, size]);
@@ -49,7 +52,10 @@ impl Tensor<'_> {
         self.graph().composite("pixel_shuffle", || {
             let [samples, channels, height, width] = self.dims("the images")?;
             let block = factor.saturating_mul(factor);
-            require!(channels.is_multiple_of(block), "{block} does not divide {channels} channels");
+            require!(
+                block > 0 && channels.is_multiple_of(block),
+                "{block} does not divide {channels} channels"
+            );
             let x = self.reshape([samples, channels / block, factor, factor, height, width]);
             let shape = [samples, channels / block, height * factor, width * factor];
             Ok(x.permute([0, 1, 4, 2, 5, 3]).reshape(shape))
@@ -76,6 +82,7 @@ impl Tensor<'_> {
             let (g, shape, size) = (self.graph(), self.checked_shape()?, size.as_ref());
             let first = first_listed_axis(&shape, size.len())?;
             require!(!size.contains(&0), "an extent of {size:?} is 0");
+            require_nonempty("the pooled axes", &shape[first..])?;
             let mut pooled = self.floating();
             if !size.is_empty() && size.iter().all(|&to| to == 1) {
                 let rows = pooled.flatten(first as isize, -1);
@@ -117,6 +124,7 @@ impl Tensor<'_> {
         self.graph().composite("decomposed_rel_pos_attention", || {
             let (g, shape) = (self.graph(), self.dims("the queries")?);
             let [samples, rows, columns, heads, depth] = shape;
+            require_nonempty("the grid", &[rows, columns])?;
             require_shape(keys, "the keys", &shape)?;
             require_shape(values, "the values", &shape)?;
             require_finite("the scale", scale)?;

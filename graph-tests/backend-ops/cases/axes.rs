@@ -121,6 +121,8 @@ fn cells(suite: &mut Suite) {
         (Q8_0, 40, 5, 32, "max_binding_bytes=16384"),
         (F32, 3, 90, 17, "max_binding_bytes=16384"),
         (F32, 5, 2, 64, "max_binding_bytes=16384"),
+        (F32, 90, 7, 11, "max_buffer_bytes=16384"),
+        (Q8_0, 4, 70, 288, ""),
     ];
     for (dtype, steps, batch, len, limits) in sizes {
         for (op, gates) in [("lstm", 4), ("gru", 3)] {
@@ -134,7 +136,7 @@ fn cells(suite: &mut Suite) {
                     _ => x.gru(w, u, Some((bias, -bias)), Some(h)).0,
                 });
             });
-            case.sums().full();
+            case.factors(dtype).full();
             if !limits.is_empty() {
                 case.limits(limits);
             }

@@ -99,5 +99,6 @@ fn a_sequence_that_overflows_does_not_fail_the_others() {
         );
         session.check_finite(0).unwrap();
         assert_refused(session.check_finite(1), OVERFLOW);
+        assert!(matches!(session.check_finite(1), Err(vkgraph::Error::NotFinite(_))));
     }
 }

@@ -159,4 +159,8 @@ fn a_refused_feed_changes_nothing() {
         assert_refused(session.feed_batch(&[good, bad]), cause);
         assert_eq!(session.tokens(0).unwrap(), [1, 2]);
     }
+    let full = session.feed(&[1; 3], Logits::Last);
+    assert!(matches!(full, Err(vkgraph::Error::ContextFull { tokens: 5, context: 4, .. })));
+    let unknown = session.feed(&[40], Logits::Last);
+    assert!(matches!(unknown, Err(vkgraph::Error::UnknownToken { id: 40, .. })));
 }

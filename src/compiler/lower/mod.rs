@@ -16,6 +16,7 @@ mod matmul;
 mod operand;
 mod recurrent;
 mod repeat;
+mod rnn;
 mod rows;
 mod shards;
 mod solve;
@@ -201,6 +202,7 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
             | Op::Philox(_)
             | Op::Recurrence(_)
             | Op::Reduce(_)
+            | Op::Rnn(_)
             | Op::Rope(_)
             | Op::Softmax
             | Op::SolveTri => true,
@@ -215,8 +217,11 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
 impl Lowerer<'_> {
     /// Lowers a node that has its destinations.
     fn node(&mut self, node: &Node) -> Result<()> {
-        if let Some(Op::Concat(concat)) = node.op.core {
-            return self.concat(node, concat.axis);
+        // These two take their operands in parts, and so need no splitting first.
+        match node.op.core {
+            Some(Op::Concat(concat)) => return self.concat(node, concat.axis),
+            Some(Op::Rnn(cell)) => return self.rnn(node, cell),
+            _ => {}
         }
         if let Some((role, _)) = node.inputs.iter().find(|(_, x)| self.must_split(x)) {
             if self.lowered.launches.len() >= MAX_DISPATCHES {
@@ -253,7 +258,9 @@ impl Lowerer<'_> {
             Op::SegmentSum => self.segment_sum(node),
             Op::SolveTri => self.solve_tri(node),
             Op::TopK(top) => self.top_k(node, top.k, node.op.routing()),
-            Op::Concat(_) | Op::Leaf(_) | Op::Map(_) => unreachable!("{core:?} has no kernel"),
+            Op::Concat(_) | Op::Leaf(_) | Op::Map(_) | Op::Rnn(_) => {
+                unreachable!("{core:?} has no kernel")
+            }
         }
     }
 

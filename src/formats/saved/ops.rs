@@ -13,7 +13,7 @@ use crate::graph::func::Func;
 use crate::graph::ir::{Node, ValueType};
 use crate::graph::prim::{
     Argsort, Attention, AttentionGradient, Concat, Conv, Differentiated, Leaf, Map, Norm, NormKind,
-    Op, Pairing, Philox, Recurrence, Scoring, Slopes, Sweep, TopK,
+    Op, Pairing, Philox, Recurrence, Rnn, Scoring, Slopes, Sweep, TopK,
 };
 
 const MAX_STEPS: usize = 64;
@@ -84,6 +84,9 @@ pub(super) enum SavedOp {
     },
     Recurrence {
         reads_first: bool,
+    },
+    Rnn {
+        cell: Rnn,
     },
     SolveTri,
 }
@@ -185,6 +188,7 @@ impl SavedOp {
             Op::Recurrence(Recurrence { reads_first, snapshots: _ }) => {
                 Self::Recurrence { reads_first }
             }
+            Op::Rnn(cell) => Self::Rnn { cell },
             Op::SolveTri => Self::SolveTri,
         })
     }
@@ -242,6 +246,7 @@ impl SavedOp {
                 let snapshots = outputs.get(1).and_then(|states| states.shape.first().copied());
                 Op::Recurrence(Recurrence { reads_first, snapshots: snapshots.unwrap_or(1) })
             }
+            Self::Rnn { cell } => Op::Rnn(cell),
             Self::SolveTri => Op::SolveTri,
         })
     }

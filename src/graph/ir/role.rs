@@ -37,6 +37,8 @@ roles! {
     FeedbackKey,
     /// The state before the first token.
     Start,
+    /// Added to the product of an `Rnn`'s hidden state and its weight.
+    HiddenBias,
     Cosines,
     Sines,
     /// Positions in `X`, in the order of `Ids`.

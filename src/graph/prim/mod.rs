@@ -22,6 +22,7 @@ mod philox;
 mod primitive;
 mod recurrence;
 mod reduce;
+mod rnn;
 mod rope;
 mod scoring;
 mod segment_sum;
@@ -46,6 +47,7 @@ pub(crate) use norm::{Norm, NormKind};
 pub(crate) use philox::Philox;
 pub(crate) use primitive::{Fusion, Primitive};
 pub(crate) use recurrence::Recurrence;
+pub(crate) use rnn::Rnn;
 pub use rope::Pairing;
 pub(crate) use scoring::{Scoring, Slopes, misfit};
 pub(crate) use top_k::TopK;
@@ -107,6 +109,7 @@ primitives! {
     Philox(Philox),
     Recurrence(Recurrence),
     Reduce(Reduction),
+    Rnn(Rnn),
     Rope(Pairing),
     TopK(TopK),
 }
