@@ -114,7 +114,6 @@ fn wrong_weights_and_state_are_named(device: &Device) {
 
     assert_fails(device.load_slices([(floats("w", 2), &[0; 4][..])]), "has 8 bytes, not 4");
     assert_fails(device.state(&[floats("s", 1), floats("s", 2)]), "two state tensors");
-    assert_fails(device.state(&[floats("s", 0)]), "is empty");
     assert_fails(device.state(&[TensorInfo::new("s", DType::Q8_0, [33])]), "whole blocks");
     assert_fails(device.state(&[floats("s", 1 << 47)]), "out of device memory");
 

@@ -76,7 +76,7 @@ fn views_that_leave_their_value() {
         (0, "'shape':[2,32],'strides':[18446744073709551615,1]", "reaches element"),
         (0, "'shape':[2,32],'strides':[-1,1]", "invalid value"),
         (0, "'shape':[2,32],'strides':[1]", "one stride for each axis"),
-        (0, "'shape':[0,32],'strides':[32,1]", "is empty"),
+        (0, "'shape':[0,32],'strides':[32,1]", "arg0 must be (2, 32), not (0, 32)"),
         (0, "'shape':[4294967296,4294967296],'strides':[0,0]", "too many elements"),
         (2, "'shape':[2,32],'strides':[16,1]", "rows whole"),
         (2, "'shape':[2,32],'strides':[32,1],'offset':16", "rows whole"),
@@ -95,12 +95,12 @@ fn nodes_that_break_their_rule() {
         'softmax'; 'x':{'node':0},'x':{'node':3} => F32[2,32] ! two inputs have one name
         'fwht'; 'x':{'node':0,'view':{'shape':[2,3],'strides':[3,1]}} => F32[2,3] ! power of two
         'softmax' => F32[2,32] ! node 5 (softmax): it has no input x
-        'softmax'; 'x':{'node':1} => F32[2,2] ! x must be a float type
+        'softmax'; 'x':{'node':1} => F32[2,2] ! the input must be a float type
         'softmax'; 'x':{'node':0} => F32[2,33] ! gives F32 (2, 32), not F32 (2, 33)
         {'input':'x'} => F32[1] ! another input has its name
         {'input':'wide'} => F64[1] ! do not compute on F64
         {'weight':'ragged'} => Q8_0[33] ! whole blocks
-        {'constant':[1,2]} => F32[3] ! do not fit (3)
+        {'constant':[1,2]} => F32[3] ! 2 values for (3)
         {'constant':[1.5]} => I32[1] ! 1.5 is not an I32
         {'constant':[1e39]} => F32[1] ! range of F32
         'arange' => I32[2147483648] ! does not fit in I32
@@ -110,18 +110,19 @@ fn nodes_that_break_their_rule() {
         {'philox':{'word':4}}; 'x':{'node':1} => F32[1] ! no word 4
         {'concat':{'axis':2}}; 'part0':{'node':0} => F32[2,32] ! no axis 2
         {'concat':{'axis':0}}; 'part1':{'node':0} => F32[2,32] ! no input part0
-        {'concat':{'axis':0}}; 'part0':{'node':0},'part1':{'node':4} => F32[4,32] ! part1 must be
+        {'concat':{'axis':0}}; 'part0':{'node':0},'part1':{'node':4} => F32[4,32] ! cannot join
         'gather'; 'x':{'node':2},'ids':{'node':1} => F32[2,2] ! not a batch of 2 tables
-        'matmul'; 'x':{'node':0},'weight':{'node':4} => F32[2,2] ! do not fit
-        'matmul'; 'x':{'node':4},'weight':{'node':2},'ids':{'node':1} => F32[2,2,4] ! do not fit
-        {'attention':{'scale':1}}; 'query':{'node':4},'values':{'node':4},'keys':{'node':0} => F32[1] ! keys must",
+        'matmul'; 'x':{'node':0},'weight':{'node':4} => F32[2,2] ! the batches of
+        'matmul'; 'x':{'node':4},'weight':{'node':2},'ids':{'node':1} => F32[2,2,4] ! must have 3 axes
+        {'attention':{'scale':1}}; 'query':{'node':4},'values':{'node':4},'keys':{'node':0} => F32[1] ! do not fit (..., T",
     );
 }
 
 #[test]
 fn expressions_that_are_ill_formed() {
     for (steps, expected) in [
-        ("", "arg0 is not used"),
+        ("", "it has no steps"),
+        ("{'float':1}", "arg0 is not used"),
         ("{'arg':1}", "arg1 is missing"),
         ("{'arg':0},{'arg':0}", "read before"),
         ("{'arg':0},{'float':1}", "step 0 is not used"),
@@ -144,8 +145,14 @@ fn writes_that_would_race() {
     refuses(&file(&[WRITE, stale_read], ""), "node 5 has overwritten the state of node 3");
     refuses(&file(&[WRITE, WRITE], ""), "node 5 has overwritten");
     refuses(&file(&[&WRITE.replace("'node':0", "'node':3")], ""), "reads the state that it writes");
-    refuses(&file(&[&WRITE.replace("'node':3", "'node':0")], ""), "only state can be written");
-    refuses(&file(&[&WRITE.replace("'node':3", overlapping)], ""), "overlaps itself");
+    refuses(
+        &file(
+            &[&WRITE.replace("'node':3", "'node':4,'view':{'shape':[2,32],'strides':[32,1]}")],
+            "",
+        ),
+        "only state can be written",
+    );
+    refuses(&file(&[&WRITE.replace("'node':3", overlapping)], ""), "overlapping view");
 }
 
 #[test]

@@ -38,6 +38,13 @@ fn is_unprintable(c: char) -> bool {
 #[derive(Clone, Copy)]
 pub(super) struct Number(f64);
 
+impl Number {
+    /// Rounds the digits that were read. Rounding their `f64` instead can miss by a bit.
+    fn narrowed(self) -> f32 {
+        format!("{:e}", self.0).parse().unwrap_or(self.0 as f32)
+    }
+}
+
 impl From<Real> for Number {
     fn from(real: Real) -> Self {
         Self(real.get().into())
@@ -46,26 +53,19 @@ impl From<Real> for Number {
 
 impl From<Number> for Real {
     fn from(number: Number) -> Self {
-        Self::new(number.0 as f32)
+        Self::new(number.narrowed())
     }
 }
 
 impl Serialize for Number {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        let (wide, narrow) = (self.0, self.0 as f32);
-        // The shortest digits of an `f32` are read through an `f64`, which may round them wrongly.
-        let survives = || {
-            let read = serde_json::to_string(&narrow).map(|text| parse::<Self>(&text));
-            matches!(read, Ok(Ok(Self(read))) if read as f32 == narrow)
-        };
+        let wide = self.0;
         if !wide.is_finite() {
             to.serialize_str(&wide.to_string().to_lowercase())
         } else if f64::from(wide as i32).to_bits() == wide.to_bits() {
             to.serialize_i32(wide as i32)
-        } else if survives() {
-            to.serialize_f32(narrow)
         } else {
-            to.serialize_f64(wide)
+            to.serialize_f32(wide as f32)
         }
     }
 }
@@ -129,9 +129,9 @@ pub(super) fn bytes(dtype: DType, numbers: &[Number]) -> Checked<Vec<u8>> {
             Ok(())
         };
         match dtype {
-            DType::F32 => bytes.extend((x as f32).to_le_bytes()),
-            DType::F16 => bytes.extend(f16::from_f32(x as f32).to_le_bytes()),
-            DType::BF16 => bytes.extend(bf16::from_f32(x as f32).to_le_bytes()),
+            DType::F32 => bytes.extend((Number(x).narrowed()).to_le_bytes()),
+            DType::F16 => bytes.extend(f16::from_f32(Number(x).narrowed()).to_le_bytes()),
+            DType::BF16 => bytes.extend(bf16::from_f32(Number(x).narrowed()).to_le_bytes()),
             DType::I32 => {
                 fits((x as i32).into()).map(|()| bytes.extend((x as i32).to_le_bytes()))?
             }
