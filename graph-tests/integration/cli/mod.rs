@@ -14,6 +14,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::Value as Json;
 use tempfile::TempDir;
+use vkgraph::convert::convert_cached;
 
 use crate::llm::tiny::{Tiny, VOCABULARY};
 use crate::llm::{PEER_TOLERANCE, assert_close, golden, read_npy, tokens};
@@ -158,6 +159,9 @@ fn a_checkpoint_is_converted_once_and_again_when_it_changes() {
     assert_eq!([converts(), converts()], [(true, true), (false, true)]);
     fill_weights_with(0x30);
     assert_eq!([converts(), converts()], [(true, false), (false, false)]);
+    // Another program, this test, may have another converter.
+    convert_cached(&checkpoint, folder.0.path().join("cache/converted"), |_, _| ()).unwrap();
+    assert_eq!(converts(), (true, false));
     assert_eq!(fs::read_dir(folder.0.path().join("cache/converted")).unwrap().count(), 1);
     folder.stdout("convert checkpoint -o small --type q8_0");
     assert!(folder.stdout("inspect small").contains("Q8_0"));

@@ -202,7 +202,7 @@ fn a_decoder_can_keep_the_first_space_and_show_control_tokens() {
     assert_eq!(text, " Hello");
     assert_eq!(tokenizer.decoder().showing_control().push(ids[0]).unwrap(), "<s>");
     let error = decoder.push(tokenizer.vocab_size() as u32).unwrap_err();
-    assert!(error.to_string().contains("outside the vocabulary"), "{error}");
+    assert!(matches!(error, vkgraph::Error::UnknownToken { .. }), "{error}");
 }
 
 #[test]
