@@ -30,10 +30,10 @@ pub use llm::convert;
 pub use ops::{
     Conv, GridSample, Interpolation, Padding, Pool, Rope, Stft, Unmasking, UpFirDn, Yarn,
 };
-pub use options::{Options, Precision, Specialization, Tuning};
+pub use options::{Cache, Options, Precision, Specialization, Tuning};
 pub use runtime::{
-    Cache, Canceller, Device, DeviceId, DeviceInfo, DeviceOptions, DispatchTime, Divergence,
-    Profile, Program, State, TuningResult, Weights, interop,
+    Canceller, Device, DeviceId, DeviceInfo, DeviceOptions, DispatchTime, Divergence, Profile,
+    Program, State, TuningResult, Weights, interop,
 };
 
 /// Safetensors, text and JSON files, and writing a file so that nothing is lost.

@@ -1,6 +1,8 @@
-//! The choices that shape a plan.
+//! The choices that shape a plan, and where its compiled forms are kept.
 
 use std::collections::BTreeMap;
+use std::env;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -95,3 +97,39 @@ pub enum Specialization {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Tuning(pub(crate) BTreeMap<String, String>);
+
+/// A folder for files that can be made again.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cache {
+    /// `VKGRAPH_CACHE_DIR`, or else `vkgraph` in the user's cache folder.
+    #[default]
+    Default,
+    /// This folder.
+    At(PathBuf),
+    /// Nothing is read or written.
+    Off,
+}
+
+impl Cache {
+    /// The folder, if there is to be one. It may not exist yet.
+    pub fn folder(&self) -> Option<PathBuf> {
+        let var = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let user_cache = || {
+            if cfg!(windows) {
+                var("LOCALAPPDATA")
+            } else if cfg!(target_os = "macos") {
+                Some(env::home_dir()?.join("Library/Caches"))
+            } else {
+                var("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))
+            }
+        };
+        match self {
+            Self::Default => {
+                var("VKGRAPH_CACHE_DIR").or_else(|| Some(user_cache()?.join("vkgraph")))
+            }
+            Self::At(folder) => Some(folder.clone()),
+            Self::Off => None,
+        }
+    }
+}

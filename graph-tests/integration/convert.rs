@@ -187,6 +187,11 @@ fn shards_give_the_same_file() {
 }
 
 #[test]
+fn counts_with_a_decimal_point_give_the_same_file() {
+    Checkpoint::new("llama").with("max_position_embeddings", json!(256.0)).assert_golden();
+}
+
+#[test]
 fn byte_order_marks_give_the_same_file() {
     let checkpoint = Checkpoint { shards: 2, ..Checkpoint::new("bert") };
     checkpoint.convert(FileType::F32).unwrap();

@@ -32,9 +32,6 @@ pub struct Feed<'t> {
 
 impl<'t> Feed<'t> {
     /// Sequences are numbered from 0.
-    ///
-    /// # Errors
-    /// Those of these two.
     pub fn new(sequence: usize, tokens: &'t [u32], logits: Logits) -> Self {
         Self { sequence, tokens, logits }
     }
@@ -95,6 +92,9 @@ impl Placement {
 
 impl Session {
     /// Loads a model: short for [`Placement::new`] and [`Placement::load`].
+    ///
+    /// # Errors
+    /// Those of both.
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
         Placement::new(model, device, options)?.load()
     }

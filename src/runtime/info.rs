@@ -1,12 +1,12 @@
 //! Naming, describing and configuring devices.
 
-use std::path::PathBuf;
+use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
-use std::{env, fmt};
 
 use crate::error::{Error, Result};
 use crate::limits::{DeviceKind, Limits};
+use crate::options::Cache;
 
 /// A device's name on the command line: `cpu`, or `vulkan:0` and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,41 +72,5 @@ pub struct DeviceOptions {
 impl Default for DeviceOptions {
     fn default() -> Self {
         Self { cache: Cache::Default, timeout: Duration::from_secs(300) }
-    }
-}
-
-/// A folder for files that can be made again.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Cache {
-    /// `VKGRAPH_CACHE_DIR`, or else `vkgraph` in the user's cache folder.
-    #[default]
-    Default,
-    /// This folder.
-    At(PathBuf),
-    /// Nothing is read or written.
-    Off,
-}
-
-impl Cache {
-    /// The folder, if there is to be one. It may not exist yet.
-    pub fn folder(&self) -> Option<PathBuf> {
-        let var = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let user_cache = || {
-            if cfg!(windows) {
-                var("LOCALAPPDATA")
-            } else if cfg!(target_os = "macos") {
-                Some(env::home_dir()?.join("Library/Caches"))
-            } else {
-                var("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))
-            }
-        };
-        match self {
-            Self::Default => {
-                var("VKGRAPH_CACHE_DIR").or_else(|| Some(user_cache()?.join("vkgraph")))
-            }
-            Self::At(folder) => Some(folder.clone()),
-            Self::Off => None,
-        }
     }
 }

@@ -25,7 +25,7 @@ mod weights;
 
 pub use compare::Divergence;
 pub use device::Device;
-pub use info::{Cache, DeviceId, DeviceInfo, DeviceOptions};
+pub use info::{DeviceId, DeviceInfo, DeviceOptions};
 pub use profile::{DispatchTime, Profile};
 pub use program::{Canceller, Program};
 pub use state::State;

@@ -210,6 +210,7 @@ fn failures_give_1_and_bad_usage_2_with_the_cause() {
         ("run model -p abcdefghij -c 8 --device cpu", 1, "more than the context of 8"),
         ("run model -p a --limits memory_bytes=1000 --device cpu", 1, "out of device memory"),
         ("run model -f latin1", 1, "byte 3 is not UTF-8"),
+        ("embed model --lines -p a\n\nb --device cpu", 1, "line 2 has no token"),
         ("run models/missing.gguf -p a --device cpu", 1, "models/missing.gguf"),
         ("run owner/repo -p a", 1, "HF_HUB_OFFLINE"),
         ("logits model --tokens 1,40 -o out.npy --device cpu", 1, "token id 40"),

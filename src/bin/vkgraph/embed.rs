@@ -2,7 +2,7 @@
 
 use vkgraph::tokenizer::{EncodeOptions, Tokenizer};
 
-use crate::console::{Outcome, print_line};
+use crate::console::{Failure, Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, place};
 use crate::source::Source;
 use crate::text::Text;
@@ -28,8 +28,13 @@ impl Arguments {
         let (text, model) = (self.text.content()?, self.source.open()?);
         let tokenizer = Tokenizer::from_gguf(model.file())?;
         let encode = |text| tokenizer.encode(text, EncodeOptions::default().parse_special(false));
-        let texts =
+        let texts: Vec<_> =
             if self.lines { text.lines().map(encode).collect() } else { vec![encode(&text)] };
+        if self.lines
+            && let Some(index) = texts.iter().position(Vec::is_empty)
+        {
+            return Err(Failure::Error(format!("line {} has no token to embed", index + 1)));
+        }
 
         let longest = texts.iter().map(Vec::len).max().unwrap_or(0);
         let options = self.session.options(Some(longest.clamp(1, model.trained_context())));

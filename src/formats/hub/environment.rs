@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::fetch::{Hub, bounded};
-use crate::Cache;
 use crate::error::{Error, Result};
 use crate::formats::text::read_text;
+use crate::options::Cache;
 
 impl Hub {
     /// The hub as Python's `huggingface_hub` sees it: reads `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`

@@ -96,8 +96,12 @@ impl Config {
     }
 
     pub(super) fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let parsed = self.get(key).map(T::deserialize).transpose();
-        parsed.map_err(|cause| self.error(key, format!("is wrong: {cause}")))
+        let Some(value) = self.get(key) else { return Ok(None) };
+        // Python takes 20.0 for 20, so some checkpoints write their counts so.
+        let whole = value.as_f64().filter(|&number| number == number as i64 as f64);
+        let whole = whole.map(|number| Value::from(number as i64));
+        let parsed = T::deserialize(whole.as_ref().unwrap_or(value));
+        parsed.map(Some).map_err(|cause| self.error(key, format!("is wrong: {cause}")))
     }
 
     pub(super) fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
