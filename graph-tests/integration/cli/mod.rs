@@ -204,7 +204,9 @@ fn plan_and_profile_describe_a_step() {
 
 #[test]
 fn failures_give_1_and_bad_usage_2_with_the_cause() {
-    let folder = Folder::with(&Tiny::named("llama"));
+    let mut model = Tiny::named("llama");
+    model.metadata.insert("tokenizer.ggml.add_bos_token", false);
+    let folder = Folder::with(&model);
     fs::write(folder.0.path().join("latin1"), b"caf\xe9").unwrap();
     for (line, expected_code, cause) in [
         ("run model -p abcdefghij -c 8 --device cpu", 1, "more than the context of 8"),
