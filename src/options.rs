@@ -83,7 +83,7 @@ pub enum Specialization {
     #[default]
     Auto,
     /// Every size gets pipelines and tiles of its own. This is for programs that keep to a few sizes
-    /// and run each many times. Other tiles add in another order, so results may round differently.
+    /// and run each many times. Its results may round differently from those of `Auto`.
     Always,
     /// For testing kernels: like `Auto` for a graph that is the first of its kind.
     First,

@@ -169,11 +169,11 @@ fn a_kernels_names_are_its_own() {
         struct Args { x: f32, sigmoid: f32 } /* fn emit /* nested */ { */
         var<private> thread: f32 = 100.0;
         fn sigmoid(args: Args) -> f32 { return args.x + args.sigmoid; } // the end.
-        fn times(a: f32, b: f32) -> f32 { return a - b; }
+        fn multiply_elements(a: f32, b: f32) -> f32 { return a - b; }
         fn run(index: u32) {
-            var constant_table = vec2(0.0);
-            @unroll for (var i = 0u; i < 2u; i++) { constant_table.x += x(index); }
-            emit(index, times(sigmoid(Args(constant_table.x, thread)), 1.0));
+            var read_only_table = vec2(0.0);
+            @unroll for (var i = 0u; i < 2u; i++) { read_only_table.x += x(index); }
+            emit(index, multiply_elements(sigmoid(Args(read_only_table.x, thread)), 1.0));
         }";
     assert_eq!(results(wgsl), [99.0, 101.0, 103.0, 105.0]);
 }

@@ -1,6 +1,15 @@
 // The gradient of the keys or of the values: the own rows are cells, which walk the (query, head)
 // pairs that may see them.
 
+@uses attention/gradient, attention/panels, attention/problem;
+@requires const EACH: u32;
+@requires const OF_VALUES: bool;
+@requires fn group_min, group_max(value: u32) -> u32;
+@requires fn mask(index: u32) -> f32;
+@requires fn key_dots, value_dots() -> Block;
+@requires fn request_own, request_walked(first: u32, end: u32);
+@requires fn commit_own();
+
 // From the first pair whose range meets these cells, to the last.
 fn pairs_that_see(first: u32, end: u32) -> vec2<u32> {
     var tokens = vec2(QUERIES, 0u);

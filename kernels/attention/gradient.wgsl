@@ -5,6 +5,10 @@
 //
 // Each row of a gradient is summed by one team in a fixed order, so there are no atomics.
 
+@uses attention/problem;
+@requires const OF_VALUES: bool;
+@requires fn statistics(index: u32) -> f32;
+
 struct Query {
     row: u32,
     range: vec2<u32>,

@@ -1,5 +1,9 @@
 // The dot products of this thread's rows of an own panel with its four rows of a walked one.
 
+@uses attention/panels;
+@requires const SELF_OCTETS, EACH: u32;
+@requires fn SELF_walked, SELF_own(place: u32, octet: u32) -> mat2x4<f32>;
+
 fn SELF() -> Block {
     var dots: Block;
     for (var octet = 0u; octet < SELF_OCTETS; octet++) {

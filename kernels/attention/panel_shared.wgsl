@@ -1,6 +1,13 @@
 // A panel: SELF_ROWS rows of an operand, decoded into shared memory. `request` starts to load them
 // and `commit` makes them the panel, so one panel can be in flight while another is in use.
 
+@requires const SELF_ROWS, SELF_OCTETS, SELF_RUN: u32;
+@requires alias SELF_Packed;
+@requires fn SELF_start(row: u32) -> u32;
+@requires fn SELF_row(position: u32) -> u32;
+@requires fn SELF_fetch(start: u32, run: u32) -> SELF_Packed;
+@requires fn SELF_octet(packed: SELF_Packed, run: u32, octet: u32) -> mat2x4<f32>;
+
 const SELF_LOADS = (SELF_ROWS * SELF_OCTETS + THREADS - 1u) / THREADS;
 // A row holds its octets' low quads, then the high ones, then one of padding. So neighbouring
 // octets and neighbouring rows are both in different banks.

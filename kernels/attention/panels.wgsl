@@ -4,6 +4,13 @@
 // at a time. Both sides are panels. A team of LANES threads has EACH of the own rows: a lane makes
 // their weights for four walked rows, and then adds up all walked rows in its own columns.
 
+@uses attention/problem;
+@requires const LANES, EACH, SUMMED_OCTETS: u32;
+@requires fn commit_walked();
+@requires fn request_walked(first: u32, end: u32);
+@requires fn summed(place: u32, octet: u32) -> mat2x4<f32>;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>);
+
 const TEAMS = THREADS / LANES;
 const OWN = TEAMS * EACH;
 const WALKED = LANES * 4u;
@@ -26,10 +33,6 @@ fn own_place(r: u32) -> u32 {
 
 fn walked_places() -> vec4<u32> {
     return thread % LANES + QUAD * LANES;
-}
-
-fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
-    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
 // Makes the requested rows the walked panels, and requests those after `base`.
@@ -71,7 +74,7 @@ fn add_walked_rows(skips_zeros: bool) {
             let term = summed(lane + i % 4u * LANES, octet);
             @unroll for (var r = 0u; r < EACH; r++) {
                 if !skips_zeros || magnitude_bits(theirs[r][i % 4u]) != 0u {
-                    sums[r][i / 4u] += term * theirs[r][i % 4u];
+                    sums[r][i / 4u] = add_scaled(sums[r][i / 4u], term, theirs[r][i % 4u]);
                 }
             }
         }

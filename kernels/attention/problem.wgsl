@@ -1,6 +1,10 @@
 // What the attention kernels share. They keep a running softmax: the largest score so far, and
 // sums relative to it. That maximum starts finite, so a query that sees no key never makes a NaN.
 
+@requires fn ranges(index: u32) -> i32;
+@requires fn mask, sinks(index: u32) -> f32;
+@requires fn second_destination_store(index: u32, value: f32);
+
 @varying override BATCHES: u32;
 @varying override QUERIES: u32; // in each batch
 @varying override CELLS: u32; // keys in each batch

@@ -1,5 +1,11 @@
 // The gradient of the queries: the own rows are (query, head) pairs, which walk their keys.
 
+@uses attention/gradient, attention/panels, attention/problem, attention/spans;
+@requires const EACH: u32;
+@requires fn key_dots, value_dots() -> Block;
+@requires fn request_own, request_walked(first: u32, end: u32);
+@requires fn commit_own();
+
 var<private> queries: array<Query, EACH>;
 
 fn add_keys(cells: vec4<u32>, end: u32) {

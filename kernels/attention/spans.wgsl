@@ -1,3 +1,7 @@
+// Walks the keys that a workgroup's rows see.
+
+@requires fn group_min, group_max(value: u32) -> u32;
+
 // The next run of keys from `cursor` on in which every key is in the `range` of some thread. Rows
 // of different sequences have gaps between their ranges, which cost no time this way.
 fn next_span(range: vec2<u32>, cursor: u32) -> vec2<u32> {

@@ -2,14 +2,15 @@
 // each publishes its part and counts itself, and the one that arrives last does the rest. It adds
 // the parts in the order of their keys, so the result does not depend on who that is.
 
+@uses attention/vector;
+@requires const PARTS_BINDING, ARRIVALS_BINDING, HEADS: u32;
+@intrinsic fn device_fence();
+
 // For each split and head: its output quads, then its largest score and its total.
 @group(0) @binding(PARTS_BINDING) @coherent var<storage, read_write> parts: array<vec4<f32>>;
 @group(0) @binding(ARRIVALS_BINDING) var<storage, read_write> arrivals: array<atomic<u32>>;
 
 var<workgroup> arrived_before: u32;
-
-// The finishing pass makes this a memory barrier with device scope.
-fn device_fence() {}
 
 fn part_start(split: u32, item: u32) -> u32 {
     return ((first_row + item / VALUE_QUADS) * SPLITS + split) * (VALUE_QUADS + 1u);

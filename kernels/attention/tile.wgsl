@@ -4,6 +4,27 @@
 // and walks their keys TILE_KEYS at a time. The layout of a cooperative matrix is opaque, so the
 // scores pass through a patch of shared memory, where ROW_LANES lanes do each row's softmax.
 
+@uses attention/problem, attention/spans, common/matrices;
+@requires const SIDE, TILE_KEYS, KEY_LEN, VALUE_LEN, keys_RUN, values_RUN: u32;
+@requires const keys_HEADROOM, values_HEADROOM: f32;
+@requires alias Sums, keys_Packed, values_Packed, Left, LeftBits, RightBits;
+@requires fn keys_start, values_start(row: u32) -> u32;
+@requires fn keys_fetch(start: u32, run: u32) -> keys_Packed;
+@requires fn values_fetch(start: u32, run: u32) -> values_Packed;
+@requires fn keys_halves(packed: keys_Packed, run: u32, octet: u32) -> vec4<u32>;
+@requires fn values_halves(packed: values_Packed, run: u32, octet: u32) -> vec4<u32>;
+@requires fn watch_for_non_finite, settle_tainted();
+@requires fn is_partly_hidden(base: u32) -> bool;
+@requires fn has_non_finite() -> bool;
+@requires fn zero_non_finite(base: u32);
+@requires fn with_non_finite(results: vec4<f32>, row: u32, column: u32) -> vec4<f32>;
+@requires fn apply_mask(row: u32);
+@requires fn query_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn request_mask(row: u32, base: u32);
+@requires fn settle_mask(base: u32, span: vec2<u32>) -> u32;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>);
+@intrinsic fn multiply_elements(a: Sums, b: Sums) -> Sums;
+
 const SUBGROUPS = THREADS / SUBGROUP;
 const TILE_ROWS = SUBGROUPS * SIDE;
 const ROW_LANES = SUBGROUP / SIDE;
@@ -33,11 +54,6 @@ var<private> dot_factor: f32;
 var<private> shift: f32;
 var<private> total: f32;
 var<private> scores: array<vec4<f32>, LANE_OCTETS * 2u>;
-
-// The finishing pass makes this a product, element by element.
-fn times(a: Sums, b: Sums) -> Sums {
-    return a - b;
-}
 
 // Where the subgroup's patch starts, and this lane's row of it. Neighbouring lanes take
 // neighbouring rows, which keeps them in different banks.
@@ -178,7 +194,7 @@ fn run(group: u32) {
             patches[patch_row() + octet] = bitcast<vec4<f32>>(pack_octet(values * query_scale));
         }
         subgroupBarrier();
-        queries[k] = coopLoadT<Left>(&patches[patch_start()], SCORE_PITCH);
+        queries[k] = left_from_bits(coopLoadT<LeftBits>(&patches[patch_start()], SCORE_PITCH));
         subgroupBarrier();
     }
 
@@ -210,7 +226,7 @@ fn run(group: u32) {
                 var dots = Sums();
                 @unroll for (var k = 0u; k < KEY_LEN / SIDE; k++) {
                     let at = n * SIDE * KEY_PITCH + k * (SIDE / 8u);
-                    let fragment = coopLoad<Right>(&key_tile[at], KEY_PITCH);
+                    let fragment = right_from_bits(coopLoad<RightBits>(&key_tile[at], KEY_PITCH));
                     dots = coopMultiplyAdd(queries[k], fragment, dots);
                 }
                 let corner = &patches[patch_start() + n * (SIDE / 4u)];
@@ -232,7 +248,7 @@ fn run(group: u32) {
                 total *= decay;
                 let decays = by_row(decay);
                 @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
-                    sums[n] = times(sums[n], decays);
+                    sums[n] = multiply_elements(sums[n], decays);
                 }
             }
             write_weights();
@@ -240,10 +256,10 @@ fn run(group: u32) {
 
             @unroll for (var k = 0u; k < TILE_KEYS / SIDE; k++) {
                 let corner = patch_start() + k * (SIDE / 8u);
-                let weights = coopLoadT<Left>(&patches[corner], SCORE_PITCH);
+                let weights = left_from_bits(coopLoadT<LeftBits>(&patches[corner], SCORE_PITCH));
                 @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
                     let at = k * SIDE * VALUE_PITCH + n * (SIDE / 8u);
-                    let fragment = coopLoadT<Right>(&value_tile[at], VALUE_PITCH);
+                    let fragment = right_from_bits(coopLoadT<RightBits>(&value_tile[at], VALUE_PITCH));
                     sums[n] = coopMultiplyAdd(weights, fragment, sums[n]);
                 }
             }

@@ -1,5 +1,13 @@
 // Flash attention in f32: `panels.wgsl` with (query, head) pairs as the own rows, walking the keys.
 
+@uses attention/panels, attention/problem, attention/spans;
+@requires const EACH, LANES: u32;
+@requires fn key_dots() -> Block;
+@requires fn lanes_max(value: vec4<f32>) -> vec4<f32>;
+@requires fn request_own, request_walked(first: u32, end: u32);
+@requires fn commit_own();
+@requires fn lanes_sum(value: f32) -> f32;
+
 // The components of these vectors are the thread's rows.
 var<private> rows: vec4<u32>;
 var<private> largest: vec4<f32>;

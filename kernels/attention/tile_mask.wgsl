@@ -1,5 +1,9 @@
 // The mask in `tile.wgsl`. A tile of keys that none of the workgroup's rows sees is skipped.
 
+@uses attention/problem, attention/tile;
+@requires fn mask_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn group_or(value: u32) -> u32;
+
 // For this lane's keys: what is added to their scores, or -inf where they are hidden.
 var<private> biases: array<vec4<f32>, LANE_OCTETS * 2u>;
 

@@ -2,6 +2,16 @@
 // 0 would not silence them. So in a tile that some row sees only in part they become zeros, and at
 // the end each row adds those that it does see. Other rows get the bits that they would without them.
 
+@uses attention/problem, attention/tile;
+@requires const TILE_KEYS, VALUE_LEN, values_RUN: u32;
+@requires alias values_Packed;
+@requires fn group_max, group_min(value: u32) -> u32;
+@requires fn values_start(row: u32) -> u32;
+@requires fn values_fetch(start: u32, run: u32) -> values_Packed;
+@requires fn values_octet(packed: values_Packed, run: u32, octet: u32) -> mat2x4<f32>;
+@requires fn values_halves(packed: values_Packed, run: u32, octet: u32) -> vec4<u32>;
+@requires fn mask(index: u32) -> f32;
+
 // The keys that are in the range of every row.
 var<private> common_range: vec2<u32>;
 // From the first to the last cell in which something became zero.

@@ -5,6 +5,20 @@
 // pairs in flight. Every team keeps a softmax of its own; they are merged at the end. Long ranges
 // are cut among up to SPLITS workgroups, and `splits.wgsl` merges those.
 
+@uses attention/problem;
+@requires const LANES, AHEAD, KEY_LEN, VALUE_LEN, HEADS, keys_RUN, values_RUN: u32;
+@requires alias keys_Packed, values_Packed;
+@requires fn keys_start, values_start(row: u32) -> u32;
+@requires fn keys_fetch(start: u32, run: u32) -> keys_Packed;
+@requires fn values_fetch(start: u32, run: u32) -> values_Packed;
+@requires fn keys_octet(packed: keys_Packed, run: u32, octet: u32) -> mat2x4<f32>;
+@requires fn lanes_sum(value: f32) -> f32;
+@requires fn mask(index: u32) -> f32;
+@requires fn values_octet(packed: values_Packed, run: u32, octet: u32) -> mat2x4<f32>;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>);
+@requires fn query_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn merge_splits(job: u32, split: u32, busy_splits: u32);
+
 @varying override SPLITS: u32;
 override LEAST_ROUNDS: u32; // a range is cut only into parts of at least this many rounds
 
@@ -71,8 +85,7 @@ fn scores_of(i: u32, cell: u32, end: u32) -> vec4<f32> {
         let key = keys_octet(keys_in_flight[i][octet], column / keys_RUN, column % keys_RUN / 8u);
         let is_inside = KEY_LEN == KEY_OCTETS * LANES * 8u || (octet * LANES + thread % LANES) * 8u < KEY_LEN;
         @unroll for (var head = 0u; head < HEADS; head++) {
-            let own = queries[octet][head];
-            dots[head] += select(0.0, dot(key[0], own[0]) + dot(key[1], own[1]), is_inside);
+            dots[head] += select(0.0, dot8(key, queries[octet][head]), is_inside);
         }
     }
     var scores = vec4(from_bits(MINUS_INFINITY_BITS));
@@ -115,7 +128,7 @@ fn attend(start: u32, end: u32) {
                     // A hidden cell may hold Inf or NaN, which a weight of 0 would not silence.
                     let is_shown = !MASKED || bitcast<u32>(scores[i][head]) != MINUS_INFINITY_BITS;
                     if own_cell(base, i) < end && is_shown {
-                        sums[octet][head] += value * weights[head];
+                        sums[octet][head] = add_scaled(sums[octet][head], value, weights[head]);
                     }
                 }
             }

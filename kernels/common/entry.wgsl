@@ -1,6 +1,10 @@
 // The entry point of every kernel. It numbers the workgroups in one flat sequence, whatever the
 // shape of the grid, so that any part of the sequence can be dispatched on its own.
 
+@requires alias Invocation;
+@requires fn identify(invocation: Invocation);
+@requires fn prepare_and_run(group: u32);
+
 struct Groups {
     start: u32,
     end: u32,
@@ -21,8 +25,7 @@ fn main(
     let group = groups.start + id.x + grid.x * (id.y + grid.y * id.z);
     if group < groups.end {
         identify(invocation);
-        prepare(); // fills the codebooks, if the kernel reads any
-        run(group);
+        prepare_and_run(group); // fills the codebooks, if the kernel reads any, and calls `run`
     }
 }
 

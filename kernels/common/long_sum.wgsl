@@ -1,5 +1,7 @@
 // Kahan's summation of `Number`s. A plain f32 sum of millions of terms is off by percents.
 
+@requires alias Number;
+
 struct LongSum {
     value: vec4<Number>,
     lost: vec4<Number>, // what rounding took from the last addition

@@ -40,6 +40,20 @@ fn sum4(v: vec4<f32>) -> f32 {
     return v.x + v.y + v.z + v.w;
 }
 
+// The compiler may be forbidden to fuse products with sums, so hot loops use these.
+fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+fn dot8(a: mat2x4<f32>, b: mat2x4<f32>) -> f32 {
+    let first = fma(a[0].w, b[0].w, fma(a[0].z, b[0].z, fma(a[0].y, b[0].y, a[0].x * b[0].x)));
+    return add_dot(first, a[1], b[1]);
+}
+
+fn add_scaled(sums: mat2x4<f32>, terms: mat2x4<f32>, factor: f32) -> mat2x4<f32> {
+    return mat2x4(fma(terms[0], vec4(factor), sums[0]), fma(terms[1], vec4(factor), sums[1]));
+}
+
 fn max4(v: vec4<f32>) -> f32 {
     return max(max(v.x, v.y), max(v.z, v.w));
 }

@@ -1,6 +1,12 @@
 // Combines a value across each run of SELF_SIZE threads, which spans several subgroups. The whole
 // workgroup must call it, and every member of a team gets the same bits.
 
+@requires const SELF_SIZE: u32;
+@requires alias SELF_Value;
+@requires fn SELF_in_subgroup(value: SELF_Value) -> SELF_Value;
+@requires fn SELF_combine(a: SELF_Value, b: SELF_Value) -> SELF_Value;
+@requires fn SELF_shuffle(value: SELF_Value, mask: u32) -> SELF_Value;
+
 var<workgroup> SELF_parts: array<SELF_Value, THREADS / SUBGROUP>;
 
 fn SELF(value: SELF_Value) -> SELF_Value {

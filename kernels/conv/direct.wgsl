@@ -4,6 +4,11 @@
 // A thread's spots lie below each other, so their windows overlap and the compiler loads each value
 // once. In an image with few rows they are spread along a row instead.
 
+@uses conv/space, conv/sweep;
+@requires const FILTER_QUADS, CHUNK, SPOTS: u32;
+@requires fn x, weight(index: u32) -> f32;
+@requires fn emit(index: u32, r0: f32);
+
 override GROUPS: u32;
 @varying override CHANNELS: u32;
 override FILTERS: u32; // in a group
@@ -64,7 +69,8 @@ fn add_chunk(image: u32, first_spot: vec3<u32>, first_filter: u32, first_k: u32)
     workgroupBarrier();
     @unroll for (var i = 0u; i < SPOTS * CHUNK; i++) {
         @unroll for (var quad = 0u; quad < FILTER_QUADS; quad++) {
-            sums[i / CHUNK][quad] += values[i] * chunk[i % CHUNK * FILTER_QUADS + quad];
+            let weights = chunk[i % CHUNK * FILTER_QUADS + quad];
+            sums[i / CHUNK][quad] = fma(vec4(values[i]), weights, sums[i / CHUNK][quad]);
         }
     }
 }

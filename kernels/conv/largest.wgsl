@@ -1,6 +1,10 @@
 // The largest finite magnitude in each image, which PARTS workgroups share. Each image gets its own
 // scale from it, so that no sample changes another's result.
 
+@requires const LARGEST_BINDING: u32;
+@requires fn x_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn team_max(value: f32) -> f32;
+
 @varying override LEN: u32; // of an image
 @varying override PARTS: u32;
 

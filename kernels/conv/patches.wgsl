@@ -4,6 +4,10 @@
 // To the tiled product this is one more format of weights, and the filters are its tokens. So the
 // results of one filter are neighbours, as they are in the output.
 
+@uses conv/space, conv/sweep, matmul/product;
+@requires alias weight_Packed;
+@requires fn staged_octet(index: u32) -> weight_Packed;
+
 @varying override OCTETS: u32; // in a pixel
 
 const weight_RUN = 8u;

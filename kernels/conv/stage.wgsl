@@ -3,6 +3,12 @@
 //
 // With HALVES the values become f16, each image scaled by its `image_scale`.
 
+@uses conv/space;
+@requires const OCTETS_EACH: u32;
+@requires var staged_quads: array<vec4<u32>>;
+@requires fn image_scale(image: u32) -> f32;
+@requires fn x(index: u32) -> f32;
+
 @varying override IMAGES: u32;
 @varying override CHANNELS: u32;
 @varying override PITCH: u32; // octets from one staged image to the next

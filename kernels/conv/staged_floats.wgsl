@@ -1,3 +1,7 @@
+// The staged input of `patches.wgsl` in f32.
+
+@requires fn staged_4(index: u32) -> vec4<f32>;
+
 alias weight_Packed = mat2x4<f32>;
 
 fn staged_octet(index: u32) -> weight_Packed {

@@ -1,3 +1,9 @@
+// The staged input of `patches.wgsl` in f16.
+
+@uses conv/sweep, matmul/product, matmul/tile, matmul/tiles_in_order;
+@requires var staged_quads: array<vec4<u32>>;
+@requires fn image_scale(image: u32) -> f32;
+
 alias weight_Packed = vec4<u32>;
 
 fn staged_octet(index: u32) -> weight_Packed {

@@ -1,5 +1,7 @@
 // How the filters move over an image.
 
+@uses conv/space;
+
 @varying override IN_D: u32;
 @varying override IN_H: u32;
 @varying override IN_W: u32;

@@ -1,5 +1,7 @@
 // Calls a user's kernel once for each index. Its names carry the prefix `user_`.
 
+@requires fn user_run(index: u32);
+
 @varying override INVOCATIONS: u32;
 
 fn run(group: u32) {

@@ -2,6 +2,9 @@
 // result apart. A workgroup takes a tile of rows, and each subgroup a smaller one, so that the
 // reads and the writes both fill whole memory sectors.
 
+@requires const QUADS_EACH: u32;
+@requires fn emit_quad(row: u32, column: u32);
+
 @varying override ROWS: u32;
 
 const TILE_ROWS = 32u;

@@ -1,6 +1,11 @@
 // Elementwise work in which neighbouring threads take neighbouring elements. Loads that cannot be
 // wide then touch the fewest cache lines.
 
+@requires const EACH: u32;
+@requires alias Args;
+@requires fn fetch_args(index: u32) -> Args;
+@requires fn finish(args: Args);
+
 @varying override COUNT: u32;
 
 // Where an expression that writes several tensors stores its earlier results.

@@ -1,5 +1,8 @@
 // Uniform numbers from Philox4x32-10. `x` is the seed: a key and a counter of two words each.
 
+@requires fn x_4(index: u32) -> vec4<i32>;
+@requires fn emit(index: u32, r0: f32);
+
 @varying override COUNT: u32;
 override WORD: u32;
 

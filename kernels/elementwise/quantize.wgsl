@@ -1,6 +1,12 @@
 // Elementwise work whose result is stored in blocks of 32 with BITS bits each. Each thread encodes
 // one block, as `dtype/blocks/pack.rs` does, into the planes that `formats/` describes.
 
+@requires const BITS: u32;
+@requires var destination_words: array<atomic<u32>>;
+@requires fn destination_index, destination_start(index: u32) -> u32;
+@requires fn epilogue_4(index: u32) -> vec4<f32>;
+@requires fn destination_store_bits(at: u32, width: u32, bits: u32);
+
 @varying override BLOCKS: u32; // in all
 override ROW_BLOCKS: u32; // in a row
 override IS_AFFINE: bool; // Q4_1, Q5_1

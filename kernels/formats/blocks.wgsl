@@ -1,5 +1,15 @@
 // Reads a quantized operand through its format's decoder.
 
+@uses formats/chunk;
+@requires const SELF_BLOCK: u32;
+@requires alias SELF_Packed;
+@requires var SELF_quads: array<vec4<u32>>;
+@requires var SELF_pairs: array<vec2<u32>>;
+@requires var SELF_words: array<u32>;
+@requires fn SELF_decode(packed: SELF_Packed, chunk: u32) -> Chunk;
+@requires fn SELF_fetch(start: u32, run: u32) -> SELF_Packed;
+@requires fn SELF_start(index: u32) -> u32;
+
 override SELF_LEN: u32; // elements in a row
 
 // Entry `index` of a plane that starts `plane` bytes per block into the row, in entries of 16, 8

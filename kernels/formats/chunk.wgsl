@@ -68,8 +68,8 @@ fn octet_values(chunk: Chunk, octet: u32) -> mat2x4<f32> {
     let quants = octet_quants(chunk, octet);
     let line = octet_scale_and_bias(chunk, octet);
     return mat2x4(
-        vec4<f32>(signed_bytes(quants.x)) * line.x + line.y,
-        vec4<f32>(signed_bytes(quants.y)) * line.x + line.y,
+        fma(vec4<f32>(signed_bytes(quants.x)), line.xxxx, line.yyyy),
+        fma(vec4<f32>(signed_bytes(quants.y)), line.xxxx, line.yyyy),
     );
 }
 

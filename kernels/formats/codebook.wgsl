@@ -1,6 +1,8 @@
 // A table in shared memory. Lanes that read different entries of a constant are served one by
 // one, so each workgroup does that only once.
 
+@requires const SELF_WORDS: u32;
+
 var<workgroup> SELF: array<u32, SELF_WORDS>;
 
 fn SELF_put(i: u32, quad: vec4<u32>) {

@@ -1,7 +1,13 @@
+// Fills a codebook from a constant table.
+
+@uses formats/codebook;
+@requires const SELF_QUADS: array<vec4<u32>, SELF_WORDS / 4u>;
+@requires const SELF_WORDS: u32;
+
 fn SELF_fill() {
-    var constant_table = SELF_QUADS;
+    @read_only var table = SELF_QUADS;
     for (var i = thread; i < SELF_WORDS / 4u; i += THREADS) {
-        SELF_put(i, constant_table[i]);
+        SELF_put(i, table[i]);
     }
     workgroupBarrier();
 }

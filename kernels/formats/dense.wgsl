@@ -1,5 +1,7 @@
 // Reads a float matrix of any type and layout in runs of 8 elements, with zeros past a row's end.
 
+@requires fn SELF_quad(row: u32, column: u32) -> vec4<f32>;
+
 const SELF_RUN = 8u;
 alias SELF_Packed = mat2x4<f32>;
 

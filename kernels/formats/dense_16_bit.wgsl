@@ -1,5 +1,10 @@
 // Reads an F16 or BF16 matrix whose runs of 8 elements are aligned: one load for each.
 
+@requires override SELF_LEN: u32;
+@requires var SELF_quads: array<vec4<u32>>;
+@requires fn SELF_at(index: u32) -> u32;
+@requires fn SELF_unpack(word: u32) -> vec2<f32>;
+
 const SELF_RUN = 8u;
 alias SELF_Packed = vec4<u32>;
 

@@ -1,5 +1,7 @@
 // 4-bit floats: a sign above the number of one of 0, 1, 2, 3, 4, 6, 8 and 12 halves.
 
+@uses formats/chunk;
+
 // `unit` is what one half is worth. A word's eight nibbles are decoded at once, with no table.
 fn fp4_chunk(nibbles: vec4<u32>, unit: vec2<f32>) -> Chunk {
     let ones = vec4(0x11111111u);

@@ -1,5 +1,7 @@
 // What IQ1, IQ2 and IQ3 share. An index into a grid chooses the magnitudes of 4 or 8 elements.
-// `src/lower/formats.rs` packs the grids' entries into words.
+// `src/compiler/lower/formats.rs` packs the grids' entries into words.
+
+@uses formats/chunk;
 
 // Four indices of `bits` bits lie end to end in `word`, and on in the low bits of `rest`.
 fn four_indices(word: u32, rest: u32, bits: u32) -> vec4<u32> {

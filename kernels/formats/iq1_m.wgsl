@@ -2,6 +2,9 @@
 // its quants count eighths. Planes: the indices; the codes, which end in the four signs; two words
 // that each hold eight 3-bit scales below a byte of f16 d.
 
+@uses formats/blocks, formats/chunk, formats/grids;
+@requires fn iq1_grid_at(indices: vec4<u32>) -> vec4<u32>;
+
 struct IQ1_M {
     indices: u32,
     codes: u32,

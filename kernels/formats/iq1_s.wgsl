@@ -2,6 +2,9 @@
 // indices; for each chunk a code of the indices' last 8 bits, four choices, a 3-bit scale and the
 // sign of the eighth; f16 d.
 
+@uses formats/blocks, formats/chunk, formats/grids;
+@requires fn iq1_grid_at(indices: vec4<u32>) -> vec4<u32>;
+
 struct IQ1_S {
     indices: u32,
     codes: u32,

@@ -1,6 +1,9 @@
 // IQ2_S: blocks of 8 chunks. Planes: for each chunk a word of four 10-bit indices and one of signs;
 // for each chunk the indices' last 8 bits below two 4-bit scales; f16 d.
 
+@uses formats/blocks, formats/chunk, formats/grids;
+@requires fn iq2_s_grid_at(indices: vec4<u32>) -> vec4<u32>;
+
 struct IQ2_S {
     words: vec2<u32>,
     codes: u32,

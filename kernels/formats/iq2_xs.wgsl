@@ -1,6 +1,9 @@
 // IQ2_XS: blocks of 8 chunks. Planes: for each chunk a word of four 9-bit indices and one of 28
 // signs below the indices' last bits; a 4-bit scale for each half chunk; f16 d.
 
+@uses formats/blocks, formats/chunk, formats/grids;
+@requires fn iq2_xs_grid_at(indices: vec4<u32>) -> vec4<u32>;
+
 struct IQ2_XS {
     words: vec2<u32>,
     scales: u32,

@@ -1,6 +1,9 @@
 // IQ2_XXS: blocks of 8 chunks. Planes: for each chunk a word of four 8-bit indices and one of 28
 // signs below a 4-bit scale; f16 d.
 
+@uses formats/blocks, formats/chunk, formats/grids;
+@requires fn iq2_xxs_grid_at(indices: vec4<u32>) -> vec4<u32>;
+
 struct IQ2_XXS {
     words: vec2<u32>,
     factors: u32,

@@ -1,6 +1,9 @@
 // IQ3_S: blocks of 8 chunks. Planes: for each half chunk a word of four 9-bit indices; 32 bytes of
 // signs; for each half chunk the indices' last 4 bits; a 4-bit scale for each chunk; f16 d.
 
+@uses formats/blocks, formats/chunk, formats/grids;
+@requires fn iq3_s_grid_at(indices: vec4<u32>) -> vec4<u32>;
+
 struct IQ3_S {
     indices: vec2<u32>,
     signs: u32,

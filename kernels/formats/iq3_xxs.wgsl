@@ -1,6 +1,9 @@
 // IQ3_XXS: blocks of 8 chunks. Planes: 64 indices of 8 bits; for each chunk 28 signs below a 4-bit
 // scale; f16 d.
 
+@uses formats/blocks, formats/chunk, formats/grids;
+@requires fn iq3_xxs_grid_at(indices: vec4<u32>) -> vec4<u32>;
+
 struct IQ3_XXS {
     indices: vec2<u32>,
     signs: u32,

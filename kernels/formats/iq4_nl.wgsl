@@ -1,5 +1,7 @@
 // IQ4_NL: d × level[q]. Planes: 16 bytes of nibbles, f16 d.
 
+@uses formats/blocks, formats/chunk, formats/iq4;
+
 struct IQ4_NL {
     nibbles: vec4<u32>,
     scales: u32,

@@ -1,6 +1,8 @@
 // IQ4_XS: d × (scale - 32) × level[q], in blocks of 8 chunks. Planes: 128 bytes of nibbles, and a
 // header of f16 d, the high 2 bits of each chunk's scale, and the low 4.
 
+@uses formats/blocks, formats/chunk, formats/iq4;
+
 struct IQ4_XS {
     nibbles: vec4<u32>,
     header: vec2<u32>,

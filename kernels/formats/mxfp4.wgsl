@@ -1,5 +1,7 @@
 // MXFP4: 2^(e - 127) × a 4-bit float. Planes: 16 bytes of nibbles, the byte e.
 
+@uses formats/blocks, formats/chunk, formats/fp4;
+
 struct MXFP4 {
     nibbles: vec4<u32>,
     exponents: u32,

@@ -1,6 +1,8 @@
 // NVFP4: scale × a 4-bit float, in blocks of 2 chunks. Planes: 32 bytes of nibbles, an unsigned
 // E4M3 scale for each half chunk.
 
+@uses formats/blocks, formats/chunk, formats/fp4;
+
 struct NVFP4 {
     nibbles: vec4<u32>,
     scales: u32,

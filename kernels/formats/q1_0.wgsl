@@ -1,5 +1,7 @@
 // Q1_0: d or -d, in blocks of 4 chunks. Planes: 16 bytes of bits, f16 d.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q1_0 {
     bits: u32,
     scales: u32,

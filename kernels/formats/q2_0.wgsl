@@ -1,5 +1,7 @@
 // Q2_0: d × (q - 1), in blocks of 2 chunks. Planes: 16 bytes of bit pairs, f16 d.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q2_0 {
     pairs: vec2<u32>,
     scales: u32,

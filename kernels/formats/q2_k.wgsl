@@ -1,6 +1,8 @@
 // Q2_K: d × scale × q - m × minimum, in blocks of 8 chunks. Planes: 64 bytes of bit pairs, a
 // nibble of scale and one of minimum for each half chunk, f16 d and m.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q2_K {
     pairs: vec2<u32>,
     scales: u32,

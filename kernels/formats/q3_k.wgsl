@@ -1,6 +1,8 @@
 // Q3_K: d × (scale - 32) × (q - 4), in blocks of 8 chunks. Planes: 64 bytes of bit pairs, 32 bytes
 // of third bits, the low 4 bits of each half chunk's scale, the high 2, f16 d.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q3_K {
     pairs: vec2<u32>,
     third_bits: u32,

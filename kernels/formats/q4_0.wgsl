@@ -1,5 +1,7 @@
 // Q4_0: d × (q - 8). Planes: 16 bytes of nibbles, f16 d.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q4_0 {
     nibbles: vec4<u32>,
     scales: u32,

@@ -1,5 +1,7 @@
 // Q4_1: d × q + m. Planes: 16 bytes of nibbles, f16 d and m.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q4_1 {
     nibbles: vec4<u32>,
     line: u32,

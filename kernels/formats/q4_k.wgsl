@@ -1,5 +1,7 @@
 // Q4_K: scale × q - minimum, in blocks of 8 chunks. Planes: 128 bytes of nibbles, the header.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q4_K {
     nibbles: vec4<u32>,
     header: vec4<u32>,

@@ -1,5 +1,7 @@
 // Q5_0: d × (q - 16). Planes: 16 bytes of nibbles, 32 fifth bits, f16 d.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q5_0 {
     nibbles: vec4<u32>,
     fifth_bits: u32,

@@ -1,5 +1,7 @@
 // Q5_1: d × q + m. Planes: 16 bytes of nibbles, 32 fifth bits, f16 d and m.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q5_1 {
     nibbles: vec4<u32>,
     fifth_bits: u32,

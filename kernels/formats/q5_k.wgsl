@@ -1,5 +1,7 @@
 // Q5_K: Q4_K with a third plane, of fifth bits. Bit w of their byte b belongs to element 4w + b.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q5_K {
     nibbles: vec4<u32>,
     header: vec4<u32>,

@@ -2,6 +2,8 @@
 // top bits, a signed byte of scale for each half chunk, f16 d. A half chunk's top bits are one
 // word, in which bits 2w and 2w + 1 of byte b belong to element 4w + b.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q6_K {
     nibbles: vec4<u32>,
     top_bits: vec2<u32>,

@@ -1,5 +1,7 @@
 // Q8_0: d × q. Planes: the first 16 quants, the last 16, f16 d.
 
+@uses formats/blocks, formats/chunk;
+
 struct Q8_0 {
     low: vec4<u32>,
     high: vec4<u32>,

@@ -4,6 +4,8 @@
 // first two runs. The next five half chunks are those of the third run, and the last half chunk
 // is four digits of the last 4 bytes.
 
+@uses formats/blocks, formats/chunk;
+
 struct TQ1_0 {
     low: vec4<u32>,
     high: vec4<u32>,

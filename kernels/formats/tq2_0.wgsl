@@ -1,5 +1,7 @@
 // TQ2_0: d × (q - 1), in blocks of 8 chunks. Planes: 64 bytes of bit pairs, f16 d.
 
+@uses formats/blocks, formats/chunk;
+
 struct TQ2_0 {
     pairs: vec2<u32>,
     scales: u32,

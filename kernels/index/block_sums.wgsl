@@ -1,6 +1,10 @@
 // Sums each block of entries that all have one id. Otherwise one thread of `segment_sum.wgsl` could
 // be left with millions of entries, and outlast the driver's patience.
 
+@uses common/long_sum, index/entries;
+@requires fn ids(index: u32) -> i32;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>);
+
 fn run(group: u32) {
     let index = group * THREADS + thread;
     let block = index / div_ceil(LEN, 4u);

@@ -1,5 +1,9 @@
 // The entries that `index_add` sums, in the order of their ids.
 
+@uses common/long_sum;
+@requires fn order(index: u32) -> i32;
+@requires fn x_quad(row: u32, column: u32) -> vec4<f32>;
+
 @varying override BATCHES: u32;
 @varying override IDS: u32; // in one batch
 @varying override LEN: u32; // elements in an entry

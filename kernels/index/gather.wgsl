@@ -1,5 +1,11 @@
 // Copies the table entries that the ids name. Each thread has QUADS_EACH loads in flight.
 
+@requires const QUADS_EACH: u32;
+@requires alias Number;
+@requires fn ids(index: u32) -> i32;
+@requires fn x_quad(row: u32, column: u32) -> vec4<Number>;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<Number>);
+
 @varying override IDS: u32; // in all batches
 @varying override BATCH_IDS: u32; // in one batch
 @varying override ENTRIES: u32; // in one batch of the table

@@ -2,6 +2,11 @@
 // Each thread sums four elements, in the order of the entries. Of a long run of entries it takes
 // whole blocks from `block_sums.wgsl`.
 
+@uses common/long_sum, index/entries;
+@requires fn ids(index: u32) -> i32;
+@requires fn block_sums_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>);
+
 @varying override ROWS: u32; // in one batch of the result
 
 fn ids_below(batch: u32, bound: u32) -> u32 {

@@ -7,6 +7,9 @@
 // Some formats' scales are eighths of an f16, and would lose bits where they are subnormal. So the
 // quants count eighths, and the scale is multiplied by 8.
 
+@uses formats/chunk, matmul/product;
+@requires fn weight_decode(packed: Packed, chunk: u32) -> Chunk;
+
 fn decode_pair(bytes: u32, line: vec2<f16>) -> u32 {
     // Flipping the sign bit adds 128.
     let quants = as_halves((bytes & 0x00ff00ffu) ^ 0x58805880u) - 144.0h;

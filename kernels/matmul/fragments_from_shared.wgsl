@@ -1,6 +1,12 @@
 // The portable way for `tile_cooperative.wgsl` to get its weights: decoded into shared memory, and
 // loaded from there as matrices.
 
+@uses common/matrices, matmul/product, matmul/tile, matmul/tile_cooperative, matmul/weights_in_turn;
+@requires const TILE_ROWS, SIDE: u32;
+@requires alias Right, RightBits;
+@requires fn row_factor(row: u32) -> f32;
+@requires fn tile_halves(packed: Packed, run: u32, octet: u32, factor: f32) -> vec4<u32>;
+
 const SHARED_ROWS = TILE_ROWS;
 const WEAVE = clamp(8u / STEP_RUNS, 1u, RUN / 8u);
 
@@ -29,5 +35,5 @@ fn commit_weights(step: u32, buffer: u32) {
 }
 
 fn weight_fragment(step: u32, buffer: u32, r: u32, k: u32) -> Right {
-    return coopLoad<Right>(&tiles[buffer + fragment_row(r) * PITCH + k * (SIDE / 8u)], PITCH);
+    return right_from_bits(coopLoad<RightBits>(&tiles[buffer + fragment_row(r) * PITCH + k * (SIDE / 8u)], PITCH));
 }

@@ -6,6 +6,12 @@
 // the same of row g + 8. Lane c takes chunk c of a step of four, and gives matrix number k the
 // chunk's k-th four elements. `stage_halves.wgsl` puts the activations in the matching order.
 
+@uses matmul/chunk_halves, matmul/product, matmul/tile, matmul/tile_cooperative;
+@requires const MATRICES: u32;
+@requires alias Right;
+@requires fn row_factor(row: u32) -> f32;
+@intrinsic fn with_element(matrix: Right, index: u32, value: f16) -> Right;
+
 const SHARED_ROWS = 0u;
 const WEIGHT_LOADS = 2u * ROW_FRAGMENTS;
 
@@ -25,11 +31,6 @@ fn octet_at(column: u32) -> u32 {
 
 fn commit_weights(step: u32, buffer: u32) {
     weights_in_use = weights_in_flight;
-}
-
-// The finishing pass makes this set one of the lane's elements.
-fn with_element(matrix: Right, index: u32, value: f16) -> Right {
-    return matrix;
 }
 
 fn weight_fragment(step: u32, buffer: u32, r: u32, k: u32) -> Right {

@@ -2,6 +2,9 @@
 // range count as one more expert. The order within an expert varies from run to run, but no
 // token's result depends on its place.
 
+@requires const GROUPING_BINDING, BUCKETS: u32;
+@requires fn ids(index: u32) -> i32;
+
 @varying override TOKENS: u32;
 override TILE_TOKENS: u32;
 @varying override PLACES: u32;

@@ -1,5 +1,8 @@
 // F16 weights go into a tile as they are.
 
+@uses matmul/product;
+@requires fn weight_halves(packed: Packed, run: u32, octet: u32) -> vec4<u32>;
+
 fn tile_halves(packed: Packed, run: u32, octet: u32, factor: f32) -> vec4<u32> {
     return weight_halves(packed, run, octet);
 }

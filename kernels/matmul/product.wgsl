@@ -4,6 +4,11 @@
 // itself in a batched product, the chosen expert otherwise. With MATRICES = 2 there is a second
 // product with the same x, and the epilogue gets both.
 
+@requires const weight_RUN, MATRICES: u32;
+@requires alias weight_Packed;
+@requires fn second_weight_start, weight_start(row: u32) -> u32;
+@requires fn second_weight_fetch, weight_fetch(start: u32, run: u32) -> Packed;
+
 @varying override DEPTH: u32; // k
 @varying override OUTPUTS: u32; // rows of one matrix
 @varying override BATCH_TOKENS: u32;

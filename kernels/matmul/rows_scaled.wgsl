@@ -2,6 +2,11 @@
 // the power of two that brings its largest scale to 2^11, and its sums are divided by it. Scales
 // down to 2^-35 of the largest stay exact.
 
+@uses matmul/product, matmul/tile;
+@requires const TILE_ROWS: u32;
+@requires fn tile_matrix() -> u32;
+@requires fn largest_scale(which: u32, start: u32) -> f32;
+
 var<workgroup> row_factors: array<f32, TILE_ROWS>;
 
 fn find_row_factors() {

@@ -1,6 +1,11 @@
 // Forward substitution. The workgroup shares one matrix, and each thread solves for one column,
 // whose unknowns it keeps in registers.
 
+@requires const ROWS: u32;
+@requires fn rhs(index: u32) -> f32;
+@requires fn matrix_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn emit(index: u32, r0: f32);
+
 @varying override COLUMNS: u32;
 
 const QUADS = (ROWS + 3u) / 4u;
@@ -34,7 +39,7 @@ fn run(group: u32) {
         var known = vec4(0.0);
         @unroll for (var quad = 0u; quad < QUADS; quad++) {
             if quad < row / 4u {
-                known += triangle[row_start(row) + quad] * unknowns[quad];
+                known = fma(triangle[row_start(row) + quad], unknowns[quad], known);
             }
         }
         let last = triangle[row_start(row) + row / 4u];

@@ -1,6 +1,11 @@
 // Rounds activations to f16 for the cooperative matrices, after an optional RMS norm with a gain.
 // Each row is scaled by a power of two into f16's range, and its factor undoes that.
 
+@uses matmul/staged_order, rows/rows;
+@requires const HALVES_BINDING, FACTORS_BINDING, HELD: u32;
+@requires fn x_quad, gain_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn team_max, team_sum(value: f32) -> f32;
+
 override NORM: bool;
 override EPS: f32;
 @varying override PITCH: u32; // elements in a staged row, padded with zeros

@@ -1,5 +1,8 @@
 // Adds up the parts of a product that was split along k, always in the same order.
 
+@requires fn parts_quad, second_parts_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>, r1: vec4<f32>);
+
 @varying override SPLITS: u32;
 
 fn run(group: u32) {

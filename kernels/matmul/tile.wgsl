@@ -3,6 +3,13 @@
 // With SPLITS > 1 a workgroup takes only a part of k, and the parts are stored one after another
 // for `sum_splits.wgsl`.
 
+@uses matmul/product;
+@requires const TILE_ROWS, MATRICES, TILE_DEPTH, WEIGHT_LOADS: u32;
+@requires fn token_at(place: u32) -> u32;
+@requires fn tile_matrix() -> u32;
+@requires fn loaded_matrix, loaded_row(i: u32) -> u32;
+@requires fn multiply_tile(first_step: u32, end_step: u32);
+
 @varying override TOKEN_TILES: u32;
 @varying override ALL_TOKENS: u32;
 @varying override SPLITS: u32;

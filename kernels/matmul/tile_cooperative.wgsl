@@ -4,6 +4,21 @@
 // The subgroups form a grid of ROW_GROUPS × TOKEN_GROUPS over the tile. With two BUFFERS, one
 // subgroup can decode the next step while another still multiplies.
 
+@uses common/matrices, matmul/tile;
+@requires const TILE_DEPTH, TILE_TOKENS, ROW_GROUPS, TILE_ROWS, SIDE, MATRICES, BUFFERS: u32;
+@requires const SHARED_ROWS: u32;
+@requires alias Sums, Right, LeftBits;
+@requires var x_quads: array<vec4<u32>>;
+@requires fn commit_weights(step: u32, buffer: u32);
+@requires fn octet_at(column: u32) -> u32;
+@requires fn weight_fragment(step: u32, buffer: u32, r: u32, k: u32) -> Right;
+@requires fn find_row_factors();
+@requires fn redo_in_f32(first_step: u32, end_step: u32);
+@requires fn token_at(place: u32) -> u32;
+@requires fn x_factors(row: u32) -> f32;
+@requires fn inverse_row_factors(row: u32) -> vec4<f32>;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>, r1: vec4<f32>);
+
 @varying override X_PITCH: u32; // octets in a staged row
 
 const STEP_OCTETS = TILE_DEPTH / 8u;
@@ -84,7 +99,7 @@ fn multiply_tile(first_step: u32, end_step: u32) {
             }
             @unroll for (var t = 0u; t < TOKEN_FRAGMENTS; t++) {
                 let corner = column + (SHARED_ROWS + fragment_place(t)) * PITCH;
-                let tokens = coopLoadT<Left>(&tiles[corner], PITCH);
+                let tokens = left_from_bits(coopLoadT<LeftBits>(&tiles[corner], PITCH));
                 @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
                     let i = t * ROW_FRAGMENTS + r;
                     sums[i] = coopMultiplyAdd(tokens, weights[r], sums[i]);

@@ -1,6 +1,13 @@
 // The tiled product in f32, for any device. A thread sums THREAD_TOKENS × THREAD_ROWS results,
 // whose rows are ROW_LANES apart so that neighbouring threads read and write neighbouring rows.
 
+@uses matmul/product, matmul/tile, matmul/weights_in_turn;
+@requires const TILE_DEPTH, TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS, MATRICES: u32;
+@requires fn x_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn weight_octet(packed: Packed, run: u32, octet: u32) -> mat2x4<f32>;
+@requires fn token_at(place: u32) -> u32;
+@requires fn emit(index: u32, r0: f32, r1: f32);
+
 const STEP_QUADS = TILE_DEPTH / 4u;
 // One quad of padding puts neighbouring rows in different banks.
 const PITCH = STEP_QUADS + 1u;
@@ -51,8 +58,7 @@ fn accumulate() {
         @unroll for (var t = 0u; t < THREAD_TOKENS; t++) {
             let v = x_tile[(t * TOKEN_LANES + thread / ROW_LANES) * PITCH + quad];
             @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
-                let w = weights[r];
-                sums[t][r] = fma(v.w, w.w, fma(v.z, w.z, fma(v.y, w.y, fma(v.x, w.x, sums[t][r]))));
+                sums[t][r] = add_dot(sums[t][r], v, weights[r]);
             }
         }
     }

@@ -5,6 +5,15 @@
 // False if the host has seen that all scales are small. The code below then costs no registers.
 override MAY_OVERFLOW: bool;
 
+@uses matmul/chunk_halves, matmul/product, matmul/staged_order, matmul/tile;
+@uses matmul/tile_cooperative;
+@requires const MATRICES: u32;
+@requires var x_words: array<u32>;
+@requires fn x_factors(index: u32) -> f32;
+@requires fn tile_matrix() -> u32;
+@requires fn row_factor(row: u32) -> f32;
+@requires fn weight_octet(packed: Packed, run: u32, octet: u32) -> mat2x4<f32>;
+
 fn redo_in_f32(first_step: u32, end_step: u32) {
     let runs = min(vec2(first_step, end_step) * STEP_RUNS, vec2(row_runs()));
     // The cause may be a token that holds NaN, which must not change how others are rounded.

@@ -1,5 +1,9 @@
 // Tiles of the tokens that chose one expert, as `group_by_expert.wgsl` lists them.
 
+@uses matmul/tile;
+@requires const TILE_TOKENS: u32;
+@requires fn grouping, ids(index: u32) -> i32;
+
 fn token_at(place: u32) -> u32 {
     return u32(grouping(token_tile * TILE_TOKENS + place));
 }

@@ -1,5 +1,8 @@
 // Tiles of consecutive tokens, each within one batch.
 
+@uses matmul/product, matmul/tile;
+@requires const TILE_TOKENS: u32;
+
 fn batch_tiles() -> u32 {
     return div_ceil(BATCH_TOKENS, TILE_TOKENS);
 }

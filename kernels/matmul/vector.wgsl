@@ -12,6 +12,18 @@
 // No load or shuffle here stands under a condition that varies. A driver waits for a conditional
 // load where the branches meet, and takes a slow path for a shuffle that might diverge.
 
+@uses matmul/product;
+@requires const LANES, ROWS, MATRICES, PANEL_RUNS, TOKENS, AHEAD: u32;
+@requires alias Tail;
+@requires fn ids(index: u32) -> i32;
+@requires fn x_quad, gain_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn mix(index: u32) -> f32;
+@requires fn stage_octet(token: u32, octet: u32, values: mat2x4<f32>, stores: bool);
+@requires fn prepare_tail(index: u32) -> Tail;
+@requires fn accumulate(buffer: u32, run: u32, staged_run: u32, is_real: bool);
+@requires fn subgroup_sum, lanes_sum(value: f32) -> f32;
+@requires fn finish_tail(tail: Tail, is_owner: bool, token: u32, row: u32);
+
 override SLOTS: u32;
 override HAS_IDS: bool;
 override NORM: bool;

@@ -1,5 +1,9 @@
 // The f32 products of `vector.wgsl`.
 
+@uses matmul/product, matmul/vector;
+@requires const PANEL_RUNS, TOKENS: u32;
+@requires fn weight_octet(packed: Packed, run: u32, octet: u32) -> mat2x4<f32>;
+
 const RUN_QUADS = RUN / 4u;
 
 // Lanes read neighbouring runs, so the run is the last index. The padding spreads the writes.
@@ -20,7 +24,7 @@ fn accumulate(buffer: u32, run: u32, staged_run: u32, is_real: bool) {
             let weights = weight_octet(in_flight[buffer][row], run, octet);
             @unroll for (var token = 0u; token < TOKENS; token++) {
                 let at = token * RUN_QUADS + octet * 2u;
-                let sum = dot(weights[0], staged[at][staged_run]) + dot(weights[1], staged[at + 1u][staged_run]);
+                let sum = dot8(weights, mat2x4(staged[at][staged_run], staged[at + 1u][staged_run]));
                 sums[row][token] += select(0.0, sum, is_real);
             }
         }

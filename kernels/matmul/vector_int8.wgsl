@@ -1,6 +1,10 @@
 // The integer products of `vector.wgsl`: activations are rounded to 8 bits, with one scale for
 // each 16, and meet the weights' quants in packed dot products.
 
+@uses formats/chunk, matmul/product, matmul/vector;
+@requires const PANEL_RUNS, TOKENS: u32;
+@requires fn weight_decode(packed: Packed, chunk: u32) -> Chunk;
+
 // Lanes read neighbouring runs, so the run is the last index.
 var<workgroup> staged_quants: array<array<vec4<u32>, PANEL_RUNS + 4u>, TOKENS * 2u>;
 // For each half of a run its scale (xy), and the sum of its rounded values (zw).
@@ -14,9 +18,10 @@ fn stage_octet(token: u32, octet: u32, values: mat2x4<f32>, stores: bool) {
     let largest = bitcast<f32>(max(own_largest, subgroupShuffleXor(own_largest, 1u)));
     let scale = largest * (1.0 / 127.0);
     // Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
-    let inverse = 127.0 / max(largest, 1e-35);
-    let first = pack_bytes(bitcast<vec4<i32>>(values[0] * inverse + 12582912.0));
-    let second = pack_bytes(bitcast<vec4<i32>>(values[1] * inverse + 12582912.0));
+    const ROUNDER = vec4(12582912f);
+    let inverse = vec4(127.0 / max(largest, 1e-35));
+    let first = pack_bytes(bitcast<vec4<i32>>(fma(values[0], inverse, ROUNDER)));
+    let second = pack_bytes(bitcast<vec4<i32>>(fma(values[1], inverse, ROUNDER)));
     let own_sum = dot4I8Packed(first, 0x01010101u) + dot4I8Packed(second, 0x01010101u);
     let sum = own_sum + subgroupShuffleXor(own_sum, 1u);
 
@@ -48,7 +53,7 @@ fn accumulate(buffer: u32, run: u32, staged_run: u32, is_real: bool) {
         @unroll for (var row = 0u; row < LANE_ROWS; row++) {
             let chunk = chunks[row];
             let dots = vec2(dot16(chunk.low, low), dot16(chunk.high, high)) * scales.xy;
-            sums[row][token] += dot(chunk.scale, dots) + dot(chunk.bias, scales.zw);
+            sums[row][token] = add_dot(sums[row][token], vec4(chunk.bias, chunk.scale), vec4(scales.zw, dots));
         }
     }
 }

@@ -1,6 +1,13 @@
 // The end of `vector.wgsl` for queries and keys: an optional norm of each head, then rope. The
 // workgroup's rows hold both members of every pair, and with a norm whole heads.
 
+@uses matmul/vector, rows/rotation;
+@requires alias Args;
+@requires fn head_gain(index: u32) -> f32;
+@requires fn fetch_args(index: u32) -> Args;
+@requires fn head_sum(value: f32) -> f32;
+@requires fn finish(args: Args, r0: f32, r1: f32);
+
 override HEAD_LEN: u32;
 
 struct Tail {

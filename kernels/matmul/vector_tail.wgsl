@@ -1,5 +1,10 @@
 // The usual end of `vector.wgsl`: each result goes straight to the epilogue.
 
+@uses matmul/vector;
+@requires alias Args;
+@requires fn fetch_args(index: u32) -> Args;
+@requires fn finish(args: Args, r0: f32, r1: f32);
+
 alias Tail = Args;
 
 fn prepare_tail(index: u32) -> Tail {

@@ -1,5 +1,8 @@
 // The threads load the runs of a step's weights in turn, for a tile in shared memory.
 
+@uses matmul/tile;
+@requires const TILE_ROWS, MATRICES: u32;
+
 const WEIGHT_LOADS = (TILE_ROWS * STEP_RUNS + THREADS - 1u) / THREADS;
 
 fn loads_weights(i: u32) -> bool {

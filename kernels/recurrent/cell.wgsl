@@ -1,5 +1,9 @@
 // One step of one unit of an LSTM or a GRU, whose gates lie LEN elements apart.
 
+@requires const GATES, LEN: u32;
+@requires fn start, inputs, bias(index: u32) -> f32;
+@requires fn states_store(index: u32, value: f32);
+
 const IS_LSTM = GATES == 4u;
 const STATES = GATES - 2u;
 

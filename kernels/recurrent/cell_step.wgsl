@@ -1,5 +1,9 @@
 // One step of an LSTM or a GRU, after a product has made the hidden state's share of the gates.
 
+@uses recurrent/cell;
+@requires const GATES, LEN: u32;
+@requires fn products(index: u32) -> f32;
+
 @varying override SEQUENCES: u32;
 
 fn run(group: u32) {

@@ -4,6 +4,20 @@
 // registers from the first token to the last, and only a row's dot products cross its lanes. Each
 // step waits for the one before, so the operands of the next AHEAD tokens are always in flight.
 
+@requires const LANES, QUADS, EACH, AHEAD: u32;
+@requires alias Args;
+@requires fn query_quad, keys_quad, decay_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn feedback_query_quad, feedback_key_quad, start_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn values(index: u32) -> f32;
+@requires fn ids(index: u32) -> i32;
+@requires fn fetch_args(index: u32) -> Args;
+@requires fn lanes_sum(value: vec4<f32>) -> vec4<f32>;
+@requires fn finish(args: Args, r0: f32);
+@requires fn states_store(index: u32, value: f32);
+@requires fn states_store_4(index: u32, values: vec4<f32>);
+@requires fn group_min, group_max, group_sum(value: u32) -> u32;
+@requires fn emit(index: u32, r0: f32);
+
 @varying override SEQUENCES: u32;
 @varying override TOKENS: u32;
 override HEADS: u32;
@@ -75,7 +89,7 @@ fn dots(vector: Part) -> vec4<f32> {
         // An infinite value leaves NaN in the padding of its row.
         let is_inside = own_column(i / EACH) + vec4(0u, 1u, 2u, 3u) < vec4(KEY_LEN);
         let part = select(vec4(0.0), state[i % EACH][i / EACH], is_inside | vec4(KEY_LEN == QUADS * LANES * 4u));
-        sums[i % EACH] += dot(part, vector[i / EACH]);
+        sums[i % EACH] = add_dot(sums[i % EACH], part, vector[i / EACH]);
     }
     return lanes_sum(sums);
 }
@@ -93,9 +107,9 @@ fn take(token: Token, is_own: bool) {
         @unroll for (var i = 0u; i < EACH * QUADS; i++) {
             let r = i % EACH;
             let quad = i / EACH;
-            state[r][quad] = state[r][quad] * token.decay[quad] + token.values[r] * token.key[quad];
+            state[r][quad] = fma(state[r][quad], token.decay[quad], token.values[r] * token.key[quad]);
             if FEEDS_BACK {
-                state[r][quad] += feedback[r] * token.feedback_key[quad];
+                state[r][quad] = fma(vec4(feedback[r]), token.feedback_key[quad], state[r][quad]);
             }
         }
     }

@@ -1,6 +1,10 @@
 // Walks a part of a row in bursts of BURST quads for each thread, whose loads are all in flight
 // together, and which then stay in registers.
 
+@uses rows/rows;
+@requires const BURST: u32;
+@requires fn x_quad(row: u32, column: u32) -> vec4<f32>;
+
 const BURST_LEN = BURST * STRIDE;
 
 var<private> burst: array<vec4<f32>, BURST>;

@@ -1,5 +1,13 @@
 // Running sums. A part of a row starts from the `part_sums` of those before it.
 
+@uses common/long_sum, rows/row_sum, rows/rows;
+@requires const TEAM: u32;
+@requires alias Number;
+@requires fn part_sums(index: u32) -> Number;
+@requires fn team_sum(value: Number) -> Number;
+@requires fn x_quad(row: u32, column: u32) -> vec4<Number>;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<Number>);
+
 var<workgroup> partial_sums: array<Number, 2u * THREADS>;
 
 // The sums of the values of the team's earlier threads, and of all its threads.

@@ -2,6 +2,10 @@
 // two elements that differ only in that bit become their sum and their difference. The lowest two
 // bits are within a quad, the next ones number the team's threads, and the highest a burst's quads.
 
+@uses rows/bursts, rows/rows;
+@requires const BURST, TEAM: u32;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>);
+
 override SCALE: f32;
 
 var<workgroup> exchange: array<vec4<f32>, BURST * THREADS>;

@@ -1,6 +1,10 @@
 // The largest value in the team's part of a row. It compares order keys, so that NaN wins on every
 // device.
 
+@uses rows/rows;
+@requires fn SELF_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn team_max(value: u32) -> u32;
+
 fn SELF_total(row: u32, first: u32) -> f32 {
     var keys = vec4(0u);
     for (var offset = 0u; offset < PART_LEN; offset += STRIDE) {

@@ -1,6 +1,11 @@
 // RMS and layer norm. A row is measured by its mean, which is 0 for the former, and by the sum of
 // its squared deviations from that.
 
+@uses common/long_sum, rows/bursts, rows/row_sum, rows/rows;
+@requires const BURST, TEAM: u32;
+@requires fn team_sum(value: f32) -> f32;
+@requires fn measures(index: u32) -> f32;
+
 override EPS: f32;
 override CENTERS: bool; // layer norm
 
@@ -10,6 +15,7 @@ fn len_of_part(number: u32) -> u32 {
 
 // The mean of the burst's distances from `origin`. Each is divided first, so the sum is finite.
 fn burst_mean(column: u32, len: u32, origin: f32) -> f32 {
+    @precise
     let share = 1.0 / float_of(max(len, 1u));
     var sums = vec4(0.0);
     @unroll for (var i = 0u; i < BURST; i++) {
@@ -45,6 +51,7 @@ fn measure(row: u32, first: u32) -> vec2<f32> {
 }
 
 fn mean_of_parts(row: u32, origin: f32) -> f32 {
+    @precise
     var sum = 0.0;
     for (var other = thread % TEAM; other < PARTS; other += TEAM) {
         sum += (measures(2u * (row * PARTS + other)) - origin) * (float_of(len_of_part(other)) / float_of(LEN));
@@ -67,5 +74,6 @@ fn merge(row: u32) -> vec2<f32> {
 }
 
 fn normalized(quad: vec4<f32>, measured: vec2<f32>) -> vec4<f32> {
+    @precise
     return (quad - measured.x) * inverseSqrt(measured.y / float_of(LEN) + EPS);
 }

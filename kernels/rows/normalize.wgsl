@@ -4,6 +4,13 @@
 // - `merge` finds them for a row in parts, from those that `measure_parts.wgsl` stored;
 // - `normalized` applies them.
 
+@uses rows/bursts, rows/rows;
+@requires const BURST: u32;
+@requires fn measure(row: u32, first: u32) -> vec2<f32>;
+@requires fn merge(row: u32) -> vec2<f32>;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>);
+@requires fn normalized(quad: vec4<f32>, measured: vec2<f32>) -> vec4<f32>;
+
 fn process(row: u32, first: u32) {
     let last_offset = (PART_LEN - 1u) / BURST_LEN * BURST_LEN;
     var measured: vec2<f32>;

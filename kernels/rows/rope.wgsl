@@ -1,5 +1,11 @@
 // Rotates the pairs of each row, after an optional RMS norm with a gain.
 
+@uses rows/rotation, rows/rows;
+@requires fn x, head_gain(index: u32) -> f32;
+@requires fn x_quad, head_gain_quad, cosines_quad, sines_quad(row: u32, column: u32) -> vec4<f32>;
+@requires fn team_sum(value: f32) -> f32;
+@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>);
+
 fn gained(row: u32, column: u32) -> f32 {
     return x(row * LEN + column) * head_gain(row * LEN + column);
 }

@@ -1,5 +1,7 @@
 // Which elements of a head rope rotates together, and by which angle.
 
+@requires fn cosines, sines(index: u32) -> f32;
+
 override PAIRS: u32;
 override ADJACENT: bool; // pairs are neighbours, not PAIRS apart
 override HEAD_NORM: bool;

@@ -1,6 +1,9 @@
 // Gives each row to a team of TEAM threads, which walks it four elements at a time.
 // A kernel of this family defines `process`. One that can work in PARTS gets a team for each.
 
+@requires const TEAM: u32;
+@requires fn process(row: u32, first: u32);
+
 @varying override ROWS: u32;
 @varying override LEN: u32;
 @varying override PARTS: u32;
@@ -12,9 +15,7 @@ const STRIDE = TEAM * 4u;
 var<private> is_live: bool;
 var<private> part: u32;
 
-// A driver would reorder sums where it knows a row's length, and so not in a shared pipeline.
 fn run(group: u32) {
-    @precise
     let team = group * (THREADS / TEAM) + thread / TEAM;
     is_live = team < ROWS * PARTS;
     let task = min(team, ROWS * PARTS - 1u);

@@ -1,5 +1,9 @@
 // Sinkhorn's iteration. Each thread keeps one HEIGHT × WIDTH matrix in registers throughout.
 
+@requires const HEIGHT, WIDTH: u32;
+@requires fn x(index: u32) -> f32;
+@requires fn emit(index: u32, r0: f32);
+
 @varying override MATRICES: u32;
 override DIVISIONS: u32;
 override EPS: f32;

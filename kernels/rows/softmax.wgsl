@@ -1,6 +1,11 @@
 // Softmax. A row is measured by its largest value, and by the sum of its exponentials less that.
 // The maximum starts finite, so a row that is all -inf has weights of 0 rather than NaN.
 
+@uses common/long_sum, rows/bursts, rows/row_sum, rows/rows;
+@requires const BURST, TEAM: u32;
+@requires fn team_max, team_sum(value: f32) -> f32;
+@requires fn measures(index: u32) -> f32;
+
 fn measure(row: u32, first: u32) -> vec2<f32> {
     var largest = -FLOAT_MAX;
     var sums = LongSum();

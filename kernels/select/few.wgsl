@@ -2,6 +2,12 @@
 //
 // Expert routing adds a score before the choice and a weighting after it. It needs whole rows.
 
+@uses rows/bursts, rows/rows, select/winners;
+@requires const BURST, OWNED, TEAM: u32;
+@requires fn team_max, team_sum(value: f32) -> f32;
+@requires fn best_key, best_column(value: u32) -> u32;
+@requires fn bias_quad(row: u32, column: u32) -> vec4<f32>;
+
 override SCORE: u32; // 0 plain, 1 softmax, 2 sigmoid, 3 sqrt(softplus)
 override WEIGHTING: u32; // 0 plain, 1 softmax, 2 divided by their clamped sum
 override LOW: f32;

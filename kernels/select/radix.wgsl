@@ -1,6 +1,9 @@
 // Selects many values from a burst in a workgroup's registers. Histograms find the key of rank K, a
 // byte at a time. All that reach it gather in shared memory, and are sorted there.
 
+@uses rows/bursts, rows/rows, select/winners, sort/bitonic;
+@requires const BURST, SLOTS: u32;
+
 var<private> keys: array<vec4<u32>, BURST>;
 
 var<workgroup> counts: array<atomic<u32>, 256>;

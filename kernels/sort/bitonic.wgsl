@@ -1,5 +1,7 @@
 // Sorts each SPAN of SLOTS entries in shared memory with a bitonic network.
 
+@requires const SLOTS, SPAN: u32;
+
 // A key and a position. The lower position is first among equal keys, so the order is stable.
 var<workgroup> entries: array<vec2<u32>, SLOTS>;
 

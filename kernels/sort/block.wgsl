@@ -1,6 +1,13 @@
 // Sorts each SPAN elements of a row in shared memory. A workgroup holds SLOTS elements, which are
 // several spans if rows are short.
 
+@uses sort/bitonic;
+@requires const SLOTS, SPAN: u32;
+@requires alias x_Number;
+@requires fn sort_key(value: x_Number) -> u32;
+@requires fn x(index: u32) -> x_Number;
+@requires fn put(index: u32, key: u32, position: i32);
+
 @varying override ROWS: u32;
 @varying override LEN: u32;
 override DESCENDING: bool;

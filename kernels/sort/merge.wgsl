@@ -1,6 +1,9 @@
 // Merges neighbouring sorted runs. Each thread finds its element's place by counting, with a binary
 // search, the elements of the other run that go before it.
 
+@requires fn keys, positions(index: u32) -> i32;
+@requires fn put(index: u32, key: u32, position: i32);
+
 @varying override ROWS: u32;
 @varying override LEN: u32;
 override RUN: u32;

@@ -1,11 +1,12 @@
 //! Convolution, as a tiled product whose matrix of patches is never stored.
 
-use super::elementwise::helper;
 use super::expression::Results;
-use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl};
+use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to};
+use super::launch::Cost;
+use super::lowerer::{Lowerer, helper};
 use super::matmul::{Method, Product, half_pitch};
 use super::operand::{self, device_bytes};
-use super::{Cost, Lowerer};
+use super::recipe::wgsl;
 use crate::compiler::fused::Node;
 use crate::dtype::{DType, Shape};
 use crate::error::Result;

@@ -1,9 +1,11 @@
 //! A user's kernel, behind accessors that check every index.
 
 use super::expression::Results;
-use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl};
+use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to};
+use super::launch::Cost;
+use super::lowerer::Lowerer;
 use super::operand::{device_bytes, number};
-use super::{Cost, Lowerer};
+use super::recipe::wgsl;
 use crate::compiler::fused::Node;
 use crate::compiler::shader::{USER_PREFIX, UserKernel};
 use crate::error::Result;
@@ -56,7 +58,6 @@ fn workgroup_max(value: f32) -> f32 {{ return value; }}\n"
             let (ty, outer) = (number(operand.dtype), format!("{USER_PREFIX}{name}"));
             kernel.read_rows(&inner, operand, operand.shape().elements())?;
             kernel.instantiate(wgsl!("custom/input"), &inner);
-            splice!(kernel, "alias {inner}_Number = {ty};");
             for (suffix, ty) in [("", ty.to_owned()), ("_4", format!("vec4<{ty}>"))] {
                 let signature = format!("{suffix}(index: u32) -> {ty}");
                 splice!(
@@ -77,7 +78,7 @@ fn workgroup_max(value: f32) -> f32 {{ return value; }}\n"
         splice!(kernel.include(wgsl!("custom/output")), "alias Number = {ty};");
         interface += &format!("fn emit(index: u32, value: {ty}) {{}}\n");
         interface += &format!("fn emit_4(index: u32, values: vec4<{ty}>) {{}}\n");
-        kernel.host(custom.name, UserKernel { wgsl: custom.wgsl.clone(), interface });
+        kernel.add_user_kernel(custom.name, UserKernel { wgsl: custom.wgsl.clone(), interface });
 
         let operands = || node.inputs.iter().map(|(_, operand)| operand);
         let touched: f64 = operands().map(|operand| operand.shape().elements() as f64).sum();

@@ -1,31 +1,15 @@
 //! Elementwise work, copies and concatenation.
 
 use super::expression::{Results, numbered};
-use super::kernel::{Kernel, threads_up_to, wgsl};
-use super::{Lowerer, rows};
-use crate::compiler::fused::{Fused, Node};
+use super::kernel::{Kernel, threads_up_to};
+use super::lowerer::{Lowerer, helper};
+use super::recipe::wgsl;
+use super::rows;
+use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::{Expr, Step};
 use crate::graph::ir::{Operand, Role, ValueType};
-
-/// A node that does `op` into `destination`, on behalf of `origin`.
-pub(super) fn helper(
-    op: impl Into<Fused>,
-    mut inputs: Vec<(Role, Operand)>,
-    destination: &Operand,
-    origin: &Node,
-) -> Node {
-    let output = ValueType { dtype: destination.dtype, shape: destination.shape().clone() };
-    inputs.push((Role::Destination, destination.clone()));
-    Node::new(op, inputs, output, origin.location)
-}
-
-/// Like [`helper`], on the `X` of `origin` and with its prologue.
-pub(super) fn helper_on_x(op: impl Into<Fused>, destination: &Operand, origin: &Node) -> Node {
-    let inputs = origin.inputs.iter().filter(|(role, _)| role.gives_x()).cloned().collect();
-    helper(Fused { prologue: origin.op.prologue.clone(), ..op.into() }, inputs, destination, origin)
-}
 
 /// Whether the parts can be copied straight to where the node's result goes.
 pub(super) fn can_concat(node: &Node) -> bool {

@@ -5,7 +5,8 @@
 
 use std::sync::LazyLock;
 
-use super::kernel::{File, Kernel, splice, wgsl};
+use super::kernel::{Kernel, splice};
+use super::recipe::{File, wgsl};
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::dtype::blocks::codebooks;
@@ -145,6 +146,9 @@ impl Kernel<'_> {
     /// Defines what `formats/blocks.wgsl` does, for an operand that has its buffer.
     pub fn decode(&mut self, name: &str, operand: &Operand) -> &mut Self {
         let dtype = operand.dtype;
+        if self.draft.decoders.iter().all(|(known, _)| *known != dtype) {
+            self.draft.decoders.push((dtype, shared_bytes(dtype)));
+        }
         self.include(wgsl!("formats/chunk")).instantiate(decoder(dtype), name);
         self.instantiate(wgsl!("formats/blocks"), name);
         if let Some(family) = family(dtype) {

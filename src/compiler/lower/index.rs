@@ -1,10 +1,10 @@
 //! Lookups by index.
 
-use super::Lowerer;
-use super::elementwise::helper;
 use super::expression::Results;
-use super::kernel::{File, Kernel, splice, threads_up_to, wgsl};
+use super::kernel::{Kernel, splice, threads_up_to};
+use super::lowerer::{Lowerer, helper};
 use super::operand::number;
+use super::recipe::{File, wgsl};
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::Result;

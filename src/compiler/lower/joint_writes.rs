@@ -3,8 +3,8 @@
 //!
 //! This is no rule of `passes`, because there a node makes a new version of only one tensor.
 
-use super::Lowerer;
 use super::expression::numbered;
+use super::lowerer::Lowerer;
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::graph::expr::{MAX_STEPS, Step, StepId};

@@ -1,50 +1,23 @@
 //! Assembles a kernel from the files in `kernels/` and a few generated lines.
 //!
 //! Sizes of arrays and workgroups are `const`s in the text, so each choice of them is a module.
-//! Everything else about a problem is a specialization constant.
+//! Everything else about a problem is an `override`. One that is `@varying` can share its pipeline.
 
-use std::collections::{BTreeMap, BTreeSet};
+use super::recipe::{File, Recipe, wgsl};
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::ops::Range;
 
-use super::{Access, Cost, Launch, Lowerer, Tunable};
+use super::launch::{Access, Cost, Launch, Tunable};
+use super::lowerer::Lowerer;
+use super::variant::may_share_pipelines;
 use crate::compiler::fused::Node;
 use crate::compiler::shader::{Module, Pipeline, UserKernel};
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::ir::Role;
 use crate::graph::prim::Op;
 use crate::limits::Limits;
-
-/// A file of `kernels/`. Its path identifies it.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct File {
-    pub path: &'static str,
-    pub text: &'static str,
-}
-
-impl PartialEq for File {
-    fn eq(&self, other: &Self) -> bool {
-        self.path == other.path
-    }
-}
-
-impl Eq for File {}
-
-impl std::hash::Hash for File {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        self.path.hash(state);
-    }
-}
-
-macro_rules! wgsl {
-    ($path:literal) => {
-        $crate::compiler::lower::kernel::File {
-            path: $path,
-            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $path, ".wgsl")),
-        }
-    };
-}
-pub(super) use wgsl;
 
 /// Appends formatted WGSL to a kernel.
 macro_rules! splice {
@@ -53,43 +26,6 @@ macro_rules! splice {
     };
 }
 pub(super) use splice;
-
-/// In a template, what stands before this line is shared by all its instances.
-const SHARED_PART_END: &str = "// For each operand:";
-
-/// All that determines a module's text.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Source {
-    generated: String,
-    /// Each with the name that replaces `SELF` in it, or an empty one.
-    files: Vec<(File, String)>,
-    /// The functions that `prepare` calls.
-    preparations: BTreeSet<String>,
-    uses_f16: bool,
-    uses_coopmat: bool,
-    /// A user's part, with the name of its op.
-    user_kernel: Option<(&'static str, UserKernel)>,
-}
-
-impl Source {
-    fn text(&self) -> String {
-        let mut text = String::new();
-        if self.uses_f16 {
-            text += "enable f16;\n";
-        }
-        if self.uses_coopmat {
-            text += "enable wgpu_cooperative_matrix;\n";
-        }
-        for (index, (file, name)) in self.files.iter().enumerate() {
-            let is_repeat = self.files[..index].iter().any(|(earlier, _)| earlier == file);
-            let own_part = file.text.split_once(SHARED_PART_END).filter(|_| is_repeat);
-            text += &own_part.map_or(file.text, |(_, own)| own).replace("SELF", name);
-        }
-        text += "fn prepare() {";
-        text.extend(self.preparations.iter().flat_map(|function| [function, "();"]));
-        text + "}\n" + &self.generated
-    }
-}
 
 /// A value of a specialization constant.
 pub(super) trait Constant {
@@ -140,9 +76,12 @@ pub(super) struct Kernel<'a> {
 /// A kernel that is ready to launch.
 pub(super) struct Draft {
     name: &'static str,
-    source: Source,
+    recipe: Recipe,
     constants: Vec<(String, u32)>,
     pub accesses: Vec<Access>,
+    shared_bytes: Option<u32>,
+    /// The quantized types that are read, with the shared memory that was set aside for each.
+    pub decoders: Vec<(DType, u32)>,
     groups: usize,
     cost: Cost,
     tunable: Option<Tunable>,
@@ -161,11 +100,18 @@ pub(super) fn threads_up_to(wanted: u32, limits: &Limits) -> u32 {
 impl<'a> Kernel<'a> {
     /// `file` defines `run`, or is the part that gives the kernel its name.
     pub fn new(lowerer: &'a Lowerer<'a>, file: File, threads: u32) -> Self {
+        let is_precise = may_share_pipelines(lowerer.options);
         let draft = Draft {
             name: file.path,
-            source: Source { generated: String::with_capacity(4096), ..Source::default() },
+            recipe: Recipe {
+                generated: String::with_capacity(4096),
+                is_precise,
+                ..Recipe::default()
+            },
             constants: Vec::new(),
             accesses: Vec::new(),
+            shared_bytes: None,
+            decoders: Vec::new(),
             groups: 0,
             cost: Cost::default(),
             tunable: None,
@@ -182,7 +128,7 @@ impl<'a> Kernel<'a> {
 
     pub fn append(&mut self, text: std::fmt::Arguments<'_>) {
         // Writing to a string cannot fail.
-        let _ = writeln!(self.draft.source.generated, "{text}");
+        let _ = writeln!(self.draft.recipe.generated, "{text}");
     }
 
     pub fn include(&mut self, file: File) -> &mut Self {
@@ -191,7 +137,7 @@ impl<'a> Kernel<'a> {
 
     /// Includes a template, with `name` for its `SELF`.
     pub fn instantiate(&mut self, file: File, name: &str) -> &mut Self {
-        let files = &mut self.draft.source.files;
+        let files = &mut self.draft.recipe.files;
         if !files.iter().any(|(known, known_name)| *known == file && known_name == name) {
             files.push((file, name.to_owned()));
         }
@@ -200,7 +146,7 @@ impl<'a> Kernel<'a> {
 
     /// Has every workgroup call a function before `run`. Returns whether that is new.
     pub fn prepare_with(&mut self, function: String) -> bool {
-        self.draft.source.preparations.insert(function)
+        self.draft.recipe.preparations.insert(function)
     }
 
     /// Declares a `const`.
@@ -223,24 +169,32 @@ impl<'a> Kernel<'a> {
         name
     }
 
-    /// Takes in a user's WGSL, and goes by its op's name.
-    pub fn host(&mut self, name: &'static str, user_kernel: UserKernel) {
+    /// Adds a user's WGSL. The kernel then has the name of the user's op.
+    pub fn add_user_kernel(&mut self, name: &'static str, user_kernel: UserKernel) {
         self.draft.name = name;
-        self.draft.source.user_kernel = Some((name, user_kernel));
+        self.draft.recipe.user_kernel = Some((name, user_kernel));
     }
 
-    pub fn use_f16(&mut self) {
-        self.draft.source.uses_f16 = true;
-    }
-
-    /// Declares `SIDE`, and the matrix types `Left`, `Right` and `Sums`. The first two hold f16:
-    /// see `shader`.
+    /// Includes `common/matrices.wgsl`, with `SIDE` and the types of the matrices.
     pub fn use_coopmat(&mut self, side: u32) {
-        self.draft.source.uses_coopmat = true;
-        self.size("SIDE", side);
-        for (name, role) in [("Left", 'A'), ("Right", 'B'), ("Sums", 'C')] {
-            splice!(self, "alias {name} = coop_mat{side}x{side}<f32, {role}>;");
+        self.draft.recipe.uses_coopmat = true;
+        self.include(wgsl!("common/matrices")).size("SIDE", side);
+        for (name, parameters) in [
+            ("Left", "f16, A"),
+            ("Right", "f16, B"),
+            ("Sums", "f32, C"),
+            ("LeftBits", "f32, A"),
+            ("RightBits", "f32, B"),
+        ] {
+            splice!(self, "alias {name} = coop_mat{side}x{side}<{parameters}>;");
         }
+    }
+
+    /// States the shared memory by which the variant was chosen, for `shader` to check against the
+    /// module. The decoders' share of the device's comes on top.
+    pub fn assume_shared_bytes(&mut self, bytes: u32) -> &mut Self {
+        self.draft.shared_bytes = Some(bytes);
+        self
     }
 
     /// Defines `name(value)`, which combines a `ty` across each run of `size` threads. If that is
@@ -304,7 +258,21 @@ impl<'a> Kernel<'a> {
 
 impl Lowerer<'_> {
     pub(super) fn launch(&mut self, node: &Node, draft: Draft) -> Result<()> {
-        let Draft { name, source, constants, accesses, groups, cost, tunable } = draft;
+        let Draft {
+            name,
+            mut recipe,
+            constants,
+            accesses,
+            shared_bytes,
+            decoders,
+            groups,
+            cost,
+            tunable,
+        } = draft;
+        if let Some(bytes) = shared_bytes {
+            let bytes = bytes + decoders.iter().map(|(_, bytes)| bytes).sum::<u32>();
+            let _ = writeln!(recipe.generated, "const SHARED_BYTES = {bytes}u;");
+        }
         let label = label(name, node);
         let too_large = |what: &str| Error::Unsupported(format!("{label}: {what}"));
         let groups = u32::try_from(groups).map_err(|_| too_large("too many workgroups"))?;
@@ -313,9 +281,9 @@ impl Lowerer<'_> {
         }
 
         let modules = &mut self.lowered.modules;
-        let module = *self.modules.entry(source).or_insert_with_key(|source| {
-            let user_kernel = source.user_kernel.clone().map(|(_, user_kernel)| user_kernel);
-            modules.push(Module { name, source: source.text(), user_kernel });
+        let module = *self.modules.entry(recipe).or_insert_with_key(|recipe| {
+            let user_kernel = recipe.user_kernel.clone().map(|(_, user_kernel)| user_kernel);
+            modules.push(Module { name, source: recipe.text(), user_kernel });
             modules.len() - 1
         });
         let pipelines = &mut self.lowered.pipelines;

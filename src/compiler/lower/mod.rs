@@ -12,10 +12,14 @@ mod formats;
 mod index;
 pub(crate) mod joint_writes;
 mod kernel;
+mod launch;
+mod lowerer;
 mod matmul;
 mod operand;
+mod recipe;
 mod recurrent;
 mod repeat;
+mod reuse;
 mod rnn;
 mod rows;
 mod shards;
@@ -26,110 +30,24 @@ mod teams;
 mod top_k;
 mod variant;
 
-use std::collections::HashMap;
-use std::ops::Range;
-
-use kernel::Source;
+pub(crate) use launch::{
+    Access, Cost, Launch, Lowered, MAX_DISPATCHES, Scratch, Tunable, too_much_work,
+};
+use lowerer::Lowerer;
 pub(crate) use shards::{Shard, shards};
-pub(crate) use variant::Tunable;
 
 use crate::compiler::fused::{Ir, Node, Tail};
-use crate::compiler::shader::{Module, Pipeline};
-use crate::dtype::{DType, Shape};
-use crate::error::{Error, Result};
-use crate::graph::ir::{Operand, Role, Value, ValueType};
-use crate::graph::prim::{Leaf, Op};
+use crate::error::Result;
+use crate::graph::ir::{Operand, Role, Value};
+use crate::graph::prim::Op;
 use crate::limits::Limits;
 use crate::options::Options;
-
-/// Far more than any model needs. A few nodes on huge views could otherwise exhaust the host.
-pub(crate) const MAX_DISPATCHES: usize = 1 << 20;
-
-/// The error for what passes [`MAX_DISPATCHES`].
-pub(crate) fn too_much_work(label: std::fmt::Arguments<'_>) -> Error {
-    Error::Unsupported(format!("{label} takes the plan past {MAX_DISPATCHES} dispatches"))
-}
-
-/// A graph's launches, in an order in which they can run one by one.
-#[derive(Debug, Default)]
-pub(crate) struct Lowered {
-    pub launches: Vec<Launch>,
-    pub modules: Vec<Module>,
-    pub pipelines: Vec<Pipeline>,
-    /// Values that lowering added. Their node numbers go on from the graph's.
-    pub scratch: Vec<Scratch>,
-    /// How many writes of state joined the launch before them.
-    pub joint_writes: usize,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Launch {
-    /// The op, its shapes and the user's line.
-    pub label: String,
-    /// The rules that made its node.
-    pub fusions: Vec<&'static str>,
-    pub pipeline: usize,
-    /// One for each binding, in order.
-    pub accesses: Vec<Access>,
-    /// Workgroups never wait for each other, so any range of them can be dispatched alone.
-    pub groups: u32,
-    pub cost: Cost,
-    pub tunable: Option<Tunable>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Access {
-    pub value: Value,
-    /// Starts on a multiple of `Limits::binding_alignment`, and ends on one of 16.
-    pub bytes: Range<u64>,
-    pub writes: bool,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Scratch {
-    pub of: ValueType,
-    /// Whether it must be zero when the run starts.
-    pub is_counter: bool,
-}
-
-/// The work of a launch: an upper bound where it depends on data.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Cost {
-    pub flops: f64,
-    pub bytes: f64,
-}
-
-struct Lowerer<'a> {
-    ir: &'a Ir,
-    /// As [`Ir::storage`].
-    storage: Vec<usize>,
-    /// What the current node's decoders leave of the device's.
-    limits: &'a Limits,
-    options: &'a Options,
-    lowered: Lowered,
-    modules: HashMap<Source, usize>,
-    pipelines: HashMap<(usize, Vec<u32>), usize>,
-    choices: variant::Choices,
-    preparations: matmul::Preparations,
-    originals: repeat::Originals,
-}
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
     let has_work = |node: &Node| node.leaf().is_none() && !node.is_void();
     let work = || ir.nodes().filter(|(_, node)| has_work(node));
     let limits_left: Vec<_> = work().map(|(_, node)| limits_for(node, limits)).collect();
-    let mut lowerer = Lowerer {
-        ir,
-        storage: ir.storage(),
-        limits,
-        options,
-        lowered: Lowered::default(),
-        modules: HashMap::new(),
-        pipelines: HashMap::new(),
-        choices: variant::Choices::default(),
-        preparations: matmul::Preparations::default(),
-        originals: repeat::Originals::default(),
-    };
+    let mut lowerer = Lowerer::new(ir, limits, options);
     let mut nodes = work().zip(&limits_left).peekable();
     while let Some(((id, node), limits)) = nodes.next() {
         lowerer.limits = limits;
@@ -170,7 +88,7 @@ fn with_destinations(mut node: Node, id: usize) -> Node {
 pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
     let limits = &limits_for(node, limits);
     // Variants are chosen by the main operands alone, so an epilogue may bring no codebook.
-    let crowds = |(role, input): &(Role, Operand)| {
+    let brings_codebook = |(role, input): &(Role, Operand)| {
         matches!(role, Role::Arg(_)) && formats::shared_bytes(input.dtype) > 0
     };
     let bindings = node.inputs.len() + node.outputs.len() - usize::from(node.writes_state());
@@ -180,11 +98,11 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
     let totaled_rows = rows::totaled_rows(node);
     let has_kernel = |spare_bindings: usize| match (&node.op.core, node.op.tail) {
         (None, _) if totaled_rows.is_none() => true,
-        _ if node.output().dtype.is_quantized() || node.inputs.iter().any(crowds) => false,
+        _ if node.output().dtype.is_quantized() || node.inputs.iter().any(brings_codebook) => false,
         _ if node.op.prologue.is_some() && !rows::suits_prologue(node) => false,
         (None, _) => totaled_rows.is_some_and(|rows| rows::can_total(node, &rows, limits)),
         _ if totaled_rows.is_some() => false,
-        (_, Some(Tail::Sinkhorn { .. })) => rows::can_balance(node[Role::X].shape()),
+        (_, Some(Tail::Sinkhorn { .. })) => rows::can_run_sinkhorn(node[Role::X].shape()),
         (Some(core), _) => match core {
             Op::Concat(_) => elementwise::can_concat(node),
             Op::Matmul => matmul::can_run(node, spare_bindings, limits, options),
@@ -262,27 +180,5 @@ impl Lowerer<'_> {
                 unreachable!("{core:?} has no kernel")
             }
         }
-    }
-
-    fn scratch(&mut self, dtype: DType, shape: impl Into<Shape>) -> Operand {
-        self.add_scratch(ValueType { dtype, shape: shape.into() }, false)
-    }
-
-    /// Words that are zero when the run starts.
-    fn counters(&mut self, count: usize) -> Operand {
-        self.add_scratch(ValueType { dtype: DType::I32, shape: [count].into() }, true)
-    }
-
-    fn add_scratch(&mut self, of: ValueType, is_counter: bool) -> Operand {
-        let value = Value::first(self.ir.id_bound() + self.lowered.scratch.len());
-        let operand = Operand::whole(value, &of);
-        self.lowered.scratch.push(Scratch { of, is_counter });
-        operand
-    }
-
-    /// Whether it takes no memory, since each element is its own position.
-    fn is_iota(&self, operand: &Operand) -> bool {
-        let leaf = self.ir.get(operand.value.node).and_then(Node::leaf);
-        leaf == Some(&Leaf::Iota) || !operand.value.has_node()
     }
 }

@@ -12,8 +12,10 @@
 
 use std::ops::Range;
 
-use super::kernel::{Kernel, splice, wgsl};
-use super::{Access, shards};
+use super::kernel::{Kernel, splice};
+use super::launch::Access;
+use super::recipe::wgsl;
+use super::shards;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::ir::Operand;
@@ -223,7 +225,7 @@ impl Kernel<'_> {
 
     /// Defines `name_quad` by `name` and `name_4`.
     pub fn define_quads(&mut self, name: &str, ty: &str, len: usize) -> &mut Self {
-        splice!(self, "alias {name}_Quad = vec4<{ty}>;");
+        splice!(self, "alias {name}_Number = {ty};");
         let file = match len % 4 {
             0 if !self.reads_singly => wgsl!("common/read_whole_quads"),
             _ => wgsl!("common/read_ragged_quads"),

@@ -1,10 +1,12 @@
 //! The linear recurrence.
 
 use super::expression::Results;
-use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to, wgsl};
+use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to};
+use super::launch::Cost;
+use super::lowerer::Lowerer;
 use super::operand::{self, device_bytes};
+use super::recipe::wgsl;
 use super::variant::{combinations, distance, ranked};
-use super::{Cost, Lowerer};
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::{Error, Result};

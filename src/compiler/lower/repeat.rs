@@ -3,42 +3,16 @@
 //! Writing a kernel's text costs far more than all else that a plan does for a node. It depends on
 //! the node's form, but not on which values the node reads and writes.
 
-use std::collections::HashMap;
-use std::ops::Range;
-
-use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
-use super::{Lowerer, operand};
-use crate::compiler::fused::{Fused, Node};
-use crate::graph::ir::{Operand, Origin, Role, Value, ValueType};
+use super::lowerer::Lowerer;
+use super::operand;
+use super::reuse::{Anchors, Form, Original};
+use crate::compiler::fused::Node;
+use crate::graph::ir::{Operand, Value};
 
 /// A view that moves by this many elements, or quantized rows, keeps every alignment.
 const ALIGNED_STEP: usize = 256;
-
-/// A node whose values are numbered as they appear, and whose views start near 0.
-#[derive(PartialEq, Eq, Hash)]
-struct Form {
-    part: &'static str,
-    op: Fused,
-    outputs: SmallVec<[ValueType; 1]>,
-    location: Origin,
-    /// Each with whether it is an `Iota`.
-    operands: Vec<(Option<Role>, Operand, bool)>,
-}
-
-/// What a form leaves out: each value, and the byte from which the form's views of it count.
-type Anchors = SmallVec<[(Value, u64); 8]>;
-
-/// What a form was first lowered to.
-struct Original {
-    anchors: Anchors,
-    launches: Range<usize>,
-    scratch: Range<usize>,
-}
-
-#[derive(Default)]
-pub(super) struct Originals(HashMap<Form, Original, RandomState>);
 
 /// The state of lowering before a new form.
 pub(super) struct Recording {

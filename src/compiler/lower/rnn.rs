@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
-use super::elementwise::helper;
-use super::kernel::{File, Kernel, threads_up_to, wgsl};
+use super::kernel::{Kernel, threads_up_to};
+use super::launch::{Cost, MAX_DISPATCHES, too_much_work};
+use super::lowerer::{Lowerer, helper};
 use super::operand::device_bytes;
-use super::{Cost, Lowerer, MAX_DISPATCHES, too_much_work};
+use super::recipe::{File, wgsl};
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::Result;

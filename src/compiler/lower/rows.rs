@@ -1,12 +1,12 @@
 //! Ops that work on one row at a time.
 
-use super::Lowerer;
-use super::elementwise::helper_on_x;
 use super::expression::{Results, Scope};
-use super::kernel::{File, Kernel, splice, threads_up_to, wgsl};
+use super::kernel::{Kernel, splice, threads_up_to};
+use super::lowerer::{Lowerer, helper_on_x};
 use super::operand::{number, number_type};
+use super::recipe::{File, wgsl};
 use super::teams::{RowKernel, Teams, is_column};
-use super::variant::uses_size_classes;
+use super::variant::may_share_pipelines;
 use crate::compiler::fused::Node;
 use crate::dtype::{DType, Shape};
 use crate::error::Result;
@@ -19,7 +19,7 @@ use crate::limits::Limits;
 /// The most elements of a matrix that a thread keeps in registers.
 const MAX_SINKHORN_ELEMENTS: usize = 64;
 
-/// Whether a large operand would be read across its grain, which elementwise kernels do better.
+/// Whether a large operand's rows are strided in memory. Elementwise kernels read those faster.
 fn reads_across(operand: &Operand) -> bool {
     is_column(&operand.layout) && operand.shape().elements() >= 1 << 16
 }
@@ -42,7 +42,7 @@ pub(super) fn can_total(node: &Node, rows: &Layout, limits: &Limits) -> bool {
         && !node.inputs.iter().any(|(_, operand)| reads_across(operand))
 }
 
-pub(super) fn can_balance(matrices: &Shape) -> bool {
+pub(super) fn can_run_sinkhorn(matrices: &Shape) -> bool {
     matrices.last_axes::<2>().into_iter().product::<usize>() <= MAX_SINKHORN_ELEMENTS
 }
 
@@ -70,7 +70,7 @@ impl Lowerer<'_> {
 
     /// Whether a reduction is in the size class that has one team size, and no wide loads.
     fn is_short_reduction(&self, x: &Operand) -> bool {
-        uses_size_classes(self.options) && x.shape().rows() <= 1024 && x.shape().row_len() <= 512
+        may_share_pipelines(self.options) && x.shape().rows() <= 1024 && x.shape().row_len() <= 512
     }
 
     /// One value for each part of each row.

@@ -1,8 +1,9 @@
 //! Triangular systems of few equations.
 
-use super::Lowerer;
 use super::expression::Results;
-use super::kernel::{Kernel, threads_up_to, wgsl};
+use super::kernel::{Kernel, threads_up_to};
+use super::lowerer::Lowerer;
+use super::recipe::wgsl;
 use crate::compiler::fused::Node;
 use crate::error::Result;
 use crate::graph::ir::Role;

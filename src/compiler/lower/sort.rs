@@ -1,8 +1,10 @@
 //! Sorting: spans in shared memory, then rounds of merges.
 
 use super::expression::Results;
-use super::kernel::{Kernel, splice, threads_up_to, wgsl};
-use super::{Cost, Lowerer};
+use super::kernel::{Kernel, splice, threads_up_to};
+use super::launch::Cost;
+use super::lowerer::Lowerer;
+use super::recipe::wgsl;
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::Result;

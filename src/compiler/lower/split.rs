@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use super::{Lowerer, operand, shards};
+use super::lowerer::Lowerer;
+use super::{operand, shards};
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::{Error, Result};

@@ -1,7 +1,8 @@
 //! How the kernels of the `rows` family share out rows among teams of threads.
 
-use super::Lowerer;
-use super::kernel::{Combine, File, Kernel, splice, subgroup_size, threads_up_to, wgsl};
+use super::kernel::{Combine, Kernel, splice, subgroup_size, threads_up_to};
+use super::lowerer::Lowerer;
+use super::recipe::{File, wgsl};
 use crate::error::Result;
 use crate::graph::ir::Operand;
 use crate::graph::layout::Layout;

@@ -1,10 +1,11 @@
 //! Selection of the largest values, and expert routing.
 
-use super::elementwise::helper_on_x;
 use super::expression::Results;
-use super::kernel::{Combine, Kernel, threads_up_to, wgsl};
+use super::kernel::{Combine, Kernel, threads_up_to};
+use super::lowerer::{Lowerer, helper_on_x};
+use super::operand;
+use super::recipe::wgsl;
 use super::teams::{MAX_BURST, RowKernel, Teams};
-use super::{Lowerer, operand};
 use crate::compiler::fused::{Node, Routing, Score, Weighting};
 use crate::dtype::{DType, Shape};
 use crate::error::Result;
@@ -19,8 +20,11 @@ const SMALL_TEAM: usize = 32;
 const FEW: usize = 16;
 /// Each round of a tournament keeps at most one element in so many.
 const LEAST_GAIN: usize = 4;
-/// Of the histograms of radix selection.
-const COUNTER_BYTES: usize = 1104;
+
+/// The winners of radix selection, and its histograms.
+fn radix_shared_bytes(k: usize) -> usize {
+    8 * k.next_power_of_two() + 1104
+}
 
 /// A round of selection, in which each part of a row yields its `k` largest values.
 #[derive(Clone, Copy)]
@@ -42,7 +46,7 @@ impl Round {
         let wanted = if len <= 1024 * EACH { len / 16 } else { (slots / 2).max(256) };
         let size = threads_up_to(wanted.next_power_of_two().clamp(128, 1024) as u32, limits);
         let teams = teams(size as usize);
-        let fits = 8 * slots + COUNTER_BYTES <= limits.max_shared_bytes as usize;
+        let fits = radix_shared_bytes(k) <= limits.max_shared_bytes as usize;
         (fits && (teams.parts == 1 || teams.part_len >= LEAST_GAIN * k))
             .then_some(Self::Radix(teams))
     }
@@ -101,9 +105,9 @@ impl Lowerer<'_> {
         }
         let winners = node[Role::X].shape().with_row_len(parts * k);
         let [values, places] = [DType::F32, DType::I32].map(|dtype| self.scratch(dtype, &winners));
-        let mut heat = helper_on_x(node.op.without_epilogue(), &values, node);
-        heat.set_input(Role::SecondDestination, places.clone());
-        self.select(&heat, round, positions, k, routing)?;
+        let mut first_round = helper_on_x(node.op.without_epilogue(), &values, node);
+        first_round.set_input(Role::SecondDestination, places.clone());
+        self.select(&first_round, round, positions, k, routing)?;
         let next = Round::new(&winners, k, false, self.limits)
             .unwrap_or_else(|| unreachable!("shorter rows are no harder"));
         self.tournament(&node.with_x(values), next, Some(&places), k, routing)
@@ -135,6 +139,7 @@ impl Lowerer<'_> {
             kernel.read_or("bias", node.input(Role::Bias), teams.len, ("f32", "0.0"))?;
         } else {
             let slots = k.next_power_of_two();
+            kernel.assume_shared_bytes(radix_shared_bytes(k) as u32);
             kernel.include(wgsl!("sort/bitonic")).size("SPAN", slots).size("SLOTS", slots);
         }
         kernel.read_or("positions", positions, teams.len, ("i32", "i32(index % LEN)"))?;

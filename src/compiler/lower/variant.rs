@@ -1,25 +1,10 @@
 //! Choosing among the tile and workgroup shapes that suit a problem.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::Lowerer;
+use super::launch::Tunable;
+use super::lowerer::Lowerer;
 use crate::options::{Options, Specialization};
-
-/// The ways in which a launch could be done.
-#[derive(Clone, Debug)]
-pub(crate) struct Tunable {
-    /// The kernel and problem size: a key of `Tuning`.
-    pub key: Arc<str>,
-    /// The variants that suit the device, the most promising first.
-    pub variants: Arc<[String]>,
-    /// Whether the launch only finishes the work of an earlier one, for some variants.
-    pub is_follow_up: bool,
-}
-
-/// Each problem's choice, made once.
-#[derive(Default)]
-pub(super) struct Choices(HashMap<String, (Vec<u32>, Tunable)>);
 
 /// Every combination of one value from each list.
 pub(super) fn combinations<const N: usize>(values: [&[u32]; N]) -> impl Iterator<Item = [u32; N]> {
@@ -42,9 +27,9 @@ pub(super) fn ranked<const N: usize>(
     scored.into_iter().map(|(_, variant)| variant).collect()
 }
 
-/// Whether launches that are short anyway ignore small differences in size when they choose their
-/// tiles, teams and loads. Each choice is a pipeline, which costs far more to build than it saves.
-pub(super) fn uses_size_classes(options: &Options) -> bool {
+/// If so, launches that are short anyway choose their tiles, teams and loads by size class. Each
+/// choice is a pipeline, which costs far more to build than it saves.
+pub(super) fn may_share_pipelines(options: &Options) -> bool {
     options.specialization != Specialization::Always
 }
 

@@ -7,43 +7,59 @@ use spirv::{
     Scope, StorageClass,
 };
 
-use super::dialect::{Override, UNROLL_MARKER};
-use super::layouts;
+use super::dialect::{Override, PRECISE_MARKER, Plain, READ_ONLY_MARKER, UNROLL_MARKER};
 use super::words::{Id, Instruction, Spirv};
+use super::{layouts, precise};
 
-/// Returns the `overrides` that are used, in the order of their `SpecId`s.
-pub(super) fn finish(spirv: &mut Spirv, overrides: &[Override]) -> Result<Vec<Override>, String> {
-    let constants = make_specialization_constants(spirv, overrides)?;
-    unroll_marked_loops(spirv);
-    make_device_fences(spirv);
-    multiply_in_times(spirv);
-    insert_matrix_elements(spirv)?;
-    halve_matrix_factors(spirv);
+/// `ir` is what `spirv` was written from, and has only what the entry point uses. Each construct of
+/// the dialect in it must be resolved. Returns its overrides, in the order of their `SpecId`s.
+pub(super) fn finish(
+    spirv: &mut Spirv,
+    source: &Plain<'_>,
+    ir: &naga::Module,
+    is_all_precise: bool,
+) -> Result<Vec<Override>, String> {
+    let is = |own: &Option<String>, name: &str| own.as_deref() == Some(name);
+    let calls = |name: &str| ir.functions.iter().any(|(_, function)| is(&function.name, name));
+    let mut marker = |name| calls(name).then(|| spirv.remove_function(name)).transpose();
+    let (unroll, precise) = (marker(UNROLL_MARKER)?, marker(PRECISE_MARKER)?);
+    precise::forbid_contraction(spirv, precise, is_all_precise);
+    if let Some(marker) = unroll {
+        unroll_marked_loops(spirv, marker);
+    }
+    for intrinsic in source.intrinsics.iter().filter(|intrinsic| calls(intrinsic.name)) {
+        intrinsic.resolve(spirv)?;
+    }
+    remove_f32_factors(spirv)?;
+
+    let reads = |name: &str| ir.global_variables.iter().any(|(_, it)| is(&it.name, name));
+    let constants: Vec<_> = source.overrides.iter().filter(|it| reads(&it.name)).cloned().collect();
+    make_specialization_constants(spirv, &constants)?;
+    let functions = ir.functions.iter().map(|(_, function)| function);
+    let functions = functions.chain(ir.entry_points.iter().map(|entry| &entry.function));
+    let locals = functions.flat_map(|function| function.local_variables.iter());
+    mark_read_only_tables(spirv, locals.filter(|(_, it)| is(&it.name, READ_ONLY_MARKER)).count())?;
     order_shared_memory_in_subgroup_barriers(spirv);
     share_workgroup_accesses(spirv);
     mark_aliases(spirv);
-    mark_constant_tables(spirv);
     layouts::remove_forbidden(spirv)?;
     spirv.code.retain(|each| !matches!(each.op, Op::Name | Op::MemberName));
     Ok(constants)
 }
 
 /// Each private variable becomes a constant with the same id, and each load of it a copy.
-fn make_specialization_constants(
-    spirv: &mut Spirv,
-    overrides: &[Override],
-) -> Result<Vec<Override>, String> {
+fn make_specialization_constants(spirv: &mut Spirv, overrides: &[Override]) -> Result<(), String> {
     let pointees: HashMap<Id, Id> = spirv.all(Op::TypePointer).map(|p| (p[0], p[2])).collect();
     let bool_type = spirv.all(Op::TypeBool).next().map(|operands| operands[0]);
-    let (mut used, mut ids) = (Vec::new(), HashSet::new());
-    for declared @ Override { name, .. } in overrides {
+    let mut ids = HashSet::new();
+    for (spec_id, Override { name, .. }) in (0..).zip(overrides) {
         let named = spirv.named(name);
         let Some(variable) = spirv.code.iter_mut().find(|each| {
             each.op == Op::Variable
                 && each.operands[2] == StorageClass::Private as u32
                 && named.contains(&each.operands[1])
         }) else {
-            continue;
+            return Err(format!("`override {name}` cannot be resolved"));
         };
         let (kind, id) = (pointees[&variable.operands[0]], variable.operands[1]);
         *variable = if Some(kind) == bool_type {
@@ -54,8 +70,7 @@ fn make_specialization_constants(
         if spirv.all(Op::Store).any(|store| store[0] == id) {
             return Err(format!("`override {name}` is assigned to"));
         }
-        spirv.decorate(&[id, Decoration::SpecId as u32, used.len() as u32]);
-        used.push(declared.clone());
+        spirv.decorate(&[id, Decoration::SpecId as u32, spec_id]);
         ids.insert(id);
     }
     for Instruction { op, operands } in &mut spirv.code {
@@ -69,76 +84,43 @@ fn make_specialization_constants(
             _ => {}
         }
     }
-    Ok(used)
+    Ok(())
 }
 
-fn is_call(instruction: &Instruction, function: Id) -> bool {
-    instruction.op == Op::FunctionCall && instruction.operands[2] == function
-}
-
-fn unroll_marked_loops(spirv: &mut Spirv) {
-    let Some((marker, definition)) = spirv.function(UNROLL_MARKER) else { return };
-    spirv.code.drain(definition);
+fn unroll_marked_loops(spirv: &mut Spirv, marker: Id) {
     let mut is_marked = false;
     spirv.code.retain_mut(|each| {
         if each.op == Op::LoopMerge && std::mem::take(&mut is_marked) {
             each.operands[2] = LoopControl::UNROLL.bits();
         }
-        is_marked |= is_call(each, marker);
-        !is_call(each, marker)
+        is_marked |= each.calls(marker);
+        !each.calls(marker)
     });
 }
 
-fn make_device_fences(spirv: &mut Spirv) {
-    let Some((fence, definition)) = spirv.function("device_fence") else { return };
-    spirv.code.drain(definition);
-    let semantics = MemorySemantics::ACQUIRE_RELEASE | MemorySemantics::UNIFORM_MEMORY;
-    let operands = [spirv.constant(Scope::Device as u32), spirv.constant(semantics.bits())];
-    for call in spirv.code.iter_mut().filter(|each| is_call(each, fence)) {
-        *call = Instruction::new(Op::MemoryBarrier, &operands);
-    }
-}
-
-fn multiply_in_times(spirv: &mut Spirv) {
-    let Some((_, definition)) = spirv.function("times") else { return };
-    for difference in spirv.code[definition].iter_mut().filter(|each| each.op == Op::FSub) {
-        difference.op = Op::FMul;
-    }
-}
-
-fn insert_matrix_elements(spirv: &mut Spirv) -> Result<(), String> {
-    let Some((marker, definition)) = spirv.function("with_element") else { return Ok(()) };
-    spirv.code.drain(definition);
-    for at in 0..spirv.code.len() {
-        if is_call(&spirv.code[at], marker)
-            && let [kind, id, _, matrix, index, value] = spirv.code[at].operands[..]
-        {
-            let index =
-                spirv.constant_value(index).ok_or("`with_element` needs a literal index")?;
-            spirv.code[at] =
-                Instruction::new(Op::CompositeInsert, &[kind, id, value, matrix, index]);
-        }
-    }
-    Ok(())
-}
-
-/// naga takes a matrix's type from the pointer that it is loaded through. Loading f16 factors
-/// through `vec4<f32>` moves 16 bytes at a time.
-fn halve_matrix_factors(spirv: &mut Spirv) {
-    let sum = Some(CooperativeMatrixUse::MatrixAccumulatorKHR as u32);
+/// No device multiplies f32 factors. Their types serve only as arguments of `left_from_bits` and
+/// `right_from_bits`, which are resolved by now.
+fn remove_f32_factors(spirv: &mut Spirv) -> Result<(), String> {
+    let f32 = spirv.all(Op::TypeFloat).find(|float| float[1] == 32).map(|float| float[0]);
+    let sums = Some(CooperativeMatrixUse::MatrixAccumulatorKHR as u32);
     let matrices = spirv.all(Op::TypeCooperativeMatrixKHR);
-    let factors: Vec<Id> =
-        matrices.filter(|matrix| spirv.constant_value(matrix[5]) != sum).map(|m| m[0]).collect();
-    if factors.is_empty() {
-        return;
+    let factors = matrices.filter(|it| Some(it[1]) == f32 && spirv.constant_value(it[5]) != sums);
+    let factors: Vec<Id> = factors.map(|matrix| matrix[0]).collect();
+    let mentions = |operands: &[Id]| operands.iter().any(|id| factors.contains(id));
+    if spirv.all(Op::CooperativeMatrixLoadKHR).any(|load| mentions(&load[..1]))
+        || spirv.all(Op::TypePointer).any(|pointer| mentions(&pointer[2..]))
+        || spirv.all(Op::FunctionParameter).any(|parameter| mentions(&parameter[..1]))
+    {
+        return Err(
+            "a matrix factor is f32; load it with `left_from_bits` or `right_from_bits`".into()
+        );
     }
-    spirv.require(Capability::Float16);
-    let half = spirv.scalar_type(Op::TypeFloat, &[16]);
-    for Instruction { op, operands } in &mut spirv.code {
-        if *op == Op::TypeCooperativeMatrixKHR && factors.contains(&operands[0]) {
-            operands[1] = half;
-        }
-    }
+    spirv.code.retain(|Instruction { op, operands }| match op {
+        Op::TypeCooperativeMatrixKHR => !mentions(&operands[..1]),
+        Op::TypeFunction => !mentions(operands),
+        _ => true,
+    });
+    Ok(())
 }
 
 /// naga's `subgroupBarrier` orders only "subgroup memory", of which Vulkan has none.
@@ -201,8 +183,22 @@ fn mark_aliases(spirv: &mut Spirv) {
 
 /// A variable with an initializer and no writes is the form in which drivers recognize a lookup
 /// table. In any other, each invocation may get a copy of its own.
-fn mark_constant_tables(spirv: &mut Spirv) {
-    for table in spirv.named("constant_table") {
-        spirv.decorate(&[table, Decoration::NonWritable as u32]);
+fn mark_read_only_tables(spirv: &mut Spirv, count: usize) -> Result<(), String> {
+    let tables = spirv.named(READ_ONLY_MARKER);
+    let initialized = spirv.all(Op::Variable).filter(|it| tables.contains(&it[1]) && it.len() == 4);
+    if initialized.count() != count {
+        return Err("a `@read_only` variable cannot be resolved to a constant".to_owned());
     }
+    let mut places = tables.clone();
+    for Instruction { op, operands } in &spirv.code {
+        match op {
+            Op::AccessChain if places.contains(&operands[2]) => places.push(operands[1]),
+            Op::Store if places.contains(&operands[0]) => {
+                return Err("a `@read_only` variable is assigned to".to_owned());
+            }
+            _ => {}
+        }
+    }
+    spirv.decorate_all(tables.into_iter().map(|table| [table, Decoration::NonWritable as u32]));
+    Ok(())
 }

@@ -9,11 +9,12 @@
 //! | `@unroll` before a loop | the `Unroll` loop control |
 //! | `@precise` at the start of a function's body | no reordering or fusing, there and in its callees |
 //! | several `var<storage>` with one binding | views of one buffer |
-//! | a call of `fn device_fence() {}` | a memory barrier of device scope |
-//! | `var constant_table = CONSTANT;` in a function | a read-only table, for any index |
-//! | `coop_mat16x16<f32, A>` and `<f32, B>` | f16 matrices, loaded from packed halves |
-//! | `a - b` in `fn times` | the component-wise product of two matrices |
-//! | a call of `fn with_element(matrix, index, value)` | sets one of the lane's own elements |
+//! | `@read_only var table = CONSTANT;` in a function | a table that all invocations share |
+//! | `@intrinsic fn name(...) -> T;` | an instruction for each call: see `intrinsics` |
+//! | `@uses` and `@requires` | nothing: see `interface` |
+//! | `const SHARED_BYTES` | nothing: it is the bound that lowering assumed for shared memory |
+//!
+//! Builds with debug assertions check the last two rows for every module that they compile.
 //!
 //! Nothing is checked at run time: not indices, divisors or loop counts. Shared memory starts
 //! undefined. A module with a user's WGSL in it is the exception to both, and is `@precise`
@@ -21,12 +22,15 @@
 
 mod dialect;
 mod finish;
+mod interface;
+mod intrinsics;
 mod layouts;
 mod precise;
 mod push_constants;
 mod software;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod user_kernel;
 mod words;
 
@@ -48,7 +52,7 @@ pub(crate) const ENTRY_POINT: &std::ffi::CStr = c"main";
 /// A kernel's complete source. Its entry point is `main`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Module {
-    /// The kernel's file, without folder or ending.
+    /// The kernel's file within `kernels/`, without its ending.
     pub name: &'static str,
     pub source: String,
     pub user_kernel: Option<UserKernel>,
@@ -87,17 +91,11 @@ pub(crate) fn compile(module: &Module) -> Result<Compiled> {
 
 fn translate(module: &Module) -> Result<Compiled, String> {
     // A user's kernel comes first, where its lines keep their numbers.
-    let user_kernel = module
-        .user_kernel
-        .as_ref()
-        .map(|user_kernel| user_kernel.admit(module.name))
-        .transpose()?;
-    let hosted = user_kernel.map(|user_kernel| format!("{user_kernel}\n{}", module.source));
-    let source = Plain::new(hosted.as_deref().unwrap_or(&module.source));
+    let user_part = module.user_kernel.as_ref().map(|it| it.admit(module.name)).transpose()?;
+    let joined = user_part.map(|user_part| format!("{user_part}\n{}", module.source));
+    let source = Plain::new(joined.as_deref().unwrap_or(&module.source))?;
     let (text, path) = (&source.wgsl, module.name);
-    let mut ir = naga::front::wgsl::parse_str(text)
-        .map_err(|error| error.emit_to_string_with_path(text, path))?;
-    naga::compact::compact(&mut ir, naga::compact::KeepUnused::No);
+    let (ir, shared_bytes) = parse(&source, path, cfg!(debug_assertions))?;
     let waived = ValidationFlags::BINDINGS | ValidationFlags::CONTROL_FLOW_UNIFORMITY;
     let info = Validator::new(ValidationFlags::all() - waived, Capabilities::all())
         .validate(&ir)
@@ -126,19 +124,44 @@ fn translate(module: &Module) -> Result<Compiled, String> {
     }
     let words = spv::write_vec(&ir, &info, &options, None).map_err(|error| error.to_string())?;
     let mut spirv = Spirv::parse(&words)?;
-    precise::forbid_contraction(&mut spirv, module.user_kernel.is_some());
-    let constants = finish::finish(&mut spirv, &source.overrides)?;
+    let constants = finish::finish(&mut spirv, &source, &ir, module.user_kernel.is_some())?;
 
     let bindings = ir.global_variables.iter().filter_map(|(_, variable)| variable.binding);
     Ok(Compiled {
         name: module.name,
         constants,
         workgroup_size,
-        shared_bytes: shared_bytes(&ir)?,
+        shared_bytes,
         bindings: bindings.map(|resource| resource.binding + 1).max().unwrap_or(0),
         capabilities: spirv.capabilities(),
         spirv: spirv.to_words(),
     })
+}
+
+/// All that the entry point uses, and its bytes of shared memory.
+fn parse(
+    source: &Plain<'_>,
+    path: &str,
+    checks_declarations: bool,
+) -> Result<(naga::Module, u32), String> {
+    let probes = if checks_declarations { source.interface.probes() } else { String::new() };
+    let text = source.wgsl.clone() + &probes;
+    let mut ir = naga::front::wgsl::parse_str(&text)
+        .map_err(|error| error.emit_to_string_with_path(&text, path))?;
+    let mut assumed = None;
+    if checks_declarations {
+        source.interface.check(&ir)?;
+        let mut constants = ir.constants.iter().map(|(_, constant)| constant);
+        let bound = constants.find(|constant| constant.name.as_deref() == Some("SHARED_BYTES"));
+        assumed = bound.map(|bound| ir.global_expressions[bound.init].clone());
+    }
+    naga::compact::compact(&mut ir, naga::compact::KeepUnused::No);
+    match (shared_bytes(&ir)?, assumed) {
+        (bytes, Some(naga::Expression::Literal(naga::Literal::U32(bound)))) if bytes > bound => {
+            Err(format!("it takes {bytes} bytes of shared memory, but lowering assumed {bound}"))
+        }
+        (bytes, _) => Ok((ir, bytes)),
+    }
 }
 
 fn shared_bytes(ir: &naga::Module) -> Result<u32, String> {

@@ -6,16 +6,11 @@ use std::collections::{HashMap, HashSet};
 
 use spirv::{Capability, Decoration, ExecutionMode, Op};
 
-use super::dialect::PRECISE_MARKER;
 use super::words::{Id, Instruction, Spirv};
 
-/// Forbids reordering and fusing in the `@precise` functions and in all that they call. With
-/// `everywhere`, that is every function.
-pub(super) fn forbid_contraction(spirv: &mut Spirv, everywhere: bool) {
-    let marker = spirv.function(PRECISE_MARKER).map(|(marker, definition)| {
-        spirv.code.drain(definition);
-        marker
-    });
+/// Forbids reordering and fusing in the functions that call `marker`, and in all that they call.
+/// With `everywhere`, that is every function.
+pub(super) fn forbid_contraction(spirv: &mut Spirv, marker: Option<Id>, everywhere: bool) {
     let mut callees: HashMap<Id, Vec<Id>> = HashMap::new();
     let mut results: HashMap<Id, Vec<Id>> = HashMap::new();
     let (mut function, mut pending) = (0, Vec::new());
@@ -47,8 +42,9 @@ pub(super) fn forbid_contraction(spirv: &mut Spirv, everywhere: bool) {
 }
 
 fn is_arithmetic(op: Op) -> bool {
-    use Op::{Dot, ExtInst, FAdd, FDiv, FMul, FNegate, FRem, FSub, VectorTimesScalar};
-    matches!(op, FAdd | FSub | FMul | FDiv | FRem | FNegate | Dot | VectorTimesScalar | ExtInst)
+    use Op::{Dot, ExtInst, FAdd, FDiv, FMul, FNegate, FRem, FSub};
+    matches!(op, FAdd | FSub | FMul | FDiv | FRem | FNegate | Dot | ExtInst)
+        || matches!(op, Op::VectorTimesScalar | Op::MatrixTimesScalar)
 }
 
 /// Asks for IEEE's infinities, NaN and signed zeros in `f32`. It also turns MoltenVK's fast math off.

@@ -1,6 +1,10 @@
 //! What the finishing pass emits. `vulkan::tests` runs such kernels, under the validation layer's
 //! `spirv-val` where that is on.
 
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
 use spirv::{Decoration, LoopControl, Op};
 
 use super::*;
@@ -48,8 +52,8 @@ fn a_constant_table_is_initialized_and_never_written() {
     let compiled = build(
         "const TABLE = array(vec2(1f, 2f), vec2(3f, 4f));
         @compute @workgroup_size(2) fn main(@builtin(local_invocation_index) i: u32) {
-            var constant_table = TABLE;
-            out[i] = constant_table[i].y;
+            @read_only var table = TABLE;
+            out[i] = table[i].y;
         }",
     );
     let spirv = parse(&compiled.unwrap());
@@ -82,10 +86,137 @@ fn only_marked_loops_are_unrolled() {
 
 #[test]
 fn a_device_fence_has_device_scope() {
-    let source = "fn device_fence() {}\n@compute @workgroup_size(1) fn main() { device_fence(); }";
+    let source =
+        "@intrinsic fn device_fence();\n@compute @workgroup_size(1) fn main() { device_fence(); }";
     let spirv = parse(&build(source).unwrap());
     let barrier = spirv.all(Op::MemoryBarrier).next().unwrap();
     assert_eq!([barrier[0], barrier[1]].map(|id| spirv.constant_value(id)), [Some(1), Some(0x48)]);
+}
+
+#[test]
+fn a_construct_of_the_dialect_that_cannot_be_resolved_is_an_error() {
+    const MATRICES: &str = "alias Bits = coop_mat8x8<f32, A>; alias Left = coop_mat8x8<f16, A>;
+        var<workgroup> tile: array<vec4f, 8>;
+        @intrinsic fn left_from_bits(load: Bits) -> Left;
+        @intrinsic fn with_element(matrix: Left, index: u32, value: f16) -> Left;";
+    for (declarations, body, expected) in [
+        ("", "device_fence();", "no definition in scope"),
+        ("@intrinsic fn device_fense();", "device_fense();", "no such intrinsic"),
+        ("fn device_fence() {}", "device_fence();", "reserved"),
+        ("@varying const N = 1u;", "", "only an `override`"),
+        ("", "@read_only var table = array(out[0], 1.0);\nout[0] = table[1];", "assigned to"),
+        ("", "@read_only var table = array(0.0, 1.0);\ntable[1] = 2.0;", "assigned to"),
+        (MATRICES, "var m = coopLoad<Bits>(&tile[0], 1u);", "is f32"),
+        (MATRICES, "var bits: Bits; var m = left_from_bits(bits);", "`coopLoad` itself"),
+        (MATRICES, "var m: Left; m = with_element(m, u32(out[0]), 1h);", "literal index"),
+    ] {
+        let source = format!(
+            "enable f16; enable wgpu_cooperative_matrix;\n{HEAD}{declarations}
+            @compute @workgroup_size(1) fn main() {{\n{body}\n}}"
+        );
+        let error = compile(&Module { name: "test", source, user_kernel: None }).unwrap_err();
+        assert!(error.to_string().contains(expected), "{body}: {error}");
+    }
+}
+
+#[test]
+fn what_a_file_requires_is_checked_with_its_types() {
+    let check = |line: &str| {
+        let source = format!(
+            "@file first\n{line}\n@file second\n{HEAD}const N = 4u;\noverride M: u32;
+            alias Quad = vec4<f32>; var<workgroup> tile: array<Quad, N>;
+            fn load(i: u32) -> Quad {{ return tile[i]; }}
+            @compute @workgroup_size(1) fn main() {{ out[0] = load(M).x; }}"
+        );
+        super::parse(&Plain::new(&source)?, "test", true).map(drop)
+    };
+    for line in [
+        "@uses second;",
+        "@requires const N: u32;",
+        "@requires override M: u32;",
+        "@requires alias Quad;",
+        "@requires var out: array<f32>;",
+        "@requires fn load(index: u32) -> vec4<f32>; // a comment",
+        "const SHARED_BYTES = 64u;",
+    ] {
+        assert_eq!(check(line), Ok(()), "{line}");
+    }
+    for (line, expected) in [
+        ("@uses second, third;", "first uses third"),
+        ("@requires const N, M: u32;", "`const M`, which is missing"),
+        ("@requires const N: i32;", "`N` has other types"),
+        ("@requires alias Pair;", "Pair"),
+        ("@requires fn load(index: u32) -> vec4<i32>;", "`load` has other types"),
+        ("@requires fn load(index: u32);", "`load` has other types"),
+        ("const SHARED_BYTES = 63u;", "takes 64 bytes"),
+    ] {
+        assert!(check(line).is_err_and(|error| error.contains(expected)), "{line}");
+    }
+}
+
+/// The names that a file takes from outside: those of each item, less the item's local ones.
+fn free_names(text: &str) -> BTreeSet<&str> {
+    let all = tokens::tokens(text);
+    let words: Vec<_> = all.iter().filter(|token| !token.is_blank()).collect();
+    let mut free = BTreeSet::new();
+    for item in words.split_inclusive(|token| token.depth == 0 && matches!(token.text, ";" | "}")) {
+        let (mut local, mut used) = (BTreeSet::new(), BTreeSet::new());
+        for (at, token) in item.iter().enumerate() {
+            let before = |count| at.checked_sub(count).map_or("", |at| item[at].text);
+            let is_typed = item.get(at + 1).is_some_and(|next| next.text == ":");
+            if matches!(before(1), "let" | "var" | "const") || is_typed {
+                local.insert(token.text);
+            } else if token.text.starts_with(char::is_alphabetic)
+                && !matches!(before(1), "." | "@")
+                && before(2) != "builtin"
+            {
+                used.insert(token.text);
+            }
+        }
+        free.extend(used.difference(&local));
+    }
+    &free - &tokens::declared(&all).collect()
+}
+
+#[test]
+fn each_kernel_file_declares_all_that_it_takes_from_outside_and_no_more() {
+    use naga::keywords::wgsl::{BUILTIN_IDENTIFIERS, RESERVED};
+
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels");
+    let list = |folder: &Path| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let read = |path: PathBuf| {
+        let folder = path.parent().unwrap().file_name().unwrap().display();
+        let name = format!("{folder}/{}", path.file_stem().unwrap().display());
+        (name, fs::read_to_string(&path).unwrap())
+    };
+    let files: BTreeMap<_, _> = list(&root).flat_map(|folder| list(&folder)).map(read).collect();
+    let plain: BTreeMap<_, _> =
+        files.iter().map(|(name, text)| (name.as_str(), Plain::new(text).unwrap())).collect();
+    let declared = |file: &str| tokens::declared(&tokens::tokens(&plain[file].wgsl)).collect();
+    let mut everywhere: BTreeSet<&str> = &declared("common/entry") | &declared("common/math");
+    everywhere.extend(RESERVED.iter().chain(BUILTIN_IDENTIFIERS));
+    everywhere.extend(["THREADS", "SUBGROUP", "immediate", "subgroupBarrier"]);
+    everywhere.extend(["coopLoad", "coopLoadT", "coopStoreT", "coopMultiplyAdd"]);
+
+    let mut faults = Vec::new();
+    for (file, Plain { wgsl, interface, .. }) in &plain {
+        let probes = interface.probes();
+        let mut free = &free_names(wgsl) | &free_names(&probes);
+        for name in interface.requirements.iter().flat_map(|it| it.parts().1) {
+            faults.extend((!free.remove(name)).then(|| format!("{file} does not need {name}")));
+        }
+        let mut undeclared = &(&free - &everywhere) - &declared(file);
+        for (_, used) in &interface.uses {
+            let offered: BTreeSet<&str> = declared(used);
+            let before = undeclared.len();
+            undeclared.retain(|name| !offered.contains(name));
+            faults.extend(
+                (before == undeclared.len()).then(|| format!("{file} does not use {used}")),
+            );
+        }
+        faults.extend(undeclared.iter().map(|name| format!("{file} does not declare {name}")));
+    }
+    assert!(plain.len() > 100 && faults.is_empty(), "{faults:#?}");
 }
 
 #[test]
@@ -154,7 +285,12 @@ fn the_kernels_for_a_known_matrix_layout_compile() {
     let g = crate::graph::Graph::new();
     let weight = g.weight(&TensorInfo::new("w", DType::Q4_K, [4096, 4096]));
     g.output("y", g.input("x", DType::F32, [8, 4096]).linear(weight));
+    // One token, whose rope is fused.
+    let rope = crate::Rope::new(crate::Pairing::Adjacent, 128, 1e4);
+    let heads = g.input("token", DType::F32, [1, 4096]).linear(weight).reshape([1, 32, 128]);
+    g.output("queries", heads.rope(g.input("position", DType::I32, [1]), &rope));
     let plan = crate::compiler::plan::Plan::new(&g, &limits, &Default::default()).unwrap();
+    assert!(plan.modules.iter().any(|module| module.source.contains("vector_rope_tail")));
     assert!(plan.modules.iter().any(|module| module.source.contains("with_element")));
     for pipeline in &plan.pipelines {
         compile(&plan.modules[pipeline.module]).unwrap().specialize(pipeline, &limits).unwrap();
@@ -163,8 +299,6 @@ fn the_kernels_for_a_known_matrix_layout_compile() {
 
 #[test]
 fn every_variant_fits_in_16_and_in_32_kib_of_shared_memory() {
-    use std::collections::{BTreeMap, HashSet};
-
     use crate::compiler::plan::Plan;
     use crate::dtype::{DType, TensorInfo};
     use crate::graph::{Attention, Graph};
@@ -197,10 +331,8 @@ fn every_variant_fits_in_16_and_in_32_kib_of_shared_memory() {
                     Plan::new(&g, &limits, &Options { tuning, ..Options::default() }).unwrap();
                 for module in &plan.modules {
                     if checked.insert(module.clone()) {
-                        let wgsl = Plain::new(&module.source).wgsl;
-                        let mut ir = naga::front::wgsl::parse_str(&wgsl).unwrap();
-                        naga::compact::compact(&mut ir, naga::compact::KeepUnused::No);
-                        let bytes = shared_bytes(&ir).unwrap();
+                        let source = Plain::new(&module.source).unwrap();
+                        let (_, bytes) = super::parse(&source, module.name, true).unwrap();
                         assert!(bytes <= max_shared_bytes, "{}: {bytes}", module.name);
                     }
                 }

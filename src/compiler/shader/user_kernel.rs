@@ -8,6 +8,9 @@ use std::collections::HashSet;
 
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
+use super::dialect::READ_ONLY_MARKER;
+use super::tokens::{Token, declared, tokens};
+
 /// Of every name that a user's kernel declares or is offered, as the rest of its module sees them.
 pub(crate) const USER_PREFIX: &str = "user_";
 
@@ -35,7 +38,7 @@ impl UserKernel {
         check(&self.wgsl, &self.interface, path)?;
 
         // The finishing pass knows one local variable by its name.
-        let names = declared(&own).chain(declared(&offered)).chain(["constant_table"]).collect();
+        let names = declared(&own).chain(declared(&offered)).chain([READ_ONLY_MARKER]).collect();
         let [wgsl, interface] = [own, offered].map(|tokens| prefixed(&tokens, &names));
         // Safety rests on this second check, and not on the renaming.
         check(&wgsl, &interface, path)?;
@@ -88,74 +91,6 @@ fn parse(text: &str, path: &str) -> Result<naga::Module, String> {
 /// Every other character keeps its place.
 fn without_hints(text: &str) -> String {
     text.replace("@unroll", "       ")
-}
-
-/// A word, a comment or any other character.
-struct Token<'a> {
-    text: &'a str,
-    /// The brackets that are open after it.
-    depth: usize,
-}
-
-impl Token<'_> {
-    fn is_comment(&self) -> bool {
-        self.text.starts_with("//") || self.text.starts_with("/*")
-    }
-
-    fn is_blank(&self) -> bool {
-        self.is_comment() || self.text.trim().is_empty()
-    }
-}
-
-fn is_in_word(c: char) -> bool {
-    c.is_ascii_alphanumeric() || c == '_' || !(c.is_ascii() || c.is_whitespace())
-}
-
-fn tokens(mut rest: &str) -> Vec<Token<'_>> {
-    let (mut tokens, mut depth) = (Vec::new(), 0_usize);
-    while let Some(first) = rest.chars().next() {
-        let len = match first {
-            '/' if rest.starts_with("//") => rest.find(['\n', '\r']),
-            '/' if rest.starts_with("/*") => block_comment_len(rest),
-            _ if is_in_word(first) => rest.find(|c| !is_in_word(c)),
-            _ => Some(first.len_utf8()),
-        };
-        let (text, after) = rest.split_at(len.unwrap_or(rest.len()));
-        match text {
-            "(" | "{" | "[" => depth += 1,
-            ")" | "}" | "]" => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        tokens.push(Token { text, depth });
-        rest = after;
-    }
-    tokens
-}
-
-/// Block comments nest.
-fn block_comment_len(text: &str) -> Option<usize> {
-    let (mut at, mut open) = (2, 1);
-    while open > 0 {
-        match text.as_bytes().get(at..at + 2)? {
-            b"/*" => (at, open) = (at + 2, open + 1),
-            b"*/" => (at, open) = (at + 2, open - 1),
-            _ => at += 1,
-        }
-    }
-    Some(at)
-}
-
-/// The names that are declared outside all brackets.
-fn declared<'a>(tokens: &[Token<'a>]) -> impl Iterator<Item = &'a str> {
-    let outermost = tokens.iter().filter(|token| token.depth == 0 && !token.is_blank());
-    let mut texts = outermost.map(|token| token.text);
-    std::iter::from_fn(move || {
-        texts.find(|text| ["fn", "const", "var", "override", "struct", "alias"].contains(text))?;
-        match texts.next()? {
-            "<" => texts.find(|text| *text == ">").and_then(|_| texts.next()),
-            name => Some(name),
-        }
-    })
 }
 
 /// Members, components and attributes are names of other kinds, and stay. Comments go.

@@ -1,7 +1,5 @@
 //! A SPIR-V module as a list of instructions, with the few edits that the finishing pass makes.
 
-use std::ops::Range;
-
 use smallvec::SmallVec;
 use spirv::{Capability, Op};
 
@@ -21,6 +19,10 @@ pub(super) struct Instruction {
 impl Instruction {
     pub fn new(op: Op, operands: &[u32]) -> Self {
         Self { op, operands: operands.into() }
+    }
+
+    pub fn calls(&self, function: Id) -> bool {
+        self.op == Op::FunctionCall && self.operands[2] == function
     }
 }
 
@@ -72,14 +74,17 @@ impl Spirv {
         self.all(Op::Name).filter(|operands| matches(&operands[1..])).map(|name| name[0]).collect()
     }
 
-    /// A function's id, and its instructions from `OpFunction` to `OpFunctionEnd`.
-    pub fn function(&self, name: &str) -> Option<(Id, Range<usize>)> {
+    /// Removes a function's definition, and returns its id.
+    pub fn remove_function(&mut self, name: &str) -> Result<Id, String> {
+        let missing = || format!("`{name}` cannot be resolved: naga's output has no such function");
         let ids = self.named(name);
         let is_start =
             |each: &Instruction| each.op == Op::Function && ids.contains(&each.operands[1]);
-        let start = self.code.iter().position(is_start)?;
-        let len = self.code[start..].iter().position(|each| each.op == Op::FunctionEnd)?;
-        Some((self.code[start].operands[1], start..start + len + 1))
+        let start = self.code.iter().position(is_start).ok_or_else(missing)?;
+        let len = self.code[start..].iter().position(|each| each.op == Op::FunctionEnd);
+        let id = self.code[start].operands[1];
+        self.code.drain(start..=start + len.ok_or_else(missing)?);
+        Ok(id)
     }
 
     pub fn constant_value(&self, id: Id) -> Option<u32> {

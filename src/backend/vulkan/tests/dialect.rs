@@ -63,7 +63,7 @@ fn the_last_workgroup_combines_in_every_run() {
         @group(0) @binding(1) var<storage, read_write> y: array<u32>;
         @group(0) @binding(2) @coherent var<storage, read_write> parts: array<u32>;
         @group(0) @binding(3) @coherent var<storage, read_write> arrived: array<atomic<u32>>;
-        fn device_fence() {}
+        @intrinsic fn device_fence();
         @compute @workgroup_size(1) fn main(@builtin(workgroup_id) id: vec3u) {
             parts[id.x] = 2u * x[id.x];
             device_fence();
@@ -155,23 +155,28 @@ fn matrices_of_packed_halves_multiply() {
     let n = rig.limits.coopmat.unwrap_or(16) as usize;
     let lanes = rig.limits.subgroup_size.unwrap_or(32);
     let source = format!(
-        "enable wgpu_cooperative_matrix;
-        alias Left = coop_mat{n}x{n}<f32, A>;
-        alias Right = coop_mat{n}x{n}<f32, B>;
+        "enable f16;
+        enable wgpu_cooperative_matrix;
+        alias Left = coop_mat{n}x{n}<f16, A>;
+        alias Right = coop_mat{n}x{n}<f16, B>;
+        alias LeftBits = coop_mat{n}x{n}<f32, A>;
+        alias RightBits = coop_mat{n}x{n}<f32, B>;
         alias Sums = coop_mat{n}x{n}<f32, C>;
         const QUADS = {n}u * {n}u / 8u;
         @group(0) @binding(0) var<storage> x: array<vec4f>;
         @group(0) @binding(1) var<storage, read_write> y: array<f32>;
         var<workgroup> tile: array<vec4f, QUADS>;
-        fn times(a: Sums, b: Sums) -> Sums {{ return a - b; }}
+        @intrinsic fn multiply_elements(a: Sums, b: Sums) -> Sums;
+        @intrinsic fn left_from_bits(load: LeftBits) -> Left;
+        @intrinsic fn right_from_bits(load: RightBits) -> Right;
         @compute @workgroup_size({lanes}) fn main(@builtin(local_invocation_index) lane: u32) {{
             for (var i = lane; i < QUADS; i += {lanes}u) {{ tile[i] = x[i]; }}
             workgroupBarrier();
             var sums: array<Sums, 2>;
-            let a = coopLoadT<Left>(&tile[0], {n}u / 8u);
-            let b = coopLoadT<Right>(&x[QUADS], {n}u / 8u);
+            let a = left_from_bits(coopLoadT<LeftBits>(&tile[0], {n}u / 8u));
+            let b = right_from_bits(coopLoadT<RightBits>(&x[QUADS], {n}u / 8u));
             @unroll for (var i = 0; i < 2; i++) {{ sums[i] = coopMultiplyAdd(a, b, sums[0]); }}
-            let product = times(sums[0], sums[1]);
+            let product = multiply_elements(sums[0], sums[1]);
             let to = &y[0];
             let stride = {n}u;
             coopStoreT(product, to, stride);

@@ -1,22 +1,22 @@
 //! Attention: tiles for many queries, on cooperative matrices or in `f32`, else one at a time.
 
 mod panels;
+mod problem;
 
-use super::expression::Results;
-use super::kernel::{Combine, Kernel, splice, subgroup_size, wgsl};
-use super::operand::{self, device_bytes};
+use problem::Problem;
+
+use super::kernel::{Combine, Kernel, splice, subgroup_size};
+use super::lowerer::Lowerer;
+use super::operand;
+use super::recipe::wgsl;
 use super::variant::{combinations, distance, ranked};
-use super::{Cost, Lowerer};
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::expr::Real;
 use crate::graph::ir::Role;
-use crate::graph::prim::{Attention, AttentionGradient, Op, Scoring, Slopes};
-use crate::limits::Limits;
 use crate::options::Precision;
 
-/// Up to here the queries may well belong to different sequences, which a tile would take one
+/// So few queries may well belong to different sequences, which a tile would take one
 /// after another; and a few tiles cannot fill a device.
 const FEW_QUERIES: usize = 64;
 /// With fewer in each batch, most of a tile would be idle.
@@ -24,127 +24,16 @@ const LEAST_TILE_QUERIES: usize = 16;
 /// The workgroup that merges the splits of a range reads them all.
 const MAX_SPLITS: u32 = 32;
 
-struct Problem<'a> {
-    node: &'a Node,
-    limits: &'a Limits,
-    batches: usize,
-    queries: usize,
-    cells: usize,
-    key_heads: usize,
-    group_heads: usize,
-    key_len: u32,
-    value_len: u32,
-}
-
-impl<'a> Problem<'a> {
-    fn new(node: &'a Node, limits: &'a Limits) -> Self {
-        let [[queries, heads, key_len], [cells, key_heads, _], [.., value_len]] =
-            [Role::Query, Role::Keys, Role::Values].map(|role| node[role].shape().last_axes());
-        Self {
-            node,
-            limits,
-            batches: node[Role::Query].shape().rows() / (queries * heads),
-            queries,
-            cells,
-            key_heads,
-            group_heads: heads / key_heads,
-            key_len: key_len as u32,
-            value_len: value_len as u32,
-        }
-    }
-
-    /// The rows of the queries that read one key head.
-    fn pairs(&self) -> usize {
-        self.queries * self.group_heads
-    }
-
-    fn rows(&self) -> usize {
-        self.batches * self.key_heads * self.pairs()
-    }
-
-    /// In a row of an operand.
-    fn octets(&self, role: Role) -> u64 {
-        self.node[role].shape().row_len().div_ceil(8) as u64
-    }
-
-    /// Names the problem in a key of `Tuning`.
-    fn describe(&self) -> String {
-        let Self { batches, queries, key_heads, group_heads, key_len, value_len, .. } = self;
-        let (keys, values) = (self.node[Role::Keys].dtype, self.node[Role::Values].dtype);
-        let batches = if *batches > 1 { format!("{batches}x") } else { String::new() };
-        let masked = if self.node.has(Role::Mask) { " masked" } else { "" };
-        format!(
-            "{keys}x{key_len} {values}x{value_len} heads={key_heads}x{group_heads} \
-             queries={batches}{queries}{masked}"
-        )
-    }
-
-    /// `rows_per_pass` rows share one reading of a key head.
-    fn cost(&self, rows_per_pass: usize) -> Cost {
-        let cache = device_bytes(&self.node[Role::Keys]) + device_bytes(&self.node[Role::Values]);
-        let passes = self.pairs().div_ceil(rows_per_pass);
-        let row_len = f64::from(self.key_len + self.value_len);
-        Cost {
-            flops: 2.0 * self.rows() as f64 * self.cells as f64 * row_len,
-            bytes: passes as f64 * cache,
-        }
-    }
-
-    /// The operands as the kernels that keep their queries in registers read them.
-    fn read_queries_and_cache(&self, kernel: &mut Kernel<'_>) -> Result<()> {
-        kernel.size("KEY_LEN", self.key_len).size("VALUE_LEN", self.value_len);
-        kernel.read_rows("query", &self.node[Role::Query], self.key_len as usize)?;
-        kernel.read_matrices(&[("keys", &self.node[Role::Keys])])?;
-        kernel.read_matrices(&[("values", &self.node[Role::Values])])?;
-        Ok(())
-    }
-
-    /// Includes `problem.wgsl` with its constants and operands, and the destinations.
-    fn declare(&self, kernel: &mut Kernel<'_>) -> Result<()> {
-        let node = self.node;
-        let Some(
-            Op::Attention(Attention { scoring, .. })
-            | Op::AttentionGradient(AttentionGradient { scoring, .. }),
-        ) = node.op.core
-        else {
-            unreachable!("not attention")
-        };
-        let Scoring { scale, soft_cap, slopes } = scoring;
-        kernel.include(wgsl!("attention/problem"));
-        kernel.set("BATCHES", self.batches).set("QUERIES", self.queries).set("CELLS", self.cells);
-        kernel.set("KEY_HEADS", self.key_heads).set("GROUP_HEADS", self.group_heads);
-        kernel.set("SCALE", scale.get()).set("SOFT_CAP", soft_cap.map_or(0.0, Real::get));
-        kernel.set("MAX_BIAS", slopes.map_or(0.0, |slopes| slopes.max_bias.get()));
-        kernel.set("STEEP_HEADS", slopes.map_or(1, Slopes::steep_heads));
-        kernel.set("FIRST_HEAD", slopes.map_or(0, |slopes| slopes.first_head));
-        kernel.set("MASKED", node.has(Role::Mask));
-        kernel.read_or("mask", node.input(Role::Mask), self.cells, ("f32", "0.0"))?;
-        kernel.read_or(
-            "ranges",
-            node.input(Role::Ranges),
-            2,
-            ("i32", "i32(index % 2u * CELLS)"),
-        )?;
-        kernel.read_or(
-            "sinks",
-            node.input(Role::Sinks),
-            1,
-            ("f32", "from_bits(MINUS_INFINITY_BITS)"),
-        )?;
-        match node.input(Role::SecondDestination) {
-            Some(statistics) => _ = kernel.write("second_destination", statistics),
-            None => splice!(kernel, "fn second_destination_store(index: u32, value: f32) {{}}"),
-        }
-        kernel.emit(node, Results::floats(1), node.output().shape.row_len())?;
-        Ok(())
+impl Problem<'_> {
+    fn tile_shared_bytes(&self, side: u32, [subgroups, keys]: [u32; 2]) -> u32 {
+        let cache_tiles = keys * (2 * (self.key_len + self.value_len) + 32);
+        cache_tiles + subgroups * side * (4 * keys + 16) + 256
     }
 
     /// Of `[subgroups, keys]`: how far a tile is from the best, or `None` if it cannot run.
     fn tile_penalty(&self, side: u32, [subgroups, keys]: [u32; 2]) -> Option<f64> {
         let subgroup = subgroup_size(self.limits);
         let row_lanes = subgroup / side;
-        let cache_tiles = keys * (2 * (self.key_len + self.value_len) + 32);
-        let shared_bytes = cache_tiles + subgroups * side * (4 * keys + 16) + 256;
         let can_run = row_lanes >= 1
             && keys >= side.max(8 * row_lanes)
             // One word tells which keys of a tile a mask shows.
@@ -152,7 +41,7 @@ impl<'a> Problem<'a> {
             && self.key_len.is_multiple_of(side.max(4 * row_lanes))
             && self.value_len.is_multiple_of(side)
             && subgroups * subgroup <= self.limits.max_workgroup_size
-            && shared_bytes <= self.limits.max_shared_bytes;
+            && self.tile_shared_bytes(side, [subgroups, keys]) <= self.limits.max_shared_bytes;
         let tiles = self.rows() as f64 / f64::from(subgroups * side);
         let starved = (2.0 * f64::from(self.limits.compute_units) / tiles).log2().max(0.0);
         can_run.then(|| distance(subgroups, 4) + distance(keys, 32) + 0.5 * starved)
@@ -165,17 +54,18 @@ impl<'a> Problem<'a> {
         octets.min(subgroup_size(self.limits).max(4)).max(octets / 4).min(128)
     }
 
-    /// Of `[threads, heads, ahead]`, likewise.
+    fn vector_shared_bytes(&self, threads: u32, heads: u32) -> u32 {
+        threads / self.lanes() * (32 + heads * 16 * self.value_len.div_ceil(4)) + 4 * threads + 64
+    }
+
+    /// Of `[threads, heads, ahead]`: how far a shape is from the best, or `None` if it cannot run.
     fn vector_penalty(&self, [threads, heads, ahead]: [u32; 3]) -> Option<f64> {
         let (limits, lanes) = (self.limits, self.lanes());
-        let teams = threads / lanes;
-        let shared_bytes =
-            teams * (32 + heads * 16 * self.value_len.div_ceil(4)) + 4 * threads + 64;
         let octets = (self.key_len + self.value_len).div_ceil(16 * lanes);
         let can_run = (subgroup_size(limits).max(lanes)..=limits.max_workgroup_size)
             .contains(&threads)
             && self.group_heads.is_multiple_of(heads as usize)
-            && shared_bytes <= limits.max_shared_bytes;
+            && self.vector_shared_bytes(threads, heads) <= limits.max_shared_bytes;
         // Many queries fill the device anyway, and smaller workgroups have less to merge.
         let is_full = self.rows() >= limits.compute_units as usize;
         let best_threads = if is_full { 128 } else { 256 };
@@ -223,7 +113,7 @@ impl Lowerer<'_> {
         self.vector_attention(&problem)
     }
 
-    /// Returns whether it did.
+    /// Launches `tile.wgsl` if the device and the operands suit it. Returns whether they do.
     fn cooperative_attention(&mut self, problem: &Problem<'_>) -> Result<bool> {
         let headrooms = [Role::Keys, Role::Values].map(|role| headroom(problem.node[role].dtype));
         let may_round = self.options.precision != Precision::Exact;
@@ -242,7 +132,9 @@ impl Lowerer<'_> {
 
         let threads = subgroups * subgroup_size(self.limits);
         let mut kernel = Kernel::new(self, wgsl!("attention/tile"), threads);
-        kernel.tunable(tunable);
+        kernel
+            .assume_shared_bytes(problem.tile_shared_bytes(side, [subgroups, keys]))
+            .tunable(tunable);
         kernel.use_coopmat(side);
         kernel.size("TILE_KEYS", keys).find_spans(threads);
         kernel.include(wgsl!("attention/tile_mask")).team("group_or", threads, Combine::Or, "u32");
@@ -291,7 +183,7 @@ impl Lowerer<'_> {
         let splits = if scratch.is_some() { splits } else { 1 };
 
         let mut kernel = Kernel::new(self, wgsl!("attention/vector"), threads);
-        kernel.tunable(tunable);
+        kernel.assume_shared_bytes(problem.vector_shared_bytes(threads, heads)).tunable(tunable);
         kernel.size("LANES", lanes).size("HEADS", heads).size("AHEAD", ahead);
         kernel.set("SPLITS", splits).set("LEAST_ROUNDS", LEAST_SPLIT_KEYS.div_ceil(round_keys));
         kernel.team("lanes_sum", lanes, Combine::Sum, "f32");

@@ -1,10 +1,12 @@
 //! Attention for many queries, and its gradients, in `f32` register tiles: `panels.wgsl`.
 
-use super::Problem;
+use super::problem::Problem;
 use crate::compiler::fused::Node;
-use crate::compiler::lower::kernel::{Combine, File, Kernel, splice, subgroup_size, wgsl};
+use crate::compiler::lower::kernel::{Combine, Kernel, splice, subgroup_size};
+use crate::compiler::lower::launch::{Cost, Tunable};
+use crate::compiler::lower::lowerer::Lowerer;
+use crate::compiler::lower::recipe::{File, wgsl};
 use crate::compiler::lower::variant::{combinations, distance, ranked};
-use crate::compiler::lower::{Cost, Lowerer, Tunable};
 use crate::error::{Error, Result};
 use crate::graph::ir::Role;
 use crate::graph::prim::Differentiated;
@@ -61,27 +63,32 @@ impl Walk {
         problem.batches * problem.key_heads * tiles
     }
 
+    fn shared_bytes(&self, problem: &Problem<'_>, tile: Tile) -> u64 {
+        let Tile { threads, lanes, staged, .. } = tile;
+        let subgroup = subgroup_size(problem.limits);
+        let panel_quads =
+            u64::from(staged >= 1) * u64::from(4 * lanes) * pitches(problem, self.walked)
+                + u64::from(staged >= 2) * u64::from(tile.own_rows()) * pitches(problem, self.own);
+        let team_bytes = threads / subgroup * if lanes > subgroup { 28 } else { 8 };
+        16 * panel_quads + u64::from(16 * tile.own_rows() * (lanes + 1) + team_bytes + 64)
+    }
+
     /// How far a tile is from the best, or `None` if it cannot run.
     fn penalty(&self, problem: &Problem<'_>, tile: Tile) -> Option<f64> {
         let Tile { threads, lanes, each, staged } = tile;
         let (limits, subgroup) = (problem.limits, subgroup_size(problem.limits));
         let octets = |&(_, role): &(_, Role)| problem.octets(role);
-        let pitches = |panels: &[_]| panels.iter().map(|it| 2 * octets(it) + 1).sum::<u64>();
-        let panel_quads = u64::from(staged >= 1) * u64::from(4 * lanes) * pitches(self.walked)
-            + u64::from(staged >= 2) * u64::from(tile.own_rows()) * pitches(self.own);
-        let team_bytes = threads / subgroup * if lanes > subgroup { 28 } else { 8 };
-        let shared_bytes =
-            16 * panel_quads + u64::from(16 * tile.own_rows() * (lanes + 1) + team_bytes + 64);
         if !(subgroup..=limits.max_workgroup_size).contains(&threads)
-            || shared_bytes > u64::from(limits.max_shared_bytes)
+            || self.shared_bytes(problem, tile) > u64::from(limits.max_shared_bytes)
         {
             return None;
         }
 
         let excess = |ratio: f64| ratio.log2().max(0.0);
         let lane_octets = octets(&self.summed).div_ceil(lanes.into()) as f64;
-        let in_flight =
-            (u64::from(staged.min(1) * 16 * lanes) * pitches(self.walked)) as f64 / threads as f64;
+        let in_flight = (u64::from(staged.min(1) * 16 * lanes) * pitches(problem, self.walked))
+            as f64
+            / threads as f64;
         let rows = self.sides(problem)[0];
         let all_threads = self.workgroups(problem, tile) as f64 * f64::from(threads);
         Some(
@@ -95,6 +102,11 @@ impl Walk {
                 + 1.25 * excess(128.0 * f64::from(limits.compute_units) / all_threads),
         )
     }
+}
+
+/// The quads in one row of each of these panels.
+fn pitches(problem: &Problem<'_>, panels: &[(&str, Role)]) -> u64 {
+    panels.iter().map(|&(_, role)| 2 * problem.octets(role) + 1).sum()
 }
 
 #[derive(Clone, Copy)]
@@ -120,7 +132,8 @@ impl Tile {
 }
 
 impl Lowerer<'_> {
-    /// Returns whether it did. With no room for keys in shared memory, a tile saves no loads.
+    /// Launches `tile_float.wgsl` if a tile fits, and returns whether one does.
+    /// With no room for keys in shared memory, a tile saves no loads.
     pub(super) fn float_tile_attention(&mut self, problem: &Problem<'_>) -> Result<bool> {
         let walk = Walk::FORWARD;
         let Some(choice) = self.choose_tile(problem, &walk, &[1, 2]) else { return Ok(false) };
@@ -176,7 +189,7 @@ impl Lowerer<'_> {
         complete: impl FnOnce(&mut Kernel<'_>, Tile) -> Result<()>,
     ) -> Result<()> {
         let mut kernel = Kernel::new(self, walk.file, tile.threads);
-        kernel.tunable(tunable);
+        kernel.assume_shared_bytes(walk.shared_bytes(problem, tile) as u32).tunable(tunable);
         kernel.include(wgsl!("attention/panels")).size("LANES", tile.lanes).size("EACH", tile.each);
         kernel.find_spans(tile.threads);
         problem.declare(&mut kernel)?;

@@ -1,13 +1,13 @@
 //! What tiled products need made first. Products with the same input share it, as Q, K and V do.
 
-use std::collections::HashMap;
-
-use super::Product;
+use super::product::{Product, expert_tiles, half_pitch};
 use crate::compiler::fused::Node;
-use crate::compiler::lower::elementwise::helper;
-use crate::compiler::lower::kernel::{Kernel, threads_up_to, wgsl};
+use crate::compiler::lower::kernel::{Kernel, threads_up_to};
+use crate::compiler::lower::launch::Cost;
+use crate::compiler::lower::lowerer::{Lowerer, helper};
+use crate::compiler::lower::recipe::wgsl;
+use crate::compiler::lower::reuse::{Activations, Order};
 use crate::compiler::lower::teams::RowKernel;
-use crate::compiler::lower::{Cost, Lowerer};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::{Expr, Real, Step};
@@ -15,68 +15,16 @@ use crate::graph::func::Func;
 use crate::graph::ir::{Operand, Role};
 use crate::graph::prim::{Norm, NormKind, Op};
 
-/// Grouping keeps two counters for each expert in the baseline's shared memory.
-pub(super) const MAX_EXPERTS: usize = 2000;
-/// The most tokens in a tile of one expert's.
-pub(super) const MAX_EXPERT_TILE: usize = 128;
-
-/// The length of a staged row: a whole number of steps for every tile depth.
-pub(in crate::compiler::lower) fn half_pitch(depth: usize) -> usize {
-    depth.next_multiple_of(256)
-}
-
-/// The most tiles that the tokens can need. Each expert in use may leave one partly empty, and
-/// so may the ids that are out of range.
-pub(super) fn expert_tiles(product: &Product, tile_tokens: usize) -> usize {
-    let buckets = (product.matrix_count + 1).min(product.tokens);
-    buckets + (product.tokens - buckets) / tile_tokens
-}
-
-pub(super) fn most_places(product: &Product) -> usize {
-    expert_tiles(product, MAX_EXPERT_TILE) * MAX_EXPERT_TILE
-}
-
-/// The order of a staged row, which is the one in which the weights come out of their decoder.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Order {
-    Plain,
-    Chunks,
-    Fragments,
-}
-
 impl Kernel<'_> {
     pub(super) fn staged_order(&mut self, order: Order) -> &mut Self {
         self.include(wgsl!("matmul/staged_order")).set("ORDER", order as u32)
     }
 }
 
-/// The activations of a product, before its norm.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Activations {
-    x: Operand,
-    gain: Option<Operand>,
-    norm: Option<Real>,
-    depth: usize,
-}
-
 impl Activations {
     fn of(node: &Node, product: &Product) -> Self {
         let (x, gain) = (node[Role::X].clone(), node.input(Role::Gain).cloned());
         Self { x, gain, norm: product.norm, depth: product.depth }
-    }
-}
-
-#[derive(Default)]
-pub(in crate::compiler::lower) struct Preparations {
-    normalized: HashMap<Activations, Operand>,
-    halves: HashMap<(Activations, Order), (Operand, Operand)>,
-    groupings: HashMap<(Operand, usize, usize), Operand>,
-}
-
-impl Preparations {
-    pub fn count(&self) -> usize {
-        let Self { normalized, halves, groupings } = self;
-        normalized.len() + halves.len() + groupings.len()
     }
 }
 

@@ -1,12 +1,14 @@
 //! Tiled products, on cooperative matrices or in plain f32.
 
-use super::Product;
-use super::prepare::{Order, half_pitch};
+use super::product::{Product, half_pitch};
 use super::tile_choice::{Method, Problem, Variant};
 use crate::compiler::fused::Node;
 use crate::compiler::lower::expression::Results;
-use crate::compiler::lower::kernel::{Kernel, threads_up_to, wgsl};
-use crate::compiler::lower::{Cost, Lowerer, Tunable};
+use crate::compiler::lower::kernel::{Kernel, threads_up_to};
+use crate::compiler::lower::launch::{Cost, Tunable};
+use crate::compiler::lower::lowerer::Lowerer;
+use crate::compiler::lower::recipe::wgsl;
+use crate::compiler::lower::reuse::Order;
 use crate::dtype::{DType, blocks};
 use crate::error::{Error, Result};
 use crate::graph::ir::{Operand, Role};
@@ -30,7 +32,6 @@ impl Kernel<'_> {
         self.use_coopmat(side);
         self.size("ROW_GROUPS", rows / part_rows).size("BUFFERS", buffers);
         self.set("X_PITCH", half_pitch(product.depth) / 8);
-        self.use_f16();
         if product.dtype.is_quantized() {
             self.include(wgsl!("matmul/chunk_halves")).include(wgsl!("matmul/tile_overflow"));
         } else {
@@ -142,7 +143,7 @@ impl Lowerer<'_> {
         let file =
             method.side().map_or(wgsl!("matmul/tile_float"), |_| wgsl!("matmul/tile_cooperative"));
         let mut kernel = Kernel::new(self, file, problem.threads(variant));
-        kernel.tunable(tunable.clone());
+        kernel.assume_shared_bytes(problem.shared_bytes(variant)).tunable(tunable.clone());
         kernel.include(wgsl!("matmul/tile")).multiply_by(method, variant, product);
         kernel.size("TILE_ROWS", rows).size("TILE_TOKENS", tokens).size("TILE_DEPTH", depth);
         kernel.set("TOKEN_TILES", problem.token_tiles(variant));

@@ -1,7 +1,6 @@
 //! Which tile suits a product on a device.
 
-use super::Product;
-use super::prepare::{MAX_EXPERT_TILE, expert_tiles};
+use super::product::{MAX_EXPERT_TILE, Product, expert_tiles};
 use crate::compiler::lower::kernel::subgroup_size;
 use crate::compiler::lower::variant::{combinations, distance, ranked};
 use crate::limits::Limits;
@@ -123,7 +122,7 @@ impl Problem<'_> {
         self.token_tiles(variant) * row_tiles * variant.splits as usize
     }
 
-    fn shared_bytes(&self, variant: Variant) -> u32 {
+    pub fn shared_bytes(&self, variant: Variant) -> u32 {
         let Variant { rows, tokens, depth, buffers, .. } = variant;
         let Some(side) = self.method.side() else { return (rows + tokens) * (4 * depth + 16) };
         let patches = variant.parts() * self.product.matrices as u32 * side * (4 * side + 16);

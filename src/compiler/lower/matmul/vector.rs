@@ -1,11 +1,12 @@
 //! Matrix times a few vectors.
 
-use super::Product;
+use super::product::Product;
 use crate::compiler::fused::{HeadRope, Node};
-use crate::compiler::lower::Lowerer;
 use crate::compiler::lower::expression::Results;
-use crate::compiler::lower::kernel::{Combine, Kernel, subgroup_size, wgsl};
+use crate::compiler::lower::kernel::{Combine, Kernel, subgroup_size};
+use crate::compiler::lower::lowerer::Lowerer;
 use crate::compiler::lower::operand::run_len;
+use crate::compiler::lower::recipe::wgsl;
 use crate::compiler::lower::variant::{combinations, distance, ranked};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
@@ -95,20 +96,28 @@ impl<'a> Problem<'a> {
         self.passes() * self.product.outputs.div_ceil(variant.group_rows() as usize)
     }
 
-    /// The runs of activations that are staged at a time, if even one step's fit.
-    fn panel_runs(&self, variant: Variant) -> Option<u32> {
-        let Variant { threads, lanes, ahead, .. } = variant;
+    /// With this many runs of activations staged.
+    fn shared_bytes(&self, variant: Variant, panel_runs: u32) -> u32 {
         let subgroup = subgroup_size(self.limits);
         let sums = self.tokens
             * self.product.matrices as u32
             * variant.group_rows()
-            * lanes.div_ceil(subgroup);
-        let reductions = 4 * (sums + (1 + self.tokens) * threads / subgroup) + 64;
-        let run_bytes =
-            self.tokens * if self.is_integer { 48 } else { 4 * run_len(self.product.dtype) as u32 };
+            * variant.lanes.div_ceil(subgroup);
+        let reductions = 4 * (sums + (1 + self.tokens) * variant.threads / subgroup) + 64;
         // The arrays are padded by up to four runs.
-        let room =
-            (self.limits.max_shared_bytes.checked_sub(reductions)? / run_bytes).checked_sub(4)?;
+        reductions + (panel_runs + 4) * self.run_bytes()
+    }
+
+    fn run_bytes(&self) -> u32 {
+        self.tokens * if self.is_integer { 48 } else { 4 * run_len(self.product.dtype) as u32 }
+    }
+
+    /// The runs of activations that are staged at a time, if even one step's fit.
+    fn panel_runs(&self, variant: Variant) -> Option<u32> {
+        let Variant { lanes, ahead, .. } = variant;
+        let spare_bytes =
+            self.limits.max_shared_bytes.checked_sub(self.shared_bytes(variant, 0))?;
+        let room = spare_bytes / self.run_bytes();
         // A panel's code is unrolled.
         let room = room.min((MAX_PANEL_STEPS / self.tokens).max(ahead) * lanes);
         let whole = self.runs.next_multiple_of(lanes);
@@ -228,7 +237,9 @@ impl Lowerer<'_> {
             .size("ROWS", rows)
             .size("AHEAD", ahead)
             .size("TOKENS", problem.tokens);
-        kernel.size("PANEL_RUNS", problem.panel_runs(variant).ok_or_else(no_variant)?);
+        let panel_runs = problem.panel_runs(variant).ok_or_else(no_variant)?;
+        kernel.size("PANEL_RUNS", panel_runs);
+        kernel.assume_shared_bytes(problem.shared_bytes(variant, panel_runs));
         kernel.set("HAS_IDS", product.has_experts);
         kernel.set("SLOTS", product.slots).set("NORM", product.norm.is_some());
         kernel.set("EPS", product.norm.map_or(0.0, Real::get));
