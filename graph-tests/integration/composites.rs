@@ -39,6 +39,10 @@ fn composites_take_few_dispatches() {
     let lstm = plan([&[1000, 1, 128], &[512, 128]], |[x, w]| x.lstm(w, w, None, None).0);
     let gru = plan([&[1000, 1, 128], &[384, 128]], |[x, w]| x.gru(w, w, None, None).0);
     assert!(lstm.dispatches() <= 8 && gru.dispatches() <= 8);
+    let trained = plan([&[100, 1, 128], &[512, 128]], |[x, w]| {
+        x.graph().gradients(x.lstm(w, w, None, None).0.flatten(0, -1).sum(0), &[w])[0]
+    });
+    assert!(trained.dispatches() <= 5 * 100 + 20);
     let wide = plan([&[50, 1, 512], &[2048, 512]], |[x, w]| x.lstm(w, w, None, None).0);
     assert!(wide.dispatches() <= 2 * 50 + 4);
     let upsampled = plan([&[1, 2, 40, 60], &[1, 9, 8, 8, 40, 60]], |[x, z]| x.convex_upsample(z));

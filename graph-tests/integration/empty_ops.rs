@@ -113,7 +113,7 @@ const OPS: &[(&str, &str, &str, Op)] = ops! {
     "nte nse", "nts", |x, context| Module::new(x.graph()).attention(x, context, 2, Attention::new());
 };
 
-/// Builds, plans and runs an op whose extent `letter` is `len`, and whose other letters are 4.
+/// Builds, plans, runs and differentiates an op whose extent `letter` is `len`, and whose other letters are 4.
 fn shape_of(op: Op, operands: &str, letter: char, len: usize) -> Result<Vec<usize>> {
     let g = Graph::new();
     let extent =
@@ -123,7 +123,8 @@ fn shape_of(op: Op, operands: &str, letter: char, len: usize) -> Result<Vec<usiz
             g.full(word.trim_start_matches('#').chars().map(extent).collect::<Vec<_>>(), 0.0);
         if word.starts_with('#') { zeros.cast(I32) } else { zeros }
     };
-    let y = op(&operands.split(' ').map(operand).collect::<Vec<_>>());
+    let mut operands: Vec<_> = operands.split(' ').map(operand).collect();
+    let y = op(&operands);
     g.output("y", y);
     g.check()?;
     if len == 0 {
@@ -133,6 +134,14 @@ fn shape_of(op: Op, operands: &str, letter: char, len: usize) -> Result<Vec<usiz
             program.state().set_bytes(&info.name, &vec![0; info.bytes()])?;
         }
         program.compute()?;
+
+        operands.retain(|x| x.dtype() == F32);
+        let shape = y.shape().to_vec();
+        let _ = g.gradients_where_used(y.cast(F32).flatten(0, -1).sum(0), &operands);
+        match g.check() {
+            Err(error) if !error.to_string().contains("has no gradient") => panic!("{error}"),
+            _ => return Ok(shape),
+        }
     }
     Ok(y.shape().to_vec())
 }

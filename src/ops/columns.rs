@@ -45,8 +45,8 @@ impl Tensor<'_> {
             let &[ref outer @ .., windows, width] = &shape[..] else {
                 return Err(format!("{shape} does not fit (..., T, C * taps)"));
             };
-            require_nonempty("the windows", &[windows, taps])?;
             require!(width.is_multiple_of(taps), "rows of {shape} are not windows of {taps}");
+            require_nonempty("the windows", &[windows, taps])?;
             require!(stride > 0, "the stride is 0");
             let uncropped = (windows - 1).saturating_mul(stride).saturating_add(taps);
             position(uncropped.max(stride).max(windows * width))?;
