@@ -89,10 +89,10 @@ fn a_flag_overrides_the_sampling_of_the_file() {
 fn piped_text_a_file_and_a_prompt_are_joined() {
     let folder = telltale(&[]);
     fs::write(folder.0.path().join("text"), "\u{feff}file").unwrap();
-    let utf16: Vec<u8> = "\u{feff}wide".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> = "\u{feff}wide?".encode_utf16().flat_map(u16::to_le_bytes).collect();
     fs::write(folder.0.path().join("utf16"), utf16).unwrap();
     for (flags, piped, expected) in [
-        ("-f utf16", "", "wide"),
+        ("-f utf16", "", "wide?"),
         ("-p when?", "tide\n", "tide\nwhen?"),
         ("-f -", "\u{feff}tide?", "tide?"),
         ("-f /dev/stdin -p when?", "tide", "tide\nwhen?"),
