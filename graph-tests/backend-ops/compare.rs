@@ -53,8 +53,8 @@ impl Tolerance {
     ) -> Result<f64, String> {
         let dtype = want.info.dtype;
         // Quantizing divides, and Vulkan's division is not correctly rounded.
-        let is_exact =
-            matches!(dtype, DType::I32 | DType::Bool) || self.exact && !dtype.is_quantized();
+        let is_exact = matches!(dtype, DType::I32 | DType::I64 | DType::U8 | DType::Bool)
+            || self.exact && !dtype.is_quantized();
         let mean_bound = self.of_factors(precision) * f64::from(self.stages.max(1));
         let tipping = self.intermediate.map_or(0.0, relative_step);
         let row_len = want.info.shape.last().copied().unwrap_or(1);
@@ -170,7 +170,7 @@ impl Wrong {
         };
         let position: Vec<usize> = want.info.shape.iter().map(coordinate).collect();
         let show = |x: f64| match want.info.dtype {
-            DType::I32 => x.to_string(),
+            DType::I32 | DType::I64 => x.to_string(),
             _ => format!("{:?}", x as f32),
         };
         let (actual, expected) = (show(actual), show(want.values[index]));

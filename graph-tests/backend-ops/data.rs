@@ -72,6 +72,8 @@ pub enum Fill {
     Each(Arc<Element>),
     /// Typical blocks of a quantized type, each edited by its index.
     Blocks(fn(usize, &mut [u8])),
+    /// `I64` from a recipe for its words, as `I32`.
+    Words(Box<Fill>),
 }
 
 impl Fill {
@@ -121,7 +123,7 @@ impl Fill {
 
     fn element(&self, index: usize, rng: &mut Rng) -> f64 {
         match self {
-            Self::Typical | Self::Blocks(_) => rng.bell(),
+            Self::Typical | Self::Blocks(_) | Self::Words(_) => rng.bell(),
             Self::Each(element) => element(index, rng),
         }
     }
@@ -150,6 +152,15 @@ impl Fill {
                 blocks.enumerate().for_each(|(index, block)| edit(index, block));
                 Ok(bytes)
             }
+            Self::Words(words) => {
+                words.bytes(&TensorInfo::new("", DType::I32, [2 * indices.len()]), rng)
+            }
+            Self::Typical if dtype == DType::I64 => {
+                Self::Words(Box::new(Self::uniform(i32::MIN.into()..i32::MAX.into())))
+                    .bytes(info, rng)
+            }
+            Self::Typical if dtype == DType::U8 => Self::ids(256).bytes(info, rng),
+            _ if dtype == DType::U8 => Ok(indices.map(|i| self.element(i, rng) as u8).collect()),
             Self::Typical if dtype == DType::I32 => Self::bell(20.0).bytes(info, rng),
             Self::Typical if dtype == DType::I8 => Self::bell(42.0).bytes(info, rng),
             _ if dtype == DType::I64 => {

@@ -10,7 +10,7 @@ use vkgraph::{DType, Precision, Tensor, TensorInfo};
 use crate::case::{Case, Suite};
 use crate::compare::Tolerance;
 use crate::data::Fill;
-use crate::scene::{Readback, Scene};
+use crate::scene::{Readback, Scene, numbers};
 
 /// Opens the file that `graph-tests/golden/ops/NAME.py` wrote.
 macro_rules! golden {
@@ -80,14 +80,11 @@ impl<'a> Goldens<'a> {
             Dtype::BF16 => DType::BF16,
             Dtype::I8 => DType::I8,
             Dtype::I32 => DType::I32,
+            Dtype::I64 => DType::I64,
+            Dtype::U8 => DType::U8,
             _ => DType::F32,
         };
-        let values = match dtype {
-            DType::I32 => {
-                view.data().as_chunks().0.iter().map(|&it| i32::from_le_bytes(it).into()).collect()
-            }
-            _ => dtype.decode(view.data()).ok()?.into_iter().map(f64::from).collect(),
-        };
+        let values = numbers(dtype, view.data()).ok()?;
         Some(Readback { info: TensorInfo::new(name, dtype, view.shape()), values })
     }
 }
@@ -95,7 +92,9 @@ impl<'a> Goldens<'a> {
 impl Golden {
     pub fn declare_inputs<'s>(&self, scene: &'s Scene) -> Vec<Tensor<'s>> {
         let declare = |Readback { info, values }: &Readback| {
-            scene.input(info.dtype, &info.shape, Fill::cycle(values))
+            let fill = Fill::cycle(values);
+            let fill = if info.dtype == DType::I64 { Fill::Words(Box::new(fill)) } else { fill };
+            scene.input(info.dtype, &info.shape, fill)
         };
         self.inputs.iter().map(declare).collect()
     }

@@ -25,11 +25,22 @@ pub struct Scene {
 /// The contents of a scene's inputs, weights and state.
 pub struct Data(Vec<(Kind, TensorInfo, Vec<u8>)>);
 
-/// An output or a state tensor after a run. An `f64` holds every `I32` exactly.
+/// An output or a state tensor after a run. An `f64` holds every `I32` exactly. An `I64` takes two
+/// values, its words.
 #[derive(Clone)]
 pub struct Readback {
     pub info: TensorInfo,
     pub values: Vec<f64>,
+}
+
+/// The values of a [`Readback`].
+pub fn numbers(dtype: DType, bytes: &[u8]) -> Result<Vec<f64>> {
+    Ok(match dtype {
+        DType::I32 | DType::I64 => {
+            bytes.as_chunks().0.iter().map(|&word| i32::from_le_bytes(word).into()).collect()
+        }
+        _ => dtype.decode(bytes)?.into_iter().map(f64::from).collect(),
+    })
 }
 
 impl Scene {
@@ -158,6 +169,7 @@ impl Data {
         for info in program.outputs().to_vec() {
             let values = match info.dtype {
                 DType::I32 => widen(program.get::<i32>(&info.name)?),
+                DType::I64 | DType::U8 => numbers(info.dtype, &program.get_bytes(&info.name)?)?,
                 DType::F16 => widen(program.get::<f16>(&info.name)?),
                 DType::BF16 => widen(program.get::<bf16>(&info.name)?),
                 _ => widen(program.get::<f32>(&info.name)?),
@@ -165,10 +177,7 @@ impl Data {
             results.push(Readback { info, values });
         }
         for (info, _) in self.of(Kind::State) {
-            let values = match info.dtype {
-                DType::I32 => widen(program.state().get::<i32>(&info.name)?),
-                dtype => widen(dtype.decode(&program.state().get_bytes(&info.name)?)?),
-            };
+            let values = numbers(info.dtype, &program.state().get_bytes(&info.name)?)?;
             results.push(Readback { info: info.clone(), values });
         }
         Ok(results)

@@ -23,6 +23,7 @@ mod groups;
 mod host_memory;
 #[cfg(feature = "hub")]
 mod hub;
+mod integers;
 #[cfg(all(target_os = "linux", feature = "tokenizer"))]
 mod limits;
 mod llm;

@@ -125,9 +125,16 @@ fn unpack_bools(word: u32) -> vec4<i32> {
     return vec4<i32>((vec4(word) & vec4(0xffu, 0xff00u, 0xff0000u, 0xff000000u)) != vec4(0u));
 }
 
-fn narrow_i64(words: vec2<u32>) -> i32 {
-    let halves = bitcast<vec2<i32>>(words);
-    return select((halves.y >> 31u) ^ 0x7fffffff, halves.x, halves.y == (halves.x >> 31u));
+fn pack_bools(values: vec4<i32>) -> u32 {
+    return pack_bytes(vec4<i32>(values != vec4(0)));
+}
+
+fn unpack_u8(word: u32) -> vec4<i32> {
+    return vec4<i32>((vec4(word) >> vec4(0u, 8u, 16u, 24u)) & vec4(0xffu));
+}
+
+fn pack_u8(values: vec4<i32>) -> u32 {
+    return pack_bytes(clamp(values, vec4(0), vec4(255)));
 }
 
 fn saturate_to_i32(x: f32) -> i32 {

@@ -28,7 +28,7 @@ macro_rules! numbers {
 
         impl sealed::Sealed for $rust {
             fn from_bool(flag: bool) -> Self {
-                i8::from(flag).into()
+                Self::try_from(u8::from(flag)).unwrap_or_default()
             }
 
             fn as_bytes_mut(elements: &mut [Self]) -> Option<&mut [u8]> {
@@ -38,7 +38,7 @@ macro_rules! numbers {
     )*};
 }
 
-numbers!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, i32 => I32, i64 => I64);
+numbers!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, u8 => U8, i32 => I32, i64 => I64);
 
 impl Element for bool {
     const DTYPE: DType = DType::Bool;

@@ -29,24 +29,26 @@ macro_rules! dtypes {
             $(#[doc = concat!("GGUF type ", $id, ": ", $len, " in ", $bytes, " bytes.")] $name,)*
             /// False or true, in one byte. It counts as 0 or 1 in arithmetic. GGUF has no such type.
             Bool,
+            /// An unsigned byte. It counts as `I32` in arithmetic. GGUF has no such type.
+            U8,
         }
 
         impl DType {
             /// Every type.
-            pub const ALL: &[Self] = &[$(Self::$name,)* Self::Bool];
+            pub const ALL: &[Self] = &[$(Self::$name,)* Self::Bool, Self::U8];
 
             /// The number of elements in a block: 1 unless the type is quantized.
             pub const fn block_len(self) -> usize {
-                match self { $(Self::$name => $len,)* Self::Bool => 1 }
+                match self { $(Self::$name => $len,)* Self::Bool | Self::U8 => 1 }
             }
 
             /// The size of a block.
             pub const fn block_bytes(self) -> usize {
-                match self { $(Self::$name => $bytes,)* Self::Bool => 1 }
+                match self { $(Self::$name => $bytes,)* Self::Bool | Self::U8 => 1 }
             }
 
             pub(crate) const fn gguf_id(self) -> Option<u32> {
-                match self { $(Self::$name => Some($id),)* Self::Bool => None }
+                match self { $(Self::$name => Some($id),)* Self::Bool | Self::U8 => None }
             }
         }
     };
@@ -101,13 +103,19 @@ impl DType {
 
     /// Whether a node can store its result in it.
     pub(crate) const fn is_writable(self) -> bool {
-        use DType::{Bool, I32, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-        self.is_float() || matches!(self, I32 | Bool | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL)
+        use DType::{Bool, I32, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, U8};
+        self.is_float()
+            || matches!(self, I32 | U8 | Bool | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL)
     }
 
-    /// Whether expressions read it as `i32`. `I64` saturates, and only a cast may read it.
+    /// Whether expressions read it as `i32`, or for `I64` as two of them.
     pub(crate) const fn is_integer(self) -> bool {
-        matches!(self, Self::I32 | Self::I64 | Self::Bool)
+        matches!(self, Self::I32 | Self::I64 | Self::U8 | Self::Bool)
+    }
+
+    /// The type in which expressions compute on its elements.
+    pub(crate) const fn number_type(self) -> Self {
+        if self.is_integer() { Self::I32 } else { Self::F32 }
     }
 
     /// Whether ops read it as `f32`, but do not compute in it.

@@ -205,6 +205,7 @@ fn dtype_of(dtype: Dtype) -> Result<DType, String> {
         Dtype::I16 => DType::I16,
         Dtype::I32 => DType::I32,
         Dtype::I64 => DType::I64,
+        Dtype::U8 => DType::U8,
         Dtype::BOOL => DType::Bool,
         other => return Err(format!("its type {other} is not supported")),
     })

@@ -227,6 +227,7 @@ impl Graph {
     /// A contiguous copy: as `F32` of quantized data and `I8`, and as `I32` of bytes of `Bool`.
     pub(super) fn copy(&self, operand: Operand, at: Caller) -> Checked<Operand> {
         let dtype = match operand.dtype {
+            DType::I64 => return self.join_words(self.words_of(&operand), at),
             DType::Bool => DType::I32,
             dtype if dtype.is_encoded() => DType::F32,
             dtype => dtype,

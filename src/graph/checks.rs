@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use super::builder::{Graph, Tensor};
+use super::checked::require;
 use super::expr::{Expr, Step, StepId};
 use super::func::Func;
 use super::ir::{IndexCheck, Ir, Node, Operand, Origin, Role};
@@ -40,7 +41,7 @@ impl Graph {
 }
 
 impl Tensor<'_> {
-    /// Has each run check that these `I32` ids, which `op` has just taken, are below `len`. Within
+    /// Has each run check that these ids, which `op` has just taken, are below `len`. Within
     /// a composite op it does nothing: those are not the user's ids.
     #[track_caller]
     pub(crate) fn check_below(self, op: &'static str, len: usize) {
@@ -52,13 +53,17 @@ impl Tensor<'_> {
         graph.composite(op, || {
             let ids = graph.operand(self)?;
             let mut ids = ids.with_layout(ids.layout.distinct());
-            let Ok(end) = i32::try_from(len) else { return Ok(()) };
+            let Ok(end) = i32::try_from(len) else {
+                require!(ids.dtype != DType::I64, "I64 ids reach {} entries, not {len}", i32::MAX);
+                return Ok(());
+            };
             if bound(&graph.builder.borrow().ir, &ids, MAX_DEPTH) < end {
                 return Ok(());
             }
             if !is_fit_for_host(&graph.builder.borrow().ir, &ids) {
                 // Maxima are of floats, which near 0 tell every index apart.
-                let excess = (graph.handle(ids.clone()).maximum(-1) - end).cast(DType::F32);
+                let excess =
+                    (graph.handle(ids.clone()).to_ids().maximum(-1) - end).cast(DType::F32);
                 let largest = excess.reshape([ids.shape().elements()]).max(0).cast(DType::I32);
                 ids = (largest.minimum(i32::MAX - end) + end).operand()?;
             }
@@ -74,16 +79,18 @@ fn is_fit_for_host(ir: &Ir, ids: &Operand) -> bool {
     !ids.layout.may_overlap() && leaf.map_or(is_small, |leaf| matches!(leaf, Leaf::Input(_)))
 }
 
-/// A number that none of the `I32` elements exceeds.
+/// A number that none of the elements exceeds, or else the largest `I32`.
 fn bound(ir: &Ir, ids: &Operand, depth: usize) -> i32 {
     let node = &ir[ids.value.node];
     let saturated = |n: usize| i32::try_from(n).unwrap_or(i32::MAX);
     match &node.op {
         _ if ids.layout.is_empty() => i32::MIN,
-        _ if depth == 0 || ids.dtype != DType::I32 => i32::MAX,
+        _ if ids.dtype == DType::U8 => u8::MAX.into(),
+        _ if depth == 0 || !matches!(ids.dtype, DType::I32 | DType::I64) => i32::MAX,
         Op::Leaf(Leaf::Iota) => saturated(ids.layout.span().end - 1),
         Op::Leaf(Leaf::Constant(bytes)) => {
-            largest(bytes, &Layout::contiguous(&node.output().shape))
+            let all = Layout::contiguous(&[bytes.len() / ids.dtype.block_bytes()].into());
+            i32::try_from(largest(ids.dtype, bytes, &all)).unwrap_or(i32::MAX)
         }
         Op::TopK(_) | Op::Argsort(_) => saturated(node[Role::X].shape().row_len() - 1),
         Op::Gather => bound(ir, &node[Role::X], depth - 1).max(0),
@@ -104,49 +111,61 @@ fn bound_of_step(ir: &Ir, node: &Node, expr: &Expr, step: StepId, depth: usize) 
     }
 }
 
-fn largest(bytes: &[u8], layout: &Layout) -> i32 {
-    let words = bytes.as_chunks().0;
-    let places = (0..layout.shape.elements()).map(|index| layout.locate(index));
-    let largest = match layout.is_contiguous() {
-        true => words[layout.span()].iter().map(|word| i32::from_le_bytes(*word)).max(),
-        false => places.map(|place| i32::from_le_bytes(words[place])).max(),
-    };
-    largest.unwrap_or(i32::MIN)
+fn largest(dtype: DType, bytes: &[u8], layout: &Layout) -> i64 {
+    fn among<T: Copy, I: Into<i64> + Ord>(
+        all: &[T],
+        layout: &Layout,
+        read: impl Fn(T) -> I,
+    ) -> i64 {
+        let places = (0..layout.shape.elements()).map(|index| layout.locate(index));
+        let largest = match layout.is_contiguous() {
+            true => all[layout.span()].iter().copied().map(read).max(),
+            false => places.map(|place| read(all[place])).max(),
+        };
+        largest.map_or(i64::MIN, Into::into)
+    }
+
+    match dtype {
+        DType::I64 => among(bytes.as_chunks().0, layout, i64::from_le_bytes),
+        DType::U8 => among(bytes, layout, u8::from),
+        _ => among(bytes.as_chunks().0, layout, i32::from_le_bytes),
+    }
 }
 
 impl Ir {
     /// `ids` is a view of an input or of a computed value, and shows no element twice.
     pub(crate) fn add_check(&mut self, op: Arc<str>, location: Origin, len: usize, ids: Operand) {
-        let Operand { value, layout, .. } = ids;
+        let Operand { value, dtype, layout } = ids;
         let (port, is_input) = match &self[value.node].op {
             Op::Leaf(Leaf::Input(name)) => (name.clone(), true),
             _ => (format!("\0indices {}.{}", value.node, value.output).into(), false),
         };
-        let is_known =
-            |known: &IndexCheck| known.port == port && known.layout == layout && known.len <= len;
+        let is_known = |known: &IndexCheck| {
+            (&known.port, known.dtype, &known.layout) == (&port, dtype, &layout) && known.len <= len
+        };
         if self.checks.iter().any(is_known) {
             return;
         }
         if !is_input {
             self.outputs.push((format!("{port} {}", self.checks.len()), value));
         }
-        self.checks.push(IndexCheck { op, location, len, port, is_input, layout });
+        self.checks.push(IndexCheck { op, location, len, port, is_input, dtype, layout });
     }
 }
 
 impl IndexCheck {
     /// The largest index among the bytes of its port, if that is too large.
-    pub fn culprit(&self, bytes: &[u8]) -> Option<i32> {
-        let index = largest(bytes, &self.layout);
+    pub fn culprit(&self, bytes: &[u8]) -> Option<i64> {
+        let index = largest(self.dtype, bytes, &self.layout);
         usize::try_from(index).is_ok_and(|index| index >= self.len).then_some(index)
     }
 
-    pub fn error(&self, index: i32) -> Error {
+    pub fn error(&self, index: i64) -> Error {
         Error::Graph {
             op: self.op.to_string(),
             message: format!("the index {index} is past the end of {} entries", self.len),
             location: self.location.to_string(),
-            bad_index: Some(index.into()),
+            bad_index: Some(index),
         }
     }
 }

@@ -1,7 +1,4 @@
-//! Elementwise ops and their type rules.
-//!
-//! Operands of one type keep it. Mixed types give `F32`, and so do integers where the function
-//! has no integer form. A plain number never widens a float tensor. `flags` has the rules of `Bool`.
+//! Elementwise ops and casts.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
@@ -11,68 +8,23 @@ use super::expr::{Expr, Real, Step};
 use super::func::Func;
 use super::ir::{Operand, Role, ValueType};
 use super::prim::Map;
+use super::term::{IntoTensor, Term, result_type};
 use crate::dtype::{DType, Shape};
-use sealed::Term;
-
-/// An operand of an elementwise op: a [`Tensor`], an `f32` or an `i32`.
-pub trait IntoTensor<'g>: Into<Term<'g>> {}
-
-impl<'g> IntoTensor<'g> for Tensor<'g> {}
-impl<'g> IntoTensor<'g> for Term<'g> {}
-impl IntoTensor<'_> for f32 {}
-impl IntoTensor<'_> for i32 {}
-
-pub(super) mod sealed {
-    use super::Tensor;
-
-    #[derive(Clone, Copy)]
-    pub enum Term<'g> {
-        Tensor(Tensor<'g>),
-        Float(f32),
-        Int(i32),
-    }
-
-    impl<'g> From<Tensor<'g>> for Term<'g> {
-        fn from(tensor: Tensor<'g>) -> Self {
-            Self::Tensor(tensor)
-        }
-    }
-
-    impl From<f32> for Term<'_> {
-        fn from(value: f32) -> Self {
-            Self::Float(value)
-        }
-    }
-
-    impl From<i32> for Term<'_> {
-        fn from(value: i32) -> Self {
-            Self::Int(value)
-        }
-    }
-}
-
-fn result_type(func: Func, terms: &[Term<'_>]) -> DType {
-    // A condition chooses between values; it has no say in their type.
-    let values = &terms[usize::from(func == Func::Select)..];
-    let has_fraction = values.iter().any(|term| matches!(term, Term::Float(_)));
-    let tensors = values.iter().filter_map(|term| match term {
-        Term::Tensor(tensor) if tensor.stored_dtype() == DType::Bool => Some(DType::I32),
-        Term::Tensor(tensor) => Some(tensor.stored_dtype()),
-        _ => None,
-    });
-    match tensors.reduce(|a, b| if a == b { a } else { DType::F32 }).unwrap_or(DType::I32) {
-        DType::I32 if !has_fraction && func.on_ints().is_some() => DType::I32,
-        dtype if dtype.is_float() => dtype,
-        _ => DType::F32,
-    }
-}
 
 impl Graph {
     #[track_caller]
-    fn apply<'g>(&'g self, name: &'static str, func: Func, terms: &[Term<'g>]) -> Tensor<'g> {
+    pub(super) fn apply<'g>(
+        &'g self,
+        name: &'static str,
+        func: Func,
+        terms: &[Term<'g>],
+    ) -> Tensor<'g> {
+        if terms.iter().any(|term| term.is_i64()) {
+            return self.composite(name, || self.apply_to_i64(name, func, terms));
+        }
         self.build(name, |at| {
             let dtype = result_type(func, terms);
-            let on_ints = dtype == DType::I32;
+            let on_ints = dtype.is_integer();
             let mut expr = Expr::default();
             let mut operands: Vec<Operand> = Vec::new();
             let mut args = smallvec::SmallVec::new();
@@ -84,12 +36,8 @@ impl Graph {
                     Term::Tensor(tensor) => {
                         let arg = expr.push(Step::Arg(operands.len() as u8));
                         operands.push(self.operand(tensor)?);
-                        match tensor.stored_dtype() {
-                            DType::I32 | DType::Bool if !on_ints => {
-                                expr.push(Step::Cast(DType::F32, arg))
-                            }
-                            _ => arg,
-                        }
+                        let needs_cast = tensor.stored_dtype().is_integer() && !on_ints;
+                        if needs_cast { expr.push(Step::Cast(DType::F32, arg)) } else { arg }
                     }
                 });
             }
@@ -224,7 +172,7 @@ impl<'g> Tensor<'g> {
     /// anything to the power of 0 is 1.
     ///
     /// Powers of `I32` by `I32` are `I32`, and wrap. A negative exponent then gives 0 unless the
-    /// base is 1 or -1.
+    /// base is 1 or -1. Integer powers of `I64` are a building error.
     ///
     /// ```
     /// # let g = vkgraph::Graph::new();
@@ -254,30 +202,37 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn select(self, then: impl IntoTensor<'g>, otherwise: impl IntoTensor<'g>) -> Self {
         let terms = [self.into(), then.into(), otherwise.into()];
-        if result_type(Func::Select, &terms) == DType::I32 && !self.stored_dtype().is_integer() {
+        if result_type(Func::Select, &terms).is_integer() && !self.stored_dtype().is_integer() {
             let is_zero = self.equals(0).cast(DType::I32);
             return self.graph.apply("select", Func::Select, &[is_zero.into(), terms[2], terms[1]]);
         }
         self.graph.apply("select", Func::Select, &terms)
     }
 
-    /// Converts to a float type, rounding to nearest, or to `I32`, rounding towards zero with
-    /// saturation and NaN to 0, or to a type of caches: `Q4_0`, `Q4_1`, `Q5_0`, `Q5_1`, `Q8_0` or
-    /// `IQ4_NL`. Quantized tensors are decoded.
+    /// Converts to another type. Quantized tensors are decoded.
     ///
-    /// `Bool` is true for all but 0. No other op reads `I64`, and this one only to make `I32` of
-    /// it, with saturation.
+    /// | To | Rule |
+    /// |---|---|
+    /// | a float type | rounds to nearest. Integers go through `F32` |
+    /// | `I32`, `I64`, `U8` | rounds towards zero and saturates. NaN becomes 0 |
+    /// | `Bool` | true for all but 0 |
+    /// | `Q4_0`, `Q4_1`, `Q5_0`, `Q5_1`, `Q8_0`, `IQ4_NL` | quantizes, as caches do |
     ///
     /// ```
     /// # use vkgraph::{DType, Graph};
     /// # let g = Graph::new();
-    /// let x = g.input("x", DType::F32, [2, 3, 4]);
-    /// assert_eq!(x.cast(DType::F16).dtype(), DType::F16);
+    /// let x = g.constant(&[-1.5_f32, 7.9, 5e9], [3]);
+    /// assert_eq!(x.cast(DType::U8).evaluate::<u8>()?, [0, 7, 255]);
+    /// assert_eq!((x.cast(DType::I64) + 1).evaluate::<i64>()?, [0, 8, 5_000_000_001]);
+    /// # Ok::<(), vkgraph::Error>(())
     /// ```
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         if dtype == DType::Bool {
             return self.graph.composite("cast", || Ok(!self.equals(0)));
+        }
+        if [self.stored_dtype(), dtype].contains(&DType::I64) {
+            return self.graph.composite("cast", || Ok(self.cast_i64(dtype)?.to(dtype)));
         }
         self.graph.build("cast", |at| {
             let numbers = self.graph.converted(self.operand()?, dtype, at)?;
@@ -286,13 +241,27 @@ impl<'g> Tensor<'g> {
         })
     }
 
-    /// The tensor held in this type, which it may be already. `Bool` stays `Bool`.
+    /// The tensor held in this type, which it may be already. `Bool` stays `Bool`, except in `I64`
+    /// and `U8`.
     #[track_caller]
     pub(crate) fn to(self, dtype: DType) -> Self {
-        if self.stored_dtype() == dtype {
-            return self;
+        match (self.stored_dtype(), dtype) {
+            (from, to) if from == to => self,
+            (DType::I64, _) | (_, DType::I64 | DType::U8) => self.cast(dtype),
+            _ => self.graph.build("cast", |at| self.graph.converted(self.operand()?, dtype, at)),
         }
-        self.graph.build("cast", |at| self.graph.converted(self.operand()?, dtype, at))
+    }
+
+    /// `I64` and `U8` as the `I32` that kernels take for ids. Saturation keeps an id that is out of
+    /// range so. Any other tensor stays as it is.
+    #[track_caller]
+    pub(crate) fn to_ids(self) -> Self {
+        if self.holds_ids() { self.to(DType::I32) } else { self }
+    }
+
+    /// Whether lookups take its type for ids.
+    pub(crate) fn holds_ids(self) -> bool {
+        matches!(self.stored_dtype(), DType::I32 | DType::I64 | DType::U8)
     }
 }
 

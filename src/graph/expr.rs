@@ -202,8 +202,11 @@ impl Expr {
                     require!(ints.len() == arity, "step {id}: {} takes {arity} operands", name());
                     let on_ints = ints[0];
                     require!(!ints.contains(&!on_ints), "step {id} mixes integers and floats");
-                    let is_defined = !on_ints || func.on_ints().is_some();
-                    require!(is_defined, "step {id}: {} takes floats", name());
+                    match on_ints {
+                        true => func.on_ints().map(drop).ok_or("floats"),
+                        false => func.on_floats().map(drop).ok_or("integers"),
+                    }
+                    .map_err(|wanted| format!("step {id}: {} takes {wanted}", name()))?;
                     on_ints
                 }
             });

@@ -38,7 +38,7 @@ fn is_flag(expr: &Expr, step: StepId, holds_flags: &impl Fn(Role) -> bool) -> bo
     match expr.step(step) {
         Step::Arg(arg) => holds_flags(Role::Arg(*arg)),
         Step::Cast(_, x) => flag(x),
-        Step::Apply(Func::Less | Func::LessEqual | Func::Equal, _) => true,
+        Step::Apply(Func::Less | Func::LessEqual | Func::Equal | Func::WideLess, _) => true,
         Step::Apply(Func::Mul | Func::Min | Func::Max | Func::Detach, args) => {
             args.iter().all(flag)
         }

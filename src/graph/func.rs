@@ -1,7 +1,7 @@
 //! The elementwise functions: one row each, with its value on the CPU and its WGSL.
 //!
-//! Operands are `x`, `y` and `z`, all floats or all integers, and so is the result. WGSL names
-//! that are not built in come from `kernels/common/math.wgsl`.
+//! Operands are `x`, `y`, `z` and `w`, all floats or all integers, and so is the result. WGSL names
+//! that are not built in come from `kernels/common/math.wgsl`, or `int64.wgsl` beside it.
 
 use std::collections::HashMap;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
@@ -10,21 +10,23 @@ use std::sync::LazyLock;
 /// A function's definition on one kind of number.
 #[derive(Clone, Copy)]
 pub(crate) struct Definition<T> {
-    pub value: fn(T, T, T) -> T,
+    pub value: fn([T; 4]) -> T,
     pub wgsl: &'static str,
 }
 
 macro_rules! functions {
     ($($name:ident($($arg:ident),+): $float:expr, $float_wgsl:literal
-        $(, int $int:expr, $int_wgsl:literal)?;)*) => {
+        $(, int $int:expr, $int_wgsl:literal)?;)*
+     @wide $($wide:ident: $wide_value:expr, $wide_wgsl:literal;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub(crate) enum Func { $($name),* }
+        pub(crate) enum Func { $($name,)* $($wide,)* }
 
         impl Func {
             /// The function with this [`name`](Self::name).
             pub fn named(name: &str) -> Option<Self> {
-                static NAMES: LazyLock<HashMap<String, Func>> =
-                    LazyLock::new(|| [$(Func::$name),*].map(|func| (func.name(), func)).into());
+                static NAMES: LazyLock<HashMap<String, Func>> = LazyLock::new(|| {
+                    [$(Func::$name,)* $(Func::$wide,)*].map(|func| (func.name(), func)).into()
+                });
                 NAMES.get(name).copied()
             }
 
@@ -34,12 +36,19 @@ macro_rules! functions {
             }
 
             pub fn arity(self) -> usize {
-                match self { $(Self::$name => [$(stringify!($arg)),+].len()),* }
+                match self {
+                    $(Self::$name => [$(stringify!($arg)),+].len(),)*
+                    $(Self::$wide => 4,)*
+                }
             }
 
-            pub fn on_floats(self) -> Definition<f32> {
+            /// `None` for a function of the words of `I64`.
+            pub fn on_floats(self) -> Option<Definition<f32>> {
                 match self {
-                    $(Self::$name => functions!(@define f32, ($($arg),+), $float, $float_wgsl),)*
+                    $(Self::$name => {
+                        Some(functions!(@define f32, ($($arg),+), $float, $float_wgsl))
+                    })*
+                    $(Self::$wide => None,)*
                 }
             }
 
@@ -47,6 +56,10 @@ macro_rules! functions {
             pub fn on_ints(self) -> Option<Definition<i32>> {
                 match self {
                     $(Self::$name => functions!(@ints ($($arg),+) $($int, $int_wgsl)?),)*
+                    $(Self::$wide => Some(Definition {
+                        value: |words| on_words(words, $wide_value),
+                        wgsl: $wide_wgsl,
+                    }),)*
                 }
             }
         }
@@ -56,13 +69,7 @@ macro_rules! functions {
         Some(functions!(@define i32, $args, $value, $wgsl))
     };
     (@define $number:ty, ($($arg:ident),+), $value:expr, $wgsl:literal) => {
-        Definition::<$number> {
-            value: |x, y, z| {
-                let [$($arg,)+ ..] = [x, y, z];
-                $value
-            },
-            wgsl: $wgsl,
-        }
+        Definition::<$number> { value: |[$($arg,)+ ..]| $value, wgsl: $wgsl }
     };
 }
 
@@ -71,16 +78,17 @@ functions! {
     Sub(x, y): x - y, "x - y", int x.wrapping_sub(y), "x - y";
     Mul(x, y): x * y, "x * y", int x.wrapping_mul(y), "x * y";
     Div(x, y): x / y, "x / y";
-    FloorDiv(x, y): (x / y).floor(), "floor(x / y)", int floor_div(x, y), "floor_div(x, y)";
+    FloorDiv(x, y): (x / y).floor(), "floor(x / y)",
+        int floor_div(x.into(), y.into()) as i32, "floor_div(x, y)";
     Fmod(x, y): x % y, "fmod(x, y)", int x.checked_rem(y).unwrap_or(0), "fmod_i32(x, y)";
     Remainder(x, y): remainder(x, y), "floor_mod(x, y)",
-        int if y == 0 { 0 } else { x.wrapping_sub(floor_div(x, y).wrapping_mul(y)) },
+        int if y == 0 { 0 } else { x.wrapping_sub(y.wrapping_mul(floor_div(x.into(), y.into()) as i32)) },
         "select(x - floor_div(x, y) * y, 0, y == 0)";
     Pow(x, y): x.powf(y), "safe_pow(x, y)", int pow(x, y), "pow_i32(x, y)";
     Atan2(x, y): x.atan2(y), "safe_atan2(x, y)";
     Min(x, y): if x < y || x.is_nan() { x } else { y }, "select(y, x, x < y || is_nan(x))",
         int x.min(y), "min(x, y)";
-    Max(x, y): if x > y || x.is_nan() { x } else { y }, "select(y, x, x > y || is_nan(x))",
+    Max(x, y): max(x, y), "select(y, x, x > y || is_nan(x))",
         int x.max(y), "max(x, y)";
     Less(x, y): f32::from(x < y), "f32((x < y) & is_ordered(x, y))",
         int i32::from(x < y), "i32(x < y)";
@@ -110,14 +118,33 @@ functions! {
     Gelu(x): gelu_tanh(x), "gelu_tanh(x)";
     GeluErf(x): gelu_erf(x), "gelu_erf(x)";
     Softplus(x): if x > 20.0 { x } else { x.exp().ln_1p() }, "softplus(x)";
+
+    // Of two `I64`, given as the words `(x, y)` and `(z, w)`. Each gives the low word of its value.
+    @wide
+    WideSumHigh: |a, b| a.wrapping_add(b) >> 32, "i32(wide_add(wide(x, y), wide(z, w)).y)";
+    WideDifferenceHigh: |a, b| a.wrapping_sub(b) >> 32, "i32(wide_sub(wide(x, y), wide(z, w)).y)";
+    WideProductHigh: |a, b| a.wrapping_mul(b) >> 32, "i32(wide_mul(wide(x, y), wide(z, w)).y)";
+    WideQuotientLow: floor_div, "i32(wide_floor_div(wide(x, y), wide(z, w)).x)";
+    WideQuotientHigh: |a, b| floor_div(a, b) >> 32, "i32(wide_floor_div(wide(x, y), wide(z, w)).y)";
+    WideLess: |a, b| i64::from(a < b), "i32(wide_is_less(wide(x, y), wide(z, w)))";
+}
+
+fn on_words([x, y, z, w]: [i32; 4], function: impl Fn(i64, i64) -> i64) -> i32 {
+    let join = |low: i32, high: i32| i64::from(high) << 32 | i64::from(low.cast_unsigned());
+    function(join(x, y), join(z, w)) as i32
+}
+
+/// NaN wins.
+pub(crate) fn max(x: f32, y: f32) -> f32 {
+    if x > y || x.is_nan() { x } else { y }
 }
 
 /// Division by 0 gives 0.
-fn floor_div(x: i32, y: i32) -> i32 {
+fn floor_div(x: i64, y: i64) -> i64 {
     if y == 0 {
         return 0;
     }
-    x.wrapping_div(y) - i32::from(x.wrapping_rem(y) != 0 && (x < 0) != (y < 0))
+    x.wrapping_div(y) - i64::from(x.wrapping_rem(y) != 0 && (x < 0) != (y < 0))
 }
 
 fn remainder(x: f32, y: f32) -> f32 {

@@ -59,10 +59,10 @@ impl<'g> Recurrence<'g> {
     /// padding: it reads zeros, and changes no state. An id past the end fails the run.
     #[track_caller]
     pub fn sequences(self, ids: Tensor<'g>) -> Self {
-        if let (DType::I32, Some(&states)) = (ids.stored_dtype(), self.start.shape().first()) {
+        if let (true, Some(&states)) = (ids.holds_ids(), self.start.shape().first()) {
             ids.check_below("sequences", states);
         }
-        Self { sequences: Some(ids), ..self }
+        Self { sequences: Some(ids.to_ids()), ..self }
     }
 
     /// Gives the results `(B, T, H, Dv)` and the states `(B, H, Dv, Dk)`: the heads are one axis.

@@ -16,6 +16,12 @@ impl Graph {
         at: Caller,
     ) -> Checked<Operand> {
         require!(self.is_state(&destination), "only state and views of it can be written");
+        if destination.dtype == DType::I64 {
+            for (word, values) in destination.words().into_iter().zip(self.words_of(&values)) {
+                self.write(word, rows.clone(), values, shape.clone(), at)?;
+            }
+            return Ok(destination);
+        }
         // Nothing may read what the same dispatch overwrites.
         let detach =
             |x: Operand| if x.value == destination.value { self.copy(x, at) } else { Ok(x) };
@@ -60,6 +66,7 @@ impl Tensor<'_> {
     /// ```
     #[track_caller]
     pub fn assign(self, values: Self) {
+        let values = values.fit_to_write(self.stored_dtype());
         let _ = self.graph.build("assign", |at| {
             self.graph.write(self.operand()?, None, self.graph.operand(values)?, self.shape(), at)
         });
@@ -82,9 +89,10 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn set_rows(self, ids: Self, values: Self) {
         // The ids may be state that this write changes, so their check comes first.
-        if let (DType::I32, Some(&entries)) = (ids.stored_dtype(), self.shape().first()) {
+        if let (true, Some(&entries)) = (ids.holds_ids(), self.shape().first()) {
             ids.check_below("set_rows", entries);
         }
+        let (ids, values) = (ids.to_ids(), values.fit_to_write(self.stored_dtype()));
         let _ = self.graph.build("set_rows", |at| {
             let (table, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
             let [count] = ids.extents("the ids")?;
@@ -94,5 +102,15 @@ impl Tensor<'_> {
             shape.0[0] = count;
             self.graph.write(table, Some(ids), self.graph.operand(values)?, shape, at)
         });
+    }
+
+    /// A write converts its values itself, except to or from `I64`.
+    #[track_caller]
+    fn fit_to_write(self, dtype: DType) -> Self {
+        match (self.stored_dtype(), dtype) {
+            (_, DType::I64) => self.to(dtype),
+            (DType::I64, _) => self.to(dtype.number_type()),
+            _ => self,
+        }
     }
 }

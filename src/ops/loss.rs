@@ -23,7 +23,7 @@ impl Tensor<'_> {
             let (logits, shape) = (self.to(DType::F32), self.checked_shape()?);
             let largest = logits.max(-1).detach();
             let log_sums = (logits - largest).exp().sum(-1).log();
-            if targets.stored_dtype() != DType::I32 {
+            if !targets.holds_ids() {
                 self.require_like(targets)?;
                 let terms = targets * (log_sums - (logits - largest));
                 return Ok(terms.sum_all() / shape.rows() as f32);
@@ -33,12 +33,12 @@ impl Tensor<'_> {
                 shape.split_last().is_some_and(|(_, rows)| *rows == *given),
                 "the logits {shape} and the classes {given} do not fit (..., C) and (...)"
             );
-            let classes = targets.reshape(shape.with_row_len(1));
+            let classes = targets.to_ids().reshape(shape.with_row_len(1));
             let counts = classes.ge(0) * classes.lt(position(shape.row_len())?);
             let losses = log_sums - (logits.take_along_rows(classes) - largest);
             Ok(counts.select(losses, 0.0).sum_all() / counts.sum_all().maximum(1))
         });
-        if targets.stored_dtype() == DType::I32 {
+        if targets.holds_ids() {
             targets.check_below("cross_entropy", self.shape().row_len());
         }
         loss

@@ -27,7 +27,12 @@ impl Tensor<'_> {
     /// ```
     #[track_caller]
     pub fn min(self, axis: isize) -> Self {
-        self.graph().composite("min", || Ok(-(-self).max(axis)))
+        self.graph().composite("min", || Ok(self.reversed_order().max(axis).reversed_order()))
+    }
+
+    /// Its own inverse. The least integer has no negative, but it has a complement.
+    pub(super) fn reversed_order(self) -> Self {
+        if self.stored_dtype().is_integer() { -(self + 1) } else { -self }
     }
 
     /// The `F32` variance along `axis`, which stays with extent 1.

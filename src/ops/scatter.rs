@@ -52,6 +52,7 @@ impl Tensor<'_> {
             }
             // Differences of running sums are exact for integers, even if those wrap.
             let Runs { order, counts, last } = Runs::new(ids, x.extent(1))?;
+            let values = if x.dtype() == DType::I64 { values.to(DType::I64) } else { values };
             let running = values.take_along_rows(order).cumsum(-1);
             Ok(x + (running.take_along_rows(last) - running.take_along_rows(last - counts)))
         })
@@ -69,6 +70,7 @@ impl Tensor<'_> {
         rule: impl FnOnce(Self, Self, Self) -> Checked<Self>,
     ) -> Self {
         let scattered = self.graph().composite(op, || {
+            let ids = ids.to_ids();
             let ((shape, at), wanted) = (self.shape_and_axis(axis)?, ids.integer_shape("ids")?);
             let (given, axes) = (values.checked_shape()?, 0..shape.len());
             require!(

@@ -5,7 +5,7 @@ use crate::dtype::{DType, Shape};
 use crate::graph::{Tensor, require};
 
 impl Tensor<'_> {
-    /// Looks up one element for each of the `I32` ids, as PyTorch's `gather` does: along axis 1,
+    /// Looks up one element for each of the integer ids, as PyTorch's `gather` does: along axis 1,
     /// `y[i, j, k] = x[i, ids[i, j, k], k]`. A negative id gives 0, and one past the end fails the run.
     ///
     /// The result has the shape of the ids, which along no other axis may exceed this tensor's.
@@ -19,6 +19,7 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn gather(self, axis: isize, ids: Self) -> Self {
         let gathered = self.graph().composite("gather", || {
+            let ids = ids.to_ids();
             let ((shape, axis), wanted) = (self.shape_and_axis(axis)?, ids.integer_shape("ids")?);
             let others = || (0..shape.len()).filter(|&other| other != axis);
             require!(
@@ -42,7 +43,7 @@ impl Tensor<'_> {
         gathered
     }
 
-    /// NumPy's `x[i, j, ...]`, with `I32` ids for the first axes. They broadcast together, and
+    /// NumPy's `x[i, j, ...]`, with integer ids for the first axes. They broadcast together, and
     /// give `(ids..., the other axes...)`.
     ///
     /// A negative id counts from the end, and gives zeros if it is still negative. An id past the
@@ -59,6 +60,7 @@ impl Tensor<'_> {
     pub fn index(self, ids: &[Self]) -> Self {
         let found = self.graph().composite("index", || {
             let shape = self.checked_shape()?;
+            let ids: Vec<_> = ids.iter().map(|ids| ids.to_ids()).collect();
             require!((1..=shape.len()).contains(&ids.len()), "{} indices for {shape}", ids.len());
             let common = ids.iter().try_fold(Shape::default(), |common, ids| {
                 let own = ids.integer_shape("ids")?;

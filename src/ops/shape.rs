@@ -75,10 +75,11 @@ impl Tensor<'_> {
             }
             let mut padded = self.remap(&sources)?;
             if let Padding::Constant(value) = padding {
-                let is_integer = self.stored_dtype() == DType::I32;
+                let is_integer = self.stored_dtype().is_integer();
                 require!(
                     !is_integer || f64::from(value) == f64::from(value as i32),
-                    "cannot pad I32 with {value}"
+                    "cannot pad {} with {value}",
+                    self.stored_dtype()
                 );
                 for inside in insides {
                     padded = match is_integer {

@@ -1,5 +1,6 @@
 //! Sorting and ranking along any axis. The lower position wins a tie.
 
+use crate::dtype::DType;
 use crate::graph::{Tensor, require};
 
 impl Tensor<'_> {
@@ -73,9 +74,10 @@ impl Tensor<'_> {
     pub fn argmax(self) -> Self {
         self.graph().composite("argmax", || {
             require!(self.shape().row_len() > 0, "the rows of {} are empty", self.shape());
-            Ok(match self.stored_dtype().is_integer() {
-                true => self.argsort_descending().slice(-1, ..1),
-                false => self.top_k(1).1,
+            Ok(match self.stored_dtype() {
+                DType::I64 | DType::U8 => self.equals(self.max(-1)).to(DType::F32).argmax(),
+                dtype if dtype.is_integer() => self.argsort_descending().slice(-1, ..1),
+                _ => self.top_k(1).1,
             })
         })
     }
@@ -89,10 +91,7 @@ impl Tensor<'_> {
     /// ```
     #[track_caller]
     pub fn argmin(self) -> Self {
-        self.graph().composite("argmin", || {
-            // The least integer has no negative, but it has a complement.
-            Ok(if self.stored_dtype().is_integer() { -(self + 1) } else { -self }.argmax())
-        })
+        self.graph().composite("argmin", || Ok(self.reversed_order().argmax()))
     }
 
     /// [`argmax`](Self::argmax) along any axis, which stays with extent 1.

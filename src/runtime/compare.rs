@@ -150,7 +150,7 @@ impl Comparison<'_, '_> {
                 false => got.clone(),
             };
             let tolerance = match self.ir.value_type(value).dtype {
-                DType::I32 | DType::Bool => 0.0,
+                dtype if dtype.is_integer() => 0.0,
                 // The least error may tip the rounding to the next level.
                 DType::Q8_0 => self.tolerance + 1.0 / 127.0,
                 DType::Q4_0 => self.tolerance + 1.0 / 7.0,
@@ -182,6 +182,7 @@ fn runs_on_cpu(node: &Node) -> bool {
 fn widened(dtype: DType, bytes: &[u8]) -> Result<Vec<f64>> {
     Ok(match dtype {
         DType::I32 => bytes.as_chunks().0.iter().map(|&x| i32::from_le_bytes(x).into()).collect(),
+        DType::I64 => bytes.as_chunks().0.iter().map(|&x| i64::from_le_bytes(x) as f64).collect(),
         _ => dtype.decode(bytes)?.into_iter().map(f64::from).collect(),
     })
 }
@@ -235,7 +236,7 @@ fn read_back(write: &Node, version: Value) -> Node {
         Some(destination) => Operand { value: version, ..destination.clone() },
         None => Operand::whole(version, write.output()),
     };
-    let dtype = if view.dtype.is_integer() { DType::I32 } else { DType::F32 };
+    let dtype = view.dtype.number_type();
     let shape = &write.output().shape;
     let Some(rows) = write.input(Role::Rows) else {
         let output = ValueType { dtype, shape: shape.clone() };

@@ -40,7 +40,7 @@ enum InputStatus {
     Unset,
     Set,
     /// The number of a check that the input fails, and the index that it fails with.
-    BadIndex(usize, i32),
+    BadIndex(usize, i64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

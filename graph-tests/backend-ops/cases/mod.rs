@@ -14,6 +14,7 @@ mod ggml_fusions;
 mod gradients;
 mod images;
 mod index;
+mod integers;
 mod isolation;
 mod layers;
 mod limits;
@@ -63,6 +64,7 @@ pub fn all() -> Vec<Case> {
         view::add,
         shape::add,
         index::add,
+        integers::add,
         rows::add,
         norm::add,
         rope::add,

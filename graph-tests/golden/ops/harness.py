@@ -16,9 +16,9 @@ from torch import Tensor
 Operand: TypeAlias = Tensor | tuple[int, ...]
 
 
-def stored(tensor: Tensor) -> Tensor:
+def stored(tensor: Tensor, integers: torch.dtype) -> Tensor:
     """The tensor in a type that graphs have."""
-    narrow = {torch.float64: torch.float32, torch.int64: torch.int32, torch.bool: torch.float32}
+    narrow = {torch.float64: torch.float32, torch.int64: integers, torch.bool: torch.float32}
     return tensor.detach().to(narrow.get(tensor.dtype, tensor.dtype)).contiguous().clone()
 
 
@@ -29,8 +29,10 @@ def cotangent(output: Tensor, number: int) -> Tensor:
 
 
 class Goldens:
-    def __init__(self) -> None:
+    def __init__(self, integers: torch.dtype = torch.int32) -> None:
+        """`integers` is the type in which PyTorch's default, int64, is stored."""
         torch.manual_seed(1)
+        self.integers = integers
         self.tensors: dict[str, Tensor] = {}
 
     def case(
@@ -49,9 +51,10 @@ class Goldens:
         assert f"{key}/output0" not in self.tensors, key
         noise = torch.Generator().manual_seed(zlib.crc32(key.encode()))
         inputs = [
-            torch.randn(x, generator=noise) if isinstance(x, tuple) else stored(x) for x in operands
+            torch.randn(x, generator=noise) if isinstance(x, tuple) else stored(x, self.integers)
+            for x in operands
         ]
-        wide = [x.long() if x.dtype == torch.int32 else x.double() for x in inputs]
+        wide = [x.long() if x.dtype in (torch.int32, torch.int64) else x.double() for x in inputs]
         floats = [i for i, x in enumerate(inputs) if x.is_floating_point()]
         variables = list(floats if grad is True else grad or [])
         for i in variables:
@@ -59,11 +62,15 @@ class Goldens:
         result = function(*wide)
         outputs = [result] if isinstance(result, Tensor) else list(result)
         self.tensors |= {f"{key}/input{i}": x for i, x in enumerate(inputs)}
-        self.tensors |= {f"{key}/output{i}": stored(y) for i, y in enumerate(outputs)}
+        self.tensors |= {
+            f"{key}/output{i}": stored(y, self.integers) for i, y in enumerate(outputs)
+        }
         if variables:
             terms = [(y * cotangent(y, i)).sum() for i, y in enumerate(outputs) if y.requires_grad]
             gradients = torch.autograd.grad(sum(terms), [wide[i] for i in variables])
-            self.tensors |= {f"{key}/gradient{i}": stored(g) for i, g in zip(variables, gradients)}
+            self.tensors |= {
+                f"{key}/gradient{i}": stored(g, self.integers) for i, g in zip(variables, gradients)
+            }
 
     def save(self, script: str) -> None:
         save_file(self.tensors, Path(script).with_suffix(".safetensors"))

@@ -4,7 +4,7 @@ use std::fs;
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use vkgraph::DType::F32;
+use vkgraph::DType::{F32, I64, U8};
 use vkgraph::{Graph, TensorInfo};
 
 use super::Folder;
@@ -33,7 +33,7 @@ impl Folder {
     }
 
     /// The file's only tensor.
-    fn read(&self, file: &str, name: &str) -> Vec<f32> {
+    fn read<T: bytemuck::Pod>(&self, file: &str, name: &str) -> Vec<T> {
         let bytes = fs::read(self.0.path().join(file)).unwrap();
         let tensors = SafeTensors::deserialize(&bytes).unwrap();
         assert_eq!(tensors.names(), [name]);
@@ -46,9 +46,27 @@ fn runs_follow_one_another_through_their_state() {
     let folder = Folder::with_graph();
     let run = "exec graph.json -i in --weights weights -o out --save-state state";
     folder.stdout(&format!("{run} --device cpu"));
-    assert_eq!(folder.read("out", "y"), [4.0, 9.0]);
+    assert_eq!(folder.read::<f32>("out", "y"), [4.0, 9.0]);
     folder.stdout(&format!("{run} --weights state --compare --device {}", vulkan().info().id));
-    assert_eq!(folder.read("state", "total"), [8.0, 18.0]);
+    assert_eq!(folder.read::<f32>("state", "total"), [8.0, 18.0]);
+}
+
+#[test]
+fn files_hold_u8_and_i64() {
+    let (graph, folder) = (Graph::new(), Folder::with_graph());
+    let (x, w) = (graph.input("x", I64, [2]), graph.weight(&TensorInfo::new("w", U8, [2])));
+    graph.state("total", I64, [2]).assign(x * w);
+    graph.output("y", (x + w).cast(U8));
+    fs::write(folder.0.path().join("graph.json"), graph.to_json().unwrap()).unwrap();
+    let x = [-1, (1_i64 << 53) + 1];
+    let tensors = [("x", Dtype::I64, bytemuck::cast_slice(&x)), ("w", Dtype::U8, &[200, 3][..])];
+    let views =
+        tensors.map(|(name, of, bytes)| (name, TensorView::new(of, vec![2], bytes).unwrap()));
+    fs::write(folder.0.path().join("in"), safetensors::serialize(views, None).unwrap()).unwrap();
+    let run = "exec graph.json -i in -o out --save-state state --compare";
+    folder.stdout(&format!("{run} --device {}", vulkan().info().id));
+    assert_eq!(folder.read::<u8>("out", "y"), [199, 255]);
+    assert_eq!(folder.read::<i64>("state", "total"), [-200, 3 * x[1]]);
 }
 
 #[test]
@@ -69,7 +87,7 @@ fn a_failure_names_its_cause_and_leaves_the_old_output() {
         let (code, _, stderr) = folder.run(&format!("exec {arguments} -o out --device cpu"), "");
         assert!(code == 1 && stderr.contains(expected), "{arguments}: {stderr}");
     }
-    assert_eq!(folder.read("out", "old"), [1.0]);
+    assert_eq!(folder.read::<f32>("out", "old"), [1.0]);
     assert_eq!(folder.run("exec graph.json -i in", "").0, 2);
 }
 

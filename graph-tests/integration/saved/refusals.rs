@@ -101,7 +101,11 @@ fn nodes_that_break_their_rule() {
         {'input':'wide'} => F64[1] ! do not compute on F64
         {'weight':'ragged'} => Q8_0[33] ! whole blocks
         {'constant':[1,2]} => F32[3] ! 2 values for (3)
-        {'constant':[1.5]} => I32[1] ! 1.5 is not an I32
+        {'constant':[1.5]} => I32[1] ! 1.5 does not fit in I32
+        {'constant':[256]} => U8[1] ! 256 does not fit in U8
+        {'constant':[9223372036854775808]} => I64[1] ! does not fit in I64
+        'join_words'; 'part0':{'node':1},'part1':{'node':0} => I64[2,2] ! part1 must be I32
+        'sum'; 'x':{'node':0,'view':{'shape':[2],'strides':[1],'words':true}} => I32[1] ! has words
         {'constant':[1e39]} => F32[1] ! range of F32
         'arange' => I32[2147483648] ! does not fit in I32
         {'top_k':{'k':33}}; 'x':{'node':0} => F32[2,33] ! cannot take 33

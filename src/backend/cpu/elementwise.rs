@@ -10,7 +10,7 @@ use super::{Call, parallel};
 use crate::dtype::{DType, blocks};
 use crate::error::Result;
 use crate::graph::expr::{Expr, Step, StepId};
-use crate::graph::func::Func;
+use crate::graph::func::{Definition, Func};
 use crate::graph::ir::Role;
 
 /// Whole blocks of every type.
@@ -38,7 +38,7 @@ pub(super) fn map(call: &Call<'_>, expr: &Expr, out: &mut [u8]) -> Result<()> {
                 Step::Int(number) => value.fill(number.cast_unsigned()),
                 Step::Cast(to, x) => cast(register(*x), is_int[usize::from(*x)], *to, value),
                 Step::Apply(func, of) => {
-                    let operands = [0, 1, 2].map(|i| register(*of.get(i).unwrap_or(&of[0])));
+                    let operands = [0, 1, 2, 3].map(|i| register(*of.get(i).unwrap_or(&of[0])));
                     apply(*func, is_int[id], operands, value);
                 }
                 Step::Result(_) | Step::Lookup { .. } | Step::Total { .. } | Step::Store { .. } => {
@@ -51,6 +51,10 @@ pub(super) fn map(call: &Call<'_>, expr: &Expr, out: &mut [u8]) -> Result<()> {
             DType::F32 | DType::I32 => out.copy_from_slice(cast_slice(value)),
             DType::Bool => {
                 out.iter_mut().zip(value).for_each(|(flag, &x)| *flag = u8::from(x != 0))
+            }
+            DType::U8 => {
+                let saturated = value.iter().map(|x| x.cast_signed().clamp(0, 255) as u8);
+                out.iter_mut().zip(saturated).for_each(|(byte, x)| *byte = x);
             }
             _ => blocks::encode(dtype, cast_slice(value), out)?,
         }
@@ -71,20 +75,21 @@ fn cast(from: &[u32], is_int: bool, to: DType, out: &mut [u32]) {
     }
 }
 
-fn apply(func: Func, is_int: bool, operands: [&[u32]; 3], out: &mut [u32]) {
+fn apply(func: Func, is_int: bool, operands: [&[u32]; 4], out: &mut [u32]) {
     #[inline(always)]
-    fn each<T: Pod>(value: fn(T, T, T) -> T, operands: [&[u32]; 3], out: &mut [u32]) {
-        let [x, y, z] = operands.map(cast_slice::<u32, T>);
-        for (out, ((&x, &y), &z)) in cast_slice_mut(out).iter_mut().zip(x.iter().zip(y).zip(z)) {
-            *out = value(x, y, z);
+    fn each<T: Pod>(definition: Option<Definition<T>>, operands: [&[u32]; 4], out: &mut [u32]) {
+        let Definition { value, .. } = definition.expect("the steps' types were checked");
+        let [x, y, z, w] = operands.map(|words| &cast_slice::<u32, T>(words)[..out.len()]);
+        for (i, out) in cast_slice_mut(out).iter_mut().enumerate() {
+            *out = value([x[i], y[i], z[i], w[i]]);
         }
     }
 
-    match (func, func.on_ints().filter(|_| is_int)) {
-        (_, Some(definition)) => each(definition.value, operands, out),
+    match func {
+        _ if is_int => each(func.on_ints(), operands, out),
         // Naming the commonest functions lets the compiler inline and vectorize them.
-        (Func::Add, _) => each(Func::Add.on_floats().value, operands, out),
-        (Func::Mul, _) => each(Func::Mul.on_floats().value, operands, out),
-        _ => each(func.on_floats().value, operands, out),
+        Func::Add => each(Func::Add.on_floats(), operands, out),
+        Func::Mul => each(Func::Mul.on_floats(), operands, out),
+        _ => each(func.on_floats(), operands, out),
     }
 }

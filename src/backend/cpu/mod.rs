@@ -151,6 +151,9 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
         Op::Custom(custom) => custom::custom(call, custom, out),
         Op::Gather => index::gather(&x(), &call.view(Role::Ids), typed(out)),
         Op::Hadamard => rows::hadamard(&x(), typed(out)),
+        Op::JoinWords => {
+            view::join_words(&call.view(Role::Part(0)), &call.view(Role::Part(1)), typed(out))
+        }
         // Of the leaves, only `Iota` is computed.
         Op::Leaf(_) => {
             typed(out).iter_mut().zip(0..i32::MAX).for_each(|(value, index)| *value = index);

@@ -10,7 +10,7 @@ use super::{Call, parallel};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::Reduction;
-use crate::graph::func::Func;
+use crate::graph::func::max;
 use crate::graph::ir::Role;
 use crate::graph::prim::{NormKind, Pairing};
 
@@ -30,8 +30,7 @@ fn sum_of(row: &[f32], term: impl Fn(f64) -> f64) -> f64 {
 
 /// NaN wins.
 pub(super) fn maximum(row: &[f32]) -> f32 {
-    let max = Func::Max.on_floats().value;
-    row.iter().fold(f32::NEG_INFINITY, |most, &x| max(most, x, 0.0))
+    row.iter().fold(f32::NEG_INFINITY, |most, &x| max(most, x))
 }
 
 pub(super) fn reduce(x: &View<'_>, reduction: Reduction, out: &mut [f32]) -> Result<()> {

@@ -127,15 +127,10 @@ impl<'a> View<'a> {
     pub fn read_words(&self, start: usize, out: &mut [u32]) {
         match self.dtype {
             DType::I32 => self.read_bytes(start, bytemuck::cast_slice_mut(out)),
-            DType::I64 => self.strides.pieces(start, out.len(), |bytes, place| {
-                for (word, wide) in out[place].iter_mut().zip(self.bytes[bytes].as_chunks().0) {
-                    *word =
-                        i64::from_le_bytes(*wide).clamp(i32::MIN.into(), i32::MAX.into()) as u32;
-                }
-            }),
-            DType::Bool => self.strides.pieces(start, out.len(), |bytes, place| {
-                let flags = out[place].iter_mut().zip(&self.bytes[bytes]);
-                flags.for_each(|(word, &flag)| *word = u32::from(flag != 0));
+            DType::U8 | DType::Bool => self.strides.pieces(start, out.len(), |bytes, place| {
+                let most = if self.dtype == DType::Bool { 1 } else { u8::MAX };
+                let words = out[place].iter_mut().zip(&self.bytes[bytes]);
+                words.for_each(|(word, &byte)| *word = byte.min(most).into());
             }),
             _ => self.read(start, bytemuck::cast_slice_mut(out)),
         }
@@ -223,4 +218,9 @@ pub(super) fn concat(call: &Call<'_>, axis: usize, out: &mut [u8]) -> Result<()>
         }
         Ok(())
     })
+}
+
+pub(super) fn join_words(low: &View<'_>, high: &View<'_>, out: &mut [[i32; 2]]) -> Result<()> {
+    out.iter_mut().enumerate().for_each(|(i, words)| *words = [low.int(i), high.int(i)]);
+    Ok(())
 }

@@ -120,6 +120,11 @@ impl Lowerer<'_> {
         self.node(&helper(expr, inputs, destination, origin))
     }
 
+    pub(super) fn join_words(&mut self, node: &Node) -> Result<()> {
+        let mut words = (0..).map(Role::Part).zip(node[Role::Destination].words());
+        words.try_for_each(|(part, word)| self.compute(Expr::copy(), &[&node[part]], &word, node))
+    }
+
     pub(super) fn concat(&mut self, node: &Node, axis: usize) -> Result<()> {
         let whole = &node[Role::Destination];
         let layout = whole.layout.reshape(&node.output().shape);

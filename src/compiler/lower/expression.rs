@@ -2,6 +2,7 @@
 
 use super::kernel::{Kernel, splice};
 use super::operand::number;
+use super::recipe::wgsl;
 use super::variant::may_share_pipelines;
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
@@ -71,7 +72,7 @@ impl<'a> Scope<'a> {
         let is_int = self.expr.integer_steps(|leaf| match *leaf {
             Step::Arg(a) => self.args[usize::from(a)].dtype.is_integer(),
             Step::Lookup { table, .. } => self.tables[usize::from(table)].dtype.is_integer(),
-            _ => self.results.dtype == DType::I32,
+            _ => self.results.dtype.is_integer(),
         });
         is_int.into_iter().map(|is_int| if is_int { "i32" } else { "f32" }).collect()
     }
@@ -199,9 +200,15 @@ impl Kernel<'_> {
             Step::Cast(_, x) if is_int(x) => format!("{varying}(f32(s{x}))"),
             Step::Cast(_, x) => format!("s{x}"),
             Step::Apply(func, ref operands) => {
-                let on_ints = func.on_ints().filter(|_| is_int(s));
-                let wgsl = on_ints.map_or(func.on_floats().wgsl, |definition| definition.wgsl);
-                let names = ["x", "y", "z"].iter().zip(operands);
+                let wgsl = match is_int(s) {
+                    true => func.on_ints().map(|definition| definition.wgsl),
+                    false => func.on_floats().map(|definition| definition.wgsl),
+                };
+                let wgsl = wgsl.expect("the steps' types were checked");
+                if func.on_floats().is_none() {
+                    self.include(wgsl!("common/int64"));
+                }
+                let names = ["x", "y", "z", "w"].iter().zip(operands);
                 let hides = self.lowerer.limits.is_software && !is_int(s);
                 let wrapper = if hides { "opaque" } else { "" };
                 let bound: String =

@@ -44,7 +44,7 @@ fn decoder(dtype: DType) -> File {
         DType::MXFP4 => wgsl!("formats/mxfp4"),
         DType::NVFP4 => wgsl!("formats/nvfp4"),
         DType::F32 | DType::F16 | DType::BF16 | DType::F64 => panic!("{dtype} has no blocks"),
-        DType::I8 | DType::I16 | DType::I32 | DType::I64 | DType::Bool => {
+        DType::I8 | DType::I16 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => {
             panic!("{dtype} has no blocks")
         }
     }

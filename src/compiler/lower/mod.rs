@@ -124,7 +124,7 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
             | Op::Rope(_)
             | Op::Softmax
             | Op::SolveTri => true,
-            Op::Leaf(_) | Op::Map(_) => false,
+            Op::JoinWords | Op::Leaf(_) | Op::Map(_) => false,
         },
     };
     spare_bindings.is_some_and(has_kernel)
@@ -135,9 +135,10 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
 impl Lowerer<'_> {
     /// Lowers a node that has its destinations.
     fn node(&mut self, node: &Node) -> Result<()> {
-        // These two take their operands in parts, and so need no splitting first.
+        // These take their operands in parts, and so need no splitting first.
         match node.op.core {
             Some(Op::Concat(concat)) => return self.concat(node, concat.axis),
+            Some(Op::JoinWords) => return self.join_words(node),
             Some(Op::Rnn(cell)) => return self.rnn(node, cell),
             _ => {}
         }
@@ -176,7 +177,7 @@ impl Lowerer<'_> {
             Op::SegmentSum => self.segment_sum(node),
             Op::SolveTri => self.solve_tri(node),
             Op::TopK(top) => self.top_k(node, top.k, node.op.routing()),
-            Op::Concat(_) | Op::Leaf(_) | Op::Map(_) | Op::Rnn(_) => {
+            Op::Concat(_) | Op::JoinWords | Op::Leaf(_) | Op::Map(_) | Op::Rnn(_) => {
                 unreachable!("{core:?} has no kernel")
             }
         }

@@ -74,16 +74,21 @@ pub(super) fn number(dtype: DType) -> &'static str {
     if dtype.is_integer() { "i32" } else { "f32" }
 }
 
-/// The same as a type of tensor.
-pub(super) fn number_type(dtype: DType) -> DType {
-    if dtype == DType::I32 { dtype } else { DType::F32 }
-}
-
 /// The suffix of `pack_*` and `unpack_*` for a 16-bit type.
 fn half_name(dtype: DType) -> Option<&'static str> {
     match dtype {
         DType::F16 => Some("f16"),
         DType::BF16 => Some("bf16"),
+        _ => None,
+    }
+}
+
+/// The same for an 8-bit type.
+fn byte_name(dtype: DType) -> Option<&'static str> {
+    match dtype {
+        DType::I8 => Some("i8"),
+        DType::U8 => Some("u8"),
+        DType::Bool => Some("bools"),
         _ => None,
     }
 }
@@ -172,22 +177,11 @@ impl Kernel<'_> {
             );
             let one = format!("unpack_{half}({name}_words[at / 2u] >> (at % 2u * 16u)).x");
             (one, format!("{name}_unpack_4({name}_pairs[at / 4u])"))
-        } else if dtype == DType::I64 {
-            self.declare_buffer(name, operand, false);
-            let [one, b, c, d] =
-                [0, 1, 2, 3].map(|k| format!("narrow_i64({name}_pairs[at + {k}u])"));
-            (one.clone(), format!("vec4({one}, {b}, {c}, {d})"))
-        } else if dtype == DType::Bool {
+        } else if let Some(byte) = byte_name(dtype) {
             self.declare_buffer(name, operand, false);
             (
-                format!("unpack_bools({name}_words[at / 4u] >> (at % 4u * 8u)).x"),
-                format!("unpack_bools({name}_words[at / 4u])"),
-            )
-        } else if dtype == DType::I8 {
-            self.declare_buffer(name, operand, false);
-            (
-                format!("unpack_i8({name}_words[at / 4u] >> (at % 4u * 8u)).x"),
-                format!("unpack_i8({name}_words[at / 4u])"),
+                format!("unpack_{byte}({name}_words[at / 4u] >> (at % 4u * 8u)).x"),
+                format!("unpack_{byte}({name}_words[at / 4u])"),
             )
         } else {
             self.declare_buffer(name, operand, false);
@@ -279,20 +273,18 @@ impl Kernel<'_> {
             return self;
         }
         let ty = number(operand.dtype);
-        let (one, four) = match half_name(operand.dtype) {
-            Some(half) => (
+        let (one, four) = match (half_name(operand.dtype), byte_name(operand.dtype)) {
+            (Some(half), _) => (
                 format!("{name}_store_bits(at, 16u, pack_{half}(vec2(value, 0.0)));"),
                 format!(
                     "{name}_pairs[at / 4u] = vec2(pack_{half}(values.xy), pack_{half}(values.zw));"
                 ),
             ),
-            None if operand.dtype == DType::Bool => (
-                format!("{name}_store_bits(at, 8u, u32(value != 0));"),
-                format!(
-                    "atomicStore(&{name}_words[at / 4u], pack_bytes(vec4<i32>(values != vec4(0))));"
-                ),
+            (_, Some(byte)) => (
+                format!("{name}_store_bits(at, 8u, pack_{byte}(vec4(value, 0, 0, 0)));"),
+                format!("atomicStore(&{name}_words[at / 4u], pack_{byte}(values));"),
             ),
-            None => (
+            _ => (
                 format!("{name}_words[at] = bitcast<u32>(value);"),
                 format!("{name}_quads[at / 4u] = bitcast<vec4<u32>>(values);"),
             ),

@@ -3,7 +3,7 @@
 use super::expression::{Results, Scope};
 use super::kernel::{Kernel, splice, threads_up_to};
 use super::lowerer::{Lowerer, helper_on_x};
-use super::operand::{number, number_type};
+use super::operand::number;
 use super::recipe::{File, wgsl};
 use super::teams::{RowKernel, Teams, is_column};
 use super::variant::may_share_pipelines;
@@ -81,7 +81,7 @@ impl Lowerer<'_> {
         teams: Teams,
     ) -> Result<Operand> {
         let x = &node[Role::X];
-        let parts = self.scratch(number_type(x.dtype), x.shape().with_row_len(teams.parts));
+        let parts = self.scratch(x.dtype.number_type(), x.shape().with_row_len(teams.parts));
         self.reduce_parts(&helper_on_x(Op::Reduce(reduction), &parts, node), reduction, teams)?;
         Ok(parts)
     }

@@ -87,7 +87,9 @@ impl Lowerer<'_> {
                 .ir
                 .value_type(Value { node: self.storage[operand.value.node], ..operand.value }),
         };
-        let len = shards::shard_len(*dtype, shape, self.limits)?;
+        // A view of the words of `I64` counts two for each element.
+        let words = dtype.block_bytes() / operand.dtype.block_bytes();
+        let len = shards::shard_len(*dtype, shape, self.limits)? * words;
         let span = operand.layout.span();
         Some(len - span.start % len).filter(|&distance| distance < span.len())
     }

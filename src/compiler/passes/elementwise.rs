@@ -120,6 +120,12 @@ pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<
 pub(super) fn rounded_like(producer: &Node, expr: &mut Expr, value: StepId) -> StepId {
     match producer.output().dtype {
         dtype @ (DType::F16 | DType::BF16) => expr.push(Step::Cast(dtype, value)),
+        DType::U8 => {
+            [(Func::Max, 0), (Func::Min, 255)].into_iter().fold(value, |x, (func, end)| {
+                let end = expr.push(Step::Int(end));
+                expr.apply(func, [x, end])
+            })
+        }
         _ => value,
     }
 }

@@ -43,7 +43,7 @@ pub(super) fn prologue(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
         .then_some(())?;
     let x = &reader[Role::X];
     let (id, _) = graph.viewed(x)?;
-    let dtype = if x.dtype.is_integer() { DType::I32 } else { DType::F32 };
+    let dtype = x.dtype.number_type();
     let output = ValueType { dtype, shape: x.shape().clone() };
     let copy = Node::new(Expr::copy(), vec![(Role::Arg(0), x.clone())], output, reader.location);
     let map = inlined(graph, root, &copy, id).filter(|map| !has_totals(map))?;

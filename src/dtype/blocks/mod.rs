@@ -60,6 +60,7 @@ pub(crate) fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
         DType::BF16 => each(bytes, out, |element| bf16::from_le_bytes(element).to_f32()),
         DType::F64 => each(bytes, out, |element| f64::from_le_bytes(element) as f32),
         DType::I8 => each(bytes, out, |element| i8::from_le_bytes(element).into()),
+        DType::U8 => each(bytes, out, |[byte]| byte.into()),
         DType::Bool => each(bytes, out, |[flag]| f32::from(flag != 0)),
         DType::I16 => each(bytes, out, |element| i16::from_le_bytes(element).into()),
         DType::I32 => each(bytes, out, |element| i32::from_le_bytes(element) as f32),

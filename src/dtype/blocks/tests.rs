@@ -57,7 +57,7 @@ fn random_blocks_decode_to_the_same_bits_as_elsewhere() {
     }
     let unchecked = |dtype: &&DType| rows.iter().all(|row| row.0 != **dtype);
     let unchecked: Vec<_> = DType::ALL.iter().filter(unchecked).collect();
-    assert_eq!(unchecked, [&DType::Q2_0, &DType::Bool]);
+    assert_eq!(unchecked, [&DType::Q2_0, &DType::Bool, &DType::U8]);
 }
 
 #[test]

@@ -51,7 +51,7 @@ pub(crate) fn unpack(dtype: DType, blocks: &[u8], out: &mut [Chunk]) {
         DType::MXFP4 => each(blocks, out, mxfp4),
         DType::NVFP4 => each(blocks, out, nvfp4),
         DType::F32 | DType::F16 | DType::BF16 | DType::F64 => panic!("{dtype} has no blocks"),
-        DType::I8 | DType::I16 | DType::I32 | DType::I64 | DType::Bool => {
+        DType::I8 | DType::I16 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => {
             panic!("{dtype} has no blocks")
         }
     }

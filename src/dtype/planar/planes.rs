@@ -53,7 +53,7 @@ pub(super) fn of(dtype: DType) -> Vec<Bits> {
         DType::MXFP4 => vec![bytes(1..17), bytes(0..1)],
         DType::NVFP4 => vec![quants(4, 64, packing(4, 8)), bytes(0..4)],
         DType::F32 | DType::F16 | DType::BF16 | DType::F64 => panic!("{dtype} has no blocks"),
-        DType::I8 | DType::I16 | DType::I32 | DType::I64 | DType::Bool => {
+        DType::I8 | DType::I16 | DType::I32 | DType::I64 | DType::U8 | DType::Bool => {
             panic!("{dtype} has no blocks")
         }
     }

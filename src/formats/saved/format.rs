@@ -76,6 +76,9 @@ pub(super) struct View {
     pub strides: Axes,
     #[serde(default, skip_serializing_if = "is_default")]
     pub offset: usize,
+    /// Whether it shows an `I64` value as twice as many `I32`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub words: bool,
 }
 
 #[derive(Serialize, Deserialize)]

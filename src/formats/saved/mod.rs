@@ -91,17 +91,20 @@ fn save_checks(ir: &Ir) -> Vec<Check> {
             true => Value::first(ir.nodes().find(|(_, node)| node.leaf() == Some(&input))?.0),
             false => computed.next()?,
         };
-        let ids = reference(value, &check.layout, ir.value_type(value));
+        let ids = Operand { value, dtype: check.dtype, layout: check.layout.clone() };
+        let ids = reference(&ids, ir.value_type(value));
         Some(Check { op: Name(check.op.to_string()), len: check.len, ids })
     };
     ir.checks.iter().filter_map(save).collect()
 }
 
-fn reference(value: Value, layout: &Layout, stored: &ValueType) -> Reference {
-    let view = (*layout != Layout::contiguous(&stored.shape)).then(|| View {
+fn reference(operand: &Operand, stored: &ValueType) -> Reference {
+    let Operand { value, dtype, layout } = operand;
+    let view = (*operand != Operand::whole(*value, stored)).then(|| View {
         shape: List(layout.shape.to_vec()),
         strides: List(layout.strides.to_vec()),
         offset: layout.offset,
+        words: *dtype != stored.dtype,
     });
     Reference { node: value.node, result: value.output, view }
 }
@@ -111,9 +114,8 @@ fn save_node<'a>(
     node: &Node,
     stored: impl Fn(Value) -> &'a ValueType,
 ) -> Checked<SavedNode> {
-    let reference = |(role, Operand { value, layout, .. }): &(Role, Operand)| {
-        (*role, reference(*value, layout, stored(*value)))
-    };
+    let reference =
+        |(role, operand): &(Role, Operand)| (*role, reference(operand, stored(operand.value)));
     let result = |of: &ValueType| Type { dtype: of.dtype, shape: List(of.shape.to_vec()) };
     Ok(SavedNode {
         id,
@@ -175,7 +177,8 @@ fn load_check(Check { op: Name(op), len, ids }: Check, ir: &mut Ir) -> Checked<(
     };
     let ids = load_operand(ids, stored)?;
     ids.check_view(stored(ids.value)?)?;
-    require!(ids.dtype == DType::I32, "the ids must be I32, not {}", ids.dtype);
+    let are_ids = matches!(ids.dtype, DType::I32 | DType::I64 | DType::U8);
+    require!(are_ids, "the ids must be I32, I64 or U8, not {}", ids.dtype);
     require!(!ids.layout.may_overlap(), "the view of the ids overlaps itself");
     require!(op.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'), "{op:?} is no op's name");
     ir.add_check(op.into(), Origin::Saved(ids.value.node), len, ids);
@@ -188,11 +191,13 @@ fn load_operand<'a>(
 ) -> Checked<Operand> {
     let value = Value { node, output: result };
     let whole = Operand::whole(value, stored(value)?);
-    let Some(View { shape: List(shape), strides: List(strides), offset }) = view else {
+    let Some(View { shape: List(shape), strides: List(strides), offset, words }) = view else {
         return Ok(whole);
     };
     require!(shape.len() == strides.len(), "a view must have one stride for each axis");
-    Ok(whole.with_layout(Layout::from_axes(shape.into_iter().zip(strides), offset)))
+    require!(!words || whole.dtype == DType::I64, "only I64 has words, not {}", whole.dtype);
+    let dtype = if words { DType::I32 } else { whole.dtype };
+    Ok(Operand { value, dtype, layout: Layout::from_axes(shape.into_iter().zip(strides), offset) })
 }
 
 fn load_node<'a>(

@@ -32,6 +32,7 @@ pub(super) enum SavedOp {
         axis: usize,
     },
     Gather,
+    JoinWords,
     SegmentSum,
     Sum,
     Max,
@@ -123,7 +124,7 @@ pub(super) enum SavedStep {
     Float(Number),
     Int(i32),
     Cast(DType, StepId),
-    Apply(Name, List<StepId, 3>),
+    Apply(Name, List<StepId, 4>),
 }
 
 impl SavedOp {
@@ -143,6 +144,7 @@ impl SavedOp {
             }
             Op::Concat(Concat { axis }) => Self::Concat { axis },
             Op::Gather => Self::Gather,
+            Op::JoinWords => Self::JoinWords,
             Op::SegmentSum => Self::SegmentSum,
             Op::Reduce(Reduction::Sum) => Self::Sum,
             Op::Reduce(Reduction::Max) => Self::Max,
@@ -209,6 +211,7 @@ impl SavedOp {
             }
             Self::Concat { axis } => Op::Concat(Concat { axis }),
             Self::Gather => Op::Gather,
+            Self::JoinWords => Op::JoinWords,
             Self::SegmentSum => Op::SegmentSum,
             Self::Sum => Op::Reduce(Reduction::Sum),
             Self::Max => Op::Reduce(Reduction::Max),

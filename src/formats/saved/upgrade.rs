@@ -1,7 +1,8 @@
 //! Brings a graph of version 1 up to date.
 //!
 //! There, attention's second result was the logarithm of each softmax's denominator, and its
-//! gradients took that. Both now have a shift and a total: see [`Attention`].
+//! gradients took that. Both now have a shift and a total: see [`Attention`]. And a `Map` could
+//! copy `I64` to `I32`, where it now reads the words.
 
 use std::collections::HashMap;
 
@@ -25,10 +26,11 @@ struct Upgrade {
 /// `old` is not verified yet, but its nodes read only earlier ones.
 pub(super) fn from_version_1(old: Ir) -> Checked<Ir> {
     let has_changed = |node: &Node| {
-        matches!(
-            node.op,
-            Op::Attention(Attention { statistics: true, .. }) | Op::AttentionGradient(_)
-        )
+        narrows_i64(node)
+            || matches!(
+                node.op,
+                Op::Attention(Attention { statistics: true, .. }) | Op::AttentionGradient(_)
+            )
     };
     if !old.nodes().any(|(_, node)| has_changed(node)) {
         return Ok(old);
@@ -45,10 +47,21 @@ pub(super) fn from_version_1(old: Ir) -> Checked<Ir> {
     Ok(upgrade.ir)
 }
 
+fn narrows_i64(node: &Node) -> bool {
+    matches!(&node.inputs[..], [(Role::Arg(0), x)] if x.dtype == DType::I64)
+        && node.op == Op::Map(Map(Expr::copy()))
+}
+
 impl Upgrade {
     fn add(&mut self, id: usize, mut node: Node) -> Checked<()> {
         for (_, operand) in &mut node.inputs {
             operand.value = *self.moved.get(&operand.value).ok_or("it reads no value")?;
+        }
+        if narrows_i64(&node) {
+            let x = &node[Role::Arg(0)];
+            x.check_view(self.ir.value_type(x.value))?;
+            node.inputs = (0..).map(Role::Arg).zip(x.words()).collect();
+            node.op = Map::narrowing().into();
         }
         if let (Op::AttentionGradient(_), Some(old)) = (&node.op, node.input(Role::Statistics)) {
             let statistics = self.of_gradient(old, node.location)?;

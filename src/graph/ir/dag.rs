@@ -11,6 +11,7 @@ use petgraph::{Incoming, Outgoing};
 use super::node::{Node, Origin};
 use super::operand::{NodeId, Value, ValueType};
 use super::role::Role;
+use crate::dtype::DType;
 use crate::graph::layout::Layout;
 use crate::graph::prim::Op;
 
@@ -34,10 +35,11 @@ pub(crate) struct IndexCheck {
     pub op: Arc<str>,
     pub location: Origin,
     pub len: usize,
-    /// The name of the `I32` input that holds them. Otherwise they, or their largest, are in the
+    /// The name of the input that holds them. Otherwise they, or their largest, are in the
     /// next of the outputs that are not the user's, and this tells that value from others.
     pub port: Arc<str>,
     pub is_input: bool,
+    pub dtype: DType,
     /// Where they are in that. It shows no element twice.
     pub layout: Layout,
 }

@@ -48,8 +48,8 @@ impl ValueType {
         let dtype = self.dtype;
         require!(
             dtype.is_float() || dtype.is_encoded() || dtype.is_integer(),
-            "graphs do not compute on {dtype}, only on F32, F16, BF16, I8, I32, I64, Bool and \
-             quantized types"
+            "graphs do not compute on {dtype}, only on F32, F16, BF16, I8, U8, I32, I64, Bool \
+             and quantized types"
         );
         check_storable(dtype, &self.shape)
     }
@@ -61,7 +61,8 @@ impl fmt::Display for ValueType {
     }
 }
 
-/// A view of a value. A view of quantized data always consists of whole rows.
+/// A view of a value, in that value's type or as the [`words`](Self::words) of `I64`. A view of
+/// quantized data always consists of whole rows.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Operand {
     pub value: Value,
@@ -80,6 +81,15 @@ impl Operand {
 
     pub fn with_layout(&self, layout: Layout) -> Self {
         Self { value: self.value, dtype: self.dtype, layout }
+    }
+
+    /// `I32` views of the low and the high words of an `I64` view.
+    pub fn words(&self) -> [Self; 2] {
+        [0, 1].map(|word| {
+            let axes = self.layout.axes().map(|(extent, stride)| (extent, 2 * stride));
+            let layout = Layout::from_axes(axes, 2 * self.layout.offset + word);
+            Self { value: self.value, dtype: DType::I32, layout }
+        })
     }
 
     /// Its type and shape, for a message.
@@ -124,7 +134,8 @@ impl Operand {
     /// Checks that this is a view of a value of that type, and stays inside it.
     pub fn check_view(&self, of: &ValueType) -> Checked<()> {
         let layout @ Layout { shape, strides, offset } = &self.layout;
-        require!(self.dtype == of.dtype, "it reads {} as {}", of.dtype, self.dtype);
+        let is_words = (self.dtype, of.dtype) == (DType::I32, DType::I64);
+        require!(self.dtype == of.dtype || is_words, "it reads {} as {}", of.dtype, self.dtype);
         check_storable(of.dtype, shape)?;
         require!(
             strides.len() == shape.len() && *layout == Layout::from_axes(layout.axes(), *offset),
@@ -134,7 +145,7 @@ impl Operand {
             return Ok(());
         }
         let reaches = layout.axes().map(|(extent, stride)| (extent - 1).saturating_mul(stride));
-        let last = reaches.fold(*offset, usize::saturating_add);
+        let last = reaches.fold(*offset, usize::saturating_add) >> u8::from(is_words);
         require!(last < of.shape.elements(), "its view reaches element {last} of {}", of.shape);
         if of.dtype.is_quantized() {
             let row_len = of.shape.row_len();

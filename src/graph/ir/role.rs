@@ -44,7 +44,7 @@ roles! {
     /// Positions in `X`, in the order of `Ids`.
     Order,
     ;
-    /// An input of `Concat` or `Custom`.
+    /// An input of `Concat`, `Custom` or `JoinWords`.
     Part(u32),
     /// An input of the node's expression, with as many elements as output 0.
     Arg(u8),

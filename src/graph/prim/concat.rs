@@ -4,6 +4,7 @@ use super::cut::{Cut, Cutter};
 use super::operands::{Kind, Operands};
 use super::primitive::{Fusion, Primitive, Results, gives};
 use crate::dtype::DType;
+use crate::graph::builder::Caller;
 use crate::graph::grad::Backward;
 use crate::graph::ir::{Operand, Role};
 use crate::graph::tensor::axis_of;
@@ -23,7 +24,7 @@ impl Primitive for Concat {
     fn results(&self, operands: &mut Operands<'_>) -> Checked<Results> {
         let (axis, first) = (self.axis, operands.take(Role::Part(0), Kind::Any)?);
         require!(
-            first.dtype.is_float() || first.dtype == DType::I32,
+            first.dtype.is_float() || matches!(first.dtype, DType::I32 | DType::U8),
             "cast {} to F32 first",
             first.describe()
         );
@@ -88,18 +89,29 @@ impl Graph {
             let parts: Vec<_> = parts.iter().map(held).collect::<Checked<_>>()?;
             let first = parts.first().ok_or("there is nothing to join")?;
             let concat = Concat { axis: axis_of(first.shape(), axis)? };
-            let numbered =
-                |parts: Vec<Operand>| (0..).map(Role::Part).zip(parts).collect::<Vec<_>>();
-            let all = numbered(parts);
-            concat.results(&mut Operands::new(&all, None))?;
-            // Empty parts must fit too, but are left out if there are others.
-            let is_empty = all.iter().all(|(_, part)| part.layout.is_empty());
-            let parts = all.into_iter().map(|(_, part)| part);
-            let parts: Vec<_> = parts.filter(|part| is_empty || !part.layout.is_empty()).collect();
-            match &parts[..] {
-                [only] if self.is_computed_whole(only) => Ok(only.clone()),
-                _ => self.add(concat, numbered(parts), at),
+            if parts.iter().all(|part| part.dtype != DType::I64) {
+                return self.joined(concat, parts, at);
             }
+            if let Some(other) = parts.iter().find(|part| part.dtype != DType::I64) {
+                return Err(format!("cannot join I64 and {}", other.describe()));
+            }
+            let words = parts.iter().map(|part| self.words_of(part).into());
+            let (low, high) = words.unzip();
+            self.join_words([self.joined(concat, low, at)?, self.joined(concat, high, at)?], at)
         })
+    }
+
+    fn joined(&self, concat: Concat, parts: Vec<Operand>, at: Caller) -> Checked<Operand> {
+        let numbered = |parts: Vec<Operand>| (0..).map(Role::Part).zip(parts).collect::<Vec<_>>();
+        let all = numbered(parts);
+        concat.results(&mut Operands::new(&all, None))?;
+        // Empty parts must fit too, but are left out if there are others.
+        let is_empty = all.iter().all(|(_, part)| part.layout.is_empty());
+        let parts = all.into_iter().map(|(_, part)| part);
+        let parts: Vec<_> = parts.filter(|part| is_empty || !part.layout.is_empty()).collect();
+        match &parts[..] {
+            [only] if self.is_computed_whole(only) => Ok(only.clone()),
+            _ => self.add(concat, numbered(parts), at),
+        }
     }
 }

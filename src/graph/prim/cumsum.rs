@@ -3,6 +3,7 @@
 use super::cut::{Cut, Cutter};
 use super::operands::{Kind, Operands};
 use super::primitive::{Fusion, Primitive, Results, gives};
+use crate::dtype::DType;
 use crate::graph::grad::Backward;
 use crate::graph::ir::Role;
 use crate::graph::{Checked, Tensor};
@@ -17,7 +18,7 @@ impl Primitive for Cumsum {
 
     fn results(&self, operands: &mut Operands<'_>) -> Checked<Results> {
         let x = operands.rows(Kind::Numbers)?;
-        gives(x.number_type(), x.shape())
+        gives(x.dtype.number_type(), x.shape())
     }
 
     fn cuts(&self, node: Cutter<'_>) -> Vec<Cut> {
@@ -39,10 +40,14 @@ impl Primitive for Cumsum {
 }
 
 impl Tensor<'_> {
-    /// The running sum along `axis`, each element included. For `I32` it is `I32`, and wraps.
+    /// The running sum along `axis`, each element included. Its type is that of
+    /// [`sum`](Self::sum).
     #[track_caller]
     pub fn cumsum(self, axis: isize) -> Self {
-        self.graph
-            .composite("cumsum", || Ok(self.transpose(axis, -1).apply(Cumsum).transpose(axis, -1)))
+        self.graph.composite("cumsum", || match self.stored_dtype() {
+            DType::I64 => self.cumsum_i64(axis),
+            DType::U8 => Ok(self.to(DType::I32).cumsum(axis)),
+            _ => Ok(self.transpose(axis, -1).apply(Cumsum).transpose(axis, -1)),
+        })
     }
 }

@@ -3,7 +3,7 @@
 use super::cut::{Cut, Cutter, Join};
 use super::operands::{Kind, Operands};
 use super::primitive::{Fusion, Primitive, Results, gives};
-use crate::dtype::Shape;
+use crate::dtype::{DType, Shape};
 use crate::graph::builder::Caller;
 use crate::graph::grad::Backward;
 use crate::graph::ir::{Operand, Role};
@@ -19,13 +19,13 @@ impl Primitive for Gather {
     }
 
     fn results(&self, operands: &mut Operands<'_>) -> Checked<Results> {
-        let x = operands.take(Role::X, Kind::NumbersOrEncoded)?;
+        let x = operands.take(Role::X, Kind::Any)?;
         let [batch, count] = operands.extents(Role::Ids, Kind::Ints)?;
         let fits =
             x.shape().len() >= 2 + usize::from(x.dtype.is_quantized()) && x.shape()[0] == batch;
         require!(fits, "{} is not a batch of {batch} tables", x.describe());
         operands.allow_empty();
-        gives(x.number_type(), [&[batch, count], &x.shape()[2..]].concat())
+        gives(x.dtype.number_type(), [&[batch, count], &x.shape()[2..]].concat())
     }
 
     fn cuts(&self, node: Cutter<'_>) -> Vec<Cut> {
@@ -48,6 +48,12 @@ impl Primitive for Gather {
 impl Graph {
     /// Looks `ids` up along `axis` of `table`. Both start with the same `axis` batch axes.
     fn look_up(&self, table: Operand, ids: Operand, axis: usize, at: Caller) -> Checked<Operand> {
+        if table.dtype == DType::I64 {
+            let [low, high] =
+                self.words_of(&table).map(|it| self.look_up(it, ids.clone(), axis, at));
+            return self.join_words([low?, high?], at);
+        }
+        let is_bytes = table.dtype == DType::U8;
         let inner = Shape::from(&table.shape()[axis + 1..]);
         let then_inner = |outer: &[usize]| outer.iter().chain(inner.iter()).copied().collect();
         let batch: usize = table.shape()[..axis].iter().product();
@@ -58,15 +64,17 @@ impl Graph {
             (Role::X, self.reshaped(table, &table_shape, at)?),
             (Role::Ids, self.reshaped(ids, &[batch, count].into(), at)?),
         ];
-        self.reshaped(self.add(Gather, inputs, at)?, &result, at)
+        let found = self.reshaped(self.add(Gather, inputs, at)?, &result, at)?;
+        if is_bytes { self.converted(found, DType::U8, at) } else { Ok(found) }
     }
 }
 
 impl Tensor<'_> {
-    /// Looks up entries of the first axis: a table `(R, inner...)` and `I32` ids of any shape
+    /// Looks up entries of the first axis: a table `(R, inner...)` and integer ids of any shape
     /// give `(ids..., inner...)`. A negative id gives zeros, and one past the end fails the run.
     ///
-    /// The result is `F32`, or `I32` for an `I32` table.
+    /// The result is `F32`, unless the table is `I32`, `I64` or `U8`, which it keeps. The ids may
+    /// have any of those three types.
     ///
     /// ```
     /// # use vkgraph::{DType, Graph};
@@ -76,8 +84,9 @@ impl Tensor<'_> {
     /// ```
     #[track_caller]
     pub fn get_rows(self, ids: Self) -> Self {
+        let narrow = ids.to_ids();
         let rows = self.graph.build("get_rows", |at| {
-            let (table, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
+            let (table, ids) = (self.operand()?, self.graph.operand(narrow)?.integers("the ids")?);
             let least_rank = 1 + usize::from(table.dtype.is_quantized());
             require!(table.shape().len() >= least_rank, "{} has no rows", table.describe());
             self.graph.look_up(table, ids, 0, at)
@@ -86,12 +95,13 @@ impl Tensor<'_> {
         rows
     }
 
-    /// Looks up positions along one axis: `(outer..., R, inner...)` and `I32` ids of any shape give
+    /// Looks up positions along one axis: `(outer..., R, inner...)` and integer ids of any shape give
     /// `(outer..., ids..., inner...)`, as [`get_rows`](Self::get_rows) does for the first.
     #[track_caller]
     pub fn take(self, axis: isize, ids: Self) -> Self {
+        let narrow = ids.to_ids();
         let taken = self.graph.build("take", |at| {
-            let (x, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
+            let (x, ids) = (self.operand()?, self.graph.operand(narrow)?.integers("the ids")?);
             let axis = axis_of(x.shape(), axis)?;
             let breaks_blocks = x.dtype.is_quantized() && axis + 1 == x.shape().len();
             require!(!breaks_blocks, "cast {} to F32 first", x.describe());
@@ -104,12 +114,13 @@ impl Tensor<'_> {
         taken
     }
 
-    /// Picks from each row its own elements: `(..., n)` and `I32` ids `(..., k)` give `(..., k)`.
+    /// Picks from each row its own elements: `(..., n)` and integer ids `(..., k)` give `(..., k)`.
     /// A negative id gives 0, and one past the end fails the run.
     #[track_caller]
     pub fn take_along_rows(self, ids: Self) -> Self {
+        let narrow = ids.to_ids();
         let taken = self.graph.build("take_along_rows", |at| {
-            let (x, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
+            let (x, ids) = (self.operand()?, self.graph.operand(narrow)?.integers("the ids")?);
             require!(
                 !x.shape().is_empty() && x.shape().with_row_len(1) == ids.shape().with_row_len(1),
                 "{} and the ids {} must differ in the last axis only",

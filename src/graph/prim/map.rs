@@ -41,6 +41,18 @@ impl Map {
         Self(expr)
     }
 
+    /// From the low and the high word of an `I64` to the nearest `I32`.
+    pub fn narrowing() -> Self {
+        let mut expr = Expr::default();
+        let [low, high] = [0, 1].map(|arg| expr.push(Step::Arg(arg)));
+        let [zero, least, most] = [0, i32::MIN, i32::MAX].map(|value| expr.push(Step::Int(value)));
+        let [low_sign, high_sign] = [low, high].map(|word| expr.apply(Func::Less, [word, zero]));
+        let excess = expr.apply(Func::Add, [high, low_sign]);
+        let bound = expr.apply(Func::Select, [high_sign, least, most]);
+        expr.apply(Func::Select, [excess, bound, low]);
+        Self(expr)
+    }
+
     /// Whether the value is an integer. Fusion relies on more than types: each argument is read by
     /// one step, and each step but the last by a later one.
     fn check_expr(&self, args: &[DType]) -> Checked<bool> {
@@ -78,9 +90,6 @@ impl Primitive for Map {
         {
             args.push(operands.shaped(role, Kind::Any, shape)?.dtype);
         }
-        let is_narrowing = self.0 == Expr::copy() && *dtype == DType::I32;
-        let writes = operands.peek(Role::Destination).is_some();
-        require!(!args.contains(&DType::I64) || is_narrowing && !writes, "cast I64 to I32 first");
         require!(
             dtype.is_writable(),
             "{dtype} cannot be written; of the quantized types, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 and \
@@ -88,7 +97,7 @@ impl Primitive for Map {
         );
         let is_int = self.check_expr(&args)?;
         require!(is_int == dtype.is_integer(), "its last step must be cast to give {dtype}");
-        if !writes {
+        if operands.peek(Role::Destination).is_none() {
             return gives(*dtype, shape);
         }
 
@@ -258,6 +267,8 @@ fn derivative<'g>(
         (Func::Softplus, _) => dy * x.sigmoid(),
         (Func::Less | Func::LessEqual | Func::Equal | Func::Select, _) => return None,
         (Func::Floor | Func::FloorDiv | Func::Detach, _) => return None,
+        (Func::WideSumHigh | Func::WideDifferenceHigh | Func::WideProductHigh, _) => return None,
+        (Func::WideQuotientLow | Func::WideQuotientHigh | Func::WideLess, _) => return None,
     })
 }
 

@@ -123,17 +123,17 @@ impl Tensor<'_> {
         })
     }
 
-    /// [`linear`](Self::linear) with a matrix chosen for each row: `experts (E, M, K)` and `I32`
+    /// [`linear`](Self::linear) with a matrix chosen for each row: `experts (E, M, K)` and integer
     /// `ids (T, k)` give `(T, k, M)`.
     ///
     /// This tensor is `(T, 1, K)` if a token's experts share their input, or `(T, k, K)`. A
     /// negative id gives zeros, and one past the end fails the run.
     #[track_caller]
     pub fn expert_linear(self, experts: Self, ids: Self) -> Self {
-        let products = self.graph.build("expert_linear", |at| {
-            let inputs = [(Role::X, self), (Role::Weight, experts), (Role::Ids, ids)];
-            self.graph.add(Matmul, self.graph.operands(&inputs)?, at)
-        });
+        let inputs = [(Role::X, self), (Role::Weight, experts), (Role::Ids, ids.to_ids())];
+        let products = self
+            .graph
+            .build("expert_linear", |at| self.graph.add(Matmul, self.graph.operands(&inputs)?, at));
         ids.check_below("expert_linear", experts.extent(0));
         products
     }

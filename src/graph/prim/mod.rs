@@ -13,6 +13,7 @@ mod custom;
 mod cut;
 mod gather;
 mod hadamard;
+mod join_words;
 mod leaf;
 mod map;
 mod matmul;
@@ -92,6 +93,7 @@ primitives! {
     cumsum::Cumsum,
     gather::Gather,
     hadamard::Hadamard,
+    join_words::JoinWords,
     matmul::Matmul,
     segment_sum::SegmentSum,
     softmax::Softmax,

@@ -17,7 +17,7 @@ pub(super) enum Kind {
     Numbers,
     /// All of the above.
     NumbersOrEncoded,
-    /// Also the types that are only stored: `Bool` and `I64`.
+    /// Also `Bool` and `U8`. Only `I64` is left out: nodes read its words.
     Any,
 }
 
@@ -63,7 +63,7 @@ impl<'a> Operands<'a> {
             Kind::Ints => (is_int, "I32"),
             Kind::Numbers => (is_float || is_int, "a float type or I32"),
             Kind::NumbersOrEncoded => (is_float || is_int || is_encoded, "I32 or read as floats"),
-            Kind::Any => (true, ""),
+            Kind::Any => (dtype != DType::I64, "of at most 32 bits"),
         };
         require!(suits, "{} must be {wanted}, not {}", noun(role), operand.describe());
         Ok(operand)
@@ -127,12 +127,5 @@ fn noun(role: Role) -> String {
         Role::Rows => "the ids".to_owned(),
         Role::Arg(_) | Role::Part(_) => role.to_string(),
         _ => format!("the {role}"),
-    }
-}
-
-impl Operand {
-    /// The type in which its elements are computed on.
-    pub(super) fn number_type(&self) -> DType {
-        if self.dtype == DType::I32 { DType::I32 } else { DType::F32 }
     }
 }

@@ -3,6 +3,7 @@
 use super::cut::{Cut, Cutter};
 use super::operands::{Kind, Operands};
 use super::primitive::{Fusion, Primitive, Results, gives};
+use crate::dtype::DType;
 use crate::graph::expr::Reduction;
 use crate::graph::grad::Backward;
 use crate::graph::ir::Role;
@@ -24,7 +25,7 @@ impl Primitive for Reduction {
             }
             Self::Max => operands.rows(Kind::Floats)?,
         };
-        gives(x.number_type(), x.shape().with_row_len(1))
+        gives(x.dtype.number_type(), x.shape().with_row_len(1))
     }
 
     fn cuts(&self, node: Cutter<'_>) -> Vec<Cut> {
@@ -59,7 +60,8 @@ impl Tensor<'_> {
         self.permute(order).apply(reduction).reshape(shape)
     }
 
-    /// The sum along `axis`, which stays with extent 1. A sum of `I32` is `I32`, and wraps.
+    /// The sum along `axis`, which stays with extent 1. A sum of `I32` or `I64` keeps that type,
+    /// and wraps. One of `U8` is `I32`.
     ///
     /// ```
     /// # use vkgraph::{DType, Graph};
@@ -69,12 +71,30 @@ impl Tensor<'_> {
     /// ```
     #[track_caller]
     pub fn sum(self, axis: isize) -> Self {
-        self.reduce(Reduction::Sum, axis)
+        match self.stored_dtype() {
+            DType::I64 => self.graph.composite("sum", || self.sum_i64(axis)),
+            DType::U8 => self.to(DType::I32).sum(axis),
+            _ => self.reduce(Reduction::Sum, axis),
+        }
     }
 
-    /// The largest value along `axis`, which stays with extent 1. NaN wins.
+    /// The largest value along `axis`, which stays with extent 1. NaN wins. Integers give `I32`,
+    /// or `I64` if they are that.
     #[track_caller]
     pub fn max(self, axis: isize) -> Self {
-        self.reduce(Reduction::Max, axis)
+        match self.dtype() {
+            DType::I64 => self.graph.composite("max", || self.max_i64(axis)),
+            DType::I32 | DType::U8 => self.graph.composite("max", || Ok(self.max_i32(axis))),
+            DType::Bool if self.stored_dtype().is_integer() => self.to(DType::F32).max(axis),
+            _ => self.reduce(Reduction::Max, axis),
+        }
+    }
+
+    /// The primitive takes floats, which hold 16 bits at a time exactly.
+    fn max_i32(self, axis: isize) -> Self {
+        let largest = |half: Self| half.to(DType::F32).max(axis).to(DType::I32);
+        let (high, low) = (self.floor_div(1 << 16), self.remainder(1 << 16));
+        let top = largest(high);
+        top * (1 << 16) + largest(high.equals(top).select(low, 0))
     }
 }

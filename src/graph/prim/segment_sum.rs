@@ -64,7 +64,7 @@ impl Tensor<'_> {
             );
             let (count, inner) = (id_shape.elements(), &shape[id_shape.len()..]);
             let entries = self.reshape([1, count, inner.iter().product()]);
-            let sums = entries.batched_index_add(ids.reshape([1, count]), rows)?;
+            let sums = entries.batched_index_add(ids.to_ids().reshape([1, count]), rows)?;
             Ok(sums.reshape([&[rows], inner].concat()))
         });
         ids.check_below("index_add", rows);
