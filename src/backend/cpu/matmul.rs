@@ -31,9 +31,18 @@ struct Tile<'a, T> {
 }
 
 pub(super) fn matmul(call: &Call<'_>, precision: Precision, out: &mut [f32]) -> Result<()> {
-    let (x, weight) = (call.view(Role::X), call.view(Role::Weight));
+    product(call.view(Role::X), call.view(Role::Weight), call.optional(Role::Ids), precision, out)
+}
+
+pub(super) fn product(
+    x: View<'_>,
+    weight: View<'_>,
+    ids: Option<View<'_>>,
+    precision: Precision,
+    out: &mut [f32],
+) -> Result<()> {
     let (depth, axis) = (x.shape.row_len(), weight.shape.len() - 2);
-    let assignments = assignments(&x, &weight, call.optional(Role::Ids), out)?;
+    let assignments = assignments(&x, &weight, ids, out)?;
     // The vectorized kernels do a dozen products in the time of one elementwise operation.
     let cost = TILE * depth * x.shape.rows().min(TILE) / 12;
 

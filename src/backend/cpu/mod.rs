@@ -166,10 +166,7 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
         Op::Recurrence(op) => recurrent::Recurrence::new(call, precision, op.reads_first)
             .run(typed(out), second.map_or(&mut [], typed)),
         Op::Reduce(reduction) => rows::reduce(&x(), *reduction, typed(out)),
-        Op::Rnn(cell) => {
-            let [weight, start] = [Role::Weight, Role::Start].map(|role| call.view(role));
-            rnn::rnn(*cell, [&x(), &weight, &start], call.optional(Role::HiddenBias), typed(out))
-        }
+        Op::Rnn(cell) => rnn::rnn(call, *cell, precision, typed(out)),
         Op::Rope(pairing) => rows::rope(call, *pairing, typed(out)),
         Op::SegmentSum => index::segment_sum(call, typed(out)),
         Op::Softmax => rows::softmax(&x(), typed(out)),

@@ -1,55 +1,41 @@
 //! The LSTM and the GRU.
 
-use rayon::slice::ParallelSliceMut;
-
 use super::memory::zeroed;
-use super::parallel;
 use super::view::View;
+use super::{Call, matmul};
+use crate::dtype::DType;
 use crate::error::Result;
+use crate::graph::ir::{Operand, Role};
+use crate::graph::layout::Layout;
 use crate::graph::prim::Rnn;
+use crate::options::Precision;
 
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + libm::expf(-x))
 }
 
-/// The sum is in `f64`, in lanes that the compiler can keep in vectors.
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    let mut sums = [0.0; 8];
-    for (a, b) in a.chunks(8).zip(b.chunks(8)) {
-        sums.iter_mut()
-            .zip(a)
-            .zip(b)
-            .for_each(|((sum, a), b)| *sum += f64::from(*a) * f64::from(*b));
-    }
-    sums.iter().sum()
-}
-
-pub(super) fn rnn(
-    cell: Rnn,
-    [x, weight, start]: [&View<'_>; 3],
-    bias: Option<View<'_>>,
-    out: &mut [f32],
-) -> Result<()> {
-    let ([_, batch, width], [_, len]) = (x.shape.last_axes(), weight.shape.last_axes());
+pub(super) fn rnn(call: &Call<'_>, cell: Rnn, precision: Precision, out: &mut [f32]) -> Result<()> {
+    let x = call.view(Role::X);
+    let [_, batch, width] = x.shape.last_axes();
+    let len = width / cell.gates();
     let state_len = cell.states() * len;
-    let (mut matrix, mut biases) = (zeroed(width * len)?, zeroed(width)?);
-    let (mut first, mut products) = (zeroed(batch * state_len)?, zeroed(batch * width)?);
-    let mut inputs = zeroed(width)?;
-    weight.read(0, &mut matrix);
-    start.read(0, &mut first);
-    bias.inspect(|bias| bias.read(0, &mut biases));
+    let (mut start, mut products) = (zeroed(batch * state_len)?, zeroed(batch * width)?);
+    let (mut inputs, mut biases) = (zeroed(width)?, zeroed(width)?);
+    call.view(Role::Start).read(0, &mut start);
+    call.optional(Role::HiddenBias).inspect(|bias| bias.read(0, &mut biases));
+    // The hidden states among the states of one step.
+    let layout = Layout::from_axes([(batch, state_len), (len, 1)], 0);
+    let hidden = Operand { dtype: DType::F32, layout, value: call.node[Role::Start].value };
 
-    let mut before: &[f32] = &first;
+    let mut before: &[f32] = &start;
     for (step, after) in out.chunks_mut(batch * state_len).enumerate() {
-        let tasks = products.par_chunks_mut(1);
-        parallel::for_each(tasks, len / 8, 0, |index, product: &mut [f32], _: &mut [f32]| {
-            let (hidden, row) = (&before[index / width * state_len..][..len], index % width);
-            product[0] = (dot(hidden, &matrix[row * len..][..len]) + f64::from(biases[row])) as f32;
-            Ok(())
-        })?;
-        for (sequence, new) in after.chunks_mut(state_len).enumerate() {
+        let hidden = View::new(&hidden, bytemuck::cast_slice(before));
+        matmul::product(hidden, call.view(Role::Weight), None, precision, &mut products)?;
+        let states = before.chunks(state_len).zip(after.chunks_mut(state_len));
+        for (sequence, ((old, new), products)) in states.zip(products.chunks_mut(width)).enumerate()
+        {
             x.read_row(step * batch + sequence, &mut inputs);
-            let (old, products) = (&before[sequence * state_len..], &products[sequence * width..]);
+            products.iter_mut().zip(&biases).for_each(|(product, bias)| *product += bias);
             for unit in 0..len {
                 let gate = |gate: usize| inputs[gate * len + unit] + products[gate * len + unit];
                 match cell {
