@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::DType;
+use super::types::DType;
 use crate::error::Result;
 
 /// A Rust type that tensors can be filled from and read into.

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::DType;
+use super::types::DType;
 
 /// One number for each axis.
 pub(crate) type Axes = SmallVec<[usize; 4]>;

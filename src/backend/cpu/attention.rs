@@ -6,12 +6,13 @@ use rayon::iter::IndexedParallelIterator;
 use rayon::slice::ParallelSliceMut;
 use smallvec::SmallVec;
 
+use super::call::Call;
 use super::fast::{self, Panel, Product};
 use super::matmul::exact_dot;
 use super::memory::zeroed;
+use super::parallel;
 use super::rows::maximum;
 use super::view::View;
-use super::{Call, parallel};
 use crate::error::Result;
 use crate::graph::expr::Real;
 use crate::graph::ir::Role;

@@ -3,9 +3,10 @@
 use rayon::slice::ParallelSliceMut;
 
 use super::attention::{HIDDEN, Scores};
+use super::call::Call;
 use super::matmul::exact_dot;
 use super::memory::zeroed;
-use super::{Call, parallel};
+use super::parallel;
 use crate::error::Result;
 use crate::graph::ir::Role;
 use crate::graph::prim::{Differentiated, Scoring};

@@ -2,8 +2,10 @@
 
 use rayon::slice::ParallelSliceMut;
 
+use super::call::Call;
+use super::matmul::exact_dot;
 use super::memory::zeroed;
-use super::{Call, parallel};
+use super::parallel;
 use crate::error::Result;
 use crate::graph::ir::Role;
 use crate::graph::prim::Sweep;
@@ -18,7 +20,7 @@ fn coordinates(index: usize, extents: &[usize]) -> [usize; 3] {
 
 fn dot(a: &[f32], b: &[f32], precision: Precision) -> f32 {
     if precision == Precision::Exact {
-        return a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32;
+        return exact_dot(a, b) as f32;
     }
     // Independent sums, which the compiler vectorizes.
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());

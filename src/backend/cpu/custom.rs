@@ -1,6 +1,6 @@
 //! Runs the CPU version that a custom op brought.
 
-use super::Call;
+use super::call::Call;
 use super::memory::{with_capacity, zeroed};
 use super::view::View;
 use crate::dtype::{DType, blocks};

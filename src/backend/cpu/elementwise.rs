@@ -5,8 +5,9 @@ use half::{bf16, f16};
 use rayon::slice::ParallelSliceMut;
 use smallvec::SmallVec;
 
+use super::call::Call;
+use super::parallel;
 use super::view::View;
-use super::{Call, parallel};
 use crate::dtype::{DType, blocks};
 use crate::error::Result;
 use crate::graph::expr::{Expr, Step, StepId};

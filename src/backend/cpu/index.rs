@@ -2,9 +2,10 @@
 
 use rayon::slice::ParallelSliceMut;
 
+use super::call::Call;
 use super::memory::zeroed;
+use super::parallel;
 use super::view::{Strides, View};
-use super::{Call, parallel};
 use crate::error::Result;
 use crate::graph::ir::{Operand, Role};
 

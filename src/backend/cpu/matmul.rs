@@ -6,10 +6,11 @@ use rayon::iter::IntoParallelIterator;
 use rayon::slice::ParallelSliceMut;
 use smallvec::SmallVec;
 
+use super::call::Call;
 use super::fast::{self, Product, Rounded};
 use super::memory::{with_capacity, zeroed};
+use super::parallel;
 use super::view::View;
-use super::{Call, parallel};
 use crate::error::Result;
 use crate::graph::ir::Role;
 use crate::options::Precision;

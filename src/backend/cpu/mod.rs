@@ -6,11 +6,13 @@
 
 mod attention;
 mod attention_gradient;
+mod call;
 mod conv;
 mod custom;
 mod elementwise;
 mod fast;
 mod index;
+mod join;
 mod matmul;
 mod memory;
 mod parallel;
@@ -26,53 +28,30 @@ use std::mem;
 use smallvec::SmallVec;
 
 use crate::error::Result;
-use crate::graph::ir::{Ir, Node, NodeId, Operand, Role};
+use crate::graph::ir::{Ir, NodeId, Role};
 use crate::graph::prim::Op;
 use crate::options::Precision;
+use call::Call;
 use memory::{Memory, Sources};
-use view::View;
 
 /// Below this many elements in every operand, a run does not wake the thread pool in advance.
-const TEAM_ELEMENTS: usize = 1 << 17;
+const MIN_ELEMENTS_TO_WAKE: usize = 1 << 17;
 
 /// A graph with the memory to run it.
 pub(crate) struct CpuProgram {
     ir: Ir,
     precision: Precision,
     memory: Memory,
-    needs_team: bool,
-}
-
-/// A node about to run, with everything that it may read.
-struct Call<'a> {
-    node: &'a Node,
-    ir: &'a Ir,
-    memory: &'a Memory,
-    sources: &'a Sources<'a, 'a>,
-}
-
-impl<'a> Call<'a> {
-    fn optional(&self, role: Role) -> Option<View<'a>> {
-        self.node.has(role).then(|| self.view(role))
-    }
-
-    fn view(&self, role: Role) -> View<'a> {
-        let operand = &self.node[role];
-        View::new(operand, self.bytes(operand))
-    }
-
-    fn bytes(&self, operand: &Operand) -> &'a [u8] {
-        self.memory.bytes(operand.value, self.ir, self.sources)
-    }
+    wakes_threads: bool,
 }
 
 impl CpuProgram {
     /// Allocates what `ir` needs beside its inputs, weights and state.
     pub fn new(ir: Ir, precision: Precision) -> Result<Self> {
         custom::check_all_have_cpu_versions(&ir)?;
-        let needs_team = (ir.nodes().flat_map(|(_, node)| &node.inputs))
-            .any(|(_, operand)| operand.shape().elements() >= TEAM_ELEMENTS);
-        Ok(Self { memory: Memory::new(&ir)?, ir, precision, needs_team })
+        let wakes_threads = (ir.nodes().flat_map(|(_, node)| &node.inputs))
+            .any(|(_, operand)| operand.shape().elements() >= MIN_ELEMENTS_TO_WAKE);
+        Ok(Self { memory: Memory::new(&ir)?, ir, precision, wakes_threads })
     }
 
     /// Each list holds GGUF's bytes, at any alignment, in the order of the graph's nodes.
@@ -82,10 +61,10 @@ impl CpuProgram {
         weights: &[&[u8]],
         state: &mut [&mut [u8]],
     ) -> Result<()> {
-        let (needs_team, count) = (self.needs_team, self.ir.id_bound());
+        let (wakes_threads, count) = (self.wakes_threads, self.ir.id_bound());
         let mut run_all =
             || (0..count).try_for_each(|id| self.run_node(id, inputs, weights, state));
-        if needs_team { parallel::with_team(run_all) } else { run_all() }
+        if wakes_threads { parallel::with_threads_awake(run_all) } else { run_all() }
     }
 
     /// The bytes of one of the graph's outputs, after a run.
@@ -145,14 +124,14 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
         Op::AttentionGradient(op) => {
             attention_gradient::gradient(call, op.scoring, op.of, typed(out))
         }
-        Op::Concat(concat) => view::concat(call, concat.axis, out),
+        Op::Concat(concat) => join::concat(call, concat.axis, out),
         Op::Conv(conv) => conv::conv(call, &conv.0, precision, typed(out)),
         Op::Cumsum => rows::cumsum(&x(), typed(out)),
         Op::Custom(custom) => custom::custom(call, custom, out),
         Op::Gather => index::gather(&x(), &call.view(Role::Ids), typed(out)),
         Op::Hadamard => rows::hadamard(&x(), typed(out)),
         Op::JoinWords => {
-            view::join_words(&call.view(Role::Part(0)), &call.view(Role::Part(1)), typed(out))
+            join::join_words(&call.view(Role::Part(0)), &call.view(Role::Part(1)), typed(out))
         }
         // Of the leaves, only `Iota` is computed.
         Op::Leaf(_) => {

@@ -14,16 +14,16 @@ use crate::error::Result;
 /// The least work, in elementwise operations, that pays for handing it to another thread.
 const GRAIN: usize = 8192;
 
-/// How long a thread of the team looks for work before it leaves.
-const PATIENCE: Duration = Duration::from_millis(1);
+/// How long a thread that stands by looks for work before it sleeps.
+const MAX_IDLE: Duration = Duration::from_millis(1);
 
 /// Runs `work` while the pool's other threads look for tasks instead of sleeping. Waking one takes
 /// longer than most nodes of a decoding step do.
-pub(super) fn with_team<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub(super) fn with_threads_awake<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let is_done = AtomicBool::new(false);
     let stand_by = || {
         let mut idle_since = Instant::now();
-        while !is_done.load(Ordering::Relaxed) && idle_since.elapsed() < PATIENCE {
+        while !is_done.load(Ordering::Relaxed) && idle_since.elapsed() < MAX_IDLE {
             match rayon::yield_now() {
                 Some(Yield::Executed) => idle_since = Instant::now(),
                 _ => thread::yield_now(),

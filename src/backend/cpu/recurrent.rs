@@ -2,11 +2,12 @@
 
 use rayon::slice::ParallelSliceMut;
 
+use super::call::Call;
 use super::fast::{self, Panel, Product};
 use super::matmul::exact_dot;
 use super::memory::zeroed;
+use super::parallel;
 use super::view::View;
-use super::{Call, parallel};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::ir::Role;

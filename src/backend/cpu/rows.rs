@@ -5,8 +5,9 @@ use std::cmp::Ordering;
 use rayon::iter::IndexedParallelIterator;
 use rayon::slice::ParallelSliceMut;
 
+use super::call::Call;
+use super::parallel;
 use super::view::View;
-use super::{Call, parallel};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::Reduction;

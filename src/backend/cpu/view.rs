@@ -1,16 +1,13 @@
-//! Reading strided views of any type, and joining them.
+//! Reading strided views of any type.
 
 use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use rayon::slice::ParallelSliceMut;
 use smallvec::SmallVec;
 
 use super::fast::Panel;
-use super::{Call, parallel};
 use crate::dtype::{DType, Shape, blocks};
-use crate::error::Result;
 use crate::graph::ir::Operand;
 use crate::graph::layout::{Layout, Run};
 
@@ -200,27 +197,4 @@ fn decode(dtype: DType, bytes: &[u8], out: &mut [f32]) {
         (DType::F16, Ok(halves)) => halves.convert_to_f32_slice(out),
         _ => blocks::decode(dtype, bytes, out),
     }
-}
-
-pub(super) fn concat(call: &Call<'_>, axis: usize, out: &mut [u8]) -> Result<()> {
-    let view = |operand| View::new(operand, call.bytes(operand));
-    let parts: Vec<View<'_>> = call.node.inputs.iter().map(|(_, part)| view(part)).collect();
-    let output = call.node.output();
-    let slab_len = |shape: &Shape| shape[axis..].iter().product::<usize>();
-    let joined_len = slab_len(&output.shape);
-    let slabs = out.par_chunks_mut(output.dtype.bytes(joined_len));
-    parallel::for_each(slabs, joined_len, 0, |slab, mut out, _: &mut [u8]| {
-        for part in &parts {
-            let len = slab_len(part.shape);
-            let (head, tail) = out.split_at_mut(output.dtype.bytes(len));
-            part.read_bytes(slab * len, head);
-            out = tail;
-        }
-        Ok(())
-    })
-}
-
-pub(super) fn join_words(low: &View<'_>, high: &View<'_>, out: &mut [[i32; 2]]) -> Result<()> {
-    out.iter_mut().enumerate().for_each(|(i, words)| *words = [low.int(i), high.int(i)]);
-    Ok(())
 }

@@ -4,6 +4,7 @@
 //! 16 of them. [`unpack`] brings every format to that form, the [`Chunk`], so that code which
 //! reads quantized data is written once.
 
+mod chunk;
 pub(crate) mod codebooks;
 mod fit;
 mod pack;
@@ -14,31 +15,11 @@ mod unpack;
 
 use half::{bf16, f16};
 
-use super::DType;
+use super::types::DType;
 use crate::error::{Error, Result};
+pub(crate) use chunk::Chunk;
 pub(crate) use scales::{has_large_scales, has_plain_scales};
 pub(crate) use unpack::{Packing, packing, unpack};
-
-/// 32 consecutive elements of any quantized type: element `i` is
-/// `scale[i / 16] * quants[i] + bias[i / 16]`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Chunk {
-    pub(crate) quants: [i8; 32],
-    pub(crate) scale: [f32; 2],
-    /// -0.0 in formats that have no bias: adding it changes nothing, not even the sign of a zero.
-    pub(crate) bias: [f32; 2],
-}
-
-impl Chunk {
-    /// The number of elements.
-    pub(crate) const LEN: usize = 32;
-
-    /// The numbers that the chunk stands for.
-    #[inline]
-    pub(crate) fn values(&self) -> [f32; Self::LEN] {
-        std::array::from_fn(|i| self.scale[i / 16] * f32::from(self.quants[i]) + self.bias[i / 16])
-    }
-}
 
 /// The elements in the longest block of any type.
 const MAX_BLOCK_LEN: usize = 256;
@@ -125,6 +106,10 @@ pub(crate) fn encode(dtype: DType, values: &[f32], out: &mut [u8]) -> Result<()>
 
 impl DType {
     /// The numbers that whole blocks of this type stand for.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the bytes are not whole blocks.
     pub fn decode(self, bytes: &[u8]) -> Result<Vec<f32>> {
         let (count, size) = (bytes.len(), self.block_bytes());
         if !count.is_multiple_of(size) {
@@ -149,6 +134,10 @@ impl DType {
     /// assert_eq!(DType::Q4_0.decode(&block)?, [0.5; 32]);
     /// # Ok::<(), vkgraph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the values are not whole blocks, or the type is not one of those.
     pub fn encode(self, values: &[f32]) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.bytes(values.len())];
         encode(self, values, &mut bytes)?;

@@ -3,7 +3,7 @@
 use half::f16;
 use rayon::prelude::*;
 
-use crate::dtype::DType;
+use crate::dtype::types::DType;
 
 /// No format multiplies an f16 scale by more than 4096, so below this all values stay below 2^15.
 /// The scales of trained weights are a hundred times smaller.

@@ -7,8 +7,9 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Chunk, codebooks};
-use crate::dtype::DType;
+use super::chunk::Chunk;
+use super::codebooks;
+use crate::dtype::types::DType;
 
 /// Turns whole blocks of a quantized type into one chunk for every 32 elements.
 pub(crate) fn unpack(dtype: DType, blocks: &[u8], out: &mut [Chunk]) {

@@ -15,7 +15,8 @@ use std::sync::OnceLock;
 
 use rayon::prelude::*;
 
-use super::{DType, TensorInfo};
+use super::shape::TensorInfo;
+use super::types::DType;
 use shuffle::Shuffle;
 
 /// What one thread repacks at a time: little enough to stay in its cache.

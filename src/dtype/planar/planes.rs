@@ -7,8 +7,8 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use crate::dtype::DType;
 use crate::dtype::blocks::{Packing, packing};
+use crate::dtype::types::DType;
 
 /// Positions in a block, from the lowest bit of its first byte.
 pub(super) type Bits = Vec<usize>;

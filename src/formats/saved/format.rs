@@ -1,12 +1,13 @@
-//! The structure of a file. Every list has a limit, at which parsing stops.
+//! The structure of a file.
 
 use std::fmt;
-use std::marker::PhantomData;
 
-use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{Error, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::bounded::{List, Name};
 use super::ops::SavedOp;
+use super::values::is_default;
 use crate::dtype::{DType, Shape};
 use crate::graph::ir::Role;
 
@@ -14,7 +15,6 @@ const MAX_NODES: usize = 1 << 18;
 const MAX_OUTPUTS: usize = 1 << 16;
 const MAX_CHECKS: usize = 1 << 14;
 const MAX_INPUTS: usize = 1 << 13;
-const MAX_NAME_BYTES: usize = 1 << 10;
 
 type Axes = List<usize, { Shape::MAX_RANK }>;
 
@@ -88,60 +88,6 @@ pub(super) struct Output {
     pub node: usize,
     #[serde(default, skip_serializing_if = "is_default")]
     pub result: u8,
-}
-
-pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub(super) struct Name(pub String);
-
-impl TryFrom<String> for Name {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        if name.len() > MAX_NAME_BYTES {
-            Err(format!("a name is longer than the limit of {MAX_NAME_BYTES} bytes"))
-        } else if name.contains('\0') {
-            // Such names are those of the tensors that vkgraph adds to a graph.
-            Err(format!("the name {name:?} holds a NUL"))
-        } else {
-            Ok(Self(name))
-        }
-    }
-}
-
-#[derive(Serialize)]
-#[serde(transparent)]
-pub(super) struct List<T, const MAX: usize>(pub Vec<T>);
-
-impl<'de, T: Deserialize<'de>, const MAX: usize> Deserialize<'de> for List<T, MAX> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        from.deserialize_seq(ListVisitor(PhantomData))
-    }
-}
-
-struct ListVisitor<T, const MAX: usize>(PhantomData<T>);
-
-impl<'de, T: Deserialize<'de>, const MAX: usize> Visitor<'de> for ListVisitor<T, MAX> {
-    type Value = List<T, MAX>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
-        let mut list = Vec::new();
-        while let Some(item) = items.next_element()? {
-            if list.len() == MAX {
-                return Err(Error::custom(format!("a list is longer than its limit of {MAX}")));
-            }
-            list.push(item);
-        }
-        Ok(List(list))
-    }
 }
 
 /// An object from each role's name to its operand.

@@ -1,5 +1,6 @@
 //! Graphs as JSON. `format` and `ops` spell the file, apart from the IR so that the IR can change.
 
+mod bounded;
 mod format;
 mod ops;
 mod upgrade;
@@ -15,7 +16,8 @@ use crate::graph::ir::{
 use crate::graph::layout::Layout;
 use crate::graph::prim::Leaf;
 use crate::graph::{Checked, Graph, require};
-use format::{Check, File, Inputs, List, Name, Output, Reference, SavedNode, Type, View};
+use bounded::{List, Name};
+use format::{Check, File, Inputs, Output, Reference, SavedNode, Type, View};
 use ops::SavedOp;
 
 const FORMAT: &str = "vkgraph";
@@ -29,6 +31,11 @@ impl Graph {
     ///
     /// It holds constants, but only the names of weights and state. A graph with a
     /// [`CustomOp`](crate::CustomOp) cannot be saved. `docs/saved-graphs.md` has the format.
+    ///
+    /// # Errors
+    ///
+    /// The graph's building error, or [`Error::Unsupported`] if it has a custom op or is over a
+    /// limit of the format.
     pub fn to_json(&self) -> Result<String> {
         write(&self.to_ir()?)
             .map_err(|message| Error::Unsupported(format!("the graph cannot be saved: {message}")))
@@ -38,6 +45,10 @@ impl Graph {
     ///
     /// The text need not be trusted. It cannot hold code, and every node is checked against its
     /// op's rule, so that no kernel can be made to leave its buffers.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`], with the node and the rule that it breaks, or the place in the text.
     pub fn from_json(json: &str) -> Result<Self> {
         let ir = read(json).and_then(|ir| ir.verify().map(|()| ir));
         Ok(Self::resumed(

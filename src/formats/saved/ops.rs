@@ -4,8 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::format::{List, Name, is_default};
-use super::values::{self, Number};
+use super::bounded::{List, Name};
+use super::values::{self, Number, is_default};
 use crate::dtype::DType;
 use crate::graph::Checked;
 use crate::graph::expr::{Expr, Real, Reduction, Step, StepId};

@@ -171,3 +171,7 @@ pub(super) fn bytes(dtype: DType, numbers: &[Number]) -> Checked<Vec<u8>> {
     }
     Ok(bytes)
 }
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -4,8 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::Job;
-use super::simd::Simd;
+use super::simd::{Job, Simd};
 
 /// Only `detect` makes one.
 #[derive(Clone, Copy)]

@@ -4,8 +4,8 @@
 
 use bytemuck::Zeroable;
 
-use super::simd::Simd;
-use super::{Dots, Job, Multiply, PREFETCH_BYTES};
+use super::panel::{Dots, Multiply, PREFETCH_BYTES};
+use super::simd::{Job, Simd};
 use crate::dtype::DType;
 
 /// 32 activations, each `scale` times a signed byte.

@@ -1,7 +1,7 @@
 //! Kernels for rows of `F32`, `F16` and `BF16`. The other factor stays `f32`.
 
-use super::simd::Simd;
-use super::{Dots, Job, Multiply, PREFETCH_BYTES, Panel};
+use super::panel::{Dots, Multiply, PREFETCH_BYTES, Panel};
+use super::simd::{Job, Simd};
 use crate::dtype::DType;
 
 trait Float {

@@ -113,3 +113,9 @@ impl Simd for Portable {
         fn dot_unsigned(self, x: [u8; 32], y: [u8; 32]) -> [f32; 8] { self.dot(x, y) }
     }
 }
+
+/// Work that is compiled once for each instruction set.
+pub(super) trait Job {
+    /// It and all that it calls must be `#[inline(always)]`, to take on the caller's instructions.
+    fn run<S: Simd>(self, simd: S);
+}
