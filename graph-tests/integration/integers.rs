@@ -141,7 +141,15 @@ fn types_of_results() {
 
 #[test]
 fn what_cannot_be_exact_does_not_build() {
-    let refusals: [(fn(Tensor<'_>) -> Tensor<'_>, &str); 6] = [
+    type Build = fn(Tensor<'_>) -> Tensor<'_>;
+    fn assigned(x: Tensor<'_>) -> Tensor<'_> {
+        x.graph().state("narrow", I32, [2, 2]).assign(x);
+        x
+    }
+    let refusals: [(Build, &str); 9] = [
+        (assigned, "assign: cannot write I64 values into I32; cast them first"),
+        (|x| x.cast(I32).scatter(0, x, x), "cannot write I64 values into I32"),
+        (|x| x.cast(U8).as_strided_scatter(x, [2, 1], 0), "cannot write I64 values into U8"),
         (|x| x.pow(2), "pow: it does not take I64"),
         (|x| x.argsort(), "not I64 (2, 2)"),
         (|x| x.matmul(x), "not I64 (2, 2)"),

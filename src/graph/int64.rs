@@ -153,7 +153,7 @@ fn nearest_float([low, high]: Words<'_>) -> Tensor<'_> {
 
 /// Rounds towards zero, with saturation and NaN to 0. Every step is exact.
 fn truncated(x: Tensor<'_>) -> Words<'_> {
-    let whole = x.detach().clamp(-TWO_TO_THE_63, TWO_TO_THE_63).trunc();
+    let whole = x.clamp(-TWO_TO_THE_63, TWO_TO_THE_63).trunc();
     let high = (whole * TWO_TO_THE_32.recip()).trunc();
     let rest = whole - high * TWO_TO_THE_32;
     let low = rest - (rest.ge(TWO_TO_THE_31) - rest.lt(-TWO_TO_THE_31)) * TWO_TO_THE_32;

@@ -66,7 +66,8 @@ impl Tensor<'_> {
     /// ```
     #[track_caller]
     pub fn assign(self, values: Self) {
-        let values = values.fit_to_write(self.stored_dtype());
+        let values =
+            self.graph.composite_view("assign", || values.fit_to_write(self.stored_dtype()));
         let _ = self.graph.build("assign", |at| {
             self.graph.write(self.operand()?, None, self.graph.operand(values)?, self.shape(), at)
         });
@@ -92,7 +93,9 @@ impl Tensor<'_> {
         if let (true, Some(&entries)) = (ids.holds_ids(), self.shape().first()) {
             ids.check_below("set_rows", entries);
         }
-        let (ids, values) = (ids.to_ids(), values.fit_to_write(self.stored_dtype()));
+        let (ids, values) = self.graph.composite_view("set_rows", || {
+            Ok((ids.to_ids(), values.fit_to_write(self.stored_dtype())?))
+        });
         let _ = self.graph.build("set_rows", |at| {
             let (table, ids) = (self.operand()?, self.graph.operand(ids)?.integers("the ids")?);
             let [count] = ids.extents("the ids")?;
@@ -104,13 +107,17 @@ impl Tensor<'_> {
         });
     }
 
-    /// A write converts its values itself, except to or from `I64`.
+    /// Converts to or from `I64`, which a write of `dtype` cannot do itself. Only a cast may
+    /// saturate `I64`.
     #[track_caller]
-    fn fit_to_write(self, dtype: DType) -> Self {
+    pub(crate) fn fit_to_write(self, dtype: DType) -> Checked<Self> {
         match (self.stored_dtype(), dtype) {
-            (_, DType::I64) => self.to(dtype),
-            (DType::I64, _) => self.to(dtype.number_type()),
-            _ => self,
+            (DType::I64, DType::I32 | DType::U8) => {
+                Err(format!("cannot write I64 values into {dtype}; cast them first"))
+            }
+            (DType::I64, _) | (_, DType::I64) if dtype.is_integer() => Ok(self.to(dtype)),
+            (DType::I64, _) => Ok(self.to(DType::F32)),
+            _ => Ok(self),
         }
     }
 }

@@ -52,7 +52,6 @@ impl Tensor<'_> {
             }
             // Differences of running sums are exact for integers, even if those wrap.
             let Runs { order, counts, last } = Runs::new(ids, x.extent(1))?;
-            let values = if x.dtype() == DType::I64 { values.to(DType::I64) } else { values };
             let running = values.take_along_rows(order).cumsum(-1);
             Ok(x + (running.take_along_rows(last) - running.take_along_rows(last - counts)))
         })
@@ -90,6 +89,7 @@ impl Tensor<'_> {
                 values.dtype(),
                 x.dtype()
             );
+            let values = values.fit_to_write(x.dtype())?;
             if shape.elements() == 0 || wanted.elements() == 0 {
                 return Ok(x);
             }
@@ -139,7 +139,8 @@ impl Tensor<'_> {
                 (rest, source) = (rest - place * stride as i32, source + place * step as i32);
             }
             let source = rest.equals(0).select(source, -1).reshape(&shape);
-            let values = values.decoded().reshape([window.elements()]).take(0, source);
+            let values = values.decoded().fit_to_write(x.dtype())?;
+            let values = values.reshape([window.elements()]).take(0, source);
             Ok(source.ge(0).select(values.to(x.stored_dtype()), x))
         })
     }

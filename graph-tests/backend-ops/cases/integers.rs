@@ -24,7 +24,7 @@ pub fn add(suite: &mut Suite) {
             state.set_rows(ids, s.weight(dtype, [4, 7]));
             state.slice(1, 1..).assign(state.slice(1, ..6));
             state.slice(0, 5..6).assign(s.input(F32, [7], Fill::bell(300.0)));
-            s.state(I32, [9, 7]).assign(state);
+            s.state(F32, [9, 7]).assign(state);
             s.output(state.transpose(0, 1));
         });
         for limits in ["max_binding_bytes=4096", "max_buffer_bytes=65536"] {
