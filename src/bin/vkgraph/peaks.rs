@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use vkgraph::{DType, Device, DispatchTime, Graph, Result, Weights};
+use vkgraph::{DType, Device, DispatchTime, Graph, Result, Specialization, Weights};
 
 /// The best rates that ordinary graphs reach on a device.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +58,9 @@ fn peak(
     build: impl Fn(&Graph, usize) -> Probe,
     work_of: fn(&DispatchTime) -> f64,
 ) -> Result<f64> {
+    let mut options = device.options().clone();
+    options.specialization = Specialization::Always;
+    let device = &device.with_options(options);
     const PATIENCE: Duration = Duration::from_millis(150);
     const RUNS: usize = 20;
     let mut rate = 0.0;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use vkgraph::{Graph, Plan};
+use vkgraph::{Graph, Plan, Specialization};
 
 use crate::console::{Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, at_least_one};
@@ -45,7 +45,12 @@ impl Arguments {
     pub fn run(self) -> Outcome {
         let graph = self.graph()?;
         let device = self.device.open()?;
-        let plan = Plan::new(&graph, device.limits(), device.options())?;
+        let mut options = device.options().clone();
+        if !is_graph(&self.source.model) {
+            // As in a session.
+            options.specialization = Specialization::Always;
+        }
+        let plan = Plan::new(&graph, device.limits(), &options)?;
         print_line(match (self.json, self.dot) {
             (true, _) => plan.to_json(),
             (_, true) => plan.to_dot(),

@@ -6,7 +6,7 @@ use super::*;
 use crate::compiler::shader::{Module, compile};
 use crate::dtype::{DType, TensorInfo};
 use crate::graph::Graph;
-use crate::options::Options;
+use crate::options::{Options, Tuning};
 
 mod models {
     use crate as vkgraph;
@@ -126,4 +126,30 @@ fn only_what_has_changed_in_a_family_is_pushed() {
     let (names, built) = pushed(build("y", 13, 3.0));
     assert_eq!((names.matches("LITERAL").count(), built), (2, 8));
     assert_eq!(pushed(build("y", 14, 4.0)), (names, 8));
+}
+
+#[test]
+fn a_tuned_variant_applies_to_its_exact_size_and_not_to_its_class() {
+    let chosen = |tokens: usize, tuning: &Tuning| {
+        let graph = Graph::new();
+        let weight = graph.weight(&TensorInfo::new("weight", DType::F32, [384, 384]));
+        graph.output("y", graph.input("x", DType::F32, [tokens, 384]).linear(weight));
+        let options = Options { tuning: tuning.clone(), ..Options::default() };
+        Plan::new(&graph, &Limits::default(), &options).unwrap().modules.remove(0).source
+    };
+    let entries = [
+        (
+            "matmul/tile Float F32 1x384x384 batch=1 slots=1 tokens=100",
+            "rows=32 tokens=16 depth=32 part_rows=2 part_tokens=2 buffers=1 splits=1",
+        ),
+        (
+            "matmul/vector f32 F32 1x384x384 batch=1 slots=1 tokens=2",
+            "threads=128 lanes=4 rows=2 ahead=1",
+        ),
+    ];
+    let tuning = Tuning(entries.map(|(key, variant)| (key.to_owned(), variant.to_owned())).into());
+    assert!(chosen(100, &tuning).contains("const TILE_TOKENS = 16u;"));
+    assert!(!chosen(101, &tuning).contains("const TILE_TOKENS = 16u;"));
+    assert!(chosen(2, &tuning).contains("const LANES = 4u;"));
+    assert!(!chosen(3, &tuning).contains("const LANES = 4u;"));
 }
