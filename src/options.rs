@@ -79,7 +79,8 @@ pub enum Specialization {
     /// The first graph gets exact pipelines. If the device then compiles it at other sizes, or with
     /// other literals, the values that changed are read at run time, so that later sizes find their
     /// pipelines built. Graphs count as the same if their inputs and outputs have the same names and
-    /// their weights the same shapes. Results do not depend on what was compiled before.
+    /// their weights the same shapes. Results do not depend on what was compiled before,
+    /// but for the sign and payload of a NaN.
     #[default]
     Auto,
     /// Every size gets pipelines and tiles of its own. This is for programs that keep to a few sizes

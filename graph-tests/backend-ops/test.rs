@@ -225,20 +225,23 @@ impl Variant {
         let results = data.run(&mut program)?;
         let used = compare(&results)?;
         brackets.iter().try_for_each(|bracket| bracket.check(&results))?;
-        let same_bits = |others: Vec<Readback>, when: &str| {
+        let same_bits = |others: Vec<Readback>, when: &str, any_nan: bool| {
             for (first, second) in results.iter().zip(others) {
                 let mut pairs = first.values.iter().zip(&second.values);
-                if !pairs.all(|(a, b)| a.to_bits() == b.to_bits()) {
+                if !pairs
+                    .all(|(a, b)| a.to_bits() == b.to_bits() || any_nan && a.is_nan() && b.is_nan())
+                {
                     return Err(format!("{} differs {when}", first.info));
                 }
             }
             Ok(())
         };
-        same_bits(data.run(&mut program)?, "when the program runs again")?;
+        same_bits(data.run(&mut program)?, "when the program runs again", false)?;
         if options.specialization == Specialization::Never {
             options.specialization = Specialization::First;
             let mut exact = data.compile(&scene.graph, &self.device.with_options(options))?;
-            same_bits(data.run(&mut exact)?, "on specialized pipelines")?;
+            // Vulkan leaves the sign and the payload of a NaN to the driver.
+            same_bits(data.run(&mut exact)?, "on specialized pipelines", true)?;
         }
 
         let Some(plan) = program.plan() else { return Ok(used) };

@@ -37,7 +37,7 @@ fn probability(query: Query, score: f32) -> f32 {
 // The factor with which the walked row enters the own row's gradient, but for SCALE.
 fn weight(query: Query, cell: u32, bias: f32, key_dot: f32, value_dot: f32) -> f32 {
     let score = capped(key_dot * SCALE);
-    var result = probability(query, score + slope(query.row) * bias);
+    var result = probability(query, fma(slope(query.row), bias, score));
     if !OF_VALUES {
         result *= value_dot - query.overlap;
         if SOFT_CAP != 0.0 {

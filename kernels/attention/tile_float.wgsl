@@ -23,7 +23,7 @@ fn attend(cells: vec4<u32>, end: u32) {
     var raised = largest;
     @unroll for (var r = 0u; r < EACH; r++) {
         let is_in_range = are_within(cells, vec2(row_ranges[r].x, min(row_ranges[r].y, end)));
-        let biased = capped_4(scores[r] * SCALE) + slope(rows[r]) * biases[r];
+        let biased = fma(vec4(slope(rows[r])), biases[r], capped_4(scores[r] * SCALE));
         scores[r] = hide(biased, is_in_range & are_shown(biases[r]));
         raised[r] = max(raised[r], max4(scores[r]));
     }

@@ -33,6 +33,6 @@ fn settle_mask(base: u32, span: vec2<u32>) -> u32 {
 
 fn apply_mask(row: u32) {
     @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
-        scores[quad] = hide(scores[quad] + slope(row) * biases[quad], are_shown(biases[quad]));
+        scores[quad] = hide(fma(vec4(slope(row)), biases[quad], scores[quad]), are_shown(biases[quad]));
     }
 }

@@ -93,7 +93,7 @@ fn scores_of(i: u32, cell: u32, end: u32) -> vec4<f32> {
         let score = capped(lanes_sum(dots[head]) * SCALE);
         let bias = mask((first_row + head) * CELLS + min(cell, end - 1u));
         if cell < end && bitcast<u32>(bias) != MINUS_INFINITY_BITS {
-            scores[head] = score + slope(first_row + head) * bias;
+            scores[head] = fma(slope(first_row + head), bias, score);
         }
     }
     return scores;

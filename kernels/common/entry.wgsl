@@ -1,6 +1,7 @@
 // The entry point of every kernel. It numbers the workgroups in one flat sequence, whatever the
 // shape of the grid, so that any part of the sequence can be dispatched on its own.
 
+@requires const MAY_SHARE: bool;
 @requires alias Invocation;
 @requires fn identify(invocation: Invocation);
 @requires fn prepare_and_run(group: u32);
@@ -36,14 +37,18 @@ fn div_ceil(count: u32, size: u32) -> u32 {
 // An index that names nothing.
 const NOWHERE = 0xffffffffu;
 
-// The same number, which no compiler can take for a constant. Drivers round differently when they
-// fold one, so a `@varying` constant passes through here before it meets float arithmetic.
-// Lavapipe also folds a product or a quotient with a constant zero to zero, even if it is `@precise`.
+// The same number, which no compiler can take for a constant. Lavapipe folds a product or a quotient
+// with a constant zero to zero, even in a `@precise` function.
 fn opaque(x: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(x) | u32(groups.start > groups.end));
 }
 
-// A `@varying` count as a float.
+// Drivers round differently when they fold a constant. So whatever a shared pipeline may read at run
+// time passes through here before it meets float arithmetic.
+fn unfolded(x: f32) -> f32 {
+    return select(x, opaque(x), MAY_SHARE);
+}
+
 fn float_of(count: u32) -> f32 {
-    return opaque(f32(count));
+    return unfolded(f32(count));
 }

@@ -45,9 +45,12 @@ fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
+fn dot4(a: vec4<f32>, b: vec4<f32>) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, a.x * b.x)));
+}
+
 fn dot8(a: mat2x4<f32>, b: mat2x4<f32>) -> f32 {
-    let first = fma(a[0].w, b[0].w, fma(a[0].z, b[0].z, fma(a[0].y, b[0].y, a[0].x * b[0].x)));
-    return add_dot(first, a[1], b[1]);
+    return dot4(a[0], b[0]) + dot4(a[1], b[1]);
 }
 
 fn add_scaled(sums: mat2x4<f32>, terms: mat2x4<f32>, factor: f32) -> mat2x4<f32> {

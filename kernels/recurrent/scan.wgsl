@@ -89,7 +89,7 @@ fn dots(vector: Part) -> vec4<f32> {
         // An infinite value leaves NaN in the padding of its row.
         let is_inside = own_column(i / EACH) + vec4(0u, 1u, 2u, 3u) < vec4(KEY_LEN);
         let part = select(vec4(0.0), state[i % EACH][i / EACH], is_inside | vec4(KEY_LEN == QUADS * LANES * 4u));
-        sums[i % EACH] = add_dot(sums[i % EACH], part, vector[i / EACH]);
+        sums[i % EACH] += dot4(part, vector[i / EACH]);
     }
     return lanes_sum(sums);
 }

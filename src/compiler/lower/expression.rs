@@ -3,7 +3,6 @@
 use super::kernel::{Kernel, splice};
 use super::operand::number;
 use super::recipe::wgsl;
-use super::variant::may_share_pipelines;
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -178,8 +177,6 @@ impl Kernel<'_> {
     fn statement(&mut self, name: &str, scope: &Scope<'_>, types: &[&str], s: StepId) -> String {
         let is_int = |step: StepId| types[usize::from(step)] == "i32";
         let ty = types[usize::from(s)];
-        // A value that may be a push constant must not be folded where it is a real one.
-        let varying = if may_share_pipelines(self.lowerer.options) { "opaque" } else { "" };
         let mut literal = |bits| self.declare(format_args!("{name}_LITERAL{s}"), ty, bits);
         let value = match *scope.expr.step(s) {
             Step::Result(r) => format!("r{r}"),
@@ -191,13 +188,13 @@ impl Kernel<'_> {
             Step::Store { destination, of } => {
                 format!("s{of}; earlier{destination}_store(element, s{of})")
             }
-            Step::Float(value) => format!("{varying}({})", literal(value.get().to_bits())),
+            Step::Float(value) => format!("unfolded({})", literal(value.get().to_bits())),
             Step::Int(value) => literal(value.cast_unsigned()),
             Step::Cast(DType::I32, x) if is_int(x) => format!("s{x}"),
             Step::Cast(DType::I32, x) => format!("saturate_to_i32(s{x})"),
             Step::Cast(DType::F16, x) => format!("round_f16(f32(s{x}))"),
             Step::Cast(DType::BF16, x) => format!("round_bf16(f32(s{x}))"),
-            Step::Cast(_, x) if is_int(x) => format!("{varying}(f32(s{x}))"),
+            Step::Cast(_, x) if is_int(x) => format!("unfolded(f32(s{x}))"),
             Step::Cast(_, x) => format!("s{x}"),
             Step::Apply(func, ref operands) => {
                 let wgsl = match is_int(s) {

@@ -100,12 +100,12 @@ pub(super) fn threads_up_to(wanted: u32, limits: &Limits) -> u32 {
 impl<'a> Kernel<'a> {
     /// `file` defines `run`, or is the part that gives the kernel its name.
     pub fn new(lowerer: &'a Lowerer<'a>, file: File, threads: u32) -> Self {
-        let is_precise = may_share_pipelines(lowerer.options);
+        let may_share = may_share_pipelines(lowerer.options);
         let draft = Draft {
             name: file.path,
             recipe: Recipe {
                 generated: String::with_capacity(4096),
-                is_precise,
+                may_share,
                 ..Recipe::default()
             },
             constants: Vec::new(),

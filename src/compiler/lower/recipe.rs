@@ -48,7 +48,7 @@ pub(super) struct Recipe {
     pub preparations: BTreeSet<String>,
     /// A driver fuses and reorders arithmetic by what it knows of the sizes. Where a pipeline may be
     /// shared, that is forbidden, so that it gives the same bits as a specialized one.
-    pub is_precise: bool,
+    pub may_share: bool,
     pub uses_coopmat: bool,
     /// A user's part, with the name of its op.
     pub user_kernel: Option<(&'static str, UserKernel)>,
@@ -66,10 +66,10 @@ impl Recipe {
             text.extend(["@file ", file.path, " ", name, "\n"]);
             text += &own_part.map_or(file.text, |(_, own)| own).replace("SELF", name);
         }
-        text += "@file generated\nfn prepare_and_run(group: u32) {";
-        if self.is_precise {
-            text += "@precise ";
-        }
+        let (may_share, precise) =
+            if self.may_share { ("true", "@precise ") } else { ("false", "") };
+        text.extend(["@file generated\nconst MAY_SHARE = ", may_share, ";\n"]);
+        text.extend(["fn prepare_and_run(group: u32) {", precise]);
         text.extend(self.preparations.iter().flat_map(|function| [function, "();"]));
         text + "run(group);}\n" + &self.generated
     }
