@@ -74,6 +74,7 @@ mod manual {
 
     pages! {
         Readme = "../README.md",
+        Architecture = "../docs/architecture.md",
         Chat = "../docs/chat.md",
         CustomKernels = "../docs/custom-kernels.md",
         Hub = "../docs/hub.md",

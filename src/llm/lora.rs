@@ -36,7 +36,7 @@ impl<'g> Lora<'g> {
         // Some writers drop the leading 1 of a matrix of rank 1.
         let a = if a.shape().len() == 1 { a.unsqueeze(0) } else { a };
         let (rank, inputs) = (a.shape().first().copied().unwrap_or(1), x.extent(-1));
-        if *a.shape() != [rank, inputs] || *b.shape() != [outputs, rank] {
+        if rank == 0 || *a.shape() != [rank, inputs] || *b.shape() != [outputs, rank] {
             return Err(Error::Invalid(format!(
                 "the LoRA matrices {} and {} do not fit {weight:?}, which is ({outputs}, {inputs}); \
                  they may be for another model",

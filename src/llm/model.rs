@@ -53,6 +53,9 @@ impl Model {
     /// If a check fails. The error names the architecture, the key or the tensor.
     pub fn from_gguf(file: Gguf) -> Result<Self> {
         let architecture = find_architecture(&file)?;
+        if let Some(info) = file.tensors().iter().find(|info| info.shape.contains(&0)) {
+            return Err(Error::format(file.path(), format!("tensor {info} is empty")));
+        }
         let (_, findings) = build(&file, architecture, None, LEAST_CACHE, StepShape::DECODE)?;
         let settings = Settings::new(file.metadata(), architecture.name);
         let sizes = Sizes::read(&settings)?;

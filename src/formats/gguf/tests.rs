@@ -169,7 +169,7 @@ fn a_hostile_header_is_refused_by_the_name_of_its_field() {
         (key().array("k", 9, 1), r#"key "k": nested arrays"#),
         (Raw::new(0, 2).key("\x1b", 1).key("\x1b", 2), r#"key "\u{1b}": it appears twice"#),
         (tensor().tensor("t", &[1 << 32, 1 << 32], 0, 0), "too many elements"),
-        (tensor().tensor("t", &[u64::MAX, 0], 0, 0), "is empty"),
+        (tensor().tensor("t", &[u64::MAX, 0], 0, 0), "too many elements"),
         (tensor().tensor("t", &[1; 9], 0, 0), r#"tensor "t": 9 axes"#),
         (tensor().tensor("t", &[33], 2, 0), "not whole blocks"),
         (tensor().tensor("t", &[32], 31, 0), "type 31 has been withdrawn"),

@@ -226,7 +226,7 @@ pub(super) fn check_tensor(weights: &Safetensors, name: &str, shape: &Shape) -> 
         let complaint = format!("has shape {}, but config.json implies {shape}", info.shape);
         return Err(error(weights, name, &complaint));
     }
-    Ok(())
+    if shape.contains(&0) { Err(error(weights, name, "is empty")) } else { Ok(()) }
 }
 
 fn error(weights: &Safetensors, tensor: &str, complaint: &str) -> Error {
