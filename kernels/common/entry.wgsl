@@ -37,8 +37,8 @@ fn div_ceil(count: u32, size: u32) -> u32 {
 // An index that names nothing.
 const NOWHERE = 0xffffffffu;
 
-// The same number, which no compiler can take for a constant. Lavapipe folds a product or a quotient
-// with a constant zero to zero, even in a `@precise` function.
+// The same number, which no compiler can take for a constant. Even in a `@precise` function, NVIDIA's
+// driver folds `0 / x` to zero, and lavapipe any product or quotient with a constant zero.
 fn opaque(x: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(x) | u32(groups.start > groups.end));
 }

@@ -7,6 +7,7 @@ use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::{Expr, Step, StepId};
+use crate::graph::func::Func;
 use crate::graph::ir::{Operand, Role};
 
 /// The results that a kernel passes to `emit`.
@@ -206,10 +207,13 @@ impl Kernel<'_> {
                     self.include(wgsl!("common/int64"));
                 }
                 let names = ["x", "y", "z", "w"].iter().zip(operands);
-                let hides = self.lowerer.limits.is_software && !is_int(s);
-                let wrapper = if hides { "opaque" } else { "" };
-                let bound: String =
-                    names.map(|(name, x)| format!("let {name} = {wrapper}(s{x}); ")).collect();
+                let is_quotient = matches!(func, Func::Div | Func::FloorDiv);
+                let bind = |(&name, x)| {
+                    let may_fold = self.lowerer.limits.is_software || is_quotient && name == "x";
+                    let wrapper = if may_fold && !is_int(s) { "opaque" } else { "" };
+                    format!("let {name} = {wrapper}(s{x}); ")
+                };
+                let bound: String = names.map(bind).collect();
                 return format!("    var s{s}: {ty}; {{ {bound}s{s} = {wgsl}; }}\n");
             }
         };
