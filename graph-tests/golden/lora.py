@@ -15,10 +15,9 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from gguf import GGUFReader
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from gguf import GGUFReader
 
 STEPS, TOKENS, RATE = 10, 32, 1e-3
 TARGETS = {"attn_q": "q_proj", "attn_k": "k_proj", "attn_v": "v_proj", "attn_output": "o_proj"}

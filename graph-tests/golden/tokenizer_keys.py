@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from gguf.gguf_writer import GGUFWriter
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
-
 from tokenizer import (
     LEAD,
     LOWER,
@@ -31,6 +29,7 @@ from tokenizer import (
     checksum,
     split,
 )
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 GOLDEN = json.loads(Path(__file__).with_name("tokenizer.json").read_text(encoding="utf-8"))
 
