@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::panic::Location;
 
+use foldhash::fast::RandomState;
+
 use super::checked::{Checked, require};
 use super::flags::gives_bool;
 use super::ir::{Ir, Node, NodeId, Operand, Role, Value, ValueType};
@@ -50,14 +52,14 @@ pub(super) struct Builder {
     pub ir: Ir,
     /// What each `Tensor` handle stands for. A view of state points at the `State` node.
     views: Vec<Operand>,
-    pub named_leaves: HashMap<Leaf, NodeId>,
-    pub output_names: HashSet<String>,
+    pub named_leaves: HashMap<Leaf, NodeId, RandomState>,
+    pub output_names: HashSet<String, RandomState>,
     /// The last write to each `State` node that has one.
-    pub latest_write: HashMap<NodeId, NodeId>,
+    pub latest_write: HashMap<NodeId, NodeId, RandomState>,
     /// Copies of overwritten state, which `to_ir` moves to where that version still exists.
     pub late_copies: Vec<NodeId>,
     /// The values that users see as `Bool`: see `flags`.
-    pub booleans: HashSet<Value>,
+    pub booleans: HashSet<Value, RandomState>,
     /// Whether indices past the end are allowed just now.
     pub skips_checks: bool,
     /// The composite op that is being built, and its caller.

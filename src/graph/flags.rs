@@ -6,18 +6,20 @@
 
 use std::collections::HashSet;
 
+use foldhash::fast::RandomState;
+
 use super::expr::{Expr, Reduction, Step, StepId};
 use super::func::Func;
 use super::ir::{Node, Operand, Role, Value};
 use super::prim::{Map, Op};
 use crate::dtype::DType;
 
-pub(super) fn is_bool(operand: &Operand, booleans: &HashSet<Value>) -> bool {
+pub(super) fn is_bool(operand: &Operand, booleans: &HashSet<Value, RandomState>) -> bool {
     operand.dtype == DType::Bool || booleans.contains(&operand.value)
 }
 
 /// Whether a node compares, moves flags, or combines them into flags.
-pub(super) fn gives_bool(node: &Node, booleans: &HashSet<Value>) -> bool {
+pub(super) fn gives_bool(node: &Node, booleans: &HashSet<Value, RandomState>) -> bool {
     let holds_flags = |role| is_bool(&node[role], booleans);
     match &node.op {
         Op::Map(Map(expr)) => !node.writes_state() && is_flag(expr, expr.last(), &holds_flags),

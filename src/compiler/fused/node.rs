@@ -139,13 +139,12 @@ impl Node {
 /// A built graph as a fused one in which nothing is fused yet, under the same ids. A node with
 /// empty operands becomes one that only writes zeros.
 pub(crate) fn unfused(built: ir::Ir) -> Ir {
-    built.map(|node| {
-        let is_void = node.is_void() && node.leaf().is_none();
-        let zeros = is_void.then(|| Expr::fill(node.output().dtype, 0.0));
-        let ir::Node { op, inputs, outputs, location } = node;
-        match zeros {
-            Some(zeros) => Node { op: zeros.into(), inputs: Vec::new(), outputs, location },
-            None => Node { op: op.into(), inputs, outputs, location },
-        }
-    })
+    let void = built.nodes().filter(|(_, node)| node.is_void() && node.leaf().is_none());
+    let void: Vec<_> = void.map(|(id, _)| id).collect();
+    let mut ir = built.map(Fused::from);
+    for id in void {
+        let zeros = Expr::fill(ir[id].output().dtype, 0.0);
+        ir.edit(id, |node| (node.op, node.inputs) = (zeros.into(), Vec::new()));
+    }
+    ir
 }

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
 use crate::compiler::fused::{Ir, Node};
@@ -21,14 +22,14 @@ pub(super) struct Rewrite {
 }
 
 pub(super) struct Rewriter<'a> {
-    ir: &'a mut Ir,
+    pub ir: &'a mut Ir,
     can_run: &'a dyn Fn(&Node) -> bool,
     /// How often each rule has applied.
     sites: &'a mut BTreeMap<&'static str, usize>,
     /// The graph's outputs.
-    exported: HashSet<Value>,
+    exported: HashSet<Value, RandomState>,
     /// For each version of a state tensor, the node that replaces it.
-    overwritten_by: HashMap<Value, NodeId>,
+    overwritten_by: HashMap<Value, NodeId, RandomState>,
 }
 
 /// Whether a node makes a value of its own: it is neither a leaf nor a state write.
@@ -155,11 +156,14 @@ impl<'a> Rewriter<'a> {
         let mut let_go: SmallVec<[Value; 8]> =
             replaced.iter().flat_map(|&id| self.node(id).values_read()).collect();
         self.ir.replace(place, fused);
-        replaced.iter().filter(|&&id| id != place && id != root).for_each(|&id| self.ir.remove(id));
+        replaced
+            .iter()
+            .filter(|&&id| id != place && id != root)
+            .for_each(|&id| self.ir.disconnect(id));
         if place != root {
             let (old, new) = (Value::first(root), Value::first(place));
             self.ir.redirect(old, new);
-            self.ir.remove(root);
+            self.ir.disconnect(root);
             if self.exported.remove(&old) {
                 self.exported.insert(new);
             }
@@ -172,7 +176,7 @@ impl<'a> Rewriter<'a> {
                 && self.has_only_readers(id, |_| false)
             {
                 let_go.extend(node.values_read());
-                self.ir.remove(id);
+                self.ir.disconnect(id);
             }
         }
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::engine::{Rewriter, Rule};
 use super::{elementwise, inline, matmul, norm, routing, selection, sinkhorn};
 use crate::compiler::fused::{Ir, Node};
+use crate::graph::Checked;
 use crate::graph::prim::Leaf;
 
 /// Each phase is one sweep over the nodes. Patterns of plain ops come before the chains that
@@ -29,14 +30,26 @@ const PHASES: [&[Rule]; 5] = [
 /// Fuses nodes wherever `can_run` accepts the result, and counts the sites of each rule. A node
 /// that remains keeps its id.
 pub(crate) fn fuse(ir: &mut Ir, can_run: &dyn Fn(&Node) -> bool) -> BTreeMap<&'static str, usize> {
-    debug_assert_eq!(ir.verify(), Ok(()), "before fusion");
+    debug_assert_eq!(verify_live(ir), Ok(()), "before fusion");
     let sorts = selection::select_instead_of_sorting(ir);
-    debug_assert_eq!(ir.verify(), Ok(()), "after {}", selection::RULE);
+    debug_assert_eq!(verify_live(ir), Ok(()), "after {}", selection::RULE);
     let mut sites = BTreeMap::from_iter((sorts > 0).then_some((selection::RULE, sorts)));
+    let mut rewriter = Rewriter::new(ir, can_run, &mut sites);
     for (phase, rules) in PHASES.iter().enumerate() {
-        Rewriter::new(ir, can_run, &mut sites).sweep(rules);
-        debug_assert_eq!(ir.verify(), Ok(()), "after phase {phase}");
+        rewriter.sweep(rules);
+        debug_assert_eq!(verify_live(rewriter.ir), Ok(()), "after phase {phase}");
     }
-    ir.remove_dead(|node| node.writes_state() || node.leaf().is_some_and(Leaf::is_set_by_host));
+    remove_dead(ir);
     sites
+}
+
+fn remove_dead(ir: &mut Ir) {
+    ir.remove_dead(|node| node.writes_state() || node.leaf().is_some_and(Leaf::is_set_by_host));
+}
+
+/// The nodes that were absorbed stay until the last phase is over, without their operands.
+fn verify_live(ir: &Ir) -> Checked<()> {
+    let mut live = ir.clone();
+    remove_dead(&mut live);
+    live.verify()
 }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use petgraph::stable_graph::{NodeIndex, StableDiGraph};
-use petgraph::visit::{Dfs, DfsPostOrder, EdgeRef, IntoNodeReferences, NodeIndexable};
-use petgraph::visit::{Reversed, VisitMap, Walker};
+use petgraph::stable_graph::{EdgeReference, NodeIndex, StableDiGraph};
+use petgraph::visit::{Dfs, DfsPostOrder, EdgeFiltered, EdgeRef, IntoNodeReferences};
+use petgraph::visit::{NodeIndexable, Reversed, VisitMap, Walker};
 use petgraph::{Incoming, Outgoing};
 
 use super::node::{Node, Origin};
@@ -15,12 +15,17 @@ use crate::dtype::DType;
 use crate::graph::layout::Layout;
 use crate::graph::prim::Op;
 
+/// Leads from the node that gives an operand to its reader, and holds the number of the output.
+///
+/// petgraph removes an edge in time linear in its nodes' degrees, and one value may have 100,000
+/// readers. So an outdated edge becomes `None`, and [`Ir::remove_dead`] removes all those at once.
+type Edge = Option<u8>;
+
 /// A graph whose ids are in program order: each node follows its operands, and a state write
 /// follows every reader of the version that it replaces.
 #[derive(Clone, Debug)]
 pub(crate) struct Ir<O = Op> {
-    /// There is an edge for each operand, from the node that gives it. It holds the output's number.
-    dag: StableDiGraph<Node<O>, u8>,
+    dag: StableDiGraph<Node<O>, Edge>,
     /// Each is a computed value: never a leaf, nor a version of a state tensor. The user's come
     /// first, and then those that `checks` read.
     pub outputs: Vec<(String, Value)>,
@@ -77,7 +82,9 @@ impl<O> Ir<O> {
     /// The node of each operand that views this value.
     pub fn readers(&self, value: Value) -> impl Iterator<Item = NodeId> {
         let edges = self.dag.edges_directed(NodeIndex::new(value.node), Outgoing);
-        edges.filter(move |edge| *edge.weight() == value.output).map(|edge| edge.target().index())
+        edges
+            .filter(move |edge| *edge.weight() == Some(value.output))
+            .map(|edge| edge.target().index())
     }
 
     /// The write that replaces this version of a state tensor.
@@ -124,23 +131,26 @@ impl<O> Ir<O> {
     pub fn edit(&mut self, id: NodeId, change: impl FnOnce(&mut Node<O>)) {
         let index = NodeIndex::new(id);
         change(&mut self.dag[index]);
-        while let Some(edge) = self.dag.edges_directed(index, Incoming).next().map(|it| it.id()) {
-            self.dag.remove_edge(edge);
+        let mut edges = self.dag.neighbors_directed(index, Incoming).detach();
+        while let Some(edge) = edges.next_edge(&self.dag) {
+            self.dag[edge] = None;
         }
         self.connect(id);
     }
 
-    pub fn remove(&mut self, id: NodeId) {
-        self.dag.remove_node(NodeIndex::new(id));
+    /// Has a node that is no longer read let go of its operands, until it is removed as dead.
+    pub fn disconnect(&mut self, id: NodeId) {
+        self.edit(id, |node| node.inputs = Vec::new());
     }
 
     /// Has all operands and outputs that name `old` name `new` instead.
     pub fn redirect(&mut self, old: Value, new: Value) {
-        let edges = self.dag.edges_directed(NodeIndex::new(old.node), Outgoing);
-        let edges = edges.filter(|edge| *edge.weight() == old.output);
-        for (edge, reader) in edges.map(|edge| (edge.id(), edge.target())).collect::<Vec<_>>() {
-            self.dag.remove_edge(edge);
-            self.dag.add_edge(NodeIndex::new(new.node), reader, new.output);
+        let mut edges = self.dag.neighbors(NodeIndex::new(old.node)).detach();
+        while let Some((edge, reader)) = edges.next(&self.dag) {
+            if self.dag[edge].take_if(|output| *output == old.output).is_none() {
+                continue;
+            }
+            self.dag.add_edge(NodeIndex::new(new.node), reader, Some(new.output));
             let operands = self.dag[reader].inputs.iter_mut().map(|(_, operand)| operand);
             operands.filter(|operand| operand.value == old).for_each(|it| it.value = new);
         }
@@ -153,20 +163,23 @@ impl<O> Ir<O> {
         let roots = roots.chain(self.outputs.iter().map(|(_, value)| value.node));
         let mut search = Dfs::empty(&self.dag);
         search.stack.extend(roots.map(NodeIndex::new));
-        while search.next(Reversed(&self.dag)).is_some() {}
-        self.dag.retain_nodes(|_, index| search.discovered.is_visited(&index));
+        while search.next(Reversed(&current(&self.dag))).is_some() {}
+        self.dag = std::mem::take(&mut self.dag).filter_map_owned(
+            |index, node| search.discovered.is_visited(&index).then_some(node),
+            |_, edge| edge.map(Some),
+        );
     }
 
-    /// The same graph, under the same ids, with other nodes. They may drop operands.
-    pub fn map<P>(self, mut convert: impl FnMut(Node<O>) -> Node<P>) -> Ir<P> {
+    /// The same graph, under the same ids, with another kind of op.
+    pub fn map<P>(self, convert: impl Fn(O) -> P) -> Ir<P> {
         let Self { dag, outputs, checks, parameters } = self;
-        let dag = dag.filter_map_owned(|_, node| Some(convert(node)), |_, _| None);
-        let mut ir = Ir { dag, outputs, checks, parameters };
-        // An edge is found sooner the later it was added, and passes remove the earliest first.
-        for index in ir.dag.node_indices().rev().collect::<Vec<_>>() {
-            ir.connect(index.index());
-        }
-        ir
+        let node = |_, Node { op, inputs, outputs, location }| Node {
+            op: convert(op),
+            inputs,
+            outputs,
+            location,
+        };
+        Ir { dag: dag.map_owned(node, |_, edge| edge), outputs, checks, parameters }
     }
 
     /// Restores the program order: each of the `late` nodes moves in front of the writes that
@@ -176,13 +189,13 @@ impl<O> Ir<O> {
             let writes: Vec<_> =
                 self[id].values_read().filter_map(|it| self.overwriter(it)).collect();
             for write in writes {
-                self.dag.add_edge(NodeIndex::new(id), NodeIndex::new(write), 0);
+                self.dag.add_edge(NodeIndex::new(id), NodeIndex::new(write), Some(0));
             }
         }
         let (mut search, mut order) = (DfsPostOrder::empty(&self.dag), Vec::new());
         for index in self.dag.node_indices() {
             search.move_to(index);
-            order.extend((&mut search).iter(Reversed(&self.dag)));
+            order.extend((&mut search).iter(Reversed(&current(&self.dag))));
         }
 
         let Self { mut dag, outputs, checks, parameters } = self;
@@ -201,8 +214,9 @@ impl<O> Ir<O> {
     /// Whether the edges into a node are those of its operands.
     pub(super) fn has_its_edges(&self, id: NodeId) -> bool {
         let edges = self.dag.edges_directed(NodeIndex::new(id), Incoming);
-        let mut found: Vec<_> =
-            edges.map(|it| Value { node: it.source().index(), output: *it.weight() }).collect();
+        let mut found: Vec<_> = edges
+            .filter_map(|it| Some(Value { node: it.source().index(), output: (*it.weight())? }))
+            .collect();
         let mut wanted: Vec<_> = self[id].values_read().filter(|it| it.has_node()).collect();
         found.sort_unstable();
         wanted.sort_unstable();
@@ -214,8 +228,15 @@ impl<O> Ir<O> {
         for input in 0..self.dag[index].inputs.len() {
             let value = self.dag[index].inputs[input].1.value;
             if value.has_node() {
-                self.dag.add_edge(NodeIndex::new(value.node), index, value.output);
+                self.dag.add_edge(NodeIndex::new(value.node), index, Some(value.output));
             }
         }
     }
+}
+
+/// The graph without its outdated edges.
+fn current<N>(
+    dag: &StableDiGraph<N, Edge>,
+) -> EdgeFiltered<&StableDiGraph<N, Edge>, impl Fn(EdgeReference<'_, Edge>) -> bool> {
+    EdgeFiltered(dag, |edge: EdgeReference<'_, Edge>| edge.weight().is_some())
 }
