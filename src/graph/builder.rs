@@ -135,10 +135,15 @@ impl Graph {
         graph
     }
 
-    pub(crate) fn to_ir(&self) -> Result<Ir> {
+    /// Looks at the built IR, in program order.
+    pub(crate) fn with_ir<T>(&self, look: impl FnOnce(&Ir) -> T) -> Result<T> {
         self.check()?;
         let Builder { ir, late_copies, .. } = &*self.builder.borrow();
-        Ok(if late_copies.is_empty() { ir.clone() } else { ir.clone().hoist(late_copies) })
+        Ok(if late_copies.is_empty() { look(ir) } else { look(&ir.clone().hoist(late_copies)) })
+    }
+
+    pub(crate) fn to_ir(&self) -> Result<Ir> {
+        self.with_ir(Ir::clone)
     }
 
     /// Runs a shape rule and keeps its error. After an error, no rule runs any more.

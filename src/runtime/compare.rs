@@ -81,7 +81,7 @@ impl Device {
             return Ok(found);
         }
 
-        let mut fused = fused::unfused(ir.clone());
+        let mut fused = fused::unfused(&ir);
         passes::fuse(&mut fused, &|node| lower::can_run(node, self.limits(), self.options()));
         let outputs: HashSet<Value> = ir.outputs.iter().map(|(_, value)| *value).collect();
         let is_stored = |Value { node, output }| {

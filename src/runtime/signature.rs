@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::dtype::TensorInfo;
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::graph::ir::{IndexCheck, Role};
+use crate::graph::ir::{IndexCheck, Ir, Role};
 use crate::graph::prim::Leaf;
 
 #[derive(Default)]
@@ -25,7 +25,10 @@ pub(super) struct Signature {
 
 impl Signature {
     pub fn of(graph: &Graph) -> Result<Self> {
-        let ir = graph.to_ir()?;
+        graph.with_ir(Self::of_ir)
+    }
+
+    fn of_ir(ir: &Ir) -> Self {
         let (mut read, mut written) = (HashSet::new(), HashSet::new());
         for (role, operand) in ir.nodes().flat_map(|(_, node)| &node.inputs) {
             if matches!(ir[operand.value.node].leaf(), Some(Leaf::State(_))) {
@@ -51,7 +54,7 @@ impl Signature {
             let output = ir.value_type(*value);
             signature.outputs.push(TensorInfo::new(name, output.dtype, &output.shape));
         }
-        Ok(Self { checks: ir.checks, ..signature })
+        Self { checks: ir.checks.clone(), ..signature }
     }
 }
 

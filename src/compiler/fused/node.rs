@@ -2,7 +2,7 @@
 
 use crate::graph::expr::{Expr, Real};
 use crate::graph::ir::{self, Operand, Role};
-use crate::graph::prim::{Fusion, Leaf, Map, Op, Pairing};
+use crate::graph::prim::{Fusion, Map, Op, Pairing};
 
 pub(crate) type Ir = ir::Ir<Fused>;
 pub(crate) type Node = ir::Node<Fused>;
@@ -122,10 +122,6 @@ impl Fused {
 }
 
 impl Node {
-    pub fn leaf(&self) -> Option<&Leaf> {
-        if let Some(Op::Leaf(leaf)) = &self.op.core { Some(leaf) } else { None }
-    }
-
     /// The same node on another `X`, which is stored.
     pub fn with_x(&self, x: Operand) -> Self {
         let mut node = self.clone();
@@ -138,10 +134,14 @@ impl Node {
 
 /// A built graph as a fused one in which nothing is fused yet, under the same ids. A node with
 /// empty operands becomes one that only writes zeros.
-pub(crate) fn unfused(built: ir::Ir) -> Ir {
-    let void = built.nodes().filter(|(_, node)| node.is_void() && node.leaf().is_none());
-    let void: Vec<_> = void.map(|(id, _)| id).collect();
-    let mut ir = built.map(Fused::from);
+pub(crate) fn unfused(built: &ir::Ir) -> Ir {
+    debug_assert_eq!(built.verify(), Ok(()), "as built");
+    let mut void = Vec::new();
+    let mut ir = built.map(|id, node| {
+        void.extend((node.is_void() && node.leaf().is_none()).then_some(id));
+        let ir::Node { op, inputs, outputs, location } = node.clone();
+        Node { op: op.into(), inputs, outputs, location }
+    });
     for id in void {
         let zeros = Expr::fill(ir[id].output().dtype, 0.0);
         ir.edit(id, |node| (node.op, node.inputs) = (zeros.into(), Vec::new()));

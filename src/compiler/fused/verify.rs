@@ -1,27 +1,28 @@
 //! What lowering takes for granted about a fused graph.
 
-use super::node::{Fused, Ir, Node, Tail};
+use super::node::{Fused, Node, Tail};
 use crate::graph::expr::{Expr, Step};
-use crate::graph::ir::{Role, Value};
-use crate::graph::prim::{Fusion, Op};
+use crate::graph::ir::{Operation, Role, Value};
+use crate::graph::prim::{Fusion, Leaf, Op};
 use crate::graph::{Checked, require};
 
-impl Ir {
-    /// The verifier of the fused IR.
-    pub fn verify(&self) -> Checked<()> {
-        self.verify_with(
-            Node::leaf,
-            |node| node.op.name(),
-            |node| {
-                if node.leaf().is_some() || node.output().shape.contains(&0) {
-                    return Ok(());
-                }
-                require!(!node.is_void(), "it reads an empty operand");
-                check_stages(node)?;
-                check_core(node)?;
-                check_expressions(node)
-            },
-        )
+impl Operation for Fused {
+    fn name(&self) -> &'static str {
+        self.name()
+    }
+
+    fn leaf(&self) -> Option<&Leaf> {
+        if let Some(Op::Leaf(leaf)) = &self.core { Some(leaf) } else { None }
+    }
+
+    fn check(node: &Node) -> Checked<()> {
+        if node.leaf().is_some() || node.output().shape.contains(&0) {
+            return Ok(());
+        }
+        require!(!node.is_void(), "it reads an empty operand");
+        check_stages(node)?;
+        check_core(node)?;
+        check_expressions(node)
     }
 }
 

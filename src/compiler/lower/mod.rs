@@ -44,7 +44,7 @@ use crate::limits::Limits;
 use crate::options::Options;
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
-    let has_work = |node: &Node| node.leaf().is_none() && !node.is_void();
+    let has_work = |node: &Node| node.leaf().is_none() && !node.output().shape.contains(&0);
     let work = || ir.nodes().filter(|(_, node)| has_work(node));
     let limits_left: Vec<_> = work().map(|(_, node)| limits_for(node, limits)).collect();
     let mut lowerer = Lowerer::new(ir, limits, options);
@@ -59,10 +59,11 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
             nodes.next();
             lowerer.lowered.joint_writes += 1;
         }
+        let rules = std::mem::take(&mut node.op.rules);
         let (first, node) = (lowerer.lowered.launches.len(), with_destinations(node, id));
         lowerer.node(&node)?;
         for launch in &mut lowerer.lowered.launches[first..] {
-            launch.fusions.clone_from(&node.op.rules);
+            launch.fusions.clone_from(&rules);
         }
     }
     Ok(lowerer.lowered)

@@ -13,7 +13,7 @@ use crate::graph::ir::{Operand, Origin, Role, Value, ValueType};
 
 /// Each problem's choice, made once.
 #[derive(Default)]
-pub(super) struct Choices(pub HashMap<String, (Vec<u32>, Tunable)>);
+pub(super) struct Choices(pub HashMap<String, (Vec<u32>, Tunable), RandomState>);
 
 /// A node whose values are numbered as they appear, and whose views start near 0.
 #[derive(PartialEq, Eq, Hash)]
@@ -59,9 +59,9 @@ pub(super) struct Activations {
 /// What tiled products have had made for them: see `matmul/prepare.rs`.
 #[derive(Default)]
 pub(super) struct Preparations {
-    pub normalized: HashMap<Activations, Operand>,
-    pub halves: HashMap<(Activations, Order), (Operand, Operand)>,
-    pub groupings: HashMap<(Operand, usize, usize), Operand>,
+    pub normalized: HashMap<Activations, Operand, RandomState>,
+    pub halves: HashMap<(Activations, Order), (Operand, Operand), RandomState>,
+    pub groupings: HashMap<(Operand, usize, usize), Operand, RandomState>,
 }
 
 impl Preparations {

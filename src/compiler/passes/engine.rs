@@ -26,15 +26,12 @@ pub(super) struct Rewriter<'a> {
     can_run: &'a dyn Fn(&Node) -> bool,
     /// How often each rule has applied.
     sites: &'a mut BTreeMap<&'static str, usize>,
+    /// For each id, whether the node makes a value of its own: it is neither a leaf nor a state write.
+    is_computed: Vec<bool>,
     /// The graph's outputs.
     exported: HashSet<Value, RandomState>,
     /// For each version of a state tensor, the node that replaces it.
     overwritten_by: HashMap<Value, NodeId, RandomState>,
-}
-
-/// Whether a node makes a value of its own: it is neither a leaf nor a state write.
-fn is_computed(node: &Node) -> bool {
-    node.leaf().is_none() && !node.writes_state()
 }
 
 impl<'a> Rewriter<'a> {
@@ -47,7 +44,11 @@ impl<'a> Rewriter<'a> {
         let replaced =
             |(id, node): (NodeId, &Node)| Some((node.input(Role::Destination)?.value, id));
         let overwritten_by = ir.nodes().filter_map(replaced).collect();
-        Self { ir, can_run, sites, exported, overwritten_by }
+        let mut is_computed = vec![false; ir.id_bound()];
+        for (id, node) in ir.nodes() {
+            is_computed[id] = node.leaf().is_none() && !node.writes_state();
+        }
+        Self { ir, can_run, sites, is_computed, exported, overwritten_by }
     }
 
     pub fn node(&self, id: NodeId) -> &Node {
@@ -72,9 +73,9 @@ impl<'a> Rewriter<'a> {
     /// The node that computes the output 0 of which `operand` is any view.
     pub fn viewed(&self, operand: &Operand) -> Option<(NodeId, &Node)> {
         let Value { node: id, output } = operand.value;
-        let node = self.ir.get(id).filter(|node| output == 0 && is_computed(node))?;
+        (output == 0 && *self.is_computed.get(id)?).then_some(())?;
         // An expression cannot round to blocks, so what is quantized stays stored.
-        (!operand.dtype.is_quantized()).then_some((id, node))
+        (!operand.dtype.is_quantized()).then(|| (id, self.node(id)))
     }
 
     /// Applies the rules at each node in turn, until none matches there.
@@ -171,7 +172,7 @@ impl<'a> Rewriter<'a> {
         // A producer that was computed again, not absorbed, dies with its last reader.
         while let Some(Value { node: id, .. }) = let_go.pop() {
             let is_plain =
-                |node: &&Node| id != place && is_computed(node) && node.outputs.len() == 1;
+                |node: &&Node| id != place && self.is_computed[id] && node.outputs.len() == 1;
             if let Some(node) = self.ir.get(id).filter(is_plain)
                 && self.has_only_readers(id, |_| false)
             {

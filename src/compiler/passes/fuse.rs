@@ -6,7 +6,6 @@ use super::engine::{Rewriter, Rule};
 use super::{elementwise, inline, matmul, norm, routing, selection, sinkhorn};
 use crate::compiler::fused::{Ir, Node};
 use crate::graph::Checked;
-use crate::graph::prim::Leaf;
 
 /// Each phase is one sweep over the nodes. Patterns of plain ops come before the chains that
 /// would swallow their parts, and chains are complete before they become epilogues. What is
@@ -39,17 +38,13 @@ pub(crate) fn fuse(ir: &mut Ir, can_run: &dyn Fn(&Node) -> bool) -> BTreeMap<&'s
         rewriter.sweep(rules);
         debug_assert_eq!(verify_live(rewriter.ir), Ok(()), "after phase {phase}");
     }
-    remove_dead(ir);
+    ir.remove_dead();
     sites
-}
-
-fn remove_dead(ir: &mut Ir) {
-    ir.remove_dead(|node| node.writes_state() || node.leaf().is_some_and(Leaf::is_set_by_host));
 }
 
 /// The nodes that were absorbed stay until the last phase is over, without their operands.
 fn verify_live(ir: &Ir) -> Checked<()> {
     let mut live = ir.clone();
-    remove_dead(&mut live);
+    live.remove_dead();
     live.verify()
 }

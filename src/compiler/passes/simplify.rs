@@ -5,22 +5,21 @@ use std::hash::BuildHasher;
 
 use foldhash::fast::RandomState;
 
-use crate::graph::ir::{Ir, Node, NodeId, Value};
-use crate::graph::prim::Leaf;
+use crate::graph::ir::{Ir, Node, NodeId, Operation, Value};
 
 /// Merges equal nodes, and drops those that reach no output and no state write.
-pub(crate) fn simplify(mut ir: Ir) -> Ir {
-    debug_assert_eq!(ir.verify(), Ok(()), "as built");
+pub(crate) fn simplify<O: Operation>(mut ir: Ir<O>) -> Ir<O> {
+    debug_assert_eq!(ir.verify(), Ok(()), "before simplifying");
     merge_equal(&mut ir);
-    ir.remove_dead(|node| node.writes_state() || node.leaf().is_some_and(Leaf::is_set_by_host));
+    ir.remove_dead();
     debug_assert_eq!(ir.verify(), Ok(()), "after simplifying");
     ir
 }
 
 /// Reads of state name a version, and no two writes replace the same one. So equal nodes have
 /// equal values here too.
-fn merge_equal(ir: &mut Ir) {
-    fn key(node: &Node) -> impl std::hash::Hash + PartialEq {
+fn merge_equal<O: Operation>(ir: &mut Ir<O>) {
+    fn key<O: Operation>(node: &Node<O>) -> impl std::hash::Hash + PartialEq {
         (&node.op, &node.inputs, &node.outputs)
     }
     let hasher = RandomState::default();

@@ -95,7 +95,7 @@ fn formula(node: &Node, step: StepId, view: &dyn Fn(&Operand) -> String) -> Stri
 fn simplified(build: impl FnOnce(&Graph)) -> Ir {
     let graph = Graph::new();
     build(&graph);
-    unfused(simplify(graph.to_ir().unwrap()))
+    simplify(graph.with_ir(unfused).unwrap())
 }
 
 /// `fires` says whether a rule whose name starts with `rule` must match, or none may.

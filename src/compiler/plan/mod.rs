@@ -54,14 +54,13 @@ impl Plan {
     pub fn new(graph: &Graph, limits: &Limits, options: &Options) -> Result<Self> {
         limits.check()?;
         options.check()?;
-        let ir = passes::simplify(graph.to_ir()?);
+        let mut ir = passes::simplify(graph.with_ir(unfused)?);
         let nodes = ir.nodes().filter(|(_, node)| node.leaf().is_none()).count();
         let describe = |(name, value): &(String, Value)| {
             let ValueType { dtype, shape } = ir.value_type(*value);
             TensorInfo::new(name, *dtype, shape)
         };
         let outputs = ir.outputs.iter().map(describe).collect();
-        let mut ir = unfused(ir);
         let mut fusions = match options.fusion {
             true => passes::fuse(&mut ir, &|node| lower::can_run(node, limits, options)),
             false => BTreeMap::new(),

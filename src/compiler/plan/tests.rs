@@ -436,7 +436,7 @@ fn the_verifier_rejects_corrupted_plans() {
 fn data_flow(build: fn(&Graph), corrupt: fn(&mut [usize], &mut Places)) -> Result<()> {
     let (graph, limits, options) = (Graph::new(), &Limits::default(), &unfused());
     build(&graph);
-    let ir = crate::compiler::fused::unfused(graph.to_ir()?);
+    let ir = graph.with_ir(crate::compiler::fused::unfused)?;
     let Lowered { launches, scratch, .. } = &lower::lower(&ir, limits, options)?;
     let tensors = &Tensors::new(&ir, scratch, limits);
     let mut order: Vec<usize> = (0..launches.len()).collect();

@@ -8,12 +8,12 @@ use petgraph::visit::{Dfs, DfsPostOrder, EdgeFiltered, EdgeRef, IntoNodeReferenc
 use petgraph::visit::{NodeIndexable, Reversed, VisitMap, Walker};
 use petgraph::{Incoming, Outgoing};
 
-use super::node::{Node, Origin};
+use super::node::{Node, Operation, Origin};
 use super::operand::{NodeId, Value, ValueType};
 use super::role::Role;
 use crate::dtype::DType;
 use crate::graph::layout::Layout;
-use crate::graph::prim::Op;
+use crate::graph::prim::{Leaf, Op};
 
 /// Leads from the node that gives an operand to its reader, and holds the number of the output.
 ///
@@ -157,29 +157,36 @@ impl<O> Ir<O> {
         self.outputs.iter_mut().filter(|(_, value)| *value == old).for_each(|it| it.1 = new);
     }
 
-    /// Removes the nodes that neither an output nor one of the roots depends on.
-    pub fn remove_dead(&mut self, is_root: impl Fn(&Node<O>) -> bool) {
+    /// Removes the nodes that neither an output nor a state write depends on.
+    pub fn remove_dead(&mut self)
+    where
+        O: Operation,
+    {
+        let is_root =
+            |node: &Node<O>| node.writes_state() || node.leaf().is_some_and(Leaf::is_set_by_host);
         let roots = self.nodes().filter(|(_, node)| is_root(node)).map(|(id, _)| id);
         let roots = roots.chain(self.outputs.iter().map(|(_, value)| value.node));
         let mut search = Dfs::empty(&self.dag);
         search.stack.extend(roots.map(NodeIndex::new));
         while search.next(Reversed(&current(&self.dag))).is_some() {}
-        self.dag = std::mem::take(&mut self.dag).filter_map_owned(
-            |index, node| search.discovered.is_visited(&index).then_some(node),
-            |_, edge| edge.map(Some),
-        );
+        self.dag.clear_edges();
+        for index in (0..self.id_bound()).map(NodeIndex::new) {
+            if search.discovered.is_visited(&index) {
+                self.connect(index.index());
+            } else {
+                self.dag.remove_node(index);
+            }
+        }
     }
 
-    /// The same graph, under the same ids, with another kind of op.
-    pub fn map<P>(self, convert: impl Fn(O) -> P) -> Ir<P> {
-        let Self { dag, outputs, checks, parameters } = self;
-        let node = |_, Node { op, inputs, outputs, location }| Node {
-            op: convert(op),
-            inputs,
-            outputs,
-            location,
-        };
-        Ir { dag: dag.map_owned(node, |_, edge| edge), outputs, checks, parameters }
+    /// A copy, under the same ids, with other nodes that have the same operands.
+    pub fn map<P>(&self, mut convert: impl FnMut(NodeId, &Node<O>) -> Node<P>) -> Ir<P> {
+        Ir {
+            dag: self.dag.map(|index, node| convert(index.index(), node), |_, edge| *edge),
+            outputs: self.outputs.clone(),
+            checks: self.checks.clone(),
+            parameters: self.parameters.clone(),
+        }
     }
 
     /// Restores the program order: each of the `late` nodes moves in front of the writes that

@@ -10,7 +10,7 @@ mod role;
 mod verify;
 
 pub(crate) use dag::{IndexCheck, Ir};
-pub(crate) use node::{Node, Origin};
+pub(crate) use node::{Node, Operation, Origin};
 pub(crate) use operand::{NodeId, Operand, Value, ValueType};
 pub(crate) use role::Role;
 pub(crate) use verify::{no_result, not_earlier};

@@ -1,6 +1,7 @@
 //! One step of a graph.
 
 use std::fmt;
+use std::hash::Hash;
 use std::panic::Location;
 
 use smallvec::{SmallVec, smallvec};
@@ -8,6 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::operand::{NodeId, Operand, Value, ValueType};
 use super::role::Role;
 use crate::dtype::TensorInfo;
+use crate::graph::Checked;
 use crate::graph::prim::{Leaf, Op};
 
 /// Where a node comes from, for errors and labels.
@@ -95,9 +97,19 @@ impl<O> Node<O> {
     }
 }
 
-impl Node {
+/// The kind of op in one of the two IRs.
+pub(crate) trait Operation: Hash + Eq + Sized {
+    fn name(&self) -> &'static str;
+
+    fn leaf(&self) -> Option<&Leaf>;
+
+    /// The verifier's rule for one node, whose views are known to be sound.
+    fn check(node: &Node<Self>) -> Checked<()>;
+}
+
+impl<O: Operation> Node<O> {
     pub fn leaf(&self) -> Option<&Leaf> {
-        if let Op::Leaf(leaf) = &self.op { Some(leaf) } else { None }
+        self.op.leaf()
     }
 }
 
