@@ -22,6 +22,8 @@ pub struct Attention<'g> {
     mask: Option<Tensor<'g>>,
     max_bias: f32,
     sinks: Option<Tensor<'g>>,
+    pages: Option<Tensor<'g>>,
+    max_keys: Option<usize>,
 }
 
 impl<'g> Attention<'g> {
@@ -87,6 +89,22 @@ impl<'g> Attention<'g> {
     /// `(H)`: for each head one more score, which takes part in the softmax but has no value.
     pub fn sinks(self, sinks: Tensor<'g>) -> Self {
         Self { sinks: Some(sinks), ..self }
+    }
+
+    /// Makes the keys and values pools `(P, L, G, D)` of `P` pages of `L` cells, with `L` a multiple
+    /// of 64. `table` is `(V)` integers, and the other options then speak of `S = V × L` keys: key
+    /// `c` is cell `c % L` of page `table[c / L]`.
+    ///
+    /// A negative entry hides its keys, and one past the end fails the run. A page may be in the
+    /// table more than once. All batches share the table. Paged attention has no gradient.
+    pub fn pages(self, table: Tensor<'g>) -> Self {
+        Self { pages: Some(table), ..self }
+    }
+
+    /// Says that no query's range is expected to be longer than this. The compiler then estimates
+    /// the work by it rather than by all `S` keys. A longer range still gives the right result.
+    pub fn max_keys(self, keys: usize) -> Self {
+        Self { max_keys: Some(keys), ..self }
     }
 
     fn scoring(&self, heads: usize, depth: usize) -> Checked<Scoring> {
@@ -169,19 +187,30 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn attention(self, keys: Self, values: Self, options: Attention<'g>) -> Self {
         let graph = self.graph;
-        graph.composite("attention", || {
+        let table = options.pages.map(Tensor::to_ids);
+        let attended = graph.composite("attention", || {
             let (query, keys, values) =
                 (self.operand()?, graph.operand(keys)?, graph.operand(values)?);
             let shapes = [query.shape(), keys.shape(), values.shape()];
-            let [[tokens, heads, depth], [cells, ..], _] = shapes.map(Shape::last_axes);
-            let batch = Shape::common_batch(&shapes, 3);
+            let [[tokens, heads, depth], [mut cells, ..], _] = shapes.map(Shape::last_axes);
+            let table = table.map(|it| graph.operand(it)?.integers("the pages")).transpose()?;
+            // Pools have no batches.
+            let batch = Shape::common_batch(&shapes[..if table.is_some() { 1 } else { 3 }], 3);
             let batch = batch.ok_or_else(|| prim::misfit(shapes))?;
             let batched =
                 |x: &Operand, axes: &[usize]| x.broadcast(&[&batch, axes].concat().into());
 
             let mut inputs = Vec::new();
             for (role, x) in [(Role::Query, &query), (Role::Keys, &keys), (Role::Values, &values)] {
-                inputs.push((role, batched(x, &x.shape().last_axes::<3>())?));
+                let x = match table {
+                    Some(_) => x.clone(),
+                    None => batched(x, &x.shape().last_axes::<3>())?,
+                };
+                inputs.push((role, x));
+            }
+            if let Some(table) = table {
+                cells = prim::paged_cells(keys.shape(), table.shape())?;
+                inputs.push((Role::Pages, table));
             }
             if let Some(ranges) = options.visible(graph, tokens, cells)? {
                 inputs.push((Role::Ranges, batched(&ranges.operand()?, &[tokens, 2])?));
@@ -193,8 +222,13 @@ impl<'g> Tensor<'g> {
             if let Some(sinks) = options.sinks {
                 inputs.push((Role::Sinks, graph.operand(sinks)?.broadcast(&[heads].into())?));
             }
-            let op = prim::Attention { scoring: options.scoring(heads, depth)?, statistics: false };
+            let scoring = options.scoring(heads, depth)?;
+            let op = prim::Attention { scoring, statistics: false, max_keys: options.max_keys };
             Ok(graph.build("attention", |at| graph.add(op, inputs, at)))
-        })
+        });
+        if let Some(table) = options.pages {
+            table.check_below("attention", keys.extent(0));
+        }
+        attended
     }
 }

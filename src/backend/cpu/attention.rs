@@ -16,7 +16,7 @@ use super::view::View;
 use crate::error::Result;
 use crate::graph::expr::Real;
 use crate::graph::ir::Role;
-use crate::graph::prim::Scoring;
+use crate::graph::prim::{PAGE_UNIT, Scoring};
 use crate::options::Precision;
 
 /// The score of a key that a head does not see.
@@ -24,6 +24,7 @@ pub(super) const HIDDEN: f32 = f32::NEG_INFINITY;
 
 /// The cells that the fast kernels take at a time: few enough to stay in the cache for every head.
 const PANEL: usize = 64;
+const _: () = assert!(PAGE_UNIT.is_multiple_of(PANEL));
 
 /// What a query sees, and what becomes of its dot products. Rows and tokens count on through the
 /// batches.
@@ -35,6 +36,14 @@ pub(super) struct Scores<'a> {
     scoring: Scoring,
     ranges: Option<View<'a>>,
     mask: Option<View<'a>>,
+    pages: Option<Pages<'a>>,
+}
+
+/// A table of pages, and the size of the pool that it picks from.
+struct Pages<'a> {
+    table: View<'a>,
+    count: usize,
+    len: usize,
 }
 
 impl<'a> Scores<'a> {
@@ -42,7 +51,10 @@ impl<'a> Scores<'a> {
         let [[tokens, heads, _], [cells, groups, _]] =
             [Role::Query, Role::Keys].map(|role| call.node[role].shape().last_axes());
         let (ranges, mask) = (call.optional(Role::Ranges), call.optional(Role::Mask));
-        Self { tokens, heads, cells, groups, scoring, ranges, mask }
+        let count = call.node[Role::Keys].shape()[0];
+        let pages = call.optional(Role::Pages).map(|table| Pages { table, count, len: cells });
+        let cells = cells * pages.as_ref().map_or(1, |pages| pages.table.shape[0]);
+        Self { tokens, heads, cells, groups, scoring, ranges, mask, pages }
     }
 
     pub fn visible(&self, token: usize) -> Range<usize> {
@@ -51,10 +63,14 @@ impl<'a> Scores<'a> {
         bound(2 * token)..bound(2 * token + 1)
     }
 
-    /// The row of the keys and values that a row of the queries reads at a cell.
-    pub fn key_row(&self, row: usize, cell: usize) -> usize {
-        let batch = row / (self.tokens * self.heads);
-        (batch * self.cells + cell) * self.groups + row % self.heads / (self.heads / self.groups)
+    /// The row of the keys and values that a row of the queries reads at a cell, unless the
+    /// cell's page is hidden.
+    pub fn key_row(&self, row: usize, cell: usize) -> Option<usize> {
+        let stored = match &self.pages {
+            Some(Pages { table, count, len }) => table.id(cell / len, *count)? * len + cell % len,
+            None => row / (self.tokens * self.heads) * self.cells + cell,
+        };
+        Some(stored * self.groups + row % self.heads / (self.heads / self.groups))
     }
 
     /// Leaves `out` as it is if there is no mask.
@@ -87,9 +103,39 @@ pub(super) struct Attention<'a> {
 struct Task {
     /// Rows of the query, the mask and the output.
     heads: Range<usize>,
-    /// The row of the keys and values at cell 0.
-    first_key: usize,
     cells: Range<usize>,
+    /// The cells that are not in hidden pages.
+    runs: Vec<Run>,
+}
+
+/// At most `PANEL` cells that follow each other in the cache.
+struct Run {
+    /// Their positions among the task's cells.
+    columns: Range<usize>,
+    /// The first one's row of the keys and values.
+    first_key: usize,
+}
+
+impl Task {
+    fn new(scores: &Scores<'_>, heads: Range<usize>) -> Self {
+        let cells = scores.visible(heads.start / scores.heads);
+        // An aligned run lies in one page.
+        let origin = if scores.pages.is_some() { cells.start / PANEL * PANEL } else { cells.start };
+        let run = |base: usize| {
+            let [first, end] = [base.max(cells.start), cells.end.min(base + PANEL)];
+            let first_key = (first < end).then(|| scores.key_row(heads.start, first))??;
+            Some(Run { columns: first - cells.start..end - cells.start, first_key })
+        };
+        let runs = (origin..cells.end).step_by(PANEL).filter_map(run).collect();
+        Self { heads, cells, runs }
+    }
+
+    /// The column of each cell of the runs, and its row of the keys and values.
+    fn keys(&self, groups: usize) -> impl Iterator<Item = (usize, usize)> {
+        self.runs
+            .iter()
+            .flat_map(move |run| run.columns.clone().zip((run.first_key..).step_by(groups)))
+    }
 }
 
 impl<'a> Attention<'a> {
@@ -117,12 +163,7 @@ impl<'a> Attention<'a> {
         let tasks = out.par_chunks_mut(heads * width).zip(statistics.par_chunks_mut(heads));
         let cost = longest * heads * if self.is_exact { width } else { width.div_ceil(6) };
         parallel::for_each(tasks, cost, heads * longest, |number, (out, statistics), scores| {
-            let row = number * heads;
-            let task = Task {
-                heads: row..row + heads,
-                first_key: self.scores.key_row(row, 0),
-                cells: self.scores.visible(row / all_heads),
-            };
+            let task = Task::new(&self.scores, number * heads..(number + 1) * heads);
             self.attend(&task, &mut scores[..heads * task.cells.len()], out, statistics)
         })
     }
@@ -143,8 +184,13 @@ impl<'a> Attention<'a> {
 
         let len = task.cells.len();
         let mut mask = zeroed(len)?;
+        mask.fill(HIDDEN);
+        task.runs.iter().for_each(|run| mask[run.columns.clone()].fill(0.0));
         for (i, head) in task.heads.clone().enumerate() {
-            self.scores.read_mask(head, task.cells.start, &mut mask);
+            for Run { columns, .. } in &task.runs {
+                let first = task.cells.start + columns.start;
+                self.scores.read_mask(head, first, &mut mask[columns.clone()]);
+            }
             statistics[i] = self.weigh(head, &mask, &mut scores[i * len..][..len]);
         }
 
@@ -155,8 +201,8 @@ impl<'a> Attention<'a> {
     fn dot_keys(&self, task: &Task, queries: &[f32], scores: &mut [f32]) -> Result<()> {
         let [groups, depth] = self.keys.shape.last_axes();
         let mut key = zeroed(depth)?;
-        for (column, cell) in task.cells.clone().enumerate() {
-            self.keys.read_row(cell * groups + task.first_key, &mut key);
+        for (column, row) in task.keys(groups) {
+            self.keys.read_row(row, &mut key);
             for (head, query) in queries.chunks(depth).enumerate() {
                 scores[head * task.cells.len() + column] = exact_dot(query, &key) as f32;
             }
@@ -193,8 +239,8 @@ impl<'a> Attention<'a> {
     fn sum_values(&self, task: &Task, weights: &[f32], out: &mut [f32]) -> Result<()> {
         let [groups, width] = self.values.shape.last_axes();
         let (mut sums, mut value) = (zeroed::<f64>(out.len())?, zeroed(width)?);
-        for (column, cell) in task.cells.clone().enumerate() {
-            self.values.read_row(cell * groups + task.first_key, &mut value);
+        for (column, row) in task.keys(groups) {
+            self.values.read_row(row, &mut value);
             for (head, sums) in sums.chunks_mut(width).enumerate() {
                 let weight = weights[head * task.cells.len() + column];
                 if weight != HIDDEN {
@@ -238,10 +284,11 @@ fn for_panels(
 ) -> Result<()> {
     let (len, cell_axis) = (task.cells.len(), cache.shape.len() - 3);
     let mut scratch = zeroed(PANEL.min(len) * cache.float_panel_scratch())?;
-    for start in (0..len).step_by(PANEL) {
-        let first = (task.cells.start + start) * cache.shape[cell_axis + 1] + task.first_key;
-        let rows = PANEL.min(len - start);
-        visit(start..start + rows, cache.float_panel(first, cell_axis, rows, &mut scratch));
+    for Run { columns, first_key } in &task.runs {
+        visit(
+            columns.clone(),
+            cache.float_panel(*first_key, cell_axis, columns.len(), &mut scratch),
+        );
     }
     Ok(())
 }

@@ -46,10 +46,7 @@ pub(super) fn gradient(
     let add = |row: usize, cell: usize, sums: &mut [f64]| {
         let mut bias = [0.0];
         scores.read_mask(row, cell, &mut bias);
-        if bias[0] == HIDDEN {
-            return;
-        }
-        let key = scores.key_row(row, cell);
+        let Some(key) = scores.key_row(row, cell).filter(|_| bias[0] != HIDDEN) else { return };
         let score = scores.capped(exact_dot(query.row(row), keys.row(key)) as f32);
         let [shift, total, overlap] = [0, 1, 2].map(|i| f64::from(statistics.row(row)[i]));
         let share = (f64::from(score + scores.slope(row) * bias[0]) - shift).exp();

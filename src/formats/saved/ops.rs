@@ -71,6 +71,8 @@ pub(super) enum SavedOp {
         alibi: Option<Alibi>,
         #[serde(default, skip_serializing_if = "is_default")]
         statistics: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        max_keys: Option<usize>,
         /// Only in version 1: see `upgrade`.
         #[serde(default, skip_serializing)]
         log_sums: bool,
@@ -171,11 +173,13 @@ impl SavedOp {
             Op::Attention(Attention {
                 scoring: Scoring { scale, soft_cap, slopes },
                 statistics,
+                max_keys,
             }) => Self::Attention {
                 scale: scale.into(),
                 soft_cap: soft_cap.map(Into::into),
                 alibi: slopes.map(Alibi::of),
                 statistics,
+                max_keys,
                 log_sums: false,
             },
             Op::AttentionGradient(AttentionGradient {
@@ -233,9 +237,10 @@ impl SavedOp {
             Self::Rope { pairing: SavedPairing::Adjacent } => Op::Rope(Pairing::Adjacent),
             Self::Rope { pairing: SavedPairing::Halves } => Op::Rope(Pairing::Halves),
             Self::Matmul => Op::Matmul,
-            Self::Attention { scale, soft_cap, alibi, statistics, log_sums } => {
+            Self::Attention { scale, soft_cap, alibi, statistics, max_keys, log_sums } => {
                 let statistics = statistics || log_sums;
-                Op::Attention(Attention { scoring: scoring(scale, soft_cap, alibi), statistics })
+                let scoring = scoring(scale, soft_cap, alibi);
+                Op::Attention(Attention { scoring, statistics, max_keys })
             }
             Self::AttentionGradient { scale, soft_cap, alibi, of: Name(name) } => {
                 let of = Differentiated::ALL.into_iter().find(|of| of.role().to_string() == name);

@@ -28,6 +28,8 @@ roles! {
     Ranges,
     Mask,
     Sinks,
+    /// The pages of a pool that make up attention's keys and values, in order.
+    Pages,
     /// The gradient of attention's output.
     Upstream,
     /// For each row of attention's output: its two statistics, and its dot product with `Upstream`.

@@ -8,7 +8,7 @@ use super::scoring::{self, Scoring};
 use crate::dtype::DType;
 use crate::graph::grad::{Backward, widened};
 use crate::graph::ir::{Operand, Role, Value, ValueType};
-use crate::graph::{Checked, Tensor};
+use crate::graph::{Checked, Tensor, require};
 
 /// `Query (..., T, H, D)`, `Keys (..., S, G, D)` and `Values (..., S, G, Dv)` give
 /// `(..., T, H, Dv)`; head `h` reads group `h / (H / G)`. Query `t` sees the keys
@@ -16,10 +16,15 @@ use crate::graph::{Checked, Tensor};
 /// touches others; with none it gives zeros. `Sinks (H)` are scores that have no value. With
 /// `statistics`, output 1 is `(..., T, H, 2)`: a finite shift near each row's largest score, and
 /// the sum of `exp(score - shift)`. One logarithm would lose the sum beside a shift of -1e9.
+///
+/// With `Pages (V)`, the keys and values are pools `(P, L, G, _)` and `S` is `V × L`. Key `c` is
+/// cell `c % L` of page `Pages[c / L]`, and is hidden if the pool has no such page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Attention {
     pub scoring: Scoring,
     pub statistics: bool,
+    /// The longest range that is expected. Only estimates of the work depend on it.
+    pub max_keys: Option<usize>,
 }
 
 impl Primitive for Attention {
@@ -50,6 +55,8 @@ impl Primitive for Attention {
     }
 
     fn gradient<'g>(&self, step: &mut Backward<'_, 'g>) -> Checked<()> {
+        let at = step.node.location;
+        require!(!step.node.has(Role::Pages), "attention over pages at {at} has no gradient");
         let scoring = self.scoring;
         let graph = step.graph();
         let statistics = self.statistics(step);

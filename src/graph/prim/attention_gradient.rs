@@ -5,9 +5,9 @@ use super::operands::{Kind, Operands};
 use super::primitive::{Fusion, Primitive, Results, gives};
 use super::scoring::{self, Scoring};
 use crate::dtype::DType;
-use crate::graph::Checked;
 use crate::graph::grad::Backward;
 use crate::graph::ir::{Operand, Role};
+use crate::graph::{Checked, require};
 
 /// The operand of attention whose gradient is wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,6 +43,7 @@ impl Primitive for AttentionGradient {
     }
 
     fn results(&self, operands: &mut Operands<'_>) -> Checked<Results> {
+        require!(operands.peek(Role::Pages).is_none(), "attention over pages has no gradient");
         let results = self.scoring.take_operands(operands)?;
         operands.shaped(Role::Upstream, Kind::Floats, &results)?;
         operands.shaped(Role::Statistics, Kind::Floats, &results.with_row_len(3))?;

@@ -50,7 +50,7 @@ pub(crate) use primitive::{Fusion, Primitive};
 pub(crate) use recurrence::Recurrence;
 pub(crate) use rnn::Rnn;
 pub use rope::Pairing;
-pub(crate) use scoring::{Scoring, Slopes, misfit};
+pub(crate) use scoring::{PAGE_UNIT, Scoring, Slopes, misfit, paged_cells};
 pub(crate) use top_k::TopK;
 
 use super::expr::Reduction;

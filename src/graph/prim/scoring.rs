@@ -7,6 +7,9 @@ use crate::graph::expr::Real;
 use crate::graph::ir::Role;
 use crate::graph::{Checked, require};
 
+/// A page's cells are a multiple of this, so that a tile of keys lies in one page.
+pub(crate) const PAGE_UNIT: usize = 64;
+
 /// Attention's score is `scale × q·k`, soft-capped, plus the mask times its head's slope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Scoring {
@@ -25,17 +28,22 @@ pub(crate) struct Slopes {
 }
 
 impl Scoring {
-    /// Takes the queries, keys, values, ranges and mask. Returns the shape of attention's result.
+    /// Takes the queries, keys, values, pages, ranges and mask. Returns the shape of the result.
     pub(super) fn take_operands(self, operands: &mut Operands<'_>) -> Checked<Shape> {
         let query = operands.take(Role::Query, Kind::Floats)?.shape();
         let keys = operands.take(Role::Keys, Kind::Encoded)?.shape();
         let values = operands.take(Role::Values, Kind::Encoded)?.shape();
         let [tokens, heads, depth] = query.last_axes();
-        let [cells, groups, value_depth] = values.last_axes();
+        let [mut cells, groups, value_depth] = values.last_axes();
         let batched = |axes: &[usize]| [&query[..query.len().saturating_sub(3)], axes].concat();
+        let mut cache_axes = batched(&[cells, groups]);
+        if operands.peek(Role::Pages).is_some() {
+            cells = paged_cells(keys, operands.take(Role::Pages, Kind::Ints)?.shape())?;
+            cache_axes = vec![keys[0], keys[1], groups];
+        }
         let fits = query.len() >= 3
-            && keys[..] == batched(&[cells, groups, depth])
-            && values[..] == batched(&[cells, groups, value_depth])
+            && keys[..] == [&cache_axes[..], &[depth]].concat()
+            && values[..] == [&cache_axes[..], &[value_depth]].concat()
             && heads.is_multiple_of(groups);
         require!(fits, "{}", misfit([query, keys, values]));
         require!(depth > 0, "the queries {query} have no elements to compare");
@@ -79,6 +87,20 @@ impl Slopes {
     }
 }
 
+/// How many keys a table picks from a pool.
+pub(crate) fn paged_cells(pool: &Shape, table: &Shape) -> Checked<usize> {
+    require!(pool.len() == 4, "with pages, the keys must be a pool (P, L, G, D), not {pool}");
+    require!(table.len() == 1, "the pages must have 1 axis, not the shape {table}");
+    let (entries, len) = (table[0], pool[1]);
+    require!(
+        len > 0 && len.is_multiple_of(PAGE_UNIT),
+        "a page has {len} cells, which is not a positive multiple of {PAGE_UNIT}"
+    );
+    let cells = entries.saturating_mul(len);
+    require!(cells <= 1 << 30, "{entries} pages of {len} cells are too many for I32 ranges");
+    Ok(cells)
+}
+
 pub(crate) fn misfit([query, keys, values]: [&Shape; 3]) -> String {
     format!(
         "queries {query}, keys {keys} and values {values} do not fit (..., T, H, D), \
@@ -90,8 +112,8 @@ pub(crate) fn misfit([query, keys, values]: [&Shape; 3]) -> String {
 /// are joined. Output 0 has a row for each query if they lie apart, and otherwise for each key.
 pub(super) fn cuts(node: Cutter<'_>, over_queries: Join, over_keys: Join) -> Vec<Cut> {
     use Role::{
-        Destination, Keys, Mask, Query, Ranges, SecondDestination, Sinks, Statistics, Upstream,
-        Values,
+        Destination, Keys, Mask, Pages, Query, Ranges, SecondDestination, Sinks, Statistics,
+        Upstream, Values,
     };
     let mut of_queries = vec![Query, Mask, Upstream, Statistics, SecondDestination];
     let mut of_keys = vec![Keys, Values];
@@ -101,6 +123,14 @@ pub(super) fn cuts(node: Cutter<'_>, over_queries: Join, over_keys: Join) -> Vec
         Cut::along(roles.concat().into_iter().map(|role| (role, axis)).chain(also))
     };
     let tokens = node.shape(Query).len() - 3;
+    if node.has(Pages) {
+        let by_token = (0..=tokens).map(|axis| along(&[&of_queries, &[Ranges]], axis, None));
+        let mut by_head = along(&[&of_keys], 2, Some((Sinks, 0)));
+        by_head.axes.extend(of_queries.iter().map(|&role| (role, tokens + 1)));
+        // Each half of the pool hides the pages that it lacks.
+        let by_page = along(&[&of_keys], 0, None).indexed_by(Pages).joined_by(over_keys);
+        return by_token.chain([by_head, by_page]).collect();
+    }
     let batches = (0..tokens).map(|axis| along(&[&of_queries, &of_keys, &[Ranges]], axis, None));
     let others = [
         along(&[&of_queries, &[Ranges]], tokens, None).joined_by(over_queries),

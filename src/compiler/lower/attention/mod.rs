@@ -102,6 +102,10 @@ impl Kernel<'_> {
 
 impl Lowerer<'_> {
     pub(super) fn attention(&mut self, node: &Node) -> Result<()> {
+        if node.has(Role::Pages) {
+            let at = node.location;
+            return Err(Error::Unsupported(format!("attention at {at}: pages need the CPU")));
+        }
         let problem = Problem::new(node, self.limits);
         let suits_tiles = problem.batches * problem.queries > FEW_QUERIES
             && problem.queries >= LEAST_TILE_QUERIES;
