@@ -51,11 +51,6 @@ fn pair_row(pair: u32) -> u32 {
     return token * all_heads() + key_head * GROUP_HEADS + pair % GROUP_HEADS;
 }
 
-// The row of the keys and the values.
-fn cell_row(cell: u32) -> u32 {
-    return (batch * CELLS + cell) * KEY_HEADS + key_head;
-}
-
 // The first key that a query sees, and the end.
 fn visible(token: u32) -> vec2<u32> {
     let at = (batch * QUERIES + token) * 2u;

@@ -4,7 +4,7 @@
 // and walks their keys TILE_KEYS at a time. The layout of a cooperative matrix is opaque, so the
 // scores pass through a patch of shared memory, where ROW_LANES lanes do each row's softmax.
 
-@uses attention/problem, attention/spans, common/matrices;
+@uses attention/pages, attention/problem, attention/spans, common/matrices;
 @requires const SIDE, TILE_KEYS, KEY_LEN, VALUE_LEN, keys_RUN, values_RUN: u32;
 @requires const keys_HEADROOM, values_HEADROOM: f32;
 @requires alias Sums, keys_Packed, values_Packed, Left, LeftBits, RightBits;
@@ -90,7 +90,7 @@ fn row_sum(value: f32) -> f32 {
     return result;
 }
 
-// Cells past the end repeat the last one, so nothing that no row sees is ever read.
+// Cells past the end repeat the last one, so nothing after the span is ever read.
 fn request(base: u32, end: u32) {
     @unroll for (var i = 0u; i < KEY_LOADS; i++) {
         let octet = i * THREADS + thread;
@@ -104,7 +104,7 @@ fn request(base: u32, end: u32) {
     }
 }
 
-fn commit(base: u32, seen_keys: u32) {
+fn commit(base: u32, seen_keys: u32, is_shown: bool) {
     @unroll for (var i = 0u; i < KEY_LOADS; i++) {
         let cell = (i * THREADS + thread) / (KEY_LEN / 8u);
         let column = (i * THREADS + thread) * 8u % KEY_LEN;
@@ -123,16 +123,16 @@ fn commit(base: u32, seen_keys: u32) {
             value_tile[cell * VALUE_PITCH + column / 8u] = bitcast<vec4<f32>>(halves);
         }
     }
-    if is_partly_hidden(base) && has_non_finite() {
+    if is_shown && is_partly_hidden(base) && has_non_finite() {
         zero_non_finite(base);
     }
 }
 
 // Takes this lane's scores from the patch, and returns the largest of its row.
-fn read_scores(row: u32, base: u32, end: u32) -> f32 {
+fn read_scores(row: u32, base: u32, span: vec2<u32>) -> f32 {
     let first = base + first_own_key();
-    let stop = min(range.y, end);
-    let sees_all = first >= range.x && first + LANE_OCTETS * 8u <= stop;
+    let seen = within_span(range, span);
+    let sees_all = first >= seen.x && first + LANE_OCTETS * 8u <= seen.y;
     @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
         let dots = patches[patch_row() + row_lane() * LANE_OCTETS * 2u + quad];
         scores[quad] = capped_4(dots * dot_factor);
@@ -141,7 +141,7 @@ fn read_scores(row: u32, base: u32, end: u32) -> f32 {
         apply_mask(row);
     } else if !sees_all {
         @unroll for (var quad = 0u; quad < LANE_OCTETS * 2u; quad++) {
-            let is_seen = are_within(first + quad * 4u + QUAD, vec2(range.x, stop));
+            let is_seen = are_within(first + quad * 4u + QUAD, seen);
             scores[quad] = hide(scores[quad], is_seen);
         }
     }
@@ -203,22 +203,27 @@ fn run(group: u32) {
     watch_for_non_finite();
     for (var span = next_span(range, 0u); span.x != NOWHERE; span = next_span(range, span.y)) {
         // A mask is read in aligned quads.
-        let start = select(span.x, span.x / 4u * 4u, MASKED);
+        let first = open_pages(span, TILE_KEYS);
+        let start = select(first, first / 4u * 4u, MASKED);
         request(start, span.y);
         if MASKED {
             request_mask(row, start);
         }
         for (var base = start; base < span.y; base += TILE_KEYS) {
+            let is_shown = turn_page(base, span.y, TILE_KEYS);
             var seen_keys = 0u;
             if MASKED {
                 seen_keys = settle_mask(base, span);
             }
             workgroupBarrier();
-            commit(base, seen_keys);
+            commit(base, seen_keys, is_shown);
             workgroupBarrier();
             request(base + TILE_KEYS, span.y);
-            if MASKED && seen_keys == 0u {
+            if MASKED && (seen_keys == 0u || !is_shown) {
                 request_mask(row, base + TILE_KEYS);
+                continue;
+            }
+            if !is_shown {
                 continue;
             }
 
@@ -234,7 +239,7 @@ fn run(group: u32) {
                 coopStoreT(fragment, corner, pitch);
             }
             subgroupBarrier();
-            let row_largest = read_scores(row, base, span.y);
+            let row_largest = read_scores(row, base, span);
             subgroupBarrier();
             if MASKED {
                 request_mask(row, base + TILE_KEYS);

@@ -1,6 +1,6 @@
 // Flash attention in f32: `panels.wgsl` with (query, head) pairs as the own rows, walking the keys.
 
-@uses attention/panels, attention/problem, attention/spans;
+@uses attention/pages, attention/panels, attention/problem, attention/spans;
 @requires const EACH, LANES: u32;
 @requires fn key_dots() -> Block;
 @requires fn lanes_max(value: vec4<f32>) -> vec4<f32>;
@@ -14,7 +14,7 @@ var<private> largest: vec4<f32>;
 var<private> totals: vec4<f32>;
 var<private> row_ranges: array<vec2<u32>, EACH>;
 
-fn attend(cells: vec4<u32>, end: u32) {
+fn attend(cells: vec4<u32>, span: vec2<u32>) {
     var biases: Block;
     @unroll for (var r = 0u; r < EACH; r++) {
         biases[r] = biases_of(rows[r], cells);
@@ -22,7 +22,7 @@ fn attend(cells: vec4<u32>, end: u32) {
     var scores = key_dots();
     var raised = largest;
     @unroll for (var r = 0u; r < EACH; r++) {
-        let is_in_range = are_within(cells, vec2(row_ranges[r].x, min(row_ranges[r].y, end)));
+        let is_in_range = are_within(cells, within_span(row_ranges[r], span));
         let biased = fma(vec4(slope(rows[r])), biases[r], capped_4(scores[r] * SCALE));
         scores[r] = hide(biased, is_in_range & are_shown(biases[r]));
         raised[r] = max(raised[r], max4(scores[r]));
@@ -54,10 +54,14 @@ fn run(group: u32) {
     largest = vec4(-FLOAT_MAX);
     let range = visible(min(first + thread % OWN, all_pairs() - 1u) / GROUP_HEADS);
     for (var span = next_span(range, 0u); span.x != NOWHERE; span = next_span(range, span.y)) {
-        request_walked(span.x, span.y);
-        for (var base = span.x; base < span.y; base += WALKED) {
+        let start = open_pages(span, WALKED);
+        request_walked(start, span.y);
+        for (var base = start; base < span.y; base += WALKED) {
+            let is_shown = turn_page(base, span.y, WALKED);
             advance(base, span.y);
-            attend(base + walked_places(), span.y);
+            if is_shown {
+                attend(base + walked_places(), span);
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 // 0 would not silence them. So in a tile that some row sees only in part they become zeros, and at
 // the end each row adds those that it does see. Other rows get the bits that they would without them.
 
-@uses attention/problem, attention/tile;
+@uses attention/pages, attention/problem, attention/tile;
 @requires const TILE_KEYS, VALUE_LEN, values_RUN: u32;
 @requires alias values_Packed;
 @requires fn group_max, group_min(value: u32) -> u32;
@@ -61,10 +61,11 @@ fn with_non_finite(results: vec4<f32>, row: u32, column: u32) -> vec4<f32> {
     // NaN is final, which keeps this short where every value is one.
     for (var cell = tainted.x; cell < tainted.y && !all(are_nan(sums)); cell++) {
         let run = column / values_RUN;
-        let packed = values_fetch(values_start(cell_row(cell)), run);
+        let page = page_of(cell, tainted.y);
+        let packed = values_fetch(values_start(row_in_page(page, cell)), run);
         let octet = values_octet(packed, run, column % values_RUN / 8u);
         let quad = select(octet[0], octet[1], column % 8u == 4u);
-        if bitcast<u32>(mask(row * CELLS + cell)) != MINUS_INFINITY_BITS {
+        if is_in_pool(page) && bitcast<u32>(mask(row * CELLS + cell)) != MINUS_INFINITY_BITS {
             sums += select(quad, vec4(0.0), are_finite(quad));
         }
     }

@@ -5,7 +5,7 @@
 // pairs in flight. Every team keeps a softmax of its own; they are merged at the end. Long ranges
 // are cut among up to SPLITS workgroups, and `splits.wgsl` merges those.
 
-@uses attention/problem;
+@uses attention/pages, attention/problem;
 @requires const LANES, AHEAD, KEY_LEN, VALUE_LEN, HEADS, keys_RUN, values_RUN: u32;
 @requires alias keys_Packed, values_Packed;
 @requires fn keys_start, values_start(row: u32) -> u32;
@@ -35,6 +35,9 @@ struct Partial {
     sums: vec4<f32>,
 }
 
+// The page of each of a team's cells in one round.
+alias Pages = array<u32, AHEAD>;
+
 // The components of these vectors are the heads.
 var<workgroup> team_largest: array<vec4<f32>, TEAMS>;
 var<workgroup> team_totals: array<vec4<f32>, TEAMS>;
@@ -58,18 +61,26 @@ fn own_cell(base: u32, i: u32) -> u32 {
     return base + i * TEAMS + thread / LANES;
 }
 
-fn request_keys(base: u32, end: u32) {
+fn pages_of_round(base: u32, end: u32) -> Pages {
+    var found: Pages;
     @unroll for (var i = 0u; i < AHEAD; i++) {
-        let start = keys_start(cell_row(min(own_cell(base, i), end - 1u)));
+        found[i] = page_of(own_cell(base, i), end);
+    }
+    return found;
+}
+
+fn request_keys(base: u32, end: u32, own_pages: Pages) {
+    @unroll for (var i = 0u; i < AHEAD; i++) {
+        let start = keys_start(row_in_page(own_pages[i], min(own_cell(base, i), end - 1u)));
         @unroll for (var octet = 0u; octet < KEY_OCTETS; octet++) {
             keys_in_flight[i][octet] = keys_fetch(start, own_column(octet, KEY_LEN) / keys_RUN);
         }
     }
 }
 
-fn request_values(base: u32, end: u32) {
+fn request_values(base: u32, end: u32, own_pages: Pages) {
     @unroll for (var i = 0u; i < AHEAD; i++) {
-        let start = values_start(cell_row(min(own_cell(base, i), end - 1u)));
+        let start = values_start(row_in_page(own_pages[i], min(own_cell(base, i), end - 1u)));
         @unroll for (var octet = 0u; octet < VALUE_OCTETS; octet++) {
             let run = own_column(octet, VALUE_LEN) / values_RUN;
             values_in_flight[i][octet] = values_fetch(start, run);
@@ -78,7 +89,7 @@ fn request_values(base: u32, end: u32) {
 }
 
 // The scores of key `i` of this round: -inf where it is hidden.
-fn scores_of(i: u32, cell: u32, end: u32) -> vec4<f32> {
+fn scores_of(i: u32, cell: u32, end: u32, page: u32) -> vec4<f32> {
     var dots = vec4(0.0);
     @unroll for (var octet = 0u; octet < KEY_OCTETS; octet++) {
         let column = own_column(octet, KEY_LEN);
@@ -92,7 +103,7 @@ fn scores_of(i: u32, cell: u32, end: u32) -> vec4<f32> {
     @unroll for (var head = 0u; head < HEADS; head++) {
         let score = capped(lanes_sum(dots[head]) * SCALE);
         let bias = mask((first_row + head) * CELLS + min(cell, end - 1u));
-        if cell < end && bitcast<u32>(bias) != MINUS_INFINITY_BITS {
+        if cell < end && is_in_pool(page) && bitcast<u32>(bias) != MINUS_INFINITY_BITS {
             scores[head] = fma(slope(first_row + head), bias, score);
         }
     }
@@ -100,16 +111,19 @@ fn scores_of(i: u32, cell: u32, end: u32) -> vec4<f32> {
 }
 
 fn attend(start: u32, end: u32) {
-    request_keys(start, end);
-    request_values(start, end);
+    var own_pages = pages_of_round(start, end);
+    var next_pages = pages_of_round(start + ROUND_KEYS, end);
+    request_keys(start, end, own_pages);
+    request_values(start, end, own_pages);
     for (var base = start; base < end; base += ROUND_KEYS) {
+        let later_pages = pages_of_round(base + 2u * ROUND_KEYS, end);
         var scores: array<vec4<f32>, AHEAD>;
         var raised = largest;
         @unroll for (var i = 0u; i < AHEAD; i++) {
-            scores[i] = scores_of(i, own_cell(base, i), end);
+            scores[i] = scores_of(i, own_cell(base, i), end, own_pages[i]);
             raised = max(raised, scores[i]);
         }
-        request_keys(base + ROUND_KEYS, end);
+        request_keys(base + ROUND_KEYS, end, next_pages);
 
         let decay = exp(largest - raised);
         largest = raised;
@@ -127,13 +141,15 @@ fn attend(start: u32, end: u32) {
                 @unroll for (var head = 0u; head < HEADS; head++) {
                     // A hidden cell may hold Inf or NaN, which a weight of 0 would not silence.
                     let is_shown = !MASKED || bitcast<u32>(scores[i][head]) != MINUS_INFINITY_BITS;
-                    if own_cell(base, i) < end && is_shown {
+                    if own_cell(base, i) < end && is_in_pool(own_pages[i]) && is_shown {
                         sums[octet][head] = add_scaled(sums[octet][head], value, weights[head]);
                     }
                 }
             }
         }
-        request_values(base + ROUND_KEYS, end);
+        request_values(base + ROUND_KEYS, end, next_pages);
+        own_pages = next_pages;
+        next_pages = later_pages;
     }
 }
 

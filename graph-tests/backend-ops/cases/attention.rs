@@ -90,17 +90,10 @@ impl Problem {
 
     /// The queries, keys and values, and the options.
     fn operands(self, s: &Scene) -> ([Tensor<'_>; 3], Attention<'_>) {
-        let Self { batches, queries, cells, groups, sight, .. } = self;
-        let heads = groups * self.group_size;
-        let batched = |axes: &[usize]| [&[batches][..usize::from(batches > 1)], axes].concat();
+        let Self { cells, groups, .. } = self;
         let [keys, values] = [0, 1].map(|i| {
             let cell_len = groups * self.depths[i];
-            let is_dead = move |cell: usize| match sight {
-                Sight::Causal(live) => cell >= live,
-                Sight::Masked => cell < cells / 2,
-                Sight::Sieved => cell.is_multiple_of(5),
-                _ => false,
-            };
+            let is_dead = move |cell| self.is_dead(cell);
             // There is no encoder for IQ4_NL.
             let fill = match self.types[i] != IQ4_NL && (0..cells).any(is_dead) {
                 true => Fill::each(move |at, rng| match is_dead(at / cell_len % cells) {
@@ -109,9 +102,33 @@ impl Problem {
                 }),
                 false => Fill::Typical,
             };
-            s.weight_of(self.types[i], batched(&[cells, groups, self.depths[i]]), fill)
+            s.weight_of(self.types[i], self.batched(&[cells, groups, self.depths[i]]), fill)
         });
+        let options = self.options(s);
+        ([s.floats(self.query_shape()), keys, values], options)
+    }
 
+    /// Whether no query sees the cell, which then holds NaN or an infinity.
+    pub fn is_dead(self, cell: usize) -> bool {
+        match self.sight {
+            Sight::Causal(live) => cell >= live,
+            Sight::Masked => cell < self.cells / 2,
+            Sight::Sieved => cell.is_multiple_of(5),
+            _ => false,
+        }
+    }
+
+    pub fn query_shape(self) -> Vec<usize> {
+        self.batched(&[self.queries, self.groups * self.group_size, self.depths[0]])
+    }
+
+    fn batched(self, axes: &[usize]) -> Vec<usize> {
+        [&[self.batches][..usize::from(self.batches > 1)], axes].concat()
+    }
+
+    pub fn options(self, s: &Scene) -> Attention<'_> {
+        let Self { queries, cells, sight, .. } = self;
+        let (heads, batched) = (self.groups * self.group_size, |axes: &[usize]| self.batched(axes));
         let mut options = Attention::new();
         if !matches!(sight, Sight::All | Sight::Masked) {
             let bound = move |at: usize, _: &mut _| {
@@ -140,7 +157,7 @@ impl Problem {
         if self.soft_cap {
             options = options.soft_cap(1.5).scale(0.8 / (self.depths[0] as f32).sqrt());
         }
-        ([s.floats(batched(&[queries, heads, self.depths[0]])), keys, values], options)
+        options
     }
 
     fn range(self, query: usize) -> [f64; 2] {

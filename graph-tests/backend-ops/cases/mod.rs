@@ -23,6 +23,7 @@ mod moe;
 mod networks;
 mod noise;
 mod norm;
+mod paged_attention;
 mod perf;
 mod powers;
 mod products;
@@ -75,6 +76,7 @@ pub fn all() -> Vec<Case> {
         spatial::add,
         formats::add,
         attention::add,
+        paged_attention::add,
         recurrent::add,
         conv::add,
         networks::add,

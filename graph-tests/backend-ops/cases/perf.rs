@@ -90,6 +90,9 @@ fn attention(suite: &mut Suite) {
         if cells > 512 && queries != 8 {
             Problem { types: [Q8_0; 2], ..problem }.case(suite);
             Problem { groups: 32, group_size: 1, ..problem }.case(suite);
+            for page_len in [64, 256] {
+                super::paged_attention::shuffled(suite, problem, page_len);
+            }
         }
     }
     Problem { queries: 512, cells: 4096, sight: Sight::Masked, ..model }.case(suite);

@@ -36,6 +36,7 @@ impl Problem<'_> {
         let row_lanes = subgroup / side;
         let can_run = row_lanes >= 1
             && keys >= side.max(8 * row_lanes)
+            && self.tiles_lie_in_pages(keys)
             // One word tells which keys of a tile a mask shows.
             && (keys <= u32::BITS || !self.node.has(Role::Mask))
             && self.key_len.is_multiple_of(side.max(4 * row_lanes))
@@ -102,10 +103,6 @@ impl Kernel<'_> {
 
 impl Lowerer<'_> {
     pub(super) fn attention(&mut self, node: &Node) -> Result<()> {
-        if node.has(Role::Pages) {
-            let at = node.location;
-            return Err(Error::Unsupported(format!("attention at {at}: pages need the CPU")));
-        }
         let problem = Problem::new(node, self.limits);
         let suits_tiles = problem.batches * problem.queries > FEW_QUERIES
             && problem.queries >= LEAST_TILE_QUERIES;
@@ -176,7 +173,7 @@ impl Lowerer<'_> {
         let round_keys = threads / lanes * ahead;
         let jobs = problem.rows() / heads as usize;
         let wanted = (2 * limits.compute_units as usize / jobs)
-            .min(problem.cells / LEAST_SPLIT_KEYS as usize);
+            .min(problem.expected_keys / LEAST_SPLIT_KEYS as usize);
         let splits = wanted.clamp(1, MAX_SPLITS as usize);
         let part_len = 4 * (problem.value_len.div_ceil(4) as usize + 1);
         let scratch = (splits > 1 && node.inputs.len() + 2 <= limits.max_bindings as usize)

@@ -55,7 +55,7 @@ impl Walk {
     /// The rows of the own side and of the walked one, for one key head.
     fn sides(&self, problem: &Problem<'_>) -> [usize; 2] {
         let (pairs, cells) = (problem.pairs(), problem.cells);
-        if self.own[0] == QUERY { [pairs, cells] } else { [cells, pairs] }
+        if self.own[0] == QUERY { [pairs, problem.expected_keys] } else { [cells, pairs] }
     }
 
     fn workgroups(&self, problem: &Problem<'_>, tile: Tile) -> usize {
@@ -79,6 +79,7 @@ impl Walk {
         let (limits, subgroup) = (problem.limits, subgroup_size(problem.limits));
         let octets = |&(_, role): &(_, Role)| problem.octets(role);
         if !(subgroup..=limits.max_workgroup_size).contains(&threads)
+            || !problem.tiles_lie_in_pages(4 * lanes)
             || self.shared_bytes(problem, tile) > u64::from(limits.max_shared_bytes)
         {
             return None;

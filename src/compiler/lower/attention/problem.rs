@@ -18,6 +18,10 @@ pub(super) struct Problem<'a> {
     pub batches: usize,
     pub queries: usize,
     pub cells: usize,
+    /// How many of them a query is expected to see at most.
+    pub expected_keys: usize,
+    /// The pages of the pool, and the cells in each.
+    pub pool: Option<[usize; 2]>,
     pub key_heads: usize,
     pub group_heads: usize,
     pub key_len: u32,
@@ -28,12 +32,20 @@ impl<'a> Problem<'a> {
     pub fn new(node: &'a Node, limits: &'a Limits) -> Self {
         let [[queries, heads, key_len], [cells, key_heads, _], [.., value_len]] =
             [Role::Query, Role::Keys, Role::Values].map(|role| node[role].shape().last_axes());
+        let pool = node.has(Role::Pages).then(|| [node[Role::Keys].shape()[0], cells]);
+        let cells = cells * node.input(Role::Pages).map_or(1, |table| table.shape()[0]);
+        let max_keys = match node.op.core {
+            Some(Op::Attention(attention)) => attention.max_keys,
+            _ => None,
+        };
         Self {
             node,
             limits,
             batches: node[Role::Query].shape().rows() / (queries * heads),
             queries,
             cells,
+            expected_keys: max_keys.map_or(cells, |keys| keys.clamp(1, cells)),
+            pool,
             key_heads,
             group_heads: heads / key_heads,
             key_len: key_len as u32,
@@ -50,6 +62,11 @@ impl<'a> Problem<'a> {
         self.batches * self.key_heads * self.pairs()
     }
 
+    /// Whether no aligned tile of this many keys crosses from one page into another.
+    pub fn tiles_lie_in_pages(&self, keys: u32) -> bool {
+        self.pool.is_none_or(|[_, len]| len.is_multiple_of(keys as usize))
+    }
+
     /// In a row of an operand.
     pub fn octets(&self, role: Role) -> u64 {
         self.node[role].shape().row_len().div_ceil(8) as u64
@@ -61,9 +78,10 @@ impl<'a> Problem<'a> {
         let (keys, values) = (self.node[Role::Keys].dtype, self.node[Role::Values].dtype);
         let batches = if *batches > 1 { format!("{batches}x") } else { String::new() };
         let masked = if self.node.has(Role::Mask) { " masked" } else { "" };
+        let paged = if self.pool.is_some() { " paged" } else { "" };
         format!(
             "{keys}x{key_len} {values}x{value_len} heads={key_heads}x{group_heads} \
-             queries={batches}{queries}{masked}"
+             queries={batches}{queries}{masked}{paged}"
         )
     }
 
@@ -71,10 +89,14 @@ impl<'a> Problem<'a> {
     pub fn cost(&self, rows_per_pass: usize) -> Cost {
         let cache = device_bytes(&self.node[Role::Keys]) + device_bytes(&self.node[Role::Values]);
         let passes = self.pairs().div_ceil(rows_per_pass);
+        let (keys, stored) = match self.pool {
+            Some([pages, len]) => (self.batches * self.expected_keys, pages * len),
+            None => (self.expected_keys, self.cells),
+        };
         let row_len = f64::from(self.key_len + self.value_len);
         Cost {
-            flops: 2.0 * self.rows() as f64 * self.cells as f64 * row_len,
-            bytes: passes as f64 * cache,
+            flops: 2.0 * self.rows() as f64 * self.expected_keys as f64 * row_len,
+            bytes: passes as f64 * cache * (keys as f64 / stored as f64),
         }
     }
 
@@ -87,7 +109,7 @@ impl<'a> Problem<'a> {
         Ok(())
     }
 
-    /// Includes `problem.wgsl` with its constants and operands, and the destinations.
+    /// Includes `problem.wgsl` and `pages.wgsl` with their constants and operands, and the destinations.
     pub fn declare(&self, kernel: &mut Kernel<'_>) -> Result<()> {
         let node = self.node;
         let Some(
@@ -105,6 +127,10 @@ impl<'a> Problem<'a> {
         kernel.set("MAX_BIAS", slopes.map_or(0.0, |slopes| slopes.max_bias.get()));
         kernel.set("STEEP_HEADS", slopes.map_or(1, Slopes::steep_heads));
         kernel.set("FIRST_HEAD", slopes.map_or(0, |slopes| slopes.first_head));
+        let [pages, page_len] = self.pool.unwrap_or([1, 1]);
+        kernel.include(wgsl!("attention/pages")).set("PAGED", self.pool.is_some());
+        kernel.set("POOL_PAGES", pages).set("PAGE_LEN", page_len);
+        kernel.read_or("pages", node.input(Role::Pages), 1, ("i32", "0"))?;
         kernel.set("MASKED", node.has(Role::Mask));
         kernel.read_or("mask", node.input(Role::Mask), self.cells, ("f32", "0.0"))?;
         kernel.read_or(
