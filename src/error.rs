@@ -77,6 +77,9 @@ pub enum Error {
         /// The most tokens that it can have.
         context: usize,
     },
+    /// An engine already has as many requests as it may. Try again later.
+    #[error("the queue of requests is full; try again later")]
+    QueueFull,
     /// A token id is outside the vocabulary.
     #[error("token id {id} is out of range: the vocabulary has {vocabulary} tokens")]
     #[non_exhaustive]
@@ -125,7 +128,7 @@ pub enum Error {
     /// The driver gave up on the device. Open a new one to go on.
     #[error("the device was lost: {0}")]
     DeviceLost(String),
-    /// A run was stopped by its `Canceller`.
+    /// A run was stopped by its `Canceller`, or a request by the end of its engine.
     #[error("the run was cancelled")]
     Cancelled,
     /// Vulkan is missing, or a call to it failed.

@@ -77,6 +77,7 @@ mod manual {
         Architecture = "../docs/architecture.md",
         Chat = "../docs/chat.md",
         CustomKernels = "../docs/custom-kernels.md",
+        Engine = "../docs/engine.md",
         Hub = "../docs/hub.md",
         Models = "../docs/models.md",
         PyTorch = "../docs/pytorch.md",

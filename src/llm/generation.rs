@@ -1,6 +1,7 @@
 //! Continuing a prompt, as a stream of text.
 
 use super::chat::{AnswerParser, ChatOptions, Message, Part};
+use super::ending::Ending;
 use super::sampler::Sampler;
 use super::sampling::Sampling;
 use super::session::{Feed, Logits, Session};
@@ -28,20 +29,6 @@ impl Default for GenerateOptions {
         let sampling = Sampling { defers_to_model: true, ..Sampling::default() };
         Self { sampling, max_tokens: None, stop: vec![], continues_text: false }
     }
-}
-
-/// Why a [`Generation`] ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Ending {
-    /// The model ended its text or its turn.
-    EndToken,
-    /// The model wrote a stop string.
-    StopString,
-    /// [`GenerateOptions::max_tokens`] was reached.
-    MaxTokens,
-    /// The context has no room for another token.
-    ContextFull,
 }
 
 /// An iterator that runs one step for each item, and gives the content which that step completes:
@@ -104,10 +91,7 @@ impl Session {
         chat: &ChatOptions,
         options: &GenerateOptions,
     ) -> Result<Generation<'a>> {
-        let sampler = match options.sampling.defers_to_model {
-            true => Sampler::new(&options.sampling.or_from(self.model().file().metadata())?)?,
-            false => Sampler::new(&options.sampling)?,
-        };
+        let sampler = Sampler::for_file(&options.sampling, self.model().file().metadata())?;
         self.model().check_gives_logits()?;
         self.check(&Feed::new(0, prompt, Logits::Last), 0)?;
         self.reuse_prefix(0, prompt)?;

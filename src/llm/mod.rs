@@ -2,7 +2,8 @@
 //!
 //! A [`Model`] is a checked file, and a [`Session`] is that model on a device with a KV cache.
 //! It turns tokens into logits, from which a [`Sampler`] draws; `Session::generate` does both and
-//! streams text. A [`Placement`] says beforehand what a session will need.
+//! streams text. A [`Placement`] says beforehand what a session will need. An [`Engine`] serves
+//! many requests at once, on a thread of its own.
 //!
 //! ```no_run
 //! use vkgraph::Device;
@@ -21,6 +22,8 @@ mod blocks;
 pub(crate) mod chat;
 pub mod convert;
 mod embed;
+mod ending;
+mod engine;
 #[cfg(feature = "tokenizer")]
 mod generation;
 mod lora;
@@ -39,8 +42,10 @@ mod step;
 pub(crate) mod tokenizer;
 mod unread_keys;
 
+pub use ending::Ending;
+pub use engine::{Engine, EngineOptions, EngineStats, Event, Request, Ticket};
 #[cfg(feature = "tokenizer")]
-pub use generation::{Ending, GenerateOptions, Generation};
+pub use generation::{GenerateOptions, Generation};
 pub use lora::Lora;
 pub use model::Model;
 pub use options::SessionOptions;

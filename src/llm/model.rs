@@ -19,7 +19,8 @@ const CAUSAL: &str = "attention.causal";
 const EMBEDDING_ONLY: &str = "embedding_only";
 
 const DEFAULT_CONTEXT: usize = 8192;
-const LEAST_CACHE: CacheShape = CacheShape { context: 1, sequences: 1, dtype: DType::F16 };
+const LEAST_CACHE: CacheShape =
+    CacheShape { context: 1, sequences: 1, dtype: DType::F16, pages: None };
 
 /// A language model in a GGUF file. It holds no device memory, and clones share the file.
 #[derive(Clone, Debug)]
@@ -187,7 +188,7 @@ impl Model {
                 "a context of {context} tokens for {sequences} sequence(s) is more than a cache can hold"
             )
         } else {
-            return Ok(CacheShape { context, sequences, dtype });
+            return Ok(CacheShape { context, sequences, dtype, pages: None });
         };
         Err(Error::Invalid(complaint))
     }
@@ -225,6 +226,12 @@ impl Model {
             )));
         }
         Ok(())
+    }
+
+    pub(super) fn check_tokens(&self, tokens: impl IntoIterator<Item = u32>) -> Result<()> {
+        let vocabulary = self.vocabulary();
+        let unknown = tokens.into_iter().find(|&id| id as usize >= vocabulary);
+        unknown.map_or(Ok(()), |id| Err(Error::UnknownToken { id, vocabulary }))
     }
 
     fn check_nothing_is_ignored(&self) -> Result<()> {
@@ -280,7 +287,7 @@ fn build(
     step: StepShape,
 ) -> Result<(Graph, Findings)> {
     let graph = Graph::new();
-    let inputs = Inputs::of_step(&graph, step);
+    let inputs = Inputs::of_step(&graph, cache, step);
     // Keys and values that last for one step are not worth rounding.
     let cache = if step.is_cached { cache } else { CacheShape { dtype: DType::F32, ..cache } };
     let lora = adapter.map(|adapter| adapter.declare(&graph)).transpose()?.unwrap_or_default();

@@ -4,8 +4,8 @@ use std::{fmt, thread};
 
 use super::model::Model;
 use super::options::SessionOptions;
-use super::step::{Buckets, CacheShape, Output};
-use crate::{Device, DeviceKind, Error, Options, Result, Specialization, TensorInfo};
+use super::step::{Buckets, CacheShape, Output, StepShape};
+use crate::{Device, DeviceKind, Error, Options, Result, Specialization, TensorInfo, Weights};
 
 /// A default context is not cut below this: a failure says more than a uselessly short one.
 const LEAST_DEFAULT_CONTEXT: usize = 256;
@@ -67,7 +67,7 @@ pub struct Placement {
     pub(super) buckets: Buckets,
     pub(super) state: Vec<TensorInfo>,
     memory: Memory,
-    fits: bool,
+    pub(super) fits: bool,
 }
 
 impl Placement {
@@ -86,9 +86,6 @@ impl Placement {
         options: &SessionOptions,
         free: u64,
     ) -> Result<Self> {
-        // A session rounds its steps to a few sizes, so each is worth pipelines of its own.
-        let specialization = Specialization::Always;
-        let device = &device.with_options(Options { specialization, ..device.options().clone() });
         let wanted = model.cache_shape(options)?;
         let sized = |context| {
             Self::measure(model, device, CacheShape { context, ..wanted }, options.batch, free)
@@ -126,13 +123,16 @@ impl Placement {
         )))
     }
 
-    fn measure(
+    pub(super) fn measure(
         model: &Model,
         device: &Device,
         cache: CacheShape,
         batch: usize,
         free: u64,
     ) -> Result<Self> {
+        // A session rounds its steps to a few sizes, so each is worth pipelines of its own.
+        let specialization = Specialization::Always;
+        let device = &device.with_options(Options { specialization, ..device.options().clone() });
         let buckets = model.buckets(batch, cache, device.info().kind == DeviceKind::Cpu);
         let (graph, findings) = model.build(cache, buckets.shape(1, 1, Output::Logits))?;
         let weights = model.file().tensors().iter().filter(|t| findings.weights.contains(&t.name));
@@ -178,7 +178,7 @@ impl Placement {
     /// # Errors
     /// Those of [`Device::prepare`].
     pub fn prepare(&self, prompt_len: usize) -> Result<()> {
-        let Self { model, device, cache, buckets, .. } = self;
+        let Self { model, buckets, .. } = self;
         let last_step = prompt_len.saturating_sub(1) % buckets.batch + 1;
         let mut shapes = vec![model.prompt_shape(*buckets, last_step)];
         if !model.is_encoder() {
@@ -186,6 +186,22 @@ impl Placement {
             let earlier_step = buckets.shape(buckets.batch, 0, Output::Logits);
             shapes.extend((prompt_len > last_step).then_some(earlier_step));
         }
+        self.prepare_shapes(&shapes)
+    }
+
+    /// The model's weights, and its adapter's.
+    pub(super) fn load_weights(&self) -> Result<[Weights; 2]> {
+        let is_used = |info: &TensorInfo| self.model.findings.weights.contains(&info.name);
+        let weights = self.device.load_from_gguf(self.model.file(), is_used)?;
+        let adapter = match &self.model.adapter {
+            Some(adapter) => self.device.load_from_gguf(&adapter.file, |_| true)?,
+            None => Weights::default(),
+        };
+        Ok([weights, adapter])
+    }
+
+    pub(super) fn prepare_shapes(&self, shapes: &[StepShape]) -> Result<()> {
+        let Self { model, device, cache, .. } = self;
         thread::scope(|scope| {
             let prepare = |shape| move || device.prepare(&model.build(*cache, shape)?.0);
             let threads: Vec<_> = shapes.iter().map(|&shape| scope.spawn(prepare(shape))).collect();

@@ -1,7 +1,7 @@
-//! A session's compiled steps, over one set of weights and one cache.
+//! Compiled steps, over one set of weights and one cache.
 
 use super::placement::Placement;
-use super::step::{Buckets, Output, Slot, StepShape, port, set_inputs};
+use super::step::{Buckets, Output, PADDING, Slot, StepShape, port, set_inputs};
 use crate::{Program, Result, State, TuningResult, Weights};
 
 /// Each program keeps buffers of its own, so the least recently used one makes way.
@@ -28,21 +28,40 @@ impl Programs {
         Ok(Self { placement, weights, state, compiled, latest_slots, input, output, output_len: 0 })
     }
 
+    /// Compiles these programs now. They are kept for as long as no other is needed.
+    pub fn compile_all(&mut self, shapes: &[StepShape]) -> Result<()> {
+        for &shape in shapes {
+            self.compiled.push((shape, self.compile(shape)?));
+        }
+        Ok(())
+    }
+
+    /// Runs one step, waits for it, and gives all its rows. `table` is [`port::PAGES`].
+    pub fn run_step(
+        &mut self,
+        slots: &[Slot],
+        table: &[i32],
+        shape: StepShape,
+    ) -> Result<&mut [f32]> {
+        self.start(slots, shape)?;
+        if let Some(len) = self.placement.cache.table_len(shape.tokens) {
+            table.clone_into(&mut self.input);
+            self.input.resize(len, PADDING);
+            let (_, program) = self.compiled.last_mut().expect("`start` put it there");
+            program.set(port::PAGES, &self.input)?;
+        }
+        self.output_len = 0;
+        self.finish(shape, shape.output_rows())?;
+        Ok(self.output())
+    }
+
     /// Runs as many steps as `slots` fill. A step with no wanted token is not waited for.
     pub fn run(&mut self, slots: &[Slot], output: Output, buckets: Buckets) -> Result<()> {
-        let row_len = self.row_len(output);
         self.output_len = 0;
         for step in slots.chunks(buckets.batch) {
             let shape = buckets.shape(step.len(), wanted(step), output);
             self.start(step, shape)?;
-            let (_, program) = self.compiled.last_mut().expect("`start` put it there");
-            program.submit()?;
-            if shape.output_rows() > 0 {
-                let end = self.output_len + shape.output_rows() * row_len;
-                self.output.resize(end.max(self.output.len()), 0.0);
-                program.get_into(port::OUTPUT, &mut self.output[self.output_len..end])?;
-                self.output_len += wanted(step) * row_len;
-            }
+            self.finish(shape, wanted(step))?;
         }
         Ok(())
     }
@@ -82,20 +101,34 @@ impl Programs {
         self.state.reset()
     }
 
+    fn compile(&self, shape: StepShape) -> Result<Program> {
+        let Placement { model, device, cache, .. } = &self.placement;
+        device.compile_with(&model.build(*cache, shape)?.0, &self.weights.each_ref(), &self.state)
+    }
+
+    /// Submits the step that was started, and appends its first `rows` rows to the output.
+    fn finish(&mut self, shape: StepShape, rows: usize) -> Result<()> {
+        let row_len = self.row_len(shape.output);
+        let (_, program) = self.compiled.last_mut().expect("`start` put it there");
+        program.submit()?;
+        if shape.output_rows() > 0 {
+            let end = self.output_len + shape.output_rows() * row_len;
+            self.output.resize(end.max(self.output.len()), 0.0);
+            program.get_into(port::OUTPUT, &mut self.output[self.output_len..end])?;
+            self.output_len += rows * row_len;
+        }
+        Ok(())
+    }
+
     /// Makes the step's program the latest, and sets its inputs.
     fn start(&mut self, step: &[Slot], shape: StepShape) -> Result<()> {
-        let Placement { model, device, cache, .. } = &self.placement;
         let mut program = match self.compiled.iter().position(|(known, _)| *known == shape) {
             Some(index) => self.compiled.remove(index).1,
             None => {
                 if self.compiled.len() == MAX_PROGRAMS {
                     self.compiled.remove(0).1.wait()?;
                 }
-                device.compile_with(
-                    &model.build(*cache, shape)?.0,
-                    &self.weights.each_ref(),
-                    &self.state,
-                )?
+                self.compile(shape)?
             }
         };
         set_inputs(&mut program, &shape, step, &mut self.input)?;

@@ -50,6 +50,14 @@ impl Sampler {
         })
     }
 
+    /// Takes settings from a model's file if `sampling` defers to it.
+    pub(super) fn for_file(sampling: &Sampling, metadata: &Metadata) -> Result<Self> {
+        match sampling.defers_to_model {
+            true => Self::new(&sampling.or_from(metadata)?),
+            false => Self::new(sampling),
+        }
+    }
+
     /// The token to follow `history`. A logit of `-inf` bans its token.
     ///
     /// # Errors
@@ -208,6 +216,16 @@ fn penalize<'a>(logits: &[f32], recent: &[u32], penalty: f32, copy: &'a mut Vec<
 fn penalized(logit: f32, penalty: f32) -> f32 {
     let changed = if logit > 0.0 { logit / penalty } else { logit * penalty };
     if logit.is_finite() { changed.clamp(f32::MIN, f32::MAX) } else { logit }
+}
+
+/// The `count` likeliest tokens that are not banned, in order.
+pub(super) fn ranked(logits: &[f32], count: usize) -> Result<Vec<u32>> {
+    let mut found = Vec::new();
+    if count > 0 {
+        likeliest(logits, count.min(logits.len()), &mut found)?;
+    }
+    found.sort_unstable_by(by_rank);
+    Ok(found.iter().map(|candidate| candidate.token).collect())
 }
 
 /// Finds the `count` largest logits, in no order, in one pass. Once it has that many, nearly all

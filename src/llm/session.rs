@@ -8,7 +8,7 @@ use super::options::SessionOptions;
 use super::placement::Placement;
 use super::programs::Programs;
 use super::step::{Buckets, Output, Slot};
-use crate::{Device, Error, Profile, Program, Result, TensorInfo, TuningResult, Weights};
+use crate::{Device, Error, Profile, Program, Result, TuningResult, Weights};
 
 /// Which of the tokens fed should give logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,13 +80,7 @@ impl Placement {
     /// # Errors
     /// If the device runs out of memory or fails.
     pub fn load(&self) -> Result<Session> {
-        let is_used = |info: &TensorInfo| self.model.findings.weights.contains(&info.name);
-        let weights = self.device.load_from_gguf(self.model.file(), is_used)?;
-        let adapter = match &self.model.adapter {
-            Some(adapter) => self.device.load_from_gguf(&adapter.file, |_| true)?,
-            None => Weights::default(),
-        };
-        Session::with_weights(self.clone(), [weights, adapter])
+        Session::with_weights(self.clone(), self.load_weights()?)
     }
 }
 
@@ -342,11 +336,9 @@ impl Session {
     /// Checks that `feed` could follow `held` tokens.
     pub(super) fn check(&self, feed: &Feed<'_>, held: usize) -> Result<()> {
         let (added, context) = (feed.tokens.len(), self.context());
-        let vocabulary = self.model().vocabulary();
+        self.model().check_tokens(feed.tokens.iter().copied())?;
         if added == 0 && feed.logits == Logits::Last {
             Err(Error::Invalid("there is no token to continue from: the prompt is empty".into()))
-        } else if let Some(&id) = feed.tokens.iter().find(|&&id| id as usize >= vocabulary) {
-            Err(Error::UnknownToken { id, vocabulary })
         } else if held + added > context {
             Err(Error::ContextFull { tokens: held + added, context })
         } else {

@@ -16,6 +16,9 @@ pub(super) mod port {
     pub const RANGES: &str = "ranges";
     /// `(T)`: the length of each token's sequence. Only a step that needs it has it.
     pub const LENGTHS: &str = "lengths";
+    /// `(V)`: with a paged cache, the pages of the step's sequences, end to end. Ranges count cells
+    /// along this table.
+    pub const PAGES: &str = "pages";
     /// `(R)`: the tokens whose results are wanted, if not all are.
     pub const ROWS: &str = "rows";
     /// `(R, vocabulary)` logits, or `(R, width)` hidden vectors.
@@ -32,17 +35,20 @@ pub(super) struct Inputs<'g> {
     pub ranges: Tensor<'g>,
     /// See [`port::LENGTHS`].
     pub lengths: Option<Tensor<'g>>,
+    /// See [`port::PAGES`].
+    pub pages: Option<Tensor<'g>>,
 }
 
 impl<'g> Inputs<'g> {
-    pub fn of_step(graph: &'g Graph, step: StepShape) -> Self {
+    pub fn of_step(graph: &'g Graph, cache: CacheShape, step: StepShape) -> Self {
         let tokens = step.tokens;
         let [ids, positions, sequences, cells] =
             [port::TOKENS, port::POSITIONS, port::SEQUENCES, port::CELLS]
                 .map(|name| graph.input(name, DType::I32, [tokens]));
         let ranges = graph.input(port::RANGES, DType::I32, [tokens, 2]);
         let lengths = step.has_lengths.then(|| graph.input(port::LENGTHS, DType::I32, [tokens]));
-        Self { tokens: ids, positions, sequences, cells, ranges, lengths }
+        let pages = cache.table_len(tokens).map(|len| graph.input(port::PAGES, DType::I32, [len]));
+        Self { tokens: ids, positions, sequences, cells, ranges, lengths, pages }
     }
 
     /// Whole texts of `len` tokens, one after the other.
@@ -53,24 +59,34 @@ impl<'g> Inputs<'g> {
         let starts = sequences * len;
         let ranges = graph.arange(2).select((cells + 1).unsqueeze(1), starts.unsqueeze(1));
         let (tokens, positions) = (tokens.reshape([count]), cells - starts);
-        Self { tokens, positions, sequences, cells, ranges, lengths: None }
+        Self { tokens, positions, sequences, cells, ranges, lengths: None, pages: None }
     }
 }
 
 /// As a token, a sequence, a cell or a row, this reads zeros and writes nothing.
-const PADDING: i32 = -1;
+pub(super) const PADDING: i32 = -1;
 
-/// The KV cache: `sequences` regions of `context` cells, one after the other.
+/// The cells in a page of a paged cache.
+pub(super) const PAGE: usize = 64;
+
+/// The KV cache: `sequences` regions of `context` cells, one after the other, or a pool of pages.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct CacheShape {
     pub context: usize,
     pub sequences: usize,
     pub dtype: DType,
+    /// The size of the pool, if the cache is paged.
+    pub pages: Option<usize>,
 }
 
 impl CacheShape {
     pub fn cells(&self) -> usize {
-        self.context * self.sequences
+        self.pages.map_or(self.context * self.sequences, |pages| pages * PAGE)
+    }
+
+    /// The length of [`port::PAGES`] in a step of this many tokens, if the cache is paged.
+    pub fn table_len(&self, tokens: usize) -> Option<usize> {
+        self.pages.map(|_| self.sequences.min(tokens) * self.context.div_ceil(PAGE))
     }
 }
 

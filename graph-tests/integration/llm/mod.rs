@@ -1,6 +1,7 @@
 //! Language models, against llama.cpp's answers from `golden/logits.py`.
 
 mod architectures;
+mod engine;
 #[cfg(feature = "tokenizer")]
 mod generation;
 mod long_rope;

@@ -3,6 +3,7 @@
 use super::rope::Rotation;
 use super::scope::Scope;
 use crate::llm::settings::Heads;
+use crate::llm::step::PAGE;
 use crate::{Attention, DType, Error, Result, Tensor};
 
 /// The least magnitude that rounds to infinity as `F16`.
@@ -62,6 +63,10 @@ impl<'g> Scope<'g> {
 
         let scale = self.settings().optional_positive("attention.scale")?;
         let scores = scale.map_or(kind.scores, |scale| kind.scores.scale(scale));
+        let scores = match self.builder.inputs.pages {
+            Some(table) => scores.pages(table).max_keys(self.builder.cache.context),
+            None => scores,
+        };
         let mut mixed = queries.attention(keys, values, scores.ranges(self.ranges(kind.window)?));
         if kind.gated {
             mixed = mixed * projected.slice(2, heads.key_len..).sigmoid();
@@ -126,6 +131,6 @@ impl<'g> Scope<'g> {
             _ => heads,
         };
         cache.set_rows(self.builder.inputs.cells, heads);
-        Ok(cache)
+        Ok(shape.pages.map_or(cache, |pages| cache.reshape([pages, PAGE, heads.extent(1), len])))
     }
 }

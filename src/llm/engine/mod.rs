@@ -1,0 +1,20 @@
+//! Serving many requests at once, from one paged cache.
+//!
+//! The `scheduler` decides what a step holds and the `pool` where it is cached; neither knows the
+//! device. The `worker` runs the steps, and gives each request's rows to its `job`.
+
+mod chooser;
+mod handle;
+mod job;
+mod layout;
+mod options;
+mod pool;
+mod request;
+mod scheduler;
+mod status;
+mod worker;
+
+pub use handle::{Engine, Ticket};
+pub use options::EngineOptions;
+pub use request::{Event, Request};
+pub use status::EngineStats;
