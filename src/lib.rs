@@ -16,6 +16,8 @@ pub mod nn;
 mod ops;
 mod options;
 mod runtime;
+#[cfg(feature = "server")]
+pub mod server;
 
 pub use compiler::plan::Plan;
 pub use dtype::{DType, Element, Shape, TensorInfo};

@@ -32,6 +32,8 @@ mod process;
 mod runtime;
 mod saved;
 #[cfg(feature = "cli")]
+mod serve;
+#[cfg(feature = "cli")]
 mod small_devices;
 mod spectral;
 #[cfg(feature = "tokenizer")]

@@ -15,9 +15,11 @@ mod plan;
 mod profile;
 mod random_text;
 mod run;
-#[cfg(unix)]
+mod sampling;
+mod serve;
 mod signals;
 mod source;
+mod template;
 mod text;
 mod tokenize;
 mod tune;
@@ -33,6 +35,7 @@ use console::Failure;
 #[command(name = "vkgraph", version)]
 enum Command {
     Run(Box<run::Arguments>),
+    Serve(Box<serve::Arguments>),
     Embed(embed::Arguments),
     Perplexity(perplexity::Arguments),
     Logits(logits::Arguments),
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
     signals::clean_up_before_exit();
     let outcome = match Command::parse() {
         Command::Run(arguments) => arguments.run(),
+        Command::Serve(arguments) => arguments.run(),
         Command::Embed(arguments) => arguments.run(),
         Command::Perplexity(arguments) => arguments.run(),
         Command::Logits(arguments) => arguments.run(),

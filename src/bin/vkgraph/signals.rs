@@ -1,9 +1,35 @@
-//! Removes unfinished files when a signal ends the process.
+//! Removes unfinished files when a signal ends the process, and lets a server stop by itself.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+#[cfg(unix)]
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+#[cfg(unix)]
 use vkgraph::files::AtomicFile;
 
+static SPARES_NEXT: AtomicBool = AtomicBool::new(false);
+static STOP: AtomicBool = AtomicBool::new(false);
+
+/// From now on the first signal only sets this flag. A second one ends the process.
+pub fn stop_request() -> &'static AtomicBool {
+    SPARES_NEXT.store(true, Relaxed);
+    #[cfg(not(unix))]
+    ctrlc::set_handler(|| {
+        if !is_spared() {
+            std::process::exit(crate::console::Failure::INTERRUPTED.into());
+        }
+    })
+    .ok();
+    &STOP
+}
+
+fn is_spared() -> bool {
+    STOP.store(true, Relaxed);
+    SPARES_NEXT.swap(false, Relaxed)
+}
+
 /// Handles Ctrl-C, SIGTERM and SIGHUP. A signal that is ignored, as under `nohup`, stays so.
+#[cfg(unix)]
 pub fn clean_up_before_exit() {
     let is_fatal = |&signal: &libc::c_int| {
         // SAFETY: zeros are a valid `sigaction`, and without a new action the call only reads.
@@ -17,14 +43,14 @@ pub fn clean_up_before_exit() {
     // If this fails, the next write to the same folder removes what is left.
     let Ok(mut signals) = signal_hook::iterator::Signals::new(fatal) else { return };
     std::thread::spawn(move || {
-        for signal in &mut signals {
+        for signal in signals.forever().filter(|_| !is_spared()) {
             AtomicFile::discard_all();
             signal_hook::low_level::emulate_default_handler(signal).ok();
         }
     });
 }
 
-#[cfg(test)]
+#[cfg(all(test, unix))]
 mod tests {
     use std::os::unix::process::ExitStatusExt;
     use std::time::Duration;

@@ -33,6 +33,26 @@ impl Tokenizer {
         Ok(text + decoder.finish())
     }
 
+    /// Appends what a token stands for, which may be only a part of a character.
+    pub(crate) fn append_bytes(
+        &self,
+        id: u32,
+        shows_control: bool,
+        bytes: &mut Vec<u8>,
+    ) -> Result<()> {
+        let Tokenizer { vocab, algorithm, .. } = self;
+        let token = self.token(id).ok_or(Error::UnknownToken { id, vocabulary: vocab.len() })?;
+        match (vocab.kind(id), algorithm) {
+            (Kind::Control, _) if shows_control => bytes.extend(token.as_bytes()),
+            (Kind::Control | Kind::Unused, _) => {}
+            (Kind::Byte, Algorithm::SentencePiece(_)) => bytes.extend(byte_value(token)),
+            (Kind::UserDefined, Algorithm::ByteLevel(_)) => bytes.extend(token.as_bytes()),
+            (_, Algorithm::ByteLevel(_)) => byte_level::decode(token, bytes),
+            _ => bytes.extend(token.replace(SPACE, " ").as_bytes()),
+        }
+        Ok(())
+    }
+
     /// A decoder for tokens that arrive one at a time.
     pub fn decoder(&self) -> Decoder<'_> {
         let drops_space = match &self.algorithm {
@@ -61,18 +81,8 @@ impl Decoder<'_> {
     /// # Errors
     /// [`Error::UnknownToken`].
     pub fn push(&mut self, id: u32) -> Result<&str> {
-        let Tokenizer { vocab, algorithm, .. } = self.tokenizer;
-        let token =
-            self.tokenizer.token(id).ok_or(Error::UnknownToken { id, vocabulary: vocab.len() })?;
         let bytes = &mut self.pending;
-        match (vocab.kind(id), algorithm) {
-            (Kind::Control, _) if self.shows_control => bytes.extend(token.as_bytes()),
-            (Kind::Control | Kind::Unused, _) => {}
-            (Kind::Byte, Algorithm::SentencePiece(_)) => bytes.extend(byte_value(token)),
-            (Kind::UserDefined, Algorithm::ByteLevel(_)) => bytes.extend(token.as_bytes()),
-            (_, Algorithm::ByteLevel(_)) => byte_level::decode(token, bytes),
-            _ => bytes.extend(token.replace(SPACE, " ").as_bytes()),
-        }
+        self.tokenizer.append_bytes(id, self.shows_control, bytes)?;
         if self.drops_space && !bytes.is_empty() {
             self.drops_space = false;
             bytes.drain(..usize::from(bytes[0] == b' '));

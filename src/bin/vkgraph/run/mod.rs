@@ -2,9 +2,8 @@
 
 mod answer;
 mod chat;
+mod conversation;
 mod input;
-mod sampling;
-mod template;
 
 use std::thread;
 
@@ -14,11 +13,12 @@ use vkgraph::tokenizer::{ChatOptions, EncodeOptions, Message, Tokenizer};
 
 use crate::console::{Outcome, note};
 use crate::flags::{AdapterFlag, DeviceFlags, SessionFlags, join, load};
+use crate::sampling::SamplingFlags;
 use crate::source::Source;
+use crate::template::TemplateFlags;
 use crate::text::Text;
 use answer::{ANSWER_TOKENS, Answerer};
-use sampling::SamplingFlags;
-use template::TemplateFlags;
+use conversation::ConversationFlags;
 
 /// Answers a prompt or, without one, chats
 #[derive(clap::Args)]
@@ -28,7 +28,7 @@ pub struct Arguments {
     #[command(flatten)]
     text: Text,
     /// Continues the text, instead of answering it through the chat template
-    #[arg(long, conflicts_with = "template")]
+    #[arg(long, conflicts_with_all = ["conversation", "template"])]
     raw: bool,
     /// The most tokens in an answer
     #[arg(short = 'n', long, value_name = "N")]
@@ -36,6 +36,8 @@ pub struct Arguments {
     /// Ends an answer before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    #[command(flatten)]
+    conversation: ConversationFlags,
     #[command(flatten)]
     template: TemplateFlags,
     #[command(flatten)]
@@ -59,7 +61,7 @@ impl Arguments {
         let (mut answerer, prompt) = self.start(text.as_deref(), options)?;
         match text {
             Some(_) => answerer.answer(&prompt).map(drop),
-            None => chat::run(answerer, self.template.opening()),
+            None => chat::run(answerer, self.conversation.opening()),
         }
     }
 
@@ -70,7 +72,8 @@ impl Arguments {
         text: Option<&str>,
         mut options: GenerateOptions,
     ) -> Outcome<(Answerer, Vec<u32>)> {
-        let (chat, path) = (self.template.options()?, self.source.gguf_path()?);
+        let chat = self.conversation.offer_tools(self.template.options())?;
+        let path = self.source.gguf_path()?;
         let read = || -> Outcome<_> {
             let model = self.adapter.apply(Model::open(&path)?)?;
             let mut tokenizer = Tokenizer::from_gguf(model.file())?;
@@ -93,7 +96,8 @@ impl Arguments {
     }
 
     fn completes(&self, tokenizer: &Tokenizer) -> bool {
-        self.raw || tokenizer.chat_template().is_none() && !self.template.need_template()
+        let needs_template = self.conversation.are_given() || self.template.need_template();
+        self.raw || tokenizer.chat_template().is_none() && !needs_template
     }
 
     /// For a chat this is a stand-in, which shows that the template works.
@@ -109,7 +113,7 @@ impl Arguments {
             }
             return Ok(tokenizer.encode(text, EncodeOptions::default()));
         }
-        let mut messages = self.template.opening();
+        let mut messages = self.conversation.opening();
         messages.push(Message::user(text.unwrap_or("Hello")));
         Ok(tokenizer.encode_chat(&messages, chat)?)
     }

@@ -1,20 +1,16 @@
-//! The flags that shape a conversation's prompt.
+//! The flags that choose a chat template and its thinking.
 
 use std::path::{Path, PathBuf};
 
-use serde_json::Value as Json;
 use vkgraph::files::read_text;
-use vkgraph::tokenizer::{ChatOptions, Message, Tokenizer};
+use vkgraph::tokenizer::{ChatOptions, Tokenizer};
 
-use crate::console::{Failure, Outcome};
+use crate::console::Outcome;
 
 #[derive(clap::Args)]
 #[group(id = "template")]
 #[command(next_help_heading = "Chat")]
 pub struct TemplateFlags {
-    /// Instructions for the whole conversation
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    system: Option<String>,
     /// A Jinja template to use instead of the model's, or a template's name, such as chatml
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
@@ -24,22 +20,15 @@ pub struct TemplateFlags {
     /// How much it thinks: low, medium, high or another level that the template knows
     #[arg(long, value_name = "LEVEL")]
     reasoning_effort: Option<String>,
-    /// A JSON list of tools to offer; each call is printed as a line of JSON
-    #[arg(long, value_name = "FILE")]
-    tools: Option<PathBuf>,
 }
 
 impl TemplateFlags {
     /// Whether any of them makes sense only with a template.
     pub fn need_template(&self) -> bool {
-        self.system.is_some() || self.tools.is_some() || self.reasoning_effort.is_some()
+        self.reasoning_effort.is_some()
     }
 
-    pub fn opening(&self) -> Vec<Message> {
-        self.system.iter().map(Message::system).collect()
-    }
-
-    pub fn options(&self) -> Outcome<ChatOptions> {
+    pub fn options(&self) -> ChatOptions {
         let mut options = ChatOptions::default();
         if let Some(thinks) = self.reasoning {
             options = options.thinking(thinks);
@@ -47,13 +36,7 @@ impl TemplateFlags {
         if let Some(level) = &self.reasoning_effort {
             options = options.reasoning_effort(level);
         }
-        if let Some(path) = &self.tools {
-            let tools: Vec<Json> = serde_json::from_str(&read_text(path)?).map_err(|cause| {
-                Failure::Error(format!("{} is not a JSON list of tools: {cause}", path.display()))
-            })?;
-            options = options.tools(tools);
-        }
-        Ok(options)
+        options
     }
 
     pub fn apply(&self, tokenizer: &mut Tokenizer) -> Outcome {

@@ -49,7 +49,7 @@ pub struct SamplingFlags {
     mirostat_lr: Option<f32>,
     /// Makes the answer repeatable [default: a random one]
     #[arg(long, value_name = "N")]
-    seed: Option<u64>,
+    pub seed: Option<u64>,
 }
 
 impl SamplingFlags {

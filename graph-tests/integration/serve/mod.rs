@@ -1,0 +1,6 @@
+//! `vkgraph serve`, as its clients see it.
+
+mod apis;
+mod clients;
+mod guards;
+mod harness;

@@ -1,0 +1,41 @@
+//! OpenAI's `/v1/embeddings`.
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use serde_json::{Value as Json, json};
+
+use crate::server::error::ApiResult;
+use crate::server::fields::Fields;
+use crate::server::job::read_texts;
+use crate::server::options::ServedModel;
+use crate::server::reply::Task;
+use crate::tokenizer::EncodeOptions;
+
+const MAX_TEXTS: usize = 2048;
+
+pub fn read(model: &ServedModel, mut fields: Fields) -> ApiResult<Task> {
+    fields.skip(&["model", "user"]);
+    let is_base64 = match fields.optional::<String>("encoding_format")?.as_deref() {
+        None | Some("float") => false,
+        Some("base64") => true,
+        Some(_) => return Err(fields.error("encoding_format", "is not float or base64")),
+    };
+    let options = EncodeOptions::default().parse_special(false);
+    let texts = read_texts(model, &mut fields, "input", options, MAX_TEXTS)?;
+    fields.finish()?;
+
+    let (name, tokens) = (model.name.clone(), texts.iter().map(Vec::len).sum::<usize>());
+    let write = move |vectors: Vec<Vec<f32>>| {
+        let data = vectors.into_iter().enumerate().map(|(index, vector)| {
+            let embedding: Json = if is_base64 {
+                let bytes = Vec::from_iter(vector.into_iter().flat_map(f32::to_le_bytes));
+                BASE64_STANDARD.encode(bytes).into()
+            } else {
+                vector.into()
+            };
+            json!({"object": "embedding", "index": index, "embedding": embedding})
+        });
+        let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
+        json!({"object": "list", "data": data.collect::<Json>(), "model": name, "usage": usage})
+    };
+    Ok(Task::Embed(texts, Box::new(write)))
+}

@@ -1,0 +1,265 @@
+//! OpenAI's `/v1/responses`. Nothing is stored, so each request brings its whole conversation.
+
+use serde_json::{Value as Json, json};
+
+use crate::server::answer::{Answer, Finish, Update};
+use crate::server::error::{ApiError, ApiResult};
+use crate::server::fields::Fields;
+use crate::server::job::{Conversation, Job, read_format, read_function};
+use crate::server::options::ServedModel;
+use crate::server::reply::{Events, Reply, Task, new_id, unix_time};
+use crate::tokenizer::{Message, Part, ToolCall};
+
+pub fn read(model: &ServedModel, mut fields: Fields) -> ApiResult<Task> {
+    let mut head = json!({
+        "id": new_id("resp_"), "object": "response", "created_at": unix_time(), "model": model.name,
+        "status": "in_progress", "error": null, "incomplete_details": null, "usage": null,
+        "store": false, "tool_choice": "auto", "parallel_tool_calls": true,
+    });
+    let echoed = "instructions max_output_tokens metadata parallel_tool_calls temperature top_p";
+    for key in echoed.split(' ').chain(["tool_choice"]).filter(|key| !fields.peek(key).is_null()) {
+        head[key] = fields.peek(key).clone();
+    }
+    let is_function = |tool: &&Json| tool["type"] == "function";
+    let tools = fields.peek("tools").as_array().into_iter().flatten();
+    head["tools"] = tools.filter(is_function).cloned().collect();
+
+    let mut job = Job::read(model, &mut fields)?;
+    job.read_max_tokens(&mut fields, "max_output_tokens")?;
+    fields.skip(&["stream_options", "client_metadata"]);
+    fields.only("background", false)?;
+    fields.only("truncation", "disabled")?;
+    fields.only("top_logprobs", 0)?;
+    // All else that can be included belongs to items that are never made here.
+    if fields.or_default::<Vec<String>>("include")?.iter().any(|name| name.ends_with("logprobs")) {
+        return Err(fields.error("include", "asks for logprobs, which this API does not give"));
+    }
+    let mut text = fields.object("text")?;
+    read_format(&mut text, "format")?;
+    text.only("verbosity", "medium")?;
+    text.finish()?;
+    let conversation = read_conversation(model, &mut fields)?;
+    fields.finish()?;
+    job.ask(model, conversation)?;
+    let reply = ResponseReply { head, output: Vec::new(), open: None, sequence_number: 0 };
+    Ok(Task::Generate(Box::new(job), Box::new(reply)))
+}
+
+fn read_conversation(model: &ServedModel, fields: &mut Fields) -> ApiResult<Conversation> {
+    let mut conversation = Conversation::read(model, fields)?;
+    if let Some(instructions) = fields.optional::<String>("instructions")? {
+        conversation.push(Message::system(instructions));
+    }
+    if fields.peek("input").is_string() {
+        conversation.push(Message::user(fields.text("input")?));
+    }
+    for item in fields.objects("input")? {
+        read_item(item, &mut conversation)?;
+    }
+
+    // Agents list tools that only OpenAI's servers can run, and work without them.
+    let tools = fields.objects("tools")?.into_iter().filter(|tool| tool.peek("type") == "function");
+    let tools = tools.map(|tool| read_function(tool, "parameters"));
+    conversation.offer(tools.collect::<ApiResult<_>>()?, fields, "tool_choice")?;
+    conversation.allows_parallel_calls = fields.optional("parallel_tool_calls")?.unwrap_or(true);
+    let mut reasoning = fields.object("reasoning")?;
+    conversation.read_effort(&mut reasoning, "effort")?;
+    // The whole reasoning is sent in place of a summary.
+    reasoning.skip(&["summary", "generate_summary"]);
+    reasoning.finish()?;
+    Ok(conversation)
+}
+
+fn read_item(mut item: Fields, conversation: &mut Conversation) -> ApiResult<()> {
+    match item.optional::<String>("type")?.as_deref().unwrap_or("message") {
+        "message" => match item.required::<String>("role")?.as_str() {
+            "assistant" => assistant_turn(conversation).content += &item.text("content")?,
+            role @ ("user" | "system" | "developer") => {
+                conversation.push(Message::new(role, item.text("content")?));
+            }
+            _ => return Err(item.error("role", "is not user, assistant, system or developer")),
+        },
+        "reasoning" => assistant_turn(conversation).reasoning += &item.text("content")?,
+        "function_call" => assistant_turn(conversation).tool_calls.push(ToolCall::new(
+            item.required::<String>("call_id")?,
+            item.required::<String>("name")?,
+            item.required("arguments")?,
+        )),
+        "function_call_output" => {
+            conversation.push_result(&item.required::<String>("call_id")?, item.text("output")?)?;
+        }
+        kind => return Err(item.error("type", format!("is {kind:?}, which is not supported"))),
+    }
+    Ok(())
+}
+
+/// The items of one answer are one message.
+fn assistant_turn(conversation: &mut Conversation) -> &mut Message {
+    if conversation.messages.last().is_none_or(|last| last.role != "assistant") {
+        conversation.push(Message::assistant(""));
+    }
+    conversation.messages.last_mut().expect("there is a turn")
+}
+
+struct ResponseReply {
+    head: Json,
+    /// The items that are done.
+    output: Vec<Json>,
+    open: Option<TextItem>,
+    sequence_number: usize,
+}
+
+/// A message or the reasoning, while it is streamed.
+struct TextItem {
+    id: String,
+    is_reasoning: bool,
+    text: String,
+}
+
+impl TextItem {
+    fn part(&self) -> Json {
+        match self.is_reasoning {
+            true => json!({"type": "reasoning_text", "text": self.text}),
+            false => json!({"type": "output_text", "text": self.text, "annotations": []}),
+        }
+    }
+
+    fn item(&self, status: &str, content: &[Json]) -> Json {
+        let mut item = match self.is_reasoning {
+            true => json!({"type": "reasoning", "summary": []}),
+            false => json!({"type": "message", "role": "assistant"}),
+        };
+        (item["id"], item["status"], item["content"]) =
+            (self.id.as_str().into(), status.into(), content.into());
+        item
+    }
+
+    fn event_name(&self, stage: &str) -> String {
+        format!("{}_text.{stage}", if self.is_reasoning { "reasoning" } else { "output" })
+    }
+
+    fn event(&self, key: &str, value: impl Into<Json>) -> Json {
+        let mut event = json!({"item_id": self.id, "content_index": 0, key: value.into()});
+        if !self.is_reasoning && key != "part" {
+            event["logprobs"] = json!([]);
+        }
+        event
+    }
+}
+
+impl ResponseReply {
+    fn send(&mut self, name: &str, mut event: Json, events: &mut Events) {
+        event["type"] = format!("response.{name}").into();
+        event["sequence_number"] = self.sequence_number.into();
+        if event["response"].is_null() {
+            event["output_index"] = self.output.len().into();
+        }
+        self.sequence_number += 1;
+        events.typed(event);
+    }
+
+    fn response(&self) -> Json {
+        let mut response = self.head.clone();
+        response["output"] = self.output.clone().into();
+        response
+    }
+
+    fn push(&mut self, part: &Part, events: &mut Events) {
+        let (delta, is_reasoning) = match part {
+            Part::Content(text) => (text, false),
+            Part::Reasoning(text) => (text, true),
+            Part::ToolCall(call) => return self.push_call(call, events),
+        };
+        let mut item =
+            self.open.take_if(|item| item.is_reasoning == is_reasoning).unwrap_or_else(|| {
+                self.close("completed", events);
+                let id = new_id(if is_reasoning { "rs_" } else { "msg_" });
+                let item = TextItem { id, is_reasoning, text: String::new() };
+                self.send(
+                    "output_item.added",
+                    json!({"item": item.item("in_progress", &[])}),
+                    events,
+                );
+                self.send("content_part.added", item.event("part", item.part()), events);
+                item
+            });
+        item.text += delta;
+        self.send(&item.event_name("delta"), item.event("delta", delta.as_str()), events);
+        self.open = Some(item);
+    }
+
+    fn push_call(&mut self, call: &ToolCall, events: &mut Events) {
+        self.close("completed", events);
+        let (id, arguments) = (new_id("fc_"), call.arguments.to_string());
+        let item = |status, arguments| {
+            json!({
+                "type": "function_call", "id": id, "call_id": call.id, "name": call.name,
+                "arguments": arguments, "status": status,
+            })
+        };
+        self.send("output_item.added", json!({"item": item("in_progress", "")}), events);
+        let delta = json!({"item_id": id, "delta": arguments});
+        self.send("function_call_arguments.delta", delta, events);
+        let done = json!({"item_id": id, "name": call.name, "arguments": arguments});
+        self.send("function_call_arguments.done", done, events);
+        self.add(item("completed", &arguments), events);
+    }
+
+    fn close(&mut self, status: &str, events: &mut Events) {
+        if let Some(item) = self.open.take() {
+            self.send(&item.event_name("done"), item.event("text", item.text.as_str()), events);
+            self.send("content_part.done", item.event("part", item.part()), events);
+            self.add(item.item(status, &[item.part()]), events);
+        }
+    }
+
+    fn add(&mut self, item: Json, events: &mut Events) {
+        self.send("output_item.done", json!({"item": item}), events);
+        self.output.push(item);
+    }
+
+    fn finish(&mut self, answer: &Answer, events: &mut Events) {
+        let is_cut =
+            matches!(answer.choices[0].finish, Some(Finish::MaxTokens | Finish::ContextFull));
+        let status = if is_cut { "incomplete" } else { "completed" };
+        self.close(status, events);
+        self.head["status"] = status.into();
+        self.head["incomplete_details"] =
+            is_cut.then(|| json!({"reason": "max_output_tokens"})).into();
+        self.head["usage"] = json!({
+            "input_tokens": answer.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": answer.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": answer.output_tokens(),
+            "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens()},
+            "total_tokens": answer.prompt_tokens + answer.output_tokens(),
+        });
+        self.send(status, json!({"response": self.response()}), events);
+    }
+}
+
+impl Reply for ResponseReply {
+    fn whole(&mut self, answer: &Answer) -> Json {
+        let mut unsent = Events::default();
+        answer.choices[0].parts.iter().for_each(|part| self.push(part, &mut unsent));
+        self.finish(answer, &mut unsent);
+        self.response()
+    }
+
+    fn stream(&mut self, update: &Update, answer: &Answer, events: &mut Events) {
+        if update.starts {
+            for name in ["created", "in_progress"] {
+                self.send(name, json!({"response": self.response()}), events);
+            }
+        }
+        update.parts.iter().for_each(|part| self.push(part, events));
+        if update.finish.is_some() {
+            self.finish(answer, events);
+        }
+    }
+
+    fn fail(&mut self, error: &ApiError, events: &mut Events) {
+        self.head["status"] = "failed".into();
+        self.head["error"] = json!({"code": "server_error", "message": error.message});
+        self.send("failed", json!({"response": self.response()}), events);
+    }
+}

@@ -1,0 +1,110 @@
+import { element, markdown } from "./markdown.js";
+
+const [model, key, clear, log, prompt, send, stop] = "model key clear log prompt send stop"
+  .split(" ")
+  .map((id) => document.getElementById(id));
+let messages = [];
+let running = null;
+
+async function call(path, options = {}) {
+  const headers = key.value ? { authorization: `Bearer ${key.value}` } : {};
+  const response = await fetch(path, { ...options, headers });
+  if (response.status === 401) key.hidden = false;
+  if (!response.ok) throw new Error((await response.json()).error.message);
+  return response;
+}
+
+async function showModel() {
+  try {
+    model.textContent = (await (await call("v1/models")).json()).data[0].id;
+  } catch (error) {
+    model.textContent = `vkgraph: ${error.message}`;
+  }
+}
+
+async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (;;) {
+    const { value, done } = await reader.read();
+    if (done) throw new Error("the server closed the connection");
+    const events = (unfinished + value).split("\n\n");
+    unfinished = events.pop();
+    for (const event of events.filter((event) => event.startsWith("data: "))) {
+      if (event === "data: [DONE]") return;
+      const chunk = JSON.parse(event.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+}
+
+// Shows `answer`, and returns the article with a function that draws it again at the next frame.
+function show(answer) {
+  const [thoughts, content] = [element("div"), element("div", [], { className: "content" })];
+  const fold = element("details", [element("summary", ["Reasoning"]), thoughts], { hidden: true });
+  const article = log.appendChild(element("article", [fold, content], { className: "assistant" }));
+  let frame = 0;
+  const draw = () => {
+    const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 100;
+    fold.hidden = !answer.reasoning_content;
+    thoughts.textContent = answer.reasoning_content;
+    content.replaceChildren(...markdown(answer.content));
+    if (follows) log.scrollTop = log.scrollHeight;
+    frame = 0;
+  };
+  return [article, () => (frame ||= requestAnimationFrame(draw))];
+}
+
+async function ask() {
+  const text = prompt.value;
+  if (running || !text.trim()) return;
+  running = new AbortController();
+  [prompt.value, send.hidden, stop.hidden] = ["", true, false];
+  log.append(element("article", [text], { className: "user" }));
+  log.scrollTop = log.scrollHeight;
+
+  const history = messages;
+  const question = { role: "user", content: text };
+  const answer = { role: "assistant", content: "", reasoning_content: "" };
+  const [article, redraw] = show(answer);
+  try {
+    const request = { messages: [...history, question], stream: true, stream_options: { include_usage: true } };
+    const options = { method: "POST", body: JSON.stringify(request), signal: running.signal };
+    let firstToken;
+    for await (const { choices: [choice], usage } of chunks(await call("v1/chat/completions", options))) {
+      const { content = "", reasoning_content = "" } = choice?.delta ?? {};
+      if (content || reasoning_content) firstToken ??= performance.now();
+      answer.content += content;
+      answer.reasoning_content += reasoning_content;
+      if (choice?.finish_reason === "length") article.append(element("small", ["The context is full. "]));
+      if (usage && firstToken) {
+        const speed = (usage.completion_tokens - 1) / (Math.max(performance.now() - firstToken, 1) / 1000);
+        article.append(element("small", [`${usage.completion_tokens} tokens, ${speed.toFixed(1)} tokens/s`]));
+      }
+      redraw();
+    }
+  } catch (error) {
+    const isStopped = running.signal.aborted;
+    article.append(isStopped ? element("small", ["Stopped"]) : element("p", [error.message], { className: "error" }));
+    if (!isStopped) prompt.value ||= text;
+  }
+  if (answer.content || answer.reasoning_content) history.push(question, answer);
+  [running, send.hidden, stop.hidden] = [null, false, true];
+  prompt.focus();
+}
+
+send.onclick = ask;
+stop.onclick = () => running?.abort();
+key.onchange = showModel;
+clear.onclick = () => {
+  running?.abort();
+  messages = [];
+  log.replaceChildren();
+};
+prompt.onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  ask();
+};
+showModel();

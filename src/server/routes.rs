@@ -1,0 +1,143 @@
+//! The paths, and what every request passes through on its way to one.
+
+use std::sync::{Arc, OnceLock};
+
+use axum::body::Bytes;
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, get, post};
+use axum::{Router, body::HttpBody};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde_json::json;
+
+use super::api::{chat, completions, embeddings, messages, responses, status, tokenize};
+use super::error::{ApiError, ApiResult, json_response};
+use super::fields::Fields;
+use super::options::{ServedModel, ServerOptions};
+use super::reply::Task;
+use super::{access, page};
+
+const MAX_BODY_BYTES: usize = 8 << 20;
+
+pub struct Shared {
+    pub options: ServerOptions,
+    pub model: OnceLock<Arc<ServedModel>>,
+}
+
+impl Shared {
+    fn model(&self) -> ApiResult<Arc<ServedModel>> {
+        let model = self.model.get().ok_or(ApiError::unavailable("the model is loading"))?;
+        match model.engine.failure() {
+            Some(failure) => Err(ApiError::unavailable(failure.to_string())),
+            None => Ok(model.clone()),
+        }
+    }
+}
+
+pub fn router(shared: Arc<Shared>) -> Router {
+    let refuse = |status, complaint: &'static str| {
+        move |request: Request| async move {
+            let (method, path) = (request.method(), request.uri().path());
+            ApiError::new(status, format!("{method} {path}: {complaint}")).response(path)
+        }
+    };
+    page::router()
+        .route("/health", get(health))
+        .route("/metrics", report(status::metrics))
+        .route("/tokenize", task(tokenize::read))
+        .route("/v1/models", report(status::models))
+        .route("/v1/models/{*name}", report(status::model))
+        .route("/v1/chat/completions", task(chat::read))
+        .route("/v1/completions", task(completions::read))
+        .route("/v1/embeddings", task(embeddings::read))
+        .route("/v1/messages", task(messages::read))
+        .route("/v1/messages/count_tokens", task(messages::count_tokens))
+        .route("/v1/responses", task(responses::read))
+        .fallback(refuse(StatusCode::NOT_FOUND, "there is no such path"))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "wrong method"))
+        .layer(middleware::from_fn_with_state(shared.clone(), guard))
+        .with_state(shared)
+}
+
+/// Refuses foreign sites, and gives the allowed ones their CORS headers.
+async fn guard(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
+    let origin = match access::check_site(&shared.options, request.headers()) {
+        Ok(Some(origin)) => origin,
+        Ok(None) => return next.run(request).await,
+        Err(error) => return error.response(request.uri().path()),
+    };
+    let mut response = if request.method() == Method::OPTIONS {
+        let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+        let allowed = asked.map(|asked| [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked)]);
+        (StatusCode::NO_CONTENT, allowed, ()).into_response()
+    } else {
+        next.run(request).await
+    };
+    response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    response.headers_mut().insert(header::VARY, HeaderValue::from_static("origin"));
+    response
+}
+
+/// Needs no key, because routers and supervisors have none.
+async fn health(State(shared): State<Arc<Shared>>) -> Response {
+    match shared.model() {
+        Ok(_) => json_response(&json!({"status": "ok"})),
+        Err(error) => error.response("/health"),
+    }
+}
+
+fn report(write: fn(&ServedModel) -> Response) -> MethodRouter<Arc<Shared>> {
+    get(move |State(shared): State<Arc<Shared>>, request: Request| async move {
+        let model = access::tenant(&shared.options, request.headers()).and_then(|_| shared.model());
+        model.map_or_else(|error| error.response(request.uri().path()), |model| write(&model))
+    })
+}
+
+type Reader = fn(&ServedModel, Fields) -> ApiResult<Task>;
+
+fn task(read: Reader) -> MethodRouter<Arc<Shared>> {
+    post(move |State(shared): State<Arc<Shared>>, request: Request| async move {
+        let uri = request.uri().clone();
+        run(shared, request, read).await.unwrap_or_else(|error| error.response(uri.path()))
+    })
+}
+
+async fn run(shared: Arc<Shared>, request: Request, read: Reader) -> ApiResult<Response> {
+    let tenant = access::tenant(&shared.options, request.headers())?;
+    let body = read_body(&shared.options, request).await?;
+    let model = shared.model()?;
+    // A long prompt is slow to tokenize, and the streams of others must not wait for it.
+    let reading = tokio::task::spawn_blocking({
+        let model = model.clone();
+        move || read(&model, Fields::parse(&body, &shared.options.ignored_parameters)?)
+    });
+    let task = reading.await.map_err(|_| {
+        ApiError::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "bug in vkgraph: reading the request failed",
+        )
+    })??;
+    task.run(model, tenant).await
+}
+
+async fn read_body(options: &ServerOptions, request: Request) -> ApiResult<Bytes> {
+    let too_large = || {
+        let message = format!("the body is larger than {} MiB", MAX_BODY_BYTES >> 20);
+        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+    };
+    if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
+        return Err(too_large());
+    }
+    let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect();
+    match tokio::time::timeout(options.client_timeout, body).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(cause)) => Err(ApiError::invalid(format!("the body cannot be read: {cause}"))),
+        Err(_) => {
+            let message = format!("the body did not arrive within {:?}", options.client_timeout);
+            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message))
+        }
+    }
+}
