@@ -32,7 +32,7 @@ pub async fn accept(
     let open = GracefulShutdown::new();
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(options.client_timeout);
-    http.max_buf_size(MAX_HEADER_BYTES);
+    http.max_header_size(MAX_HEADER_BYTES);
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,

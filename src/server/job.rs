@@ -41,7 +41,14 @@ impl Job {
     pub fn read(model: &ServedModel, fields: &mut Fields) -> ApiResult<Self> {
         fields.skip(&["model", "user", "metadata", "service_tier", "safety_identifier", "store"]);
         fields.skip(&["prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"]);
-        fields.only("cache_prompt", true)?;
+        // Switches of other servers, whose defaults `sglang-router` writes into every request.
+        for key in ["cache_prompt", "separate_reasoning", "stream_reasoning", "skip_special_tokens"]
+        {
+            fields.only(key, true)?;
+        }
+        for key in ["continue_final_message", "no_stop_trim", "return_hidden_states"] {
+            fields.only(key, false)?;
+        }
         let biases: BTreeMap<u32, f32> = fields.or_default("logit_bias")?;
         if biases.len() > MAX_BIASES || biases.values().any(|bias| bias.abs() > 100.0) {
             let complaint = format!("may have {MAX_BIASES} entries, each from -100 to 100");

@@ -51,6 +51,7 @@ fn parameters_shape_the_answer() {
     let server = Served::script(&greeter(), "");
     for (more, content, reason) in [
         (json!({}), "Hi there", "stop"),
+        (json!({"separate_reasoning": true, "no_stop_trim": false}), "Hi there", "stop"),
         (json!({"stop": "her"}), "Hi t", "stop"),
         (json!({"max_completion_tokens": 1}), "Hi", "length"),
         (json!({"ignore_eos": true, "max_tokens": 3}), "Hi there", "length"),
@@ -208,6 +209,7 @@ fn what_is_not_obeyed_is_refused() {
         (CHAT, hello(json!({"tools": strict})), "`tools[0].function.strict`"),
         (CHAT, hello(json!({"grammar": "x"})), "`grammar` is not supported"),
         (CHAT, hello(json!({"reasoning_effort": "low"})), "effort cannot be set"),
+        (CHAT, hello(json!({"no_stop_trim": true})), "only as false"),
         (CHAT, hello(json!({"n": 17})), "from 1 to 16"),
         (CHAT, hello(json!({"temperature": "hot"})), "`temperature` is wrong"),
         (CHAT, hello(json!({"logit_bias": {"9999": 1}})), "9999"),

@@ -97,6 +97,10 @@ fn bodies_and_slow_clients_have_limits() {
         server.send(POST_CHAT, "", &("[".repeat(depth) + &"]".repeat(depth))).error(400);
     }
     assert!(server.send(POST_CHAT, "", "{").error(400).contains("not valid JSON"));
+    let mut status = [0; 12];
+    let long_header = format!("X: {}\n", "a".repeat(65536));
+    server.open("GET /health", &long_header, "").read_exact(&mut status).unwrap();
+    assert!(status.ends_with(b"431"));
     server.send("GET /v1/nothing", "", "").error(404);
     server.send(&format!("GET {CHAT}"), "", "").error(405);
     Reply::read(slow).error(408);
