@@ -28,6 +28,7 @@ mod integers;
 mod limits;
 mod llm;
 mod mistakes;
+mod pages;
 mod process;
 mod runtime;
 mod saved;

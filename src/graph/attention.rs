@@ -196,7 +196,7 @@ impl<'g> Tensor<'g> {
             let table = table.map(|it| graph.operand(it)?.integers("the pages")).transpose()?;
             // Pools have no batches.
             let batch = Shape::common_batch(&shapes[..if table.is_some() { 1 } else { 3 }], 3);
-            let batch = batch.ok_or_else(|| prim::misfit(shapes))?;
+            let batch = batch.ok_or_else(|| prim::misfit(shapes, table.is_some()))?;
             let batched =
                 |x: &Operand, axes: &[usize]| x.broadcast(&[&batch, axes].concat().into());
 

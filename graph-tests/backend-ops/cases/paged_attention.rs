@@ -1,5 +1,6 @@
 //! Attention over a pool of pages: shuffled, shared, hidden and unused ones.
 
+use vkgraph::Attention;
 use vkgraph::DType::{BF16, F16, F32, Q4_0, Q8_0};
 
 use super::attention::{BASE, Problem, Sight};
@@ -95,4 +96,25 @@ pub fn add(suite: &mut Suite) {
     }
     let long = Problem { cells: 4096, groups: 1, sight: Sight::Causal(3000), ..BASE };
     shuffled(suite, long, 64).full();
+    appended(suite);
+}
+
+/// A step of a model: new cells are written into the pools, and then read.
+fn appended(suite: &mut Suite) {
+    for (dtype, limits) in [(F16, ""), (Q8_0, ""), (F16, "max_buffer_bytes=40000")] {
+        let name = format!("{dtype}, then paged attention {limits}");
+        let case = suite.case("kv_cache_append", name.trim_end(), move |s| {
+            let cells = s.ints([3], Fill::cycle(&[383.0, 64.0, 260.0]));
+            let [keys, values] = [(); 2].map(|()| {
+                let pool = s.state(dtype, [6, 64, 2, 64]);
+                pool.reshape([6 * 64, 2, 64]).set_rows(cells, s.floats([3, 2, 64]));
+                pool
+            });
+            let ranges = s.ints([3, 2], Fill::cycle(&[60.0, 64.0, 60.0, 65.0, 128.0, 133.0]));
+            let table = s.ints([3], Fill::cycle(&[5.0, 1.0, 4.0]));
+            let options = Attention::new().ranges(ranges).pages(table).max_keys(128);
+            s.output(s.floats([3, 4, 64]).attention(keys, values, options));
+        });
+        case.factors(dtype).limits(limits).full();
+    }
 }

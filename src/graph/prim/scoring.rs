@@ -37,7 +37,8 @@ impl Scoring {
         let [mut cells, groups, value_depth] = values.last_axes();
         let batched = |axes: &[usize]| [&query[..query.len().saturating_sub(3)], axes].concat();
         let mut cache_axes = batched(&[cells, groups]);
-        if operands.peek(Role::Pages).is_some() {
+        let is_paged = operands.peek(Role::Pages).is_some();
+        if is_paged {
             cells = paged_cells(keys, operands.take(Role::Pages, Kind::Ints)?.shape())?;
             cache_axes = vec![keys[0], keys[1], groups];
         }
@@ -45,7 +46,7 @@ impl Scoring {
             && keys[..] == [&cache_axes[..], &[depth]].concat()
             && values[..] == [&cache_axes[..], &[value_depth]].concat()
             && heads.is_multiple_of(groups);
-        require!(fits, "{}", misfit([query, keys, values]));
+        require!(fits, "{}", misfit([query, keys, values], is_paged));
         require!(depth > 0, "the queries {query} have no elements to compare");
         self.check(heads)?;
         operands.optional(Role::Ranges, Kind::Ints, &batched(&[tokens, 2]))?;
@@ -101,10 +102,11 @@ pub(crate) fn paged_cells(pool: &Shape, table: &Shape) -> Checked<usize> {
     Ok(cells)
 }
 
-pub(crate) fn misfit([query, keys, values]: [&Shape; 3]) -> String {
+pub(crate) fn misfit([query, keys, values]: [&Shape; 3], is_paged: bool) -> String {
+    let cells = if is_paged { "P, L" } else { "..., S" };
     format!(
         "queries {query}, keys {keys} and values {values} do not fit (..., T, H, D), \
-         (..., S, G, D) and (..., S, G, Dv) with G dividing H"
+         ({cells}, G, D) and ({cells}, G, Dv) with G dividing H"
     )
 }
 
