@@ -20,7 +20,7 @@ fn page_of(cell: u32, end: u32) -> u32 {
 }
 
 fn is_in_pool(page: u32) -> bool {
-    return !PAGED || page < POOL_PAGES;
+    return !PAGED | (page < POOL_PAGES);
 }
 
 // The row of the keys and the values.

@@ -61,6 +61,10 @@ fn own_cell(base: u32, i: u32) -> u32 {
     return base + i * TEAMS + thread / LANES;
 }
 
+fn is_readable(cell: u32, end: u32, page: u32) -> bool {
+    return (cell < end) & is_in_pool(page);
+}
+
 fn pages_of_round(base: u32, end: u32) -> Pages {
     var found: Pages;
     @unroll for (var i = 0u; i < AHEAD; i++) {
@@ -103,7 +107,7 @@ fn scores_of(i: u32, cell: u32, end: u32, page: u32) -> vec4<f32> {
     @unroll for (var head = 0u; head < HEADS; head++) {
         let score = capped(lanes_sum(dots[head]) * SCALE);
         let bias = mask((first_row + head) * CELLS + min(cell, end - 1u));
-        if cell < end && is_in_pool(page) && bitcast<u32>(bias) != MINUS_INFINITY_BITS {
+        if is_readable(cell, end, page) && bitcast<u32>(bias) != MINUS_INFINITY_BITS {
             scores[head] = fma(slope(first_row + head), bias, score);
         }
     }
@@ -141,7 +145,7 @@ fn attend(start: u32, end: u32) {
                 @unroll for (var head = 0u; head < HEADS; head++) {
                     // A hidden cell may hold Inf or NaN, which a weight of 0 would not silence.
                     let is_shown = !MASKED || bitcast<u32>(scores[i][head]) != MINUS_INFINITY_BITS;
-                    if own_cell(base, i) < end && is_in_pool(own_pages[i]) && is_shown {
+                    if is_readable(own_cell(base, i), end, own_pages[i]) && is_shown {
                         sums[octet][head] = add_scaled(sums[octet][head], value, weights[head]);
                     }
                 }
