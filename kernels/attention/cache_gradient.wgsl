@@ -1,7 +1,7 @@
 // The gradient of the keys or of the values: the own rows are cells, which walk the (query, head)
 // pairs that may see them.
 
-@uses attention/gradient, attention/panels, attention/problem;
+@uses attention/gradient, attention/pages, attention/panels, attention/problem;
 @requires const EACH: u32;
 @requires const OF_VALUES: bool;
 @requires fn group_min, group_max(value: u32) -> u32;
