@@ -107,7 +107,8 @@ fn an_empty_table_or_pool_gives_zeros() {
 
 #[test]
 fn pools_and_tables_are_checked() {
-    let wrong: [(&[usize], &[usize], &[usize], &str); 5] = [
+    type Axes<'a> = &'a [usize];
+    let wrong: [(Axes<'_>, Axes<'_>, Axes<'_>, &str); 5] = [
         (&POOL[1..], &POOL[1..], &[2], "the keys must be a pool (P, L, G, D), not (64, 1, 32)"),
         (&[5, 48, 1, LEN], &[5, 48, 1, LEN], &[2], "a page has 48 cells"),
         (&POOL, &[4, PAGE, 1, LEN], &[2], "do not fit (..., T, H, D), (P, L, G, D)"),
