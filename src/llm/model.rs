@@ -20,7 +20,7 @@ const EMBEDDING_ONLY: &str = "embedding_only";
 
 const DEFAULT_CONTEXT: usize = 8192;
 const LEAST_CACHE: CacheShape =
-    CacheShape { context: 1, sequences: 1, dtype: DType::F16, pages: None };
+    CacheShape { context: 1, sequences: 1, dtype: DType::F16, pages: None, snapshots: 0 };
 
 /// A language model in a GGUF file. It holds no device memory, and clones share the file.
 #[derive(Clone, Debug)]
@@ -188,7 +188,7 @@ impl Model {
                 "a context of {context} tokens for {sequences} sequence(s) is more than a cache can hold"
             )
         } else {
-            return Ok(CacheShape { context, sequences, dtype, pages: None });
+            return Ok(CacheShape { context, sequences, dtype, pages: None, snapshots: 0 });
         };
         Err(Error::Invalid(complaint))
     }

@@ -2,7 +2,7 @@
 
 use super::placement::Placement;
 use super::step::{Buckets, Output, PADDING, Slot, StepShape, port, set_inputs};
-use crate::{Program, Result, State, TuningResult, Weights};
+use crate::{DType, Graph, Program, Result, State, TuningResult, Weights};
 
 /// Each program keeps buffers of its own, so the least recently used one makes way.
 const MAX_PROGRAMS: usize = 16;
@@ -34,6 +34,18 @@ impl Programs {
             self.compiled.push((shape, self.compile(shape)?));
         }
         Ok(())
+    }
+
+    /// A program that copies each recurrent state from the row `from` to the row `to`.
+    pub fn compile_state_copy(&self) -> Result<Program> {
+        let (Placement { model, device, state, .. }, graph) = (&self.placement, Graph::new());
+        let [from, to] = [port::FROM, port::TO].map(|name| graph.input(name, DType::I32, [1]));
+        for info in state.iter().filter(|info| model.findings.recurrent_states.contains(&info.name))
+        {
+            let states = graph.state(&info.name, info.dtype, &info.shape);
+            states.set_rows(to, states.get_rows(from));
+        }
+        device.compile_with(&graph, &[], &self.state)
     }
 
     /// Runs one step, waits for it, and gives all its rows. `table` is [`port::PAGES`].

@@ -23,6 +23,10 @@ pub(super) mod port {
     pub const ROWS: &str = "rows";
     /// `(R, vocabulary)` logits, or `(R, width)` hidden vectors.
     pub const OUTPUT: &str = "output";
+    /// `(1)`: the row that a copy of the recurrent states reads.
+    pub const FROM: &str = "from";
+    /// `(1)`: the row that it writes.
+    pub const TO: &str = "to";
 }
 
 /// What a pass knows of its tokens. See [`port`].
@@ -77,6 +81,8 @@ pub(super) struct CacheShape {
     pub dtype: DType,
     /// The size of the pool, if the cache is paged.
     pub pages: Option<usize>,
+    /// How many recurrent states are kept after those of the sequences.
+    pub snapshots: usize,
 }
 
 impl CacheShape {

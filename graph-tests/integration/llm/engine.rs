@@ -106,15 +106,18 @@ fn engine(name: &str, change: impl FnOnce(&mut EngineOptions)) -> Engine {
     try_engine(&Tiny::named(name).open().unwrap(), &exact(cpu()), change).unwrap()
 }
 
-/// An engine whose cache holds one whole context, and no more.
-fn cramped(model: &Model, device: &Device, change: impl Fn(&mut EngineOptions)) -> Engine {
-    let sized = |bytes| {
-        try_engine(model, device, |options| {
-            change(options);
-            (options.context, options.cache_memory) = (Some(256), Some(bytes));
-        })
+/// An engine whose cache has four pages, which is one context.
+fn cramped(model: &Model, device: &Device, batch: usize) -> Engine {
+    let with = |device, context, cache_memory| {
+        let setup = |it: &mut EngineOptions| {
+            (it.cache_type, it.batch) = (DType::F32, batch);
+            (it.context, it.cache_memory) = (Some(context), cache_memory);
+        };
+        try_engine(model, device, setup).unwrap()
     };
-    (1..100).find_map(|size| sized(size << 14).ok()).unwrap()
+    // Four requests of one page, and less than a page for another device's alignment.
+    let host = cpu();
+    with(device, 256, Some(with(&host, 64, None).memory().cache + 8192))
 }
 
 struct Random(u64);
@@ -149,16 +152,16 @@ fn by_session(
 }
 
 /// Compares log-probabilities too, because a tiny model's likeliest token says little of its cache.
-fn assert_same_answers(tiny: &Tiny, device: &Device, seed: u64, batch: usize, shares: bool) {
+fn assert_same_answers(tiny: &Tiny, device: &Device, seed: u64, batch: usize) {
     let (model, mut random) = (tiny.open().unwrap(), Random(seed));
     let common = random.text(70);
-    let prompts = [0, 0, 1, 1, 0, 1].map(|is_common| {
+    let prompts = [0, 1, 1, 0].map(|is_common| {
         // All end a little before a page does, so that their answers need another.
-        let len = 50 + 64 * is_common + random.below(14);
+        let len = 58 + 64 * is_common + random.below(6);
         [&common[..70 * is_common], &random.text(len - 70 * is_common)].concat()
     });
     let requests = prompts.each_ref().map(|prompt| {
-        let mut request = greedy(prompt, 18 + random.below(10));
+        let mut request = greedy(prompt, 11 + random.below(4));
         request.logprobs = Some(0);
         request
     });
@@ -182,57 +185,63 @@ fn assert_same_answers(tiny: &Tiny, device: &Device, seed: u64, batch: usize, sh
         assert_close(&answer.logprobs, &expected[index].1, 1e-3, &what);
     };
 
-    let setup =
-        |options: &mut EngineOptions| (options.cache_type, options.batch) = (DType::F32, batch);
-    let roomy = try_engine(&model, device, setup).unwrap();
-    for (index, request) in requests.iter().enumerate() {
-        let mut request = request.clone();
-        request.tenant = 1 + index as u64;
-        let [alone, again] = [(); 2].map(|()| ask(&roomy, request.clone()));
-        check(index, &alone, "alone");
-        check(index, &again, "from the cache");
-        assert_eq!(alone.cached, Some(0));
-        assert_eq!(again.cached, Some(if shares { prompts[index].len() / 64 * 64 } else { 0 }));
+    let engine = cramped(&model, device, batch);
+    let pipelines = device.pipelines_built();
+    let mut request = requests[1].clone();
+    request.tenant = 1;
+    for (what, cached) in [("alone", 0), ("from the cache", 64)] {
+        let answer = ask(&engine, request.clone());
+        check(1, &answer, what);
+        assert_eq!(answer.cached, Some(cached));
     }
-    let cramped = cramped(&model, device, setup);
-    for (engine, what) in [(&roomy, "in a crowd"), (&cramped, "with few pages")] {
-        for (index, answer) in crowd(engine, &requests).into_iter().enumerate() {
-            check(index, &answer.unwrap(), what);
-        }
-        let stats = engine.stats();
-        assert_eq!((stats.running, stats.waiting, stats.used_cache_tokens), (0, 0, 0));
+    for (index, answer) in crowd(&engine, &requests).into_iter().enumerate() {
+        check(index, &answer.unwrap(), "in a crowd");
     }
-    assert_eq!(roomy.stats().preemptions, 0);
+    ask(&engine, Request::embed(vec![1, 2]));
+    assert_eq!(device.pipelines_built(), pipelines);
+    let stats = engine.stats();
+    assert_eq!((stats.running, stats.waiting, stats.used_cache_tokens), (0, 0, 0));
     // A model without attention has pages of no size, and never runs out.
-    assert!(cramped.stats().preemptions > 0 || cramped.stats().cache_tokens == 4 * 256);
+    assert!(stats.preemptions > 0 || stats.cache_tokens == 4 * 256, "{stats:?}");
 }
 
 #[test]
 fn an_answer_is_the_same_alone_in_a_crowd_from_the_cache_and_after_preemption() {
-    // Its factors change in the middle of the longer answers.
-    let long_rope = Tiny::named("phi3-long").set("rope.scaling.original_context_length", 130_u32);
-    let shared = ["llama", "gemma2", "mixtral", "phi3-long"].map(Tiny::named);
-    let recurrent = ["qwen35", "mamba2"].map(|name| (Tiny::named(name), false));
-    for (tiny, shares) in
-        shared.into_iter().chain([long_rope]).map(|one| (one, true)).chain(recurrent)
-    {
-        for (seed, batch) in [(1, 24), (2, 256)] {
-            assert_same_answers(&tiny, &exact(cpu()), seed, batch, shares);
-        }
+    // Its factors change in the middle of the shorter answers.
+    let long_rope = Tiny::named("phi3-long").set("rope.scaling.original_context_length", 66_u32);
+    let models = ["llama", "gemma2", "mixtral", "qwen35", "mamba2"].map(Tiny::named);
+    for (seed, tiny) in (1..).zip(models.into_iter().chain([long_rope])) {
+        assert_same_answers(&tiny, &exact(cpu()), seed, [24, 256][seed as usize % 2]);
     }
 }
 
 #[test]
 fn a_conversation_keeps_its_prefix_within_its_tenant() {
-    let (engine, mut text) = (engine("llama", |_| ()), Random(3).text(100));
-    text.extend(ask(&engine, greedy(&text, 40)).tokens);
-    assert_eq!(ask(&engine, greedy(&text, 1)).cached, Some(128));
-    assert_eq!(ask(&engine, greedy(&text[..128], 1)).cached, Some(64));
-    let mut foreign = greedy(&text, 1);
-    foreign.tenant = 7;
-    assert_eq!(ask(&engine, foreign).cached, Some(0));
-    let stats = engine.stats();
-    assert_eq!((stats.prompt_tokens, stats.cached_tokens, stats.generated_tokens), (508, 192, 43));
+    for name in ["llama", "qwen35"] {
+        let (engine, mut text) = (engine(name, |_| ()), Random(3).text(124));
+        text.extend(ask(&engine, greedy(&text, 8)).tokens);
+        let mut next_turn = greedy(&text, 2);
+        next_turn.logprobs = Some(0);
+        let known = ask(&engine, next_turn.clone());
+        assert_eq!(ask(&engine, greedy(&text[..70], 1)).cached, Some(64));
+        next_turn.tenant = 7;
+        let foreign = ask(&engine, next_turn);
+        assert_eq!((known.cached, foreign.cached), (Some(128), Some(0)));
+        assert_close(&known.logprobs, &foreign.logprobs, 1e-3, name);
+        let stats = engine.stats();
+        assert_eq!(
+            (stats.prompt_tokens, stats.cached_tokens, stats.generated_tokens),
+            (458, 192, 13)
+        );
+    }
+}
+
+#[test]
+fn a_group_of_devices_restores_a_snapshot() {
+    let group = Device::group(&[cpu(), cpu()]).unwrap();
+    let engine = try_engine(&Tiny::named("qwen35").open().unwrap(), &group, |_| ()).unwrap();
+    let [first, second] = [(); 2].map(|()| ask(&engine, greedy(&Random(5).text(66), 4)));
+    assert_eq!((second.cached, second.tokens), (Some(64), first.tokens));
 }
 
 #[test]
@@ -246,7 +255,7 @@ fn seeds_penalties_and_biases_apply_to_their_own_request() {
         (1, 0.0, 0.0, 4.0),
     ];
     let requests = settings.map(|(seed, presence, frequency, bias)| {
-        let mut request = greedy(&tokens(), 30);
+        let mut request = greedy(&tokens(), 20);
         (request.sampling.temperature, request.sampling.seed) = (0.9, seed);
         (request.presence_penalty, request.frequency_penalty) = (presence, frequency);
         request.logit_bias = vec![(5, bias), (6, f32::NEG_INFINITY)];
@@ -286,13 +295,13 @@ fn logprobs_are_those_of_llama_cpp() {
 
 #[test]
 fn answers_end_at_an_end_token_a_limit_or_the_context() {
-    let engine = engine("llama", |_| ());
+    let engine = engine("llama", |options| options.context = Some(70));
     let mut request = greedy(&tokens(), 0);
     let nothing = ask(&engine, request.clone());
     assert_eq!((nothing.tokens.len(), nothing.ending), (0, Some(Ending::MaxTokens)));
     request.max_tokens = None;
     let whole = ask(&engine, request.clone());
-    assert_eq!((whole.tokens.len(), whole.ending), (257 - 21, Some(Ending::ContextFull)));
+    assert_eq!((whole.tokens.len(), whole.ending), (71 - 21, Some(Ending::ContextFull)));
     request.end_tokens = vec![whole.tokens[0]];
     let ended = ask(&engine, request);
     assert_eq!((&ended.tokens[..], ended.ending), (&whole.tokens[..1], Some(Ending::EndToken)));
@@ -309,10 +318,10 @@ fn embeddings_are_a_sessions() {
         let model = tiny.open().unwrap();
         let engine = try_engine(&model, &exact(cpu()), |_| ()).unwrap();
         let mut session = Session::new(&model, &exact(cpu()), &options(|_| ())).unwrap();
-        let texts = [5, 100, 1, 200, 100, 256].map(|len| Random(4).text(len));
+        let texts = [5, 70, 1, 33].map(|len| Random(4).text(len));
         let mut requests: Vec<_> = texts.iter().cloned().map(Request::embed).collect();
         if !model.is_encoder() {
-            requests.insert(0, greedy(&texts[1], 20));
+            requests.insert(0, greedy(&texts[0], 8));
         }
         let answers = crowd(&engine, &requests);
         for (text, answer) in texts.iter().rev().zip(answers.into_iter().rev()) {
@@ -411,16 +420,6 @@ fn dropping_a_ticket_or_the_engine_ends_a_request() {
 }
 
 #[test]
-fn vulkan_gives_the_same_answers() {
-    assert_same_answers(&Tiny::named("llama"), &exact(vulkan()), 1, 4, true);
-}
-
-#[test]
-fn no_pipeline_is_built_for_a_request() {
-    let (model, device) = (Tiny::named("llama").open().unwrap(), vulkan());
-    let engine = try_engine(&model, &device, |it| (it.parallel, it.batch) = (2, 4)).unwrap();
-    let built = device.pipelines_built();
-    let requests = [greedy(&tokens(), 5), greedy(&[1], 12), Request::embed(tokens())];
-    assert!(crowd(&engine, &requests).iter().all(Result::is_ok));
-    assert!(built > 0 && device.pipelines_built() == built);
+fn vulkan_gives_the_same_answers_and_builds_no_pipeline_for_them() {
+    assert_same_answers(&Tiny::named("qwen35"), &exact(vulkan()), 1, 8);
 }

@@ -163,11 +163,13 @@ impl<'g> Scope<'g> {
         y
     }
 
-    /// A tensor of this shape for each sequence.
+    /// A tensor of this shape for each sequence and each snapshot.
     fn recurrent_state(self, name: &str, shape: &[usize]) -> Tensor<'g> {
-        let states =
-            self.state(name, DType::F32, [&[self.builder.cache.sequences], shape].concat());
-        let largest = &mut self.builder.findings.borrow_mut().largest_recurrent_state;
+        let rows = self.builder.cache.sequences + self.builder.cache.snapshots;
+        let states = self.state(name, DType::F32, [&[rows], shape].concat());
+        let findings = &mut *self.builder.findings.borrow_mut();
+        findings.recurrent_states.insert(self.full_name(name));
+        let largest = &mut findings.largest_recurrent_state;
         *largest = shape.iter().product::<usize>().max(*largest);
         states
     }

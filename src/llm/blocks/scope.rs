@@ -34,6 +34,8 @@ pub(in crate::llm) struct Findings {
     pub short_rope_context: Option<usize>,
     /// The most values that one recurrence keeps for a sequence: 0 if there is none.
     pub largest_recurrent_state: usize,
+    /// The state tensors that have a row for each sequence.
+    pub recurrent_states: HashSet<String>,
 }
 
 /// The graph of one step, under construction.

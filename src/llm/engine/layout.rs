@@ -9,6 +9,8 @@ use crate::{Device, DeviceKind, Error, Result, TensorInfo};
 
 /// Each program has buffers of its own. Together they take about three times the largest's.
 const SCRATCH_COPIES: u64 = 3;
+/// Two turns, each with a snapshot of its prompt and one of its answer.
+const LEAST_SNAPSHOTS: usize = 4;
 /// The smallest step of embeddings.
 const LEAST_TEXT: usize = 32;
 
@@ -23,12 +25,13 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
     let usual_pages = model.cache_shape(&session)?.context.div_ceil(PAGE);
     let wanted = model.cache_shape(&SessionOptions { expected_tokens: usize::MAX, ..session })?;
     let (free, context_pages) = (device.free_memory(), wanted.context.div_ceil(PAGE));
+    let snapshots = if model.is_recurrent() { parallel.max(LEAST_SNAPSHOTS) } else { 0 };
     let sized = |pages: usize| {
         let context = wanted.context.min(pages * PAGE);
         Placement::measure(
             model,
             device,
-            CacheShape { context, pages: Some(pages), ..wanted },
+            CacheShape { context, pages: Some(pages), snapshots, ..wanted },
             batch,
             free,
         )
@@ -46,14 +49,17 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
             None => spare / 4,
         };
         let is_bindable = |info: &TensorInfo| {
-            info.dtype.bytes(info.shape.elements()) as u64 <= device.limits().max_binding_bytes
+            model.findings.recurrent_states.contains(&info.name)
+                || info.dtype.bytes(info.shape.elements()) as u64
+                    <= device.limits().max_binding_bytes
         };
         Ok(placement.fits
             && memory.cache <= limit
             && (pages <= context_pages || placement.state.iter().all(is_bindable)))
     };
 
-    // Pages beyond those of the running requests only keep prefixes.
+    // Pages beyond those of the running requests only keep prefixes. Where those need snapshots,
+    // more would be of no use, and a model without attention would never reach the limit.
     let keeps_more = cache_memory.is_some() && !model.is_recurrent();
     let most = if keeps_more { usize::MAX } else { parallel * context_pages };
     let (mut pages, mut too_many) = (0, most.min(i32::MAX as usize / PAGE) + 1);

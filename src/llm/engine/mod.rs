@@ -11,6 +11,7 @@ mod options;
 mod pool;
 mod request;
 mod scheduler;
+mod snapshots;
 mod status;
 mod worker;
 

@@ -8,18 +8,20 @@ use rayon::prelude::*;
 use super::job::Job;
 use super::layout;
 use super::request::Event;
-use super::scheduler::{Rules, Scheduler, Sequence, Step};
+use super::scheduler::{Rules, Scheduler, Sequence, StateCopy, Step};
 use super::status::{SharedStatus, copy_of};
 use crate::llm::not_finite;
 use crate::llm::placement::Placement;
 use crate::llm::programs::Programs;
-use crate::llm::step::{PAGE, Rows, StepShape};
-use crate::{Error, Result};
+use crate::llm::step::{PAGE, Rows, StepShape, port};
+use crate::{Error, Program, Result};
 
 pub(super) struct Worker {
     placement: Placement,
     programs: Programs,
     shapes: Vec<StepShape>,
+    /// Only a recurrent model has it.
+    state_copy: Option<Program>,
     scheduler: Scheduler<Job>,
     status: SharedStatus,
     /// Why results are not finite. Finding out reads all weights, so it is done once.
@@ -34,15 +36,16 @@ impl Worker {
         let mut programs = Programs::new(placement.clone(), placement.load_weights()?)?;
         placement.prepare_shapes(&shapes)?;
         programs.compile_all(&shapes)?;
+        let state_copy = model.is_recurrent().then(|| programs.compile_state_copy()).transpose()?;
         let scheduler = Scheduler::new(Rules {
             parallel: cache.sequences,
             batch: buckets.batch,
             pages: cache.pages,
-            shares_prefixes: !model.is_recurrent(),
+            snapshots: cache.snapshots,
             short_rope_context: model.findings.short_rope_context,
         });
         status.lock().stats.cache_tokens = cache.pages.unwrap_or(0) * PAGE;
-        Ok(Self { placement, programs, shapes, scheduler, status, not_finite: None })
+        Ok(Self { placement, programs, shapes, state_copy, scheduler, status, not_finite: None })
     }
 
     /// Returns when the engine is dropped.
@@ -100,8 +103,9 @@ impl Worker {
         let shape =
             *self.shapes.iter().find(fits).expect("the largest program takes a whole batch");
         let row_len = self.programs.row_len(step.output);
+        copy_states(&mut self.state_copy, &step.restores)?;
         let mut rest = self.programs.run_step(&step.slots, &step.table, shape)?;
-        self.scheduler.advance(step);
+        copy_states(&mut self.state_copy, &self.scheduler.advance(step))?;
 
         let mut rows: Vec<_> = self.scheduler.running.iter().map(|_| None).collect();
         for chunk in &step.chunks {
@@ -152,4 +156,13 @@ impl Worker {
         drop(status);
         jobs.into_iter().for_each(Job::send_events);
     }
+}
+
+fn copy_states(program: &mut Option<Program>, copies: &[StateCopy]) -> Result<()> {
+    let Some(program) = program else { return Ok(()) };
+    copies.iter().try_for_each(|copy| {
+        program.set(port::FROM, &[copy.from as i32])?;
+        program.set(port::TO, &[copy.to as i32])?;
+        program.compute()
+    })
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::pool::{Pool, Prefix};
+use super::snapshots::Snapshots;
 use crate::llm::step::{Output, PAGE, Slot};
 
 /// Steps are padded to a power of two. One with more padding than this is cut in two instead.
@@ -15,8 +16,8 @@ pub(super) struct Rules {
     /// The pool must hold the longest sequence. Without one, a text is computed in a single step,
     /// and each of its tokens sees all of it.
     pub pages: Option<usize>,
-    /// False if pages are not all that a sequence keeps.
-    pub shares_prefixes: bool,
+    /// The rows of recurrent state after those of the running sequences: 0 if there is no such state.
+    pub snapshots: usize,
     /// With LongRoPE, the longest sequence that takes the short factors.
     pub short_rope_context: Option<usize>,
 }
@@ -32,7 +33,7 @@ impl Rules {
 
     /// An embedding needs the rows of all its tokens, which no page keeps.
     fn shares(&self, output: Output) -> bool {
-        self.shares_prefixes && output == Output::Logits
+        self.pages.is_some() && output == Output::Logits
     }
 }
 
@@ -50,13 +51,29 @@ pub(super) struct Sequence<J> {
     has_long_rope: bool,
     /// Its row of the recurrent states, while it runs.
     seat: usize,
+    /// The snapshot that it starts from, until that has been copied to its seat.
+    source: Option<usize>,
+    /// The latest snapshot of its answer, which the next one replaces.
+    snapshot: Option<Prefix>,
 }
 
 impl<J> Sequence<J> {
     pub fn new(tokens: Vec<u32>, output: Output, tenant: u64, job: J) -> Self {
         let (has_long_rope, pages) = (false, Vec::new());
         let prefix = Prefix::Empty { tenant, has_long_rope };
-        Self { tokens, job, output, tenant, computed: 0, pages, prefix, has_long_rope, seat: 0 }
+        Self {
+            tokens,
+            job,
+            output,
+            tenant,
+            computed: 0,
+            pages,
+            prefix,
+            has_long_rope,
+            seat: 0,
+            source: None,
+            snapshot: None,
+        }
     }
 
     pub fn computed(&self) -> usize {
@@ -67,6 +84,14 @@ impl<J> Sequence<J> {
         self.tokens.len() - self.computed
     }
 
+    /// How many tokens it can compute in one step. A recurrent model stops at the end of a prompt's
+    /// last full page, for a snapshot.
+    fn ready(&self, rules: &Rules) -> usize {
+        let stop = (self.tokens.len() - 1) / PAGE * PAGE;
+        let stops = rules.snapshots > 0 && rules.shares(self.output) && self.computed < stop;
+        if stops { stop - self.computed } else { self.pending() }
+    }
+
     /// Gives up its pages, the last first, so that a text is evicted from its end.
     fn release(&mut self, pool: &mut Pool) {
         self.pages.drain(..).rev().for_each(|page| pool.release(page));
@@ -74,34 +99,39 @@ impl<J> Sequence<J> {
     }
 
     /// Takes pages for all its tokens, or changes nothing. It must hold none.
-    fn place(&mut self, pool: &mut Pool, rules: &Rules) -> bool {
+    fn place(&mut self, pool: &mut Pool, snapshots: &mut Snapshots, rules: &Rules) -> bool {
         let has_long_rope = rules.has_long_rope(self.tokens.len());
-        let (mut prefix, mut found) =
-            (Prefix::Empty { tenant: self.tenant, has_long_rope }, vec![]);
+        let empty = Prefix::Empty { tenant: self.tenant, has_long_rope };
+        let mut found: Vec<(usize, Prefix)> = Vec::new();
+        let end = |found: &[(usize, Prefix)]| found.last().map_or(empty, |&(_, prefix)| prefix);
         if rules.shares(self.output) {
             // The last token is always computed, for its logits.
             for tokens in self.tokens[..self.tokens.len() - 1].as_chunks().0 {
-                let Some((page, longer)) = pool.find(prefix, tokens) else { break };
+                let Some(page) = pool.find(end(&found), tokens) else { break };
                 found.push(page);
-                prefix = longer;
             }
         }
-        let held = found.iter().filter(|&&page| pool.is_held(page)).count();
+        if rules.snapshots > 0 {
+            let last = found.iter().rposition(|&(_, prefix)| snapshots.has(prefix));
+            found.truncate(last.map_or(0, |last| last + 1));
+        }
+        let held = found.iter().filter(|&&(page, _)| pool.is_held(page)).count();
         if rules.pages_for(self.tokens.len()) - held > pool.available() {
             return false;
         }
-        found.iter().for_each(|&page| pool.hold(page));
-        (self.computed, self.pages) = (found.len() * PAGE, found);
-        (self.prefix, self.has_long_rope) = (prefix, has_long_rope);
-        self.grow(pool, rules)
+        self.pages.extend(found.iter().map(|&(page, _)| page));
+        self.pages.iter().for_each(|&page| pool.hold(page));
+        (self.computed, self.prefix) = (found.len() * PAGE, end(&found));
+        (self.has_long_rope, self.source) = (has_long_rope, snapshots.find(self.prefix));
+        self.grow(pool, snapshots, rules)
     }
 
     /// Takes the pages that its new tokens need, and tells whether there were enough.
-    fn grow(&mut self, pool: &mut Pool, rules: &Rules) -> bool {
+    fn grow(&mut self, pool: &mut Pool, snapshots: &mut Snapshots, rules: &Rules) -> bool {
         // With other factors, all that the cache holds of it is out of date.
         if rules.has_long_rope(self.tokens.len()) != self.has_long_rope {
             self.release(pool);
-            return self.place(pool, rules);
+            return self.place(pool, snapshots, rules);
         }
         while self.pages.len() < rules.pages_for(self.tokens.len()) {
             let Some(page) = pool.allocate() else { return false };
@@ -121,6 +151,13 @@ pub(super) struct Chunk {
     pub rows: usize,
 }
 
+/// A copy of the recurrent state from one row to another.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct StateCopy {
+    pub from: usize,
+    pub to: usize,
+}
+
 pub(super) struct Step {
     pub output: Output,
     /// In the order of the slots, and of the running sequences.
@@ -128,11 +165,14 @@ pub(super) struct Step {
     pub slots: Vec<Slot>,
     /// The pages of the chunks' sequences, end to end.
     pub table: Vec<i32>,
+    /// To be made before the step.
+    pub restores: Vec<StateCopy>,
 }
 
 pub(super) struct Scheduler<J> {
     rules: Rules,
     pub pool: Pool,
+    snapshots: Snapshots,
     /// The oldest first. There are never more than a step has tokens.
     pub running: Vec<Sequence<J>>,
     pub waiting: VecDeque<Sequence<J>>,
@@ -144,7 +184,8 @@ impl<J> Scheduler<J> {
     pub fn new(rules: Rules) -> Self {
         let (running, waiting, preemptions) = Default::default();
         let pool = Pool::new(rules.pages.unwrap_or(0));
-        Self { rules, pool, running, waiting, preemptions, last_output: Output::Logits }
+        let snapshots = Snapshots::new(rules.parallel..rules.parallel + rules.snapshots);
+        Self { rules, pool, snapshots, running, waiting, preemptions, last_output: Output::Logits }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -173,7 +214,11 @@ impl<J> Scheduler<J> {
         let output =
             outputs.clone().find(|&output| output != self.last_output).or(outputs.next())?;
         self.last_output = output;
-        let mut step = Step { output, chunks: self.chunks(output), slots: vec![], table: vec![] };
+        let restore =
+            |one: &mut Sequence<J>| Some(StateCopy { from: one.source.take()?, to: one.seat });
+        let restores = self.running.iter_mut().filter_map(restore).collect();
+        let mut step =
+            Step { output, chunks: self.chunks(output), slots: vec![], table: vec![], restores };
         for &Chunk { index, len, rows } in &step.chunks {
             let Sequence { ref tokens, ref pages, computed, seat, .. } = self.running[index];
             let (is_paged, end) = (self.rules.pages.is_some(), computed + len);
@@ -198,25 +243,40 @@ impl<J> Scheduler<J> {
         Some(step)
     }
 
-    /// Notes that a step has run, and shares the pages that it filled.
-    pub fn advance(&mut self, step: &Step) {
+    /// Notes that a step has run, and shares the pages that it filled. Returns the snapshots to
+    /// take, in order.
+    pub fn advance(&mut self, step: &Step) -> Vec<StateCopy> {
+        let mut copies = Vec::new();
         for chunk in &step.chunks {
             let sequence = &mut self.running[chunk.index];
             let filled = sequence.computed / PAGE..(sequence.computed + chunk.len) / PAGE;
             sequence.computed += chunk.len;
-            for at in filled.filter(|_| self.rules.shares(step.output)) {
+            if !self.rules.shares(step.output) {
+                continue;
+            }
+            for at in filled {
                 let tokens = &sequence.tokens.as_chunks().0[at];
                 (sequence.pages[at], sequence.prefix) =
                     self.pool.share(sequence.pages[at], sequence.prefix, tokens);
             }
+            if sequence.computed.is_multiple_of(PAGE) && sequence.pending() <= PAGE {
+                if sequence.pending() == 0
+                    && let Some(earlier) = sequence.snapshot.replace(sequence.prefix)
+                {
+                    self.snapshots.forget(earlier);
+                }
+                let row = self.snapshots.add(sequence.prefix);
+                copies.extend(row.map(|to| StateCopy { from: sequence.seat, to }));
+            }
         }
+        copies
     }
 
     /// Preempts the youngest until the others have their pages. So the oldest always gets on.
     fn make_room(&mut self) {
         let mut index = 0;
         while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.grow(&mut self.pool, &self.rules) {
+            if sequence.grow(&mut self.pool, &mut self.snapshots, &self.rules) {
                 index += 1;
             } else if let Some(mut youngest) = self.running.pop() {
                 youngest.release(&mut self.pool);
@@ -231,7 +291,7 @@ impl<J> Scheduler<J> {
         while self.running.len() < self.rules.parallel
             && self.running.iter().map(Sequence::pending).sum::<usize>() < self.rules.batch
             && let Some(next) = self.waiting.front_mut()
-            && next.place(&mut self.pool, &self.rules)
+            && next.place(&mut self.pool, &mut self.snapshots, &self.rules)
         {
             while self.running.iter().any(|other| other.seat == next.seat) {
                 next.seat = (next.seat + 1) % self.rules.parallel;
@@ -244,21 +304,23 @@ impl<J> Scheduler<J> {
     fn chunks(&self, output: Output) -> Vec<Chunk> {
         let Rules { batch, pages, .. } = self.rules;
         let members = || self.running.iter().enumerate().filter(|(_, one)| one.output == output);
-        let decoding = members().filter(|(_, one)| one.pending() == 1).count();
-        let mut budget = members().map(|(_, one)| one.pending()).sum::<usize>().min(batch);
+        let ready = || members().map(|(_, one)| one.ready(&self.rules));
+        let decoding = ready().filter(|&len| len == 1).count();
+        let mut budget = ready().sum::<usize>().min(batch);
         if pages.is_some() && budget.next_power_of_two().min(batch) - budget > MAX_PADDING {
             budget = (budget.next_power_of_two() / 2).max(decoding);
         }
         let mut left = budget - decoding;
         let chunks = members().map(|(index, sequence)| {
-            let pending = sequence.pending();
-            let len = match pending {
+            let ready = sequence.ready(&self.rules);
+            let len = match ready {
                 1 => 1,
-                _ if pages.is_none() && pending > left => 0,
-                _ => pending.min(left),
+                _ if pages.is_none() && ready > left => 0,
+                _ => ready.min(left),
             };
-            left -= if pending == 1 { 0 } else { len };
-            let rows = if output == Output::Hidden { len } else { usize::from(len == pending) };
+            left -= if ready == 1 { 0 } else { len };
+            let is_last = len == sequence.pending();
+            let rows = if output == Output::Hidden { len } else { usize::from(is_last) };
             Chunk { index, len, rows }
         });
         chunks.filter(|chunk| chunk.len > 0).collect()
@@ -266,105 +328,4 @@ impl<J> Scheduler<J> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::HashMap;
-
-    use proptest::prelude::*;
-
-    use super::*;
-
-    const RULES: Rules = Rules {
-        parallel: 4,
-        batch: 100,
-        pages: Some(6),
-        shares_prefixes: true,
-        short_rope_context: Some(150),
-    };
-
-    /// The job is the length at which it ends, and whether it has.
-    type Job = (usize, bool);
-
-    fn add(scheduler: &mut Scheduler<Job>, tokens: Vec<u32>, tenant: u64, more: usize) {
-        let end = tokens.len() + more;
-        scheduler.waiting.push_back(Sequence::new(tokens, Output::Logits, tenant, (end, false)));
-    }
-
-    fn finish(scheduler: &mut Scheduler<Job>, step: &Step) {
-        scheduler.advance(step);
-        for chunk in step.chunks.iter().filter(|chunk| chunk.rows > 0) {
-            let sequence = &mut scheduler.running[chunk.index];
-            sequence.tokens.push(0);
-            sequence.job.1 = sequence.tokens.len() == sequence.job.0;
-        }
-        scheduler.remove(|job| job.1);
-    }
-
-    /// Runs a prompt alone, and gives the number of tokens that it computed.
-    fn cost(scheduler: &mut Scheduler<Job>, token: u32) -> usize {
-        add(scheduler, vec![token; 2 * PAGE + 1], 0, 1);
-        let step = || scheduler.plan().inspect(|step| finish(scheduler, step));
-        std::iter::from_fn(step).map(|step| step.slots.len()).sum()
-    }
-
-    #[test]
-    fn the_least_recently_used_text_is_evicted_from_its_end() {
-        let mut scheduler = Scheduler::new(Rules { pages: Some(6), ..RULES });
-        assert_eq!(
-            [1, 2, 1, 3, 1, 2].map(|text| cost(&mut scheduler, text)),
-            [129, 129, 1, 129, 1, 65]
-        );
-    }
-
-    #[test]
-    fn decoding_goes_on_beside_a_long_prompt() {
-        let mut scheduler = Scheduler::new(RULES);
-        add(&mut scheduler, vec![1; 10], 0, 50);
-        add(&mut scheduler, vec![2; 300], 0, 1);
-        for expected in [[10, 90], [1, 99], [1, 99], [1, 12]] {
-            let step = scheduler.plan().unwrap();
-            assert_eq!(step.chunks.iter().map(|chunk| chunk.len).collect::<Vec<_>>(), expected);
-            finish(&mut scheduler, &step);
-        }
-    }
-
-    proptest! {
-        /// Each cell of a mock cache holds all that real keys would depend on.
-        #[test]
-        fn every_token_sees_its_own_text_and_every_request_ends(
-            requests in prop::collection::vec((1..250_usize, 0..250_usize, 1..130_usize, 0..2_u64), 1..10),
-            parallel in 1..6_usize,
-            batch in 3..300_usize,
-            shares_prefixes: bool,
-        ) {
-            let rules = Rules { parallel, batch, shares_prefixes, ..RULES };
-            let (mut scheduler, mut cells) = (Scheduler::new(rules), HashMap::new());
-            for (len, fork, more, tenant) in requests {
-                add(&mut scheduler, (0..len).map(|at| u32::from(at == fork)).collect(), tenant, more);
-            }
-            while let Some(step) = scheduler.plan() {
-                prop_assert!((1..=batch).contains(&step.slots.len()));
-                let owners = step.chunks.iter().flat_map(|chunk| vec![chunk.index; chunk.len]);
-                let slots: Vec<_> = step.slots.iter().zip(owners).collect();
-                let content = |index: usize, position: usize| {
-                    let Sequence { tokens, tenant, .. } = &scheduler.running[index];
-                    let fork = tokens.iter().position(|&token| token == 1).filter(|&at| at <= position);
-                    (position, fork, *tenant, rules.has_long_rope(tokens.len()))
-                };
-                for &(slot, index) in &slots {
-                    cells.insert(slot.cell as usize, content(index, slot.position as usize));
-                }
-                for run in slots.chunk_by(|a, b| a.0.sequence == b.0.sequence) {
-                    let (slot, index) = run[run.len() - 1];
-                    prop_assert!(index == run[0].1 && (slot.sequence as usize) < parallel);
-                    prop_assert_eq!(slot.sees[1] - slot.sees[0], slot.position + 1);
-                    for (position, at) in (slot.sees[0] as usize..slot.sees[1] as usize).enumerate() {
-                        let cell = step.table[at / PAGE] as usize * PAGE + at % PAGE;
-                        prop_assert_eq!(cells[&cell], content(index, position));
-                    }
-                }
-                finish(&mut scheduler, &step);
-            }
-            prop_assert!(scheduler.is_idle() && scheduler.pool.held() == 0);
-        }
-    }
-}
+mod tests;

@@ -1,0 +1,107 @@
+use std::collections::HashMap;
+
+use proptest::prelude::*;
+
+use super::*;
+
+const RULES: Rules =
+    Rules { parallel: 4, batch: 100, pages: Some(6), snapshots: 0, short_rope_context: Some(150) };
+
+/// The job is the length at which it ends, and whether it has.
+type Job = (usize, bool);
+
+fn add(scheduler: &mut Scheduler<Job>, tokens: Vec<u32>, tenant: u64, more: usize) {
+    let end = tokens.len() + more;
+    scheduler.waiting.push_back(Sequence::new(tokens, Output::Logits, tenant, (end, false)));
+}
+
+fn finish(scheduler: &mut Scheduler<Job>, step: &Step) -> Vec<StateCopy> {
+    let copies = scheduler.advance(step);
+    for chunk in step.chunks.iter().filter(|chunk| chunk.rows > 0) {
+        let sequence = &mut scheduler.running[chunk.index];
+        sequence.tokens.push(0);
+        sequence.job.1 = sequence.tokens.len() == sequence.job.0;
+    }
+    scheduler.remove(|job| job.1);
+    copies
+}
+
+/// Runs a prompt alone, and gives the number of tokens that it computed.
+fn cost(scheduler: &mut Scheduler<Job>, token: u32) -> usize {
+    add(scheduler, vec![token; 2 * PAGE + 1], 0, 1);
+    let step = || scheduler.plan().inspect(|step| drop(finish(scheduler, step)));
+    std::iter::from_fn(step).map(|step| step.slots.len()).sum()
+}
+
+#[test]
+fn the_least_recently_used_text_is_evicted_from_its_end() {
+    let mut scheduler = Scheduler::new(RULES);
+    assert_eq!(
+        [1, 2, 1, 3, 1, 2].map(|text| cost(&mut scheduler, text)),
+        [129, 129, 1, 129, 1, 65]
+    );
+}
+
+#[test]
+fn decoding_goes_on_beside_a_long_prompt() {
+    let mut scheduler = Scheduler::new(RULES);
+    add(&mut scheduler, vec![1; 10], 0, 50);
+    add(&mut scheduler, vec![2; 300], 0, 1);
+    for expected in [[10, 90], [1, 99], [1, 99], [1, 12]] {
+        let step = scheduler.plan().unwrap();
+        assert_eq!(step.chunks.iter().map(|chunk| chunk.len).collect::<Vec<_>>(), expected);
+        finish(&mut scheduler, &step);
+    }
+}
+
+proptest! {
+    /// Each cell and state of a mock cache holds all that a real one would depend on.
+    #[test]
+    fn every_token_sees_its_own_text_and_every_request_ends(
+        requests in prop::collection::vec((1..250_usize, 0..250_usize, 1..130_usize, 0..2_u64), 1..10),
+        parallel in 1..6_usize,
+        batch in 3..300_usize,
+        snapshots in 0..4_usize,
+    ) {
+        let rules = Rules { parallel, batch, snapshots, ..RULES };
+        let (mut scheduler, mut cells) = (Scheduler::new(rules), HashMap::new());
+        let mut states = HashMap::new();
+        for (len, fork, more, tenant) in requests {
+            add(&mut scheduler, (0..len).map(|at| u32::from(at == fork)).collect(), tenant, more);
+        }
+        while let Some(step) = scheduler.plan() {
+            prop_assert!((1..=batch).contains(&step.slots.len()));
+            let owners = step.chunks.iter().flat_map(|chunk| vec![chunk.index; chunk.len]);
+            let slots: Vec<_> = step.slots.iter().zip(owners).collect();
+            let content = |index: usize, position: usize| {
+                let Sequence { tokens, tenant, .. } = &scheduler.running[index];
+                let fork = tokens.iter().position(|&token| token == 1).filter(|&at| at <= position);
+                (position, fork, *tenant, rules.has_long_rope(tokens.len()))
+            };
+            for copy in &step.restores {
+                states.insert(copy.to, states[&copy.from]);
+            }
+            for &(slot, index) in &slots {
+                let (seat, position) = (slot.sequence as usize, slot.position as usize);
+                let earlier = states.insert(seat, content(index, position));
+                if snapshots > 0 && position > 0 {
+                    prop_assert_eq!(earlier, Some(content(index, position - 1)));
+                }
+                cells.insert(slot.cell as usize, content(index, position));
+            }
+            for run in slots.chunk_by(|a, b| a.0.sequence == b.0.sequence) {
+                let (slot, index) = run[run.len() - 1];
+                prop_assert!(index == run[0].1 && (slot.sequence as usize) < parallel);
+                prop_assert_eq!(slot.sees[1] - slot.sees[0], slot.position + 1);
+                for (position, at) in (slot.sees[0] as usize..slot.sees[1] as usize).enumerate() {
+                    let cell = step.table[at / PAGE] as usize * PAGE + at % PAGE;
+                    prop_assert_eq!(cells[&cell], content(index, position));
+                }
+            }
+            for copy in finish(&mut scheduler, &step) {
+                states.insert(copy.to, states[&copy.from]);
+            }
+        }
+        prop_assert!(scheduler.is_idle() && scheduler.pool.held() == 0);
+    }
+}
