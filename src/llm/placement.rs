@@ -142,6 +142,8 @@ impl Placement {
         let values = buckets.batch * per_token
             + 2 * cache.sequences * model.vocabulary()
             + 2 * cache.sequences.min(buckets.batch) * findings.largest_recurrent_state;
+        // An engine keeps a program of every size, and together they take about three of the largest.
+        let values = if cache.pages.is_some() { 3 * values } else { values };
         let memory = Memory {
             weights: weights.map(|info| device.footprint(info)).sum(),
             paged: device.pages_weights(),

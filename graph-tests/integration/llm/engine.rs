@@ -238,8 +238,11 @@ fn a_conversation_keeps_its_prefix_within_its_tenant() {
 
 #[test]
 fn a_group_of_devices_restores_a_snapshot() {
-    let group = Device::group(&[cpu(), cpu()]).unwrap();
-    let engine = try_engine(&Tiny::named("qwen35").open().unwrap(), &group, |_| ()).unwrap();
+    // The first member has no room for both layers.
+    let group = Device::group(&[cpu().with_limits("memory_bytes=400000").unwrap(), cpu()]).unwrap();
+    let engine =
+        try_engine(&Tiny::named("mamba2").open().unwrap(), &group, |it| it.batch = 8).unwrap();
+    println!("{}", engine.memory());
     let [first, second] = [(); 2].map(|()| ask(&engine, greedy(&Random(5).text(66), 4)));
     assert_eq!((second.cached, second.tokens), (Some(64), first.tokens));
 }

@@ -79,8 +79,8 @@ impl Engine {
         status.open += 1;
         status.stats.requests += 1;
         drop(status);
-        match self.worker.as_ref().map(|(sender, _)| sender.send(sequence)) {
-            Some(Ok(())) => Ok(ticket),
+        match self.worker.as_ref().map(|(sender, _)| sender.send(sequence).is_ok()) {
+            Some(true) => Ok(ticket),
             _ => Err(Error::Internal("the engine's thread has ended".to_owned())),
         }
     }

@@ -5,10 +5,8 @@ use crate::llm::model::Model;
 use crate::llm::options::SessionOptions;
 use crate::llm::placement::Placement;
 use crate::llm::step::{CacheShape, Output, PAGE, Rows, StepShape};
-use crate::{Device, DeviceKind, Error, Result, TensorInfo};
+use crate::{Device, DeviceId, DeviceKind, Error, Result, TensorInfo};
 
-/// Each program has buffers of its own. Together they take about three times the largest's.
-const SCRATCH_COPIES: u64 = 3;
 /// Two turns, each with a snapshot of its prompt and one of its answer.
 const LEAST_SNAPSHOTS: usize = 4;
 /// The smallest step of embeddings.
@@ -39,11 +37,12 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
     let is_allowed = |pages: usize| -> Result<bool> {
         let placement = sized(pages)?;
         let memory = placement.memory();
-        let spare =
-            free.saturating_sub(memory.allocated_weights() + SCRATCH_COPIES * memory.scratch);
+        let spare = free.saturating_sub(memory.allocated_weights() + memory.scratch);
         let limit = match cache_memory {
             Some(bytes) => bytes.min(spare),
             None if pages <= usual_pages => spare,
+            // A larger cache would push layers onto the later, slower members.
+            None if device.info().id == DeviceId::Group => 0,
             None if device.info().kind == DeviceKind::Discrete => spare / 10 * 9,
             // This memory is also that of every other program.
             None => spare / 4,
