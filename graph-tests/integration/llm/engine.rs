@@ -160,11 +160,13 @@ fn assert_same_answers(tiny: &Tiny, device: &Device, seed: u64, batch: usize) {
         let len = 58 + 64 * is_common + random.below(6);
         [&common[..70 * is_common], &random.text(len - 70 * is_common)].concat()
     });
-    let requests = prompts.each_ref().map(|prompt| {
+    let mut requests = prompts.each_ref().map(|prompt| {
         let mut request = greedy(prompt, 11 + random.below(4));
         request.logprobs = Some(0);
         request
     });
+    // It is still running when the second needs a third page.
+    requests[0].max_tokens = Some(32);
     let wide = options(|options| options.cache_type = DType::F32);
     let mut session = Session::new(&model, &exact(cpu()), &wide).unwrap();
     let expected: Vec<_> = (prompts.iter().zip(&requests))
@@ -238,11 +240,11 @@ fn a_conversation_keeps_its_prefix_within_its_tenant() {
 
 #[test]
 fn a_group_of_devices_restores_a_snapshot() {
-    // The first member has no room for both layers.
-    let group = Device::group(&[cpu().with_limits("memory_bytes=400000").unwrap(), cpu()]).unwrap();
+    // Beside the scratch memory, the first member has room for about one layer of the two.
+    let group = Device::group(&[cpu().with_limits("memory_bytes=750000").unwrap(), cpu()]).unwrap();
     let engine =
         try_engine(&Tiny::named("mamba2").open().unwrap(), &group, |it| it.batch = 8).unwrap();
-    println!("{}", engine.memory());
+
     let [first, second] = [(); 2].map(|()| ask(&engine, greedy(&Random(5).text(66), 4)));
     assert_eq!((second.cached, second.tokens), (Some(64), first.tokens));
 }
