@@ -38,7 +38,7 @@ fn files_that_contradict_themselves() {
     ] {
         assert_refused(llama().set(key, value).open(), cause);
     }
-    assert_refused(llama().tensor("token_embd.weight", &[0, 64], 0.0, 1.0).open(), "is empty");
+    assert_refused(llama().tensor("nothing", &[0, 64], 0.0, 1.0).open(), "(0, 64) is empty");
     assert_refused(llama().set("rope.freq_base", f32::NAN).open(), "freq_base\" is NaN");
     assert_refused(llama().set("rope.scaling.factor", 1e-44_f32).open(), "no finite rotation");
     assert_refused(llama().without("output_norm").open(), "\"output_norm.weight\" is missing");
