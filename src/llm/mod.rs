@@ -20,6 +20,7 @@ mod arch;
 mod blocks;
 #[cfg(feature = "tokenizer")]
 pub(crate) mod chat;
+mod constraint;
 pub mod convert;
 mod embed;
 mod ending;
@@ -42,6 +43,7 @@ mod step;
 pub(crate) mod tokenizer;
 mod unread_keys;
 
+pub use constraint::Constraint;
 pub use ending::Ending;
 pub use engine::{Engine, EngineOptions, EngineStats, Event, Request, Ticket};
 #[cfg(feature = "tokenizer")]

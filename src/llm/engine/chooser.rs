@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::request::{Event, Request};
+use crate::llm::constraint::Constraint;
 use crate::llm::ending::Ending;
 use crate::llm::model::Model;
 use crate::llm::sampler::{Sampler, ranked};
@@ -12,13 +13,18 @@ pub(super) struct Chooser {
     sampler: Sampler,
     /// Its tokens have gone to the scheduler.
     request: Request,
+    constraint: Option<Box<dyn Constraint>>,
     /// How often the answer has each token.
     counts: BTreeMap<u32, u32>,
     generated: usize,
 }
 
 impl Chooser {
-    pub fn new(model: &Model, request: Request) -> Result<Self> {
+    pub fn new(
+        model: &Model,
+        request: Request,
+        constraint: Option<Box<dyn Constraint>>,
+    ) -> Result<Self> {
         let Request { presence_penalty, frequency_penalty, ref logit_bias, .. } = request;
         for (name, penalty) in [("presence", presence_penalty), ("frequency", frequency_penalty)] {
             if !penalty.is_finite() {
@@ -35,13 +41,23 @@ impl Chooser {
             )));
         }
         let sampler = Sampler::for_file(&request.sampling, model.file().metadata())?;
-        Ok(Self { sampler, request, counts: BTreeMap::new(), generated: 0 })
+        Ok(Self { sampler, request, constraint, counts: BTreeMap::new(), generated: 0 })
     }
 
     /// The token to follow `history`, and its event.
     pub fn choose(&mut self, logits: &[f32], history: &[u32]) -> Result<(u32, Event)> {
-        let adjusted = self.adjusted(logits);
+        let mut adjusted = self.adjusted(logits);
+        if let Some(mask) = self.constraint.as_mut().map(|it| it.allowed()).transpose()?.flatten() {
+            for (token, logit) in
+                adjusted.get_or_insert_with(|| logits.to_vec()).iter_mut().enumerate()
+            {
+                if mask.get(token / 32).is_none_or(|word| word >> (token % 32) & 1 == 0) {
+                    *logit = f32::NEG_INFINITY;
+                }
+            }
+        }
         let id = self.sampler.sample(adjusted.as_deref().unwrap_or(logits), history)?;
+        self.constraint.iter_mut().try_for_each(|it| it.accept(id))?;
         *self.counts.entry(id).or_default() += 1;
         self.generated += 1;
         let Some(count) = self.request.logprobs else {

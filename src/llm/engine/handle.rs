@@ -13,6 +13,7 @@ use super::request::{Event, Request};
 use super::scheduler::Sequence;
 use super::status::{EngineStats, SharedStatus, copy_of};
 use super::worker::Worker;
+use crate::llm::constraint::Constraint;
 use crate::llm::model::Model;
 use crate::llm::placement::{Memory, Placement};
 use crate::{Device, Error, Result};
@@ -47,7 +48,7 @@ impl Engine {
     /// does not fit in the device or in `cache_memory`, and a failure of the device.
     pub fn new(model: &Model, device: &Device, options: &EngineOptions) -> Result<Self> {
         let (placement, status) = (layout::place(model, device, options)?, SharedStatus::default());
-        let worker = Worker::new(placement.clone(), status.clone())?;
+        let worker = Worker::new(placement.clone(), status.clone(), options.compiles_ahead)?;
         let (sender, inbox) = mpsc::channel();
         let thread = (thread::Builder::new().name("vkgraph-engine".to_owned()))
             .spawn(move || worker.run(&inbox))
@@ -67,7 +68,21 @@ impl Engine {
         request: Request,
         listener: impl FnMut(Event) + Send + 'static,
     ) -> Result<Ticket> {
-        let sequence = Job::accept(self.model(), self.context(), request, Box::new(listener))?;
+        self.submit_constrained(request, None, listener)
+    }
+
+    /// Like [`Self::submit`], for an answer whose tokens must be ones that `constraint` allows.
+    ///
+    /// # Errors
+    /// Those of [`Self::submit`].
+    pub fn submit_constrained(
+        &self,
+        request: Request,
+        constraint: Option<Box<dyn Constraint>>,
+        listener: impl FnMut(Event) + Send + 'static,
+    ) -> Result<Ticket> {
+        let (model, context) = (self.model(), self.context());
+        let sequence = Job::accept(model, context, request, constraint, Box::new(listener))?;
         let ticket = Ticket(sequence.job.cancelled.clone());
         let mut status = self.status.lock();
         if let Some(error) = &status.failure {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::chooser::Chooser;
 use super::request::{Event, Request};
 use super::scheduler::Sequence;
+use crate::llm::constraint::Constraint;
 use crate::llm::embed::Mean;
 use crate::llm::ending::Ending;
 use crate::llm::model::Model;
@@ -33,6 +34,7 @@ impl Job {
         model: &Model,
         context: usize,
         mut request: Request,
+        constraint: Option<Box<dyn Constraint>>,
         listener: Box<dyn FnMut(Event) + Send>,
     ) -> Result<Sequence<Self>> {
         let (tokens, output, tenant) =
@@ -50,7 +52,7 @@ impl Job {
                     "there is no token to continue from: the prompt is empty".into(),
                 ));
             }
-            let chooser = Chooser::new(model, request)?;
+            let chooser = Chooser::new(model, request, constraint)?;
             let ending = chooser.ending(&tokens, context);
             (Task::Generate(Box::new(chooser)), ending)
         };

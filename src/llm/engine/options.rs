@@ -19,6 +19,9 @@ pub struct EngineOptions {
     pub cache_memory: Option<u64>,
     /// How many requests it accepts beyond `parallel`: 1024 by default.
     pub max_queue: usize,
+    /// Whether every pipeline is built at the start, so that no request waits for one: true by
+    /// default. If not, the engine starts sooner and builds only those that its steps need.
+    pub compiles_ahead: bool,
 }
 
 impl Default for EngineOptions {
@@ -30,6 +33,7 @@ impl Default for EngineOptions {
             cache_type: DType::F16,
             cache_memory: None,
             max_queue: 1024,
+            compiles_ahead: true,
         }
     }
 }

@@ -30,12 +30,14 @@ pub(super) struct Worker {
 
 impl Worker {
     /// Loads the model, and compiles every program.
-    pub fn new(placement: Placement, status: SharedStatus) -> Result<Self> {
+    pub fn new(placement: Placement, status: SharedStatus, compiles_ahead: bool) -> Result<Self> {
         let Placement { model, cache, buckets, .. } = &placement;
         let shapes = layout::shapes(&placement);
         let mut programs = Programs::new(placement.clone(), placement.load_weights()?)?;
-        placement.prepare_shapes(&shapes)?;
-        programs.compile_all(&shapes)?;
+        if compiles_ahead {
+            placement.prepare_shapes(&shapes)?;
+            programs.compile_all(&shapes)?;
+        }
         let state_copy = model.is_recurrent().then(|| programs.compile_state_copy()).transpose()?;
         let scheduler = Scheduler::new(Rules {
             parallel: cache.sequences,
