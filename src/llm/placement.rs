@@ -92,10 +92,7 @@ impl Placement {
         };
         let placement = sized(wanted.context)?;
         if placement.fits {
-            if wanted.context > model.trained_context() {
-                let (context, trained) = (wanted.context, model.trained_context());
-                tracing::warn!("a context of {context} is more than the model's own {trained}");
-            }
+            Self::warn_of_context(model, wanted.context);
             return Ok(placement);
         }
 
@@ -121,6 +118,13 @@ impl Placement {
             device.info().name,
             placement.memory
         )))
+    }
+
+    pub(super) fn warn_of_context(model: &Model, context: usize) {
+        let trained = model.trained_context();
+        if context > trained {
+            tracing::warn!("a context of {context} is more than the model's own {trained}");
+        }
     }
 
     pub(super) fn measure(

@@ -128,3 +128,27 @@ fn a_chat_keeps_reasoning_apart_and_outlives_a_line_that_is_too_long() {
     let answer = json!({"role": "assistant", "content": "Hi", "reasoning_content": "Hmm."});
     assert_eq!(told(&stderr), [json!([user("a"), answer, user("b?")]), json!([user("c?")])]);
 }
+
+#[test]
+fn a_chat_keeps_its_prefix_in_a_context_as_long_as_the_models() {
+    let (code, _, stderr) = telltale(&[]).run(RUN, &format!("{}\nb\n", "a".repeat(150)));
+    assert_eq!(code, 0);
+    assert!(stderr.contains("context: 32768 tokens; memory: "), "{stderr}");
+    assert!(stderr.contains("prompt: 158 tokens (128 cached) in "), "{stderr}");
+}
+
+#[test]
+fn an_answer_runs_until_the_cache_is_full() {
+    let folder = folder(&Script::new(&[], &["la"]));
+    // A token takes 128 bytes.
+    let (code, _, stderr) = folder.run(&format!("{RUN} -p q --temp 0 --cache-memory 8K"), "");
+    assert!(code == 0 && stderr.contains("context is full; -c sets"), "{stderr}");
+    assert!(stderr.contains("answer: 62 tokens at "), "{stderr}");
+}
+
+#[test]
+fn a_group_holds_a_long_prompt_and_tells_its_shares() {
+    let run = format!("run model --device cpu,cpu -n 0 -p {}", "a".repeat(9000));
+    let (code, _, stderr) = telltale(&[]).run(&run, "");
+    assert!(code == 0 && stderr.contains("cpu holds "), "{stderr}");
+}

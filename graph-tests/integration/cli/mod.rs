@@ -96,6 +96,24 @@ fn embed_gives_llama_cpps_vector() {
 }
 
 #[test]
+fn lines_are_embedded_in_order_and_an_error_names_its_line() {
+    let parse = |json: &str| serde_json::from_str::<Vec<f32>>(json).unwrap();
+    let texts = ["a", "t+h+e+3+q+u+i+c+k", "b+c"];
+    for (name, count) in [("bert", 260), ("qwen3", 7)] {
+        let folder = Folder::with(&Tiny::named(name));
+        let alone = texts.map(|text| folder.stdout(&format!("embed model --device cpu -p {text}")));
+        let input = Vec::from_iter(texts.into_iter().cycle().take(count)).join("\n");
+        let input = format!("{}\n{}\na", input.replace('+', " "), "a ".repeat(40));
+        let (code, stdout, stderr) = folder.run("embed model --lines -c 32 --device cpu", &input);
+        assert_eq!((code, stdout.lines().count()), (1, count), "{stderr}");
+        assert!(stderr.contains(&format!("error: line {}: ", count + 1)), "{stderr}");
+        for (line, expected) in stdout.lines().zip(alone.iter().cycle()) {
+            assert_close(&parse(line), &parse(expected), 1e-4, name);
+        }
+    }
+}
+
+#[test]
 fn tokenize_takes_exactly_the_bytes_given() {
     let folder = Folder::with(&Tiny::named("llama"));
     assert_eq!(folder.stdout("tokenize model -p ab</s>"), "[1,3,4,5,2]\n");
@@ -211,6 +229,7 @@ fn failures_give_1_and_bad_usage_2_with_the_cause() {
     for (line, expected_code, cause) in [
         ("run model -p abcdefghij -c 8 --device cpu", 1, "more than the context of 8"),
         ("run model -p a --limits memory_bytes=1000 --device cpu", 1, "out of device memory"),
+        ("run model -p a --cache-memory 1K --device cpu", 1, "at most 1024 bytes for the cache"),
         ("run model -f latin1", 1, "byte 3 is not UTF-8"),
         ("embed model --lines -p a\n\nb --device cpu", 1, "line 2 has no token"),
         ("run models/missing.gguf -p a --device cpu", 1, "models/missing.gguf"),

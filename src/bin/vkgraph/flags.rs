@@ -5,7 +5,7 @@ use std::thread::{self, ScopedJoinHandle};
 
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use vkgraph::llm::{Model, Placement, Session, SessionOptions};
+use vkgraph::llm::{Memory, Model, Placement, Session, SessionOptions};
 use vkgraph::{DType, Device, DeviceId, DeviceOptions, Limits, Options};
 
 use crate::console::{Outcome, note};
@@ -119,11 +119,15 @@ pub fn load(
 
 pub fn place(model: &Model, device: &Device, options: &SessionOptions) -> Outcome<Placement> {
     let placement = Placement::new(model, device, options)?;
-    note(format_args!("context: {} tokens; memory: {}", placement.context(), placement.memory()));
-    for (member, bytes) in placement.device().shares() {
+    note_memory(placement.context(), placement.memory(), placement.device());
+    Ok(placement)
+}
+
+pub fn note_memory(context: usize, memory: Memory, device: &Device) {
+    note(format_args!("context: {context} tokens; memory: {memory}"));
+    for (member, bytes) in device.shares() {
         note(format_args!("{} holds {}", member.info().id, indicatif::HumanBytes(bytes)));
     }
-    Ok(placement)
 }
 
 pub fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {

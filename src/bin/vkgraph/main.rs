@@ -5,6 +5,7 @@ mod console;
 mod convert;
 mod devices;
 mod embed;
+mod engine;
 mod exec;
 mod flags;
 mod inspect;

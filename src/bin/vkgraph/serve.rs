@@ -4,12 +4,13 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use vkgraph::gguf::Metadata;
-use vkgraph::llm::{Engine, EngineOptions, Model};
+use vkgraph::llm::{EngineOptions, Model};
 use vkgraph::server::{ServedModel, Server, ServerOptions};
 use vkgraph::tokenizer::Tokenizer;
 
 use crate::console::{Outcome, note};
-use crate::flags::{AdapterFlag, DeviceFlags, SessionFlags, at_least_one};
+use crate::engine::{self, EngineFlags};
+use crate::flags::{AdapterFlag, DeviceFlags, at_least_one};
 use crate::sampling::SamplingFlags;
 use crate::signals;
 use crate::source::Source;
@@ -50,9 +51,6 @@ pub struct Arguments {
     #[arg(long, value_name = "N", value_parser = at_least_one(),
         default_value_t = EngineOptions::default().max_queue)]
     max_queue: usize,
-    /// The most memory for the KV cache, such as 512M or 8G [default: a share of what is free]
-    #[arg(long, value_name = "BYTES", value_parser = bytes)]
-    cache_memory: Option<u64>,
     /// How long a client may take to send its headers, to send its body, or to read on
     #[arg(long, value_name = "SECONDS", value_parser = at_least_one(), default_value_t = 30)]
     client_timeout: usize,
@@ -61,7 +59,7 @@ pub struct Arguments {
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
-    session: SessionFlags,
+    engine: EngineFlags,
     #[command(flatten)]
     adapter: AdapterFlag,
     #[command(flatten)]
@@ -76,7 +74,7 @@ impl Arguments {
         note(format_args!("listening on http://{}", server.address()));
         let model = self.load()?;
         let stop = signals::stop_request();
-        note(format_args!("ready: {}, context: {} tokens", model.name, model.engine.context()));
+        note(format_args!("ready: {}", model.name));
         Ok(server.serve(model, stop)?)
     }
 
@@ -97,15 +95,9 @@ impl Arguments {
         self.template.apply(&mut tokenizer)?;
         let sampling = self.sampling.sampling(model.file().metadata())?;
 
-        let sizes = self.session.options(None);
-        let mut options = EngineOptions::default();
-        options.context = sizes.context;
-        options.batch = sizes.batch;
-        options.cache_type = sizes.cache_type;
-        options.parallel = self.parallel;
+        let mut options = self.engine.options(self.parallel);
         options.max_queue = self.max_queue;
-        options.cache_memory = self.cache_memory;
-        let engine = Engine::new(&model, &self.device.open()?, &options)?;
+        let engine = engine::start(&model, &self.device.open()?, &options)?;
 
         let file_name = self.source.model.file_name().unwrap_or(self.source.model.as_os_str());
         let name = self.alias.clone().unwrap_or_else(|| file_name.to_string_lossy().into_owned());
@@ -122,12 +114,4 @@ fn address(text: &str) -> Result<IpAddr, &'static str> {
         "localhost" => Ok(Ipv4Addr::LOCALHOST.into()),
         _ => text.parse().map_err(|_| "expected an IP address or localhost"),
     }
-}
-
-fn bytes(text: &str) -> Result<u64, &'static str> {
-    let units = [("K", 10), ("M", 20), ("G", 30), ("", 0)];
-    let size = units.iter().find_map(|(unit, shift)| {
-        text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(1 << shift)
-    });
-    size.ok_or("expected a whole number of bytes, or of K, M or G")
 }

@@ -110,6 +110,11 @@ impl Engine {
         &self.placement.model
     }
 
+    /// The device. Of a group, it tells each member's [share](Device::shares).
+    pub fn device(&self) -> &Device {
+        self.placement.device()
+    }
+
     /// What it takes on the device, and what was free before.
     pub fn memory(&self) -> Memory {
         self.placement.memory()

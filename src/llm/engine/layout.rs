@@ -14,12 +14,15 @@ const LEAST_TEXT: usize = 32;
 
 /// Finds the largest pool that the options and the device allow.
 pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> Result<Placement> {
-    let EngineOptions { context, parallel, batch, cache_type, cache_memory, .. } = *options;
+    let EngineOptions {
+        context, expected_tokens, parallel, batch, cache_type, cache_memory, ..
+    } = *options;
     let session =
-        SessionOptions { context, expected_tokens: 0, sequences: parallel, batch, cache_type };
+        SessionOptions { context, expected_tokens, sequences: parallel, batch, cache_type };
     if !model.is_causal {
         return Placement::new(model, device, &session);
     }
+    Placement::warn_of_context(model, context.unwrap_or(0));
     let usual_pages = model.cache_shape(&session)?.context.div_ceil(PAGE);
     let wanted = model.cache_shape(&SessionOptions { expected_tokens: usize::MAX, ..session })?;
     let (free, context_pages) = (device.free_memory(), wanted.context.div_ceil(PAGE));

@@ -9,6 +9,9 @@ pub struct EngineOptions {
     /// The most tokens of a prompt and its answer. The default is what the model was trained for,
     /// but no more than the cache holds.
     pub context: Option<usize>,
+    /// How long a sequence is known to get. Without `cache_memory`, the cache may hold that much even
+    /// where it is more than the usual share of the device's memory.
+    pub expected_tokens: usize,
     /// The most requests that run at once: 32 by default.
     pub parallel: usize,
     /// The most tokens in one step: 512 by default. Longer prompts take several.
@@ -28,6 +31,7 @@ impl Default for EngineOptions {
     fn default() -> Self {
         Self {
             context: None,
+            expected_tokens: 0,
             parallel: 32,
             batch: 512,
             cache_type: DType::F16,

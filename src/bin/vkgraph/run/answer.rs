@@ -1,54 +1,78 @@
 //! Streams one answer: content and calls to stdout, and reasoning to stderr.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Instant;
 
-use vkgraph::llm::{Ending, GenerateOptions, Session};
+use vkgraph::llm::{Ending, Engine, Event, GenerateOptions, Request, Ticket};
 use vkgraph::tokenizer::{ChatOptions, Message, Part, Tokenizer};
 
 use crate::console::{Outcome, escape_text, note, print};
 
-/// The room that is made for an answer when `-n` does not say.
+/// The least room that is made for an answer when `-n` does not say.
 pub const ANSWER_TOKENS: usize = 1024;
 
-/// Set while an answer is being written.
-static ANSWERING: AtomicBool = AtomicBool::new(false);
+/// The ticket of the answer that is being written.
+fn ticket() -> MutexGuard<'static, Option<Ticket>> {
+    static TICKET: Mutex<Option<Ticket>> = Mutex::new(None);
+    TICKET.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Stops the answer that is being written, and says whether there is one.
 pub fn interrupt() -> bool {
-    ANSWERING.swap(false, Ordering::Relaxed)
+    ticket().take().is_some()
 }
 
 pub struct Answerer {
-    pub session: Session,
+    pub engine: Engine,
     pub tokenizer: Tokenizer,
     pub chat: ChatOptions,
     pub options: GenerateOptions,
 }
 
 impl Answerer {
-    pub fn answer(&mut self, prompt: &[u32]) -> Outcome<Message> {
-        let (start, mut first_token, mut printer) = (Instant::now(), None, Printer::default());
-        let mut generation =
-            self.session.answer(&self.tokenizer, prompt, &self.chat, &self.options)?;
-        ANSWERING.store(true, Ordering::Relaxed);
-        while ANSWERING.load(Ordering::Relaxed)
-            && let Some(parts) = generation.next_parts().transpose()?
-        {
-            first_token =
-                first_token.or_else(|| generation.tokens().first().map(|_| start.elapsed()));
-            parts.iter().try_for_each(|part| printer.part(part))?;
+    pub fn answer(&self, prompt: &[u32]) -> Outcome<Message> {
+        let Self { tokenizer, chat, options, .. } = self;
+        let parser = match options.continues_text {
+            true => tokenizer.completion_parser(),
+            false => tokenizer.answer_parser(prompt, chat),
+        };
+        let mut parser = parser.stop_at(&options.stop);
+        let (mut timing, mut printer) = (Timing::start(prompt.len()), Printer::default());
+        let mut ending = None;
+        // The engine runs ahead of a slow reader, so events may be left after an interrupt.
+        for event in self.submit(prompt)?.into_iter().take_while(|_| ticket().is_some()) {
+            match event {
+                Event::Started { cached_tokens } => timing.cached_tokens = cached_tokens,
+                Event::Token { id, .. } => {
+                    timing.count_token();
+                    if !tokenizer.end_tokens().contains(&id) {
+                        printer.parts(&parser.push(id)?)?;
+                    }
+                    ending = parser.is_stopped().then_some(Ending::StopString);
+                }
+                Event::Finished(why) => ending = Some(why),
+                Event::Failed(error) => return Err(error.into()),
+                _ => {}
+            }
+            if ending.is_some() {
+                printer.parts(&parser.finish())?;
+                break;
+            }
         }
-        ANSWERING.store(false, Ordering::Relaxed);
+        interrupt();
         printer.finish()?;
 
-        let message = generation.message();
-        match generation.ending() {
+        let message = parser.message();
+        match ending {
             Some(Ending::ContextFull) => {
-                note(
-                    "notice: the answer was cut short because the context is full; -c sets a larger one",
-                );
+                let remedy = match self.engine.context() < self.engine.model().trained_context() {
+                    true => "; -c sets a larger one",
+                    false => "",
+                };
+                note(format_args!(
+                    "notice: the answer was cut short because the context is full{remedy}"
+                ));
             }
             Some(Ending::MaxTokens)
                 if message.content.is_empty() && !message.reasoning.is_empty() =>
@@ -57,13 +81,55 @@ impl Answerer {
             }
             _ => {}
         }
-        if let Some(first_token) = first_token {
-            let (count, seconds) = (generation.tokens().len(), first_token.as_secs_f64());
-            let rate = (count - 1) as f64 / (start.elapsed() - first_token).as_secs_f64();
-            let prompt = format!("prompt: {} tokens in {seconds:.3} s", prompt.len());
-            note(format_args!("{prompt}; answer: {count} tokens at {rate:.1} tokens/s"));
-        }
+        timing.report();
         Ok(message.clone())
+    }
+
+    fn submit(&self, prompt: &[u32]) -> Outcome<mpsc::Receiver<Event>> {
+        let mut request = Request::generate(prompt.to_vec());
+        request.sampling = self.options.sampling.clone();
+        request.max_tokens = self.options.max_tokens;
+        request.end_tokens = self.tokenizer.end_tokens().to_vec();
+        let (sender, events) = mpsc::channel();
+        *ticket() = Some(self.engine.submit(request, move |event| drop(sender.send(event)))?);
+        Ok(events)
+    }
+}
+
+struct Timing {
+    start: Instant,
+    prompt_tokens: usize,
+    cached_tokens: usize,
+    answer_tokens: usize,
+    first_and_last: Option<(Instant, Instant)>,
+}
+
+impl Timing {
+    fn start(prompt_tokens: usize) -> Self {
+        let start = Instant::now();
+        Self { start, prompt_tokens, cached_tokens: 0, answer_tokens: 0, first_and_last: None }
+    }
+
+    fn count_token(&mut self) {
+        let now = Instant::now();
+        self.first_and_last.get_or_insert((now, now)).1 = now;
+        self.answer_tokens += 1;
+    }
+
+    fn report(&self) {
+        let Self { start, prompt_tokens, cached_tokens, answer_tokens, .. } = *self;
+        let Some((first, last)) = self.first_and_last else { return };
+        let mut line = format!("prompt: {prompt_tokens} tokens");
+        if cached_tokens > 0 {
+            line += &format!(" ({cached_tokens} cached)");
+        }
+        line +=
+            &format!(" in {:.3} s; answer: {answer_tokens} tokens", (first - start).as_secs_f64());
+        if last > first {
+            let rate = (answer_tokens - 1) as f64 / (last - first).as_secs_f64();
+            line += &format!(" at {rate:.1} tokens/s");
+        }
+        note(line);
     }
 }
 
@@ -75,6 +141,10 @@ struct Printer {
 }
 
 impl Printer {
+    fn parts(&mut self, parts: &[Part]) -> Outcome {
+        parts.iter().try_for_each(|part| self.part(part))
+    }
+
     fn part(&mut self, part: &Part) -> Outcome {
         match part {
             Part::Reasoning(text) => {

@@ -58,7 +58,7 @@ fn fit(
     mut messages: Vec<Message>,
     kept: usize,
 ) -> Outcome<(Vec<Message>, Vec<u32>)> {
-    let (context, count) = (answerer.session.context(), messages.len());
+    let (context, count) = (answerer.engine.context(), messages.len());
     loop {
         let prompt = answerer.tokenizer.encode_chat(&messages, &answerer.chat)?;
         if prompt.len() + ANSWER_TOKENS.min(context / 4) > context && messages.len() > kept + 1 {

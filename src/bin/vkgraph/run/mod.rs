@@ -12,7 +12,8 @@ use vkgraph::llm::{GenerateOptions, Model};
 use vkgraph::tokenizer::{ChatOptions, EncodeOptions, Message, Tokenizer};
 
 use crate::console::{Outcome, note};
-use crate::flags::{AdapterFlag, DeviceFlags, SessionFlags, join, load};
+use crate::engine::{self, EngineFlags};
+use crate::flags::{AdapterFlag, DeviceFlags, join};
 use crate::sampling::SamplingFlags;
 use crate::source::Source;
 use crate::template::TemplateFlags;
@@ -43,7 +44,7 @@ pub struct Arguments {
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
-    session: SessionFlags,
+    engine: EngineFlags,
     #[command(flatten)]
     adapter: AdapterFlag,
     #[command(flatten)]
@@ -58,7 +59,7 @@ impl Arguments {
         options.max_tokens = self.max_tokens;
         options.stop = self.stop.clone();
         let text = (self.text.is_given() || self.raw).then(|| self.text.content()).transpose()?;
-        let (mut answerer, prompt) = self.start(text.as_deref(), options)?;
+        let (answerer, prompt) = self.start(text.as_deref(), options)?;
         match text {
             Some(_) => answerer.answer(&prompt).map(drop),
             None => chat::run(answerer, self.conversation.opening()),
@@ -66,7 +67,7 @@ impl Arguments {
     }
 
     /// Everything before the first step. The device opens while the file is read and the
-    /// tokenizer is built, and then the weights upload while the pipelines are built.
+    /// tokenizer is built.
     fn start(
         &self,
         text: Option<&str>,
@@ -88,11 +89,12 @@ impl Arguments {
         options.sampling = self.sampling.sampling(model.file().metadata())?;
         options.continues_text = self.completes(&tokenizer);
 
-        let mut sizes = self.session.options(None);
+        let mut sizes = self.engine.options(1);
+        sizes.compiles_ahead = false;
         sizes.expected_tokens =
             prompt.len().saturating_add(self.max_tokens.unwrap_or(ANSWER_TOKENS));
-        let session = load(&model, &device?, &sizes, prompt.len())?;
-        Ok((Answerer { session, tokenizer, chat, options }, prompt))
+        let engine = engine::start(&model, &device?, &sizes)?;
+        Ok((Answerer { engine, tokenizer, chat, options }, prompt))
     }
 
     fn completes(&self, tokenizer: &Tokenizer) -> bool {
