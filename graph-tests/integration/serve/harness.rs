@@ -59,16 +59,25 @@ impl Served {
     }
 
     pub fn start(write_model: impl FnOnce(&Path), flags: &str) -> Self {
+        Self::start_with(write_model, &format!("--device cpu {flags}"), |_| ())
+    }
+
+    pub fn start_with(
+        write_model: impl FnOnce(&Path),
+        flags: &str,
+        configure: impl FnOnce(&mut Command),
+    ) -> Self {
         let folder = tempfile::tempdir().unwrap();
         write_model(&folder.path().join("model"));
-        let mut child = Command::new(env!("CARGO_BIN_EXE_vkgraph"))
-            .args(format!("serve model --device cpu --port 0 {flags}").split_whitespace())
+        let mut command = Command::new(env!("CARGO_BIN_EXE_vkgraph"));
+        command
+            .args(format!("serve model --port 0 {flags}").split_whitespace())
             .current_dir(folder.path())
             .env("VKGRAPH_CACHE_DIR", folder.path())
             .env_remove("VKGRAPH_API_KEY")
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
+            .stderr(Stdio::piped());
+        configure(&mut command);
+        let mut child = command.spawn().unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap());
         let mut text = String::new();
         while !text.contains("ready: ") && log.read_line(&mut text).unwrap() > 0 {}

@@ -4,3 +4,4 @@ mod apis;
 mod clients;
 mod guards;
 mod harness;
+mod lost_device;
