@@ -49,6 +49,7 @@ impl Job {
         for key in ["continue_final_message", "no_stop_trim", "return_hidden_states"] {
             fields.only(key, false)?;
         }
+        fields.only("priority", 0)?;
         let biases: BTreeMap<u32, f32> = fields.or_default("logit_bias")?;
         if biases.len() > MAX_BIASES || biases.values().any(|bias| bias.abs() > 100.0) {
             let complaint = format!("may have {MAX_BIASES} entries, each from -100 to 100");
@@ -126,8 +127,10 @@ fn read_sampling(model: &ServedModel, fields: &mut Fields) -> ApiResult<Sampling
     };
     to.seed = seed.or(model.seed).unwrap_or_else(random);
 
+    let has_alias = !fields.peek("repetition_penalty").is_null();
+    let penalty = if has_alias { "repetition_penalty" } else { "repeat_penalty" };
     for (key, field, range) in [
-        ("repeat_penalty", &mut to.repeat_penalty, 0.01..=100.0),
+        (penalty, &mut to.repeat_penalty, 0.01..=100.0),
         ("top_p", &mut to.top_p, 0.0..=1.0),
         ("min_p", &mut to.min_p, 0.0..=1.0),
         ("temperature", &mut to.temperature, 0.0..=100.0),
