@@ -42,12 +42,15 @@ async function* chunks(response) {
 // Shows `answer`, and returns the article with a function that draws it again at the next frame.
 function show(answer) {
   const [thoughts, content] = [element("div"), element("div", [], { className: "content" })];
-  const fold = element("details", [element("summary", ["Reasoning"]), thoughts], { hidden: true });
+  const fold = element("details", [element("summary"), thoughts], { hidden: true });
   const article = log.appendChild(element("article", [fold, content], { className: "assistant" }));
+  const request = running;
+  const isRunning = () => running === request;
   let frame = 0;
   const draw = () => {
     const follows = log.scrollHeight - log.scrollTop - log.clientHeight < 100;
     fold.hidden = !answer.reasoning_content;
+    fold.firstChild.textContent = isRunning() && !answer.content ? "Reasoning…" : "Reasoning";
     thoughts.textContent = answer.reasoning_content;
     content.replaceChildren(...markdown(answer.content));
     if (follows) log.scrollTop = log.scrollHeight;
@@ -91,6 +94,7 @@ async function ask() {
   }
   if (answer.content || answer.reasoning_content) history.push(question, answer);
   [running, send.hidden, stop.hidden] = [null, false, true];
+  redraw();
   prompt.focus();
 }
 

@@ -1,4 +1,4 @@
-// Markdown as DOM nodes. Nothing is parsed as HTML, so a model's text stays text.
+// Markdown as DOM nodes. Nothing is parsed as HTML, so a model's text stays text, and an image is only a link.
 
 const MAX_DEPTH = 8;
 const FENCE = /^\s*(`{3,}|~{3,})/;
@@ -7,7 +7,7 @@ const RULE = /^(-{3,}|\*{3,}|_{3,})\s*$/;
 const QUOTE = /^> ?/;
 const ITEM = /^ {0,3}(?:[-*+]|(\d{1,9})[.)]) +/;
 const TABLE_RULE = /^\s*\|[ :|-]+$/;
-const SPAN = /`([^`]+)`|\*\*(\S.{0,999}?)\*\*|\*([^*\s][^*\n]*)\*|\[([^[\]\n]+)\]\((https?:\/\/[^\s)]+)\)/g;
+const SPAN = /`([^`]+)`|\*\*(\S.{0,999}?)\*\*|\*([^*\s][^*\n]*)\*|!?\[([^[\]\n]+)\]\((https?:\/\/[^\s)]+)\)/g;
 
 export function element(tag, children = [], properties = {}) {
   const node = Object.assign(document.createElement(tag), properties);
