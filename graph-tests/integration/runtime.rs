@@ -33,6 +33,7 @@ on_both_back_ends!(
     weights_come_from_files_and_slices,
     programs_share_state_in_the_order_submitted,
     quantized_state_speaks_gguf,
+    resized_state_keeps_its_entries,
     a_memory_budget_is_kept,
     cancelling_before_a_run_spares_the_state,
     threads_get_the_same_bits,
@@ -336,4 +337,27 @@ fn uploaded_weights_leave_the_memory_of_the_process() {
     assert!(resident_kib() < 256, "{} KiB", resident_kib());
     assert!(file.data("a").unwrap().iter().step_by(1024).all(|&byte| byte == 7));
     assert!(resident_kib() >= 20 << 10, "{} KiB", resident_kib());
+}
+
+fn resized_state_keeps_its_entries(device: &Device) {
+    // At 300 entries, each tensor lies in several buffers.
+    let device = device.with_limits("max_buffer_bytes=8192,memory_bytes=1000000").unwrap();
+    for dtype in [DType::F16, DType::Q8_0] {
+        let mut state = device.state(&[TensorInfo::new("pool", dtype, [0, 32])]).unwrap();
+        let mut expected = Vec::new();
+        for entries in [3, 300, 777, 130, 131] {
+            state.resize("pool", entries).unwrap();
+            expected.resize(dtype.encode(&vec![0.0; 32 * entries]).unwrap().len(), 0);
+            assert_eq!(state.get_bytes("pool").unwrap(), expected, "{dtype}, {entries} entries");
+            expected = (0..expected.len()).map(|at| ((at + entries) % 59) as u8).collect();
+            state.set_bytes("pool", &expected).unwrap();
+        }
+        let clone = state.clone();
+        assert!(state.resize("pool", 1).unwrap_err().to_string().contains("a clone of the state"));
+        drop(clone);
+        assert!(matches!(state.resize("pool", 100_000), Err(Error::OutOfMemory(_))));
+        assert_eq!(state.get_bytes("pool").unwrap(), expected);
+    }
+    let mut bytes = device.state(&[TensorInfo::new("bytes", DType::U8, [4, 3])]).unwrap();
+    assert!(bytes.resize("bytes", 5).unwrap_err().to_string().contains("whole words"));
 }

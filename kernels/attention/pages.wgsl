@@ -8,7 +8,7 @@
 
 override PAGED: bool;
 override PAGE_LEN: u32; // cells in a page
-@varying override POOL_PAGES: u32;
+@pushed override POOL_PAGES: u32;
 
 // For kernels that walk tiles: the page of the tile that was requested last, and of the next one.
 var<private> requested_page: u32;

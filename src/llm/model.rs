@@ -12,15 +12,21 @@ use super::settings::{Settings, Sizes};
 use super::step::{Buckets, CacheShape, Inputs, Output, Rows, StepShape, port};
 use super::unread_keys;
 use crate::gguf::Gguf;
-use crate::{DType, Error, Graph, Result, Tensor};
+use crate::{DType, Error, Graph, Result, Tensor, TensorInfo};
 
 const CAUSAL: &str = "attention.causal";
 /// The checkpoint had no output matrix, and the embedding table must not stand in for one.
 const EMBEDDING_ONLY: &str = "embedding_only";
 
 const DEFAULT_CONTEXT: usize = 8192;
-const LEAST_CACHE: CacheShape =
-    CacheShape { context: 1, sequences: 1, dtype: DType::F16, pages: None, snapshots: 0 };
+const LEAST_CACHE: CacheShape = CacheShape {
+    context: 1,
+    sequences: 1,
+    dtype: DType::F16,
+    pages: None,
+    window_pages: None,
+    snapshots: 0,
+};
 
 /// A language model in a GGUF file. It holds no device memory, and clones share the file.
 #[derive(Clone, Debug)]
@@ -188,7 +194,7 @@ impl Model {
                 "a context of {context} tokens for {sequences} sequence(s) is more than a cache can hold"
             )
         } else {
-            return Ok(CacheShape { context, sequences, dtype, pages: None, snapshots: 0 });
+            return Ok(CacheShape { context, sequences, dtype, ..LEAST_CACHE });
         };
         Err(Error::Invalid(complaint))
     }
@@ -235,7 +241,7 @@ impl Model {
     }
 
     fn check_nothing_is_ignored(&self) -> Result<()> {
-        let Findings { weights, folded, has_window, .. } = &*self.findings;
+        let Findings { weights, folded, window, .. } = &*self.findings;
         let (settings, architecture) = (self.settings(), self.architecture.name);
         let drafts = self.sizes.layers..self.sizes.layers + self.sizes.draft_layers;
         let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
@@ -253,7 +259,7 @@ impl Model {
                 self.file.path().display()
             )));
         }
-        if !self.is_causal && (*has_window || self.is_recurrent()) {
+        if !self.is_causal && (window.is_some() || self.is_recurrent()) {
             let complaint = "is false, which sliding windows and recurrent layers do not support";
             return Err(settings.error(CAUSAL, complaint));
         }
@@ -292,10 +298,15 @@ fn build(
     let cache = if step.is_cached { cache } else { CacheShape { dtype: DType::F32, ..cache } };
     let lora = adapter.map(|adapter| adapter.declare(&graph)).transpose()?.unwrap_or_default();
     // A session checks its tokens itself, and every other index follows from them.
-    let (output, findings) =
+    let (output, mut findings) =
         graph.without_index_checks(|| pass(file, architecture, inputs, &lora, cache, step))?;
     // With no output, all that follows the last write to the cache is dead and is not computed.
-    if step.rows != Rows::None {
+    if cache.pages.is_some() && step.output == Output::Logits {
+        let shape = [2 * cache.sequences, findings.vocabulary];
+        let logits = graph.state(port::LOGITS, DType::F32, shape);
+        logits.slice(0, ..step.output_rows()).assign(output);
+        findings.state.push(TensorInfo::new(port::LOGITS, DType::F32, shape));
+    } else if step.rows != Rows::None {
         graph.output(port::OUTPUT, output);
     }
     Ok((graph, findings))

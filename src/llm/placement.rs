@@ -4,7 +4,7 @@ use std::{fmt, thread};
 
 use super::model::Model;
 use super::options::SessionOptions;
-use super::step::{Buckets, CacheShape, Output, StepShape};
+use super::step::{Buckets, CacheShape, Output, port};
 use crate::{Device, DeviceKind, Error, Options, Result, Specialization, TensorInfo, Weights};
 
 /// A default context is not cut below this: a failure says more than a uselessly short one.
@@ -148,10 +148,11 @@ impl Placement {
             + 2 * cache.sequences.min(buckets.batch) * findings.largest_recurrent_state;
         // An engine keeps a program of every size, and together they take about three of the largest.
         let values = if cache.pages.is_some() { 3 * values } else { values };
+        let cached = findings.state.iter().filter(|info| info.name != port::LOGITS);
         let memory = Memory {
             weights: weights.map(|info| device.footprint(info)).sum(),
             paged: device.pages_weights(),
-            cache: findings.state.iter().map(|info| device.footprint(info)).sum(),
+            cache: cached.map(|info| device.footprint(info)).sum(),
             scratch: (values * size_of::<f32>()) as u64,
             free,
         };
@@ -192,7 +193,8 @@ impl Placement {
             let earlier_step = buckets.shape(buckets.batch, 0, Output::Logits);
             shapes.extend((prompt_len > last_step).then_some(earlier_step));
         }
-        self.prepare_shapes(&shapes)
+        on_threads(&shapes, |&shape| self.device.prepare(&model.build(self.cache, shape)?.0))
+            .map(drop)
     }
 
     /// The model's weights, and its adapter's.
@@ -205,17 +207,18 @@ impl Placement {
         };
         Ok([weights, adapter])
     }
+}
 
-    pub(super) fn prepare_shapes(&self, shapes: &[StepShape]) -> Result<()> {
-        let Self { model, device, cache, .. } = self;
-        thread::scope(|scope| {
-            let prepare = |shape| move || device.prepare(&model.build(*cache, shape)?.0);
-            let threads: Vec<_> = shapes.iter().map(|&shape| scope.spawn(prepare(shape))).collect();
-            threads.into_iter().try_for_each(|thread| {
-                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-        })
-    }
+/// Gives each item a thread. Rayon's would not do: compiling waits for work that it gives to them.
+pub(super) fn on_threads<T: Sync, U: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
+        let joined = threads.into_iter().map(|thread| thread.join());
+        joined.map(|it| it.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
 }
 
 impl fmt::Debug for Placement {

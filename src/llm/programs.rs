@@ -1,8 +1,8 @@
 //! Compiled steps, over one set of weights and one cache.
 
 use super::placement::Placement;
-use super::step::{Buckets, Output, PADDING, Slot, StepShape, port, set_inputs};
-use crate::{DType, Graph, Program, Result, State, TuningResult, Weights};
+use super::step::{Buckets, Output, Slot, StepShape, port, set_inputs};
+use crate::{Program, Result, State, TuningResult, Weights};
 
 /// Each program keeps buffers of its own, so the least recently used one makes way.
 const MAX_PROGRAMS: usize = 16;
@@ -26,45 +26,6 @@ impl Programs {
         let state = placement.device.state(&placement.state)?;
         let (compiled, latest_slots, input, output) = Default::default();
         Ok(Self { placement, weights, state, compiled, latest_slots, input, output, output_len: 0 })
-    }
-
-    /// Compiles these programs now. They are kept for as long as no other is needed.
-    pub fn compile_all(&mut self, shapes: &[StepShape]) -> Result<()> {
-        for &shape in shapes {
-            self.compiled.push((shape, self.compile(shape)?));
-        }
-        Ok(())
-    }
-
-    /// A program that copies each recurrent state from the row `from` to the row `to`.
-    pub fn compile_state_copy(&self) -> Result<Program> {
-        let (Placement { model, device, state, .. }, graph) = (&self.placement, Graph::new());
-        let [from, to] = [port::FROM, port::TO].map(|name| graph.input(name, DType::I32, [1]));
-        for info in state.iter().filter(|info| model.findings.recurrent_states.contains(&info.name))
-        {
-            let states = graph.state(&info.name, info.dtype, &info.shape);
-            states.set_rows(to, states.get_rows(from));
-        }
-        device.compile_with(&graph, &[], &self.state)
-    }
-
-    /// Runs one step, waits for it, and gives all its rows. `table` is [`port::PAGES`].
-    pub fn run_step(
-        &mut self,
-        slots: &[Slot],
-        table: &[i32],
-        shape: StepShape,
-    ) -> Result<&mut [f32]> {
-        self.start(slots, shape)?;
-        if let Some(len) = self.placement.cache.table_len(shape.tokens) {
-            table.clone_into(&mut self.input);
-            self.input.resize(len, PADDING);
-            let (_, program) = self.compiled.last_mut().expect("`start` put it there");
-            program.set(port::PAGES, &self.input)?;
-        }
-        self.output_len = 0;
-        self.finish(shape, shape.output_rows())?;
-        Ok(self.output())
     }
 
     /// Runs as many steps as `slots` fill. A step with no wanted token is not waited for.

@@ -9,6 +9,7 @@ use crate::{Error, Result};
 
 /// The tokens from which Mirostat 1 estimates the exponent of Zipf's law.
 const ZIPF_TOKENS: usize = 100;
+const RANDOM_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 #[derive(Clone, Copy, Debug)]
 struct Candidate {
@@ -19,6 +20,17 @@ struct Candidate {
 /// The likelier first, and of two equals the lower id.
 fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
     b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
+}
+
+/// The usual stages in their usual order, which is what a device can run.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Chain {
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: f32,
+    pub temperature: f32,
+    /// The random number of the next draw.
+    pub uniform: f32,
 }
 
 /// Draws tokens. Each sequence should have its own.
@@ -58,20 +70,47 @@ impl Sampler {
         }
     }
 
+    /// What the next call of [`Self::sample`] would do after its penalty, unless that takes other
+    /// stages or another order.
+    pub(super) fn chain(&self) -> Option<Chain> {
+        use Stage::{MinP, Penalties, Temperature, TopK, TopP};
+        let Sampling { top_k, top_p, min_p, temperature, mirostat, .. } = self.sampling;
+        let mut usual = [Penalties, TopK, TopP, MinP, Temperature].into_iter();
+        let is_usual = mirostat == 0 && self.stages.iter().all(|&own| usual.any(|it| it == own));
+        let (top_k, top_p) = ((top_k > 0).then_some(top_k), (top_p < 1.0).then_some(top_p));
+        let chain = Chain { top_k, top_p, min_p, temperature, uniform: self.next_uniform() as f32 };
+        match temperature {
+            0.0 => Some(Chain { top_k: Some(1), temperature: 1.0, ..chain }),
+            _ => is_usual.then_some(chain),
+        }
+    }
+
+    /// The repetition penalty, and the tokens of `history` that it applies to.
+    pub(super) fn penalty<'a>(&self, history: &'a [u32]) -> (f32, &'a [u32]) {
+        let Sampling { repeat_penalty, repeat_window, .. } = self.sampling;
+        let count = if self.stages.contains(&Stage::Penalties) { repeat_window } else { 0 };
+        (repeat_penalty, &history[history.len().saturating_sub(count)..])
+    }
+
+    /// Moves on to the next random number.
+    pub(super) fn advance(&mut self) {
+        self.random = self.random.wrapping_add(RANDOM_STEP);
+    }
+
     /// The token to follow `history`. A logit of `-inf` bans its token.
     ///
     /// # Errors
     /// [`Error::NotFinite`] for a logit that is NaN or `inf`, and [`Error::Invalid`] if every token
     /// is banned.
     pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
-        let Sampling { top_k, temperature, repeat_window, .. } = self.sampling;
-        let recent = &history[history.len().saturating_sub(repeat_window)..];
+        let Sampling { top_k, temperature, .. } = self.sampling;
+        let (penalty, recent) = self.penalty(history);
         // Stages that come first are done on the row, so that few candidates are ever made.
         let (mut logits, mut done) = (logits, 0);
         if self.stages.first() == Some(&Stage::Penalties)
             || temperature == 0.0 && self.stages.contains(&Stage::Penalties)
         {
-            logits = penalize(logits, recent, self.sampling.repeat_penalty, &mut self.penalized);
+            logits = penalize(logits, recent, penalty, &mut self.penalized);
             done = 1;
         }
         let count = match self.stages.get(done) {
@@ -194,11 +233,17 @@ impl Sampler {
         self.candidates.iter().copied().min_by(by_rank).expect("every stage keeps a candidate")
     }
 
-    /// SplitMix64, scaled to `0..1`.
     fn uniform(&mut self) -> f64 {
-        self.random = self.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let value = self.next_uniform();
+        self.advance();
+        value
+    }
+
+    /// SplitMix64, scaled to `0..1`.
+    fn next_uniform(&self) -> f64 {
+        let state = self.random.wrapping_add(RANDOM_STEP);
         let mix = |z: u64, shift: u32, factor: u64| (z ^ (z >> shift)).wrapping_mul(factor);
-        let z = mix(mix(self.random, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb);
+        let z = mix(mix(state, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb);
         (mix(z, 31, 1) >> 11) as f64 / (1_u64 << 53) as f64
     }
 }

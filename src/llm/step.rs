@@ -19,14 +19,20 @@ pub(super) mod port {
     /// `(V)`: with a paged cache, the pages of the step's sequences, end to end. Ranges count cells
     /// along this table.
     pub const PAGES: &str = "pages";
+    /// `(T)` and `(V)`: [`CELLS`] and [`PAGES`] for the layers with a sliding window, if those have
+    /// a pool of their own.
+    pub const WINDOW_CELLS: &str = "window_cells";
+    pub const WINDOW_PAGES: &str = "window_pages";
+    /// `(1)`: how many of the first tokens are each the only one of its sequence. Only a step that
+    /// [may be mixed](super::CacheShape::may_mix) has it.
+    pub const DECODING: &str = "decoding";
     /// `(R)`: the tokens whose results are wanted, if not all are.
     pub const ROWS: &str = "rows";
     /// `(R, vocabulary)` logits, or `(R, width)` hidden vectors.
     pub const OUTPUT: &str = "output";
-    /// `(1)`: the row that a copy of the recurrent states reads.
-    pub const FROM: &str = "from";
-    /// `(1)`: the row that it writes.
-    pub const TO: &str = "to";
+    /// With a paged cache, logits go to the first rows of this state tensor instead, and stay on
+    /// the device. It has two rows for each sequence.
+    pub const LOGITS: &str = "logits";
 }
 
 /// What a pass knows of its tokens. See [`port`].
@@ -41,6 +47,10 @@ pub(super) struct Inputs<'g> {
     pub lengths: Option<Tensor<'g>>,
     /// See [`port::PAGES`].
     pub pages: Option<Tensor<'g>>,
+    /// [`port::WINDOW_CELLS`] and [`port::WINDOW_PAGES`].
+    pub window: Option<[Tensor<'g>; 2]>,
+    /// See [`port::DECODING`].
+    pub decoding: Option<Tensor<'g>>,
 }
 
 impl<'g> Inputs<'g> {
@@ -51,8 +61,13 @@ impl<'g> Inputs<'g> {
                 .map(|name| graph.input(name, DType::I32, [tokens]));
         let ranges = graph.input(port::RANGES, DType::I32, [tokens, 2]);
         let lengths = step.has_lengths.then(|| graph.input(port::LENGTHS, DType::I32, [tokens]));
-        let pages = cache.table_len(tokens).map(|len| graph.input(port::PAGES, DType::I32, [len]));
-        Self { tokens: ids, positions, sequences, cells, ranges, lengths, pages }
+        let input = |name, len| graph.input(name, DType::I32, [len]);
+        let table_len = cache.table_len(&step);
+        let pages = table_len.map(|len| input(port::PAGES, len));
+        let window = (cache.window_pages.and(table_len))
+            .map(|len| [input(port::WINDOW_CELLS, tokens), input(port::WINDOW_PAGES, len)]);
+        let decoding = cache.may_mix(&step).then(|| input(port::DECODING, 1));
+        Self { tokens: ids, positions, sequences, cells, ranges, lengths, pages, window, decoding }
     }
 
     /// Whole texts of `len` tokens, one after the other.
@@ -63,7 +78,8 @@ impl<'g> Inputs<'g> {
         let starts = sequences * len;
         let ranges = graph.arange(2).select((cells + 1).unsqueeze(1), starts.unsqueeze(1));
         let (tokens, positions) = (tokens.reshape([count]), cells - starts);
-        Self { tokens, positions, sequences, cells, ranges, lengths: None, pages: None }
+        let (lengths, pages, window, decoding) = Default::default();
+        Self { tokens, positions, sequences, cells, ranges, lengths, pages, window, decoding }
     }
 }
 
@@ -73,6 +89,9 @@ pub(super) const PADDING: i32 = -1;
 /// The cells in a page of a paged cache.
 pub(super) const PAGE: usize = 64;
 
+/// Attention takes up to this many queries one by one, and more in tiles.
+const FEW_TOKENS: usize = 64;
+
 /// The KV cache: `sequences` regions of `context` cells, one after the other, or a pool of pages.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct CacheShape {
@@ -81,6 +100,8 @@ pub(super) struct CacheShape {
     pub dtype: DType,
     /// The size of the pool, if the cache is paged.
     pub pages: Option<usize>,
+    /// The size of the pool of the layers with a sliding window, if they have their own.
+    pub window_pages: Option<usize>,
     /// How many recurrent states are kept after those of the sequences.
     pub snapshots: usize,
 }
@@ -90,14 +111,23 @@ impl CacheShape {
         self.pages.map_or(self.context * self.sequences, |pages| pages * PAGE)
     }
 
-    /// The length of [`port::PAGES`] in a step of this many tokens, if the cache is paged.
-    pub fn table_len(&self, tokens: usize) -> Option<usize> {
-        self.pages.map(|_| self.sequences.min(tokens) * self.context.div_ceil(PAGE))
+    /// The length of [`port::PAGES`] in a step, if it has that.
+    pub fn table_len(&self, step: &StepShape) -> Option<usize> {
+        (self.pages.is_some() && step.is_cached)
+            .then(|| self.sequences.min(step.tokens) * self.context.div_ceil(PAGE))
+    }
+
+    /// Whether a step may hold tokens that decode beside enough others for tiles.
+    pub fn may_mix(&self, step: &StepShape) -> bool {
+        self.table_len(step).is_some()
+            && self.sequences > 1
+            && step.tokens > FEW_TOKENS
+            && step.output == Output::Logits
     }
 }
 
 /// Which tokens of a step go on past the last attention layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Rows {
     None,
     Picked(usize),
@@ -105,14 +135,14 @@ pub(super) enum Rows {
 }
 
 /// What a step gives for each row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Output {
     Logits,
     Hidden,
 }
 
 /// All that a step's program depends on. How full the cache is, is only an input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct StepShape {
     pub tokens: usize,
     pub rows: Rows,

@@ -49,6 +49,8 @@ pub(super) trait StateMemory: Any + Send + Sync {
     fn zero(&self) -> Result<()>;
     fn write(&self, tensor: usize, bytes: &[u8]) -> Result<()>;
     fn read(&self, tensor: usize, bytes: &mut [u8]) -> Result<()>;
+    /// Takes the tensor as it is and as it is to be. They differ only in their first extent.
+    fn resize(&mut self, tensor: usize, infos: [&TensorInfo; 2], limits: &Limits) -> Result<()>;
 }
 
 /// After `submit`, the next call is `wait`.

@@ -31,6 +31,11 @@ impl Catalog {
         &self.tensors
     }
 
+    /// Replaces a tensor with a valid one of the same name.
+    pub fn replace(&mut self, position: usize, info: TensorInfo) {
+        self.tensors[position] = info;
+    }
+
     pub fn position(&self, name: &str) -> Option<usize> {
         self.positions.get(name).copied()
     }

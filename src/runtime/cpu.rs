@@ -1,5 +1,7 @@
 //! The CPU executor as a back end.
 
+use std::collections::HashMap;
+use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -30,6 +32,7 @@ pub(super) fn info() -> DeviceInfo {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Cpu {
     /// The `memory_bytes` that it was opened with.
     total: u64,
@@ -38,7 +41,7 @@ pub(super) struct Cpu {
     /// What is allocated, as opposed to mapped.
     allocated: MemoryBudget,
     /// The most that the host was seen to have free.
-    most_free: AtomicU64,
+    most_free: Arc<AtomicU64>,
 }
 
 impl Cpu {
@@ -104,8 +107,9 @@ impl Backend for Cpu {
     }
 
     fn state(&self, tensors: &[TensorInfo], limits: &Limits) -> Result<Arc<dyn StateMemory>> {
-        let _reservation = self.reserve("the state", tensors, limits)?;
-        Ok(Arc::new(HostState { tensors: Mutex::new(zeroed(tensors)?), _reservation }))
+        let reservations = [(None, self.reserve("the state", tensors, limits)?)].into();
+        let (cpu, tensors) = (self.clone(), Mutex::new(zeroed(tensors)?));
+        Ok(Arc::new(HostState { cpu, tensors, reservations }))
     }
 
     fn prepare(&self, graph: &Graph, _: &Limits, _: &Options) -> Result<()> {
@@ -161,8 +165,10 @@ struct HostWeight {
 }
 
 struct HostState {
+    cpu: Cpu,
     tensors: Mutex<Vec<Vec<u8>>>,
-    _reservation: Vec<Reservation>,
+    /// That of the first allocation, and one for each tensor that was resized.
+    reservations: HashMap<Option<usize>, Vec<Reservation>>,
 }
 
 impl HostState {
@@ -185,6 +191,21 @@ impl StateMemory for HostState {
 
     fn read(&self, tensor: usize, bytes: &mut [u8]) -> Result<()> {
         bytes.copy_from_slice(&self.lock()[tensor]);
+        Ok(())
+    }
+
+    fn resize(
+        &mut self,
+        tensor: usize,
+        [old, new]: [&TensorInfo; 2],
+        limits: &Limits,
+    ) -> Result<()> {
+        let reservation = self.cpu.reserve("the state", slice::from_ref(new), limits)?;
+        let (mut bytes, kept) =
+            (zeroed(slice::from_ref(new))?.remove(0), old.bytes().min(new.bytes()));
+        bytes[..kept].copy_from_slice(&self.lock()[tensor][..kept]);
+        self.lock()[tensor] = bytes;
+        self.reservations.insert(Some(tensor), reservation);
         Ok(())
     }
 }

@@ -264,6 +264,10 @@ impl StateMemory for GroupState {
         bytes.copy_from_slice(&self.parts[*owner].get_bytes(name)?);
         Ok(())
     }
+
+    fn resize(&mut self, tensor: usize, [_, new]: [&TensorInfo; 2], _: &Limits) -> Result<()> {
+        self.parts[self.tensors[tensor].0].resize(&new.name, new.shape[0])
+    }
 }
 
 /// A stage's number, and the name of one of its outputs.

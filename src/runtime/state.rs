@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::backend::StateMemory;
 use super::catalog::Catalog;
 use super::device::Device;
-use crate::dtype::{Element, TensorInfo, read_elements};
+use crate::dtype::{Element, TensorInfo, check_storable, read_elements};
 use crate::error::{Error, Result};
 
 /// Tensors that programs share and change, such as a KV cache. Clones refer to the same ones.
@@ -84,6 +84,47 @@ impl State {
         condition.has_values.fill(false);
         condition.fault = result.as_ref().err().map(Error::to_string);
         result
+    }
+
+    /// Changes the number of a tensor's entries, which is its first extent. Those that remain keep
+    /// their values, and new ones are zeros. For a moment, the tensor takes memory at both sizes.
+    ///
+    /// Drop the state's programs first, and compile them again for the new shape. That builds no
+    /// pipeline for `set_rows` or paged attention, as long as the tensor fits in one binding.
+    ///
+    /// ```
+    /// # use vkgraph::{DType, Device, TensorInfo};
+    /// let mut state = Device::best()?.state(&[TensorInfo::new("pool", DType::I32, [1, 2])])?;
+    /// state.set("pool", &[1, 2])?;
+    /// state.resize("pool", 2)?;
+    /// assert_eq!(state.get::<i32>("pool")?, [1, 2, 0, 0]);
+    /// # Ok::<(), vkgraph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NotFound`], [`Error::OutOfMemory`], and [`Error::Invalid`] if a program or a clone
+    /// has the state, or an entry is not whole blocks and whole words of 4 bytes. The tensor is then
+    /// as it was.
+    pub fn resize(&mut self, name: &str, entries: usize) -> Result<()> {
+        let position = self.0.catalog.find(name)?;
+        let old = self.tensors()[position].clone();
+        let refuse = |reason: &str| Error::Invalid(format!("cannot resize {old}: {reason}"));
+        let entry = old.shape.get(1..).ok_or_else(|| refuse("it is a scalar"))?;
+        let new = TensorInfo::new(name, old.dtype, [&[entries], entry].concat());
+        check_storable(old.dtype, &new.shape).map_err(|reason| refuse(&reason))?;
+        let is_whole = match old.dtype.is_quantized() {
+            true => !entry.is_empty(),
+            false => old.dtype.bytes(entry.iter().product()).is_multiple_of(4),
+        };
+        if !is_whole {
+            return Err(refuse("its entries are not whole blocks and whole words of 4 bytes"));
+        }
+        let in_use = || refuse("a program or a clone of the state still has it");
+        let Shared { device, catalog, memory, .. } =
+            Arc::get_mut(&mut self.0).ok_or_else(in_use)?;
+        Arc::get_mut(memory).ok_or_else(in_use)?.resize(position, [&old, &new], device.limits())?;
+        catalog.replace(position, new);
+        Ok(())
     }
 
     /// Replaces a tensor's elements.

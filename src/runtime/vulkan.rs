@@ -168,6 +168,10 @@ impl StateMemory for GpuState {
     fn read(&self, tensor: usize, bytes: &mut [u8]) -> Result<()> {
         self.tensors.read(tensor, bytes)
     }
+
+    fn resize(&mut self, tensor: usize, infos: [&TensorInfo; 2], limits: &Limits) -> Result<()> {
+        self.tensors.resize(tensor, infos, limits)
+    }
 }
 
 struct GpuProgram {

@@ -7,12 +7,12 @@ use super::refusals::assert_refused;
 use super::tiny::{Tiny, VOCABULARY};
 use super::{PEER_TOLERANCE, assert_close, devices, golden, options, tokens};
 
-const OVERFLOW: &str = "overflow the F16 KV cache; use an F32 cache";
+pub const OVERFLOW: &str = "overflow the F16 KV cache; use an F32 cache";
 
 /// A power of two, so that a model computes the same with it, but for the cache's range.
 const LARGE: f32 = 131_072.0;
 
-fn with_large_values(name: &str) -> Tiny {
+pub fn with_large_values(name: &str) -> Tiny {
     Tiny::named(name).multiplied("attn_v.", LARGE).multiplied("attn_output.weight", 1.0 / LARGE)
 }
 

@@ -43,6 +43,10 @@ impl Buffer {
         Self { raw, bytes, allocation: None, context: context.clone() }
     }
 
+    pub fn is_adopted(&self) -> bool {
+        self.allocation.is_none()
+    }
+
     fn allocation(&self) -> &vk_mem::Allocation {
         self.allocation.as_ref().expect("only buffers of our own are mapped")
     }

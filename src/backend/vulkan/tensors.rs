@@ -1,5 +1,6 @@
 //! Weights and state: tensors side by side in a few large buffers.
 
+use std::slice;
 use std::sync::Arc;
 
 use ash::vk;
@@ -108,11 +109,52 @@ impl Tensors {
             return Ok(());
         }
         let regions = self.tensors.iter().flatten();
-        let batches =
-            transfers::batches(regions.map(|(_, region)| Transfer::to(region, Contents::Fill(0))));
+        self.transfer(regions.map(|(_, region)| Transfer::to(region, Contents::Fill(0))))
+    }
+
+    /// Moves a tensor to memory of its own at a new first extent. New entries are zeros.
+    pub fn resize(
+        &mut self,
+        tensor: usize,
+        infos: [&TensorInfo; 2],
+        limits: &Limits,
+    ) -> Result<()> {
+        let [old, new] = infos;
+        if self.tensors[tensor].iter().any(|(_, region)| region.buffer.is_adopted()) {
+            return Err(Error::Invalid(format!("cannot resize {old}: its buffer was imported")));
+        }
+        let mut moved = Self::allocate(&self.context, "the state", slice::from_ref(new), limits)?;
+        moved.zero()?;
+        let [old_end, new_end] = infos.map(|TensorInfo { dtype, shape, .. }| {
+            (shape.rows() * planar::row_bytes(*dtype, shape.row_len())) as u64
+        });
+        let mut copies = Vec::new();
+        for (old, from) in &self.tensors[tensor] {
+            for (new, to) in &moved.tensors[0] {
+                let start = old.start.max(new.start);
+                let end =
+                    (old.start + from.bytes).min(new.start + to.bytes).min(old_end.min(new_end));
+                copies.extend((start < end).then(|| Transfer {
+                    to: &to.buffer,
+                    offset: to.offset + start - new.start,
+                    bytes: end - start,
+                    contents: Contents::Copy(&from.buffer, from.offset + start - old.start),
+                }));
+            }
+        }
+        if !copies.is_empty() {
+            self.transfer(copies)?;
+        }
+        self.tensors[tensor] = moved.tensors.remove(0);
+        Ok(())
+    }
+
+    /// Makes independent transfers, and waits for them.
+    fn transfer<'a>(&self, all: impl IntoIterator<Item = Transfer<'a>>) -> Result<()> {
+        let batches = transfers::batches(all);
         let mut commands = Commands::new(&self.context, batches.len())?;
         for (index, batch) in batches.iter().enumerate() {
-            commands.record(index, "the zeroing of state".to_owned(), |recorder| {
+            commands.record(index, "the filling of state".to_owned(), |recorder| {
                 recorder.barrier(BarrierScope::device(), BarrierScope::COPIES);
                 batch.iter().for_each(|transfer| transfer.record(recorder));
             })?;

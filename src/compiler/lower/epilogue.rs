@@ -97,7 +97,8 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
         let table = node[Role::Destination].shape();
         let entry_len = table.elements() / table[0];
         self.read("rows", rows)?;
-        self.declare("TABLE_ENTRIES", "u32", table[0]);
+        splice!(self, "@pushed override TABLE_ENTRIES: u32;");
+        self.set("TABLE_ENTRIES", table[0]);
         self.declare("ENTRY_LEN", "u32", entry_len);
         splice!(
             self,

@@ -23,8 +23,15 @@ pub(super) struct Plain<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Override {
     pub name: String,
-    /// Whether it may be a push constant instead, with the same results.
-    pub may_vary: bool,
+    pub pushed: Pushed,
+}
+
+/// When a constant is a push constant instead, with the same results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pushed {
+    Never,
+    IfShared,
+    Always,
 }
 
 impl<'a> Plain<'a> {
@@ -44,10 +51,11 @@ impl<'a> Plain<'a> {
     fn rewrite(&mut self, line: &'a str) -> Result<(), String> {
         let (word, rest) = line.trim_start().split_once(' ').unwrap_or_default();
         match word {
-            "override" => self.declare_override(rest, false)?,
-            "@varying" => {
+            "override" => self.declare_override(rest, Pushed::Never)?,
+            "@varying" | "@pushed" => {
                 let rest = rest.strip_prefix("override ").ok_or("only an `override` can vary")?;
-                self.declare_override(rest, true)?;
+                let pushed = if word == "@pushed" { Pushed::Always } else { Pushed::IfShared };
+                self.declare_override(rest, pushed)?;
             }
             "@intrinsic" => {
                 let signature = rest.split_once(';').ok_or("an intrinsic has no body")?.0;
@@ -78,9 +86,9 @@ impl<'a> Plain<'a> {
         Ok(())
     }
 
-    fn declare_override(&mut self, declaration: &str, may_vary: bool) -> Result<(), String> {
+    fn declare_override(&mut self, declaration: &str, pushed: Pushed) -> Result<(), String> {
         let (name, _) = declaration.split_once(':').ok_or("an `override` needs its type")?;
-        self.overrides.push(Override { name: name.trim().to_owned(), may_vary });
+        self.overrides.push(Override { name: name.trim().to_owned(), pushed });
         self.wgsl.extend(["var<private> ", declaration]);
         Ok(())
     }

@@ -6,6 +6,7 @@
 //! |---|---|
 //! | a line `override NAME: u32;` (or `i32`, `f32`, `bool`) | a specialization constant |
 //! | `@varying` before that, but for a `bool` | the same, or in a shared pipeline a push constant |
+//! | `@pushed` before that | always a push constant, for a size that grows while a program is in use |
 //! | `@unroll` before a loop | the `Unroll` loop control |
 //! | `@precise` at the start of a function's body | no reordering or fusing, there and in its callees |
 //! | several `var<storage>` with one binding | views of one buffer |
@@ -40,8 +41,8 @@ use spirv::Capability;
 
 use crate::error::{Error, Result};
 use crate::limits::Limits;
-pub(crate) use dialect::Override;
 use dialect::Plain;
+pub(crate) use dialect::{Override, Pushed};
 pub(crate) use push_constants::{GROUP_WORDS, MAX_PUSHED};
 pub(crate) use user_kernel::{USER_PREFIX, UserKernel};
 use words::Spirv;

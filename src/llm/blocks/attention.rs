@@ -1,7 +1,7 @@
 //! Self-attention over the KV cache.
 
 use super::rope::Rotation;
-use super::scope::Scope;
+use super::scope::{Builder, Scope};
 use crate::llm::settings::Heads;
 use crate::llm::step::PAGE;
 use crate::{Attention, DType, Error, Result, Tensor};
@@ -27,6 +27,17 @@ impl<'a> SelfAttention<'a, '_> {
     pub fn rotary(rope: &'a Rotation) -> Self {
         Self { rope: Some(rope), ..Self::default() }
     }
+}
+
+/// The part of the cache that a layer works on.
+#[derive(Clone, Copy)]
+struct Reach<'g> {
+    /// The cell that each token writes, and the range that it sees.
+    cells: Tensor<'g>,
+    ranges: Tensor<'g>,
+    max_keys: usize,
+    /// In a paged cache, the number of pages and their table.
+    pool: Option<(usize, Tensor<'g>)>,
 }
 
 impl<'g> Scope<'g> {
@@ -59,15 +70,13 @@ impl<'g> Scope<'g> {
             queries = self.rotate(queries, rope);
             keys = self.rotate(keys, rope);
         }
-        let (keys, values) = (self.cached("cache_k", keys)?, self.cached("cache_v", values)?);
+        let reach = self.reach(kind.window)?;
+        let keys = self.cached("cache_k", keys, reach)?;
+        let values = self.cached("cache_v", values, reach)?;
 
         let scale = self.settings().optional_positive("attention.scale")?;
         let scores = scale.map_or(kind.scores, |scale| kind.scores.scale(scale));
-        let scores = match self.builder.inputs.pages {
-            Some(table) => scores.pages(table).max_keys(self.builder.cache.context),
-            None => scores,
-        };
-        let mut mixed = queries.attention(keys, values, scores.ranges(self.ranges(kind.window)?));
+        let mut mixed = self.attend([queries, keys, values], scores, reach);
         if kind.gated {
             mixed = mixed * projected.slice(2, heads.key_len..).sigmoid();
         }
@@ -75,19 +84,51 @@ impl<'g> Scope<'g> {
         self.linear("attn_output", mixed, self.sizes().width)
     }
 
-    /// The cells that each token sees in this layer.
-    fn ranges(self, window: Option<usize>) -> Result<Tensor<'g>> {
-        let ranges = self.builder.inputs.ranges;
-        let Some(window) = window else { return Ok(ranges) };
+    fn reach(self, window: Option<usize>) -> Result<Reach<'g>> {
+        let Builder { inputs, cache, .. } = self.builder;
+        let all = Reach {
+            cells: inputs.cells,
+            ranges: inputs.ranges,
+            max_keys: cache.context.min(cache.cells()),
+            pool: cache.pages.zip(inputs.pages),
+        };
+        let Some(window) = window else { return Ok(all) };
         if !self.slides(0)? {
-            return Ok(ranges);
+            return Ok(all);
         }
-        self.builder.findings.borrow_mut().has_window = true;
-        Ok(match window < self.builder.cache.context {
-            // This moves each range's start up, and leaves its end alone.
-            true => ranges.maximum(ranges.slice(1, 1..) - window as i32),
-            false => ranges,
+        self.builder.findings.borrow_mut().window = Some(window);
+        if window >= cache.context {
+            return Ok(all);
+        }
+        // This moves each range's start up, and leaves its end alone.
+        let ranges = all.ranges.maximum(all.ranges.slice(1, 1..) - window as i32);
+        let sliding = Reach { ranges, max_keys: all.max_keys.min(window), ..all };
+        Ok(match cache.window_pages.zip(inputs.window) {
+            Some((pages, [cells, table])) => Reach { cells, pool: Some((pages, table)), ..sliding },
+            None => sliding,
         })
+    }
+
+    fn attend(
+        self,
+        [queries, keys, values]: [Tensor<'g>; 3],
+        scores: Attention<'g>,
+        Reach { ranges, max_keys, pool, .. }: Reach<'g>,
+    ) -> Tensor<'g> {
+        let scores = pool.map_or(scores, |(_, table)| scores.pages(table)).max_keys(max_keys);
+        let Some(decoding) = self.builder.inputs.decoding else {
+            return queries.attention(keys, values, scores.ranges(ranges));
+        };
+        // A tile would walk the sequences of tokens that decode one after another, so each of those
+        // is a batch of its own. A query with an empty range costs nothing and gives zeros.
+        let (tokens, seats) = (queries.extent(0), self.builder.cache.sequences);
+        let order = self.builder.graph.arange(tokens);
+        let decodes = order.lt(decoding);
+        let [of_single, of_rest] = [decodes, !decodes].map(|it| it.unsqueeze(1).select(ranges, 0));
+        let batches = |x: Tensor<'g>| x.slice(0, ..seats.min(tokens)).unsqueeze(1);
+        let single = batches(queries).attention(keys, values, scores.ranges(batches(of_single)));
+        queries.attention(keys, values, scores.ranges(of_rest))
+            + single.squeeze(1).get_rows(decodes.select(order, -1))
     }
 
     /// Each is `(tokens, heads, head length)`. With `gated`, a query head is followed by its gate.
@@ -110,7 +151,7 @@ impl<'g> Scope<'g> {
     }
 
     /// Writes this step's keys or values to their cells, and returns the whole cache.
-    fn cached(self, name: &str, heads: Tensor<'g>) -> Result<Tensor<'g>> {
+    fn cached(self, name: &str, heads: Tensor<'g>, reach: Reach<'g>) -> Result<Tensor<'g>> {
         let (shape, len) = (self.builder.cache, heads.extent(2));
         if !self.builder.step.is_cached {
             return Ok(heads.cast(shape.dtype));
@@ -123,14 +164,16 @@ impl<'g> Scope<'g> {
                 shape.dtype.block_len()
             )));
         }
-        let cache = self.state(name, shape.dtype, [shape.cells(), heads.extent(1), len]);
+        let pages = reach.pool.map(|(pages, _)| pages);
+        let cells = pages.map_or(shape.cells(), |pages| pages * PAGE);
+        let cache = self.state(name, shape.dtype, [cells, heads.extent(1), len]);
         // A softmax hides an infinite key, and some drivers round to the largest finite value.
         // NaN always reaches the logits, where it is noticed.
         let heads = match shape.dtype {
             DType::F16 => heads.abs().lt(F16_OVERFLOW).select(heads, f32::NAN),
             _ => heads,
         };
-        cache.set_rows(self.builder.inputs.cells, heads);
-        Ok(shape.pages.map_or(cache, |pages| cache.reshape([pages, PAGE, heads.extent(1), len])))
+        cache.set_rows(reach.cells, heads);
+        Ok(pages.map_or(cache, |pages| cache.reshape([pages, PAGE, heads.extent(1), len])))
     }
 }

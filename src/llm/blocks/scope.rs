@@ -28,7 +28,8 @@ pub(in crate::llm) struct Findings {
     /// The most values that a token has between two matrices of a layer.
     pub widest: usize,
     pub has_experts: bool,
-    pub has_window: bool,
+    /// The length of the sliding window, if a layer has one.
+    pub window: Option<usize>,
     pub rotates: bool,
     /// With LongRoPE, the longest sequence that takes the short factors.
     pub short_rope_context: Option<usize>,

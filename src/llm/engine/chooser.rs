@@ -1,8 +1,10 @@
-//! Choosing a request's tokens on the host, and ending its answer.
+//! One request's choice of tokens, and the end of its answer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::request::{Event, Request};
+use super::draw::{Drawn, Edit, Order};
+use super::request::Request;
 use crate::llm::constraint::Constraint;
 use crate::llm::ending::Ending;
 use crate::llm::model::Model;
@@ -14,8 +16,11 @@ pub(super) struct Chooser {
     /// Its tokens have gone to the scheduler.
     request: Request,
     constraint: Option<Box<dyn Constraint>>,
-    /// How often the answer has each token.
-    counts: BTreeMap<u32, u32>,
+    /// What the constraint allows next.
+    mask: Option<Vec<u32>>,
+    /// What is added to logits: the request's biases, and the penalties of the answer's tokens.
+    biases: BTreeMap<u32, f32>,
+    answered: HashSet<u32>,
     generated: usize,
 }
 
@@ -34,40 +39,66 @@ impl Chooser {
             }
         }
         model.check_tokens(logit_bias.iter().map(|&(token, _)| token))?;
-        let is_bad = |(_, bias): &&(u32, f32)| bias.is_nan() || *bias == f32::INFINITY;
-        if let Some((token, bias)) = logit_bias.iter().find(is_bad) {
-            return Err(Error::Invalid(format!(
-                "the bias of token {token} is {bias}, but must be finite or -inf"
-            )));
+        let mut biases: BTreeMap<_, _> =
+            model.suppressed.iter().map(|&token| (token as u32, f32::NEG_INFINITY)).collect();
+        for &(token, bias) in logit_bias {
+            if bias.is_nan() || bias == f32::INFINITY {
+                return Err(Error::Invalid(format!(
+                    "the bias of token {token} is {bias}, but must be finite or -inf"
+                )));
+            }
+            *biases.entry(token).or_default() += bias;
         }
+        biases.retain(|_, bias| *bias != 0.0);
         let sampler = Sampler::for_file(&request.sampling, model.file().metadata())?;
-        Ok(Self { sampler, request, constraint, counts: BTreeMap::new(), generated: 0 })
+        let (mask, answered, generated) = Default::default();
+        Ok(Self { sampler, request, constraint, mask, biases, answered, generated })
     }
 
-    /// The token to follow `history`, and its event.
-    pub fn choose(&mut self, logits: &[f32], history: &[u32]) -> Result<(u32, Event)> {
-        let mut adjusted = self.adjusted(logits);
-        if let Some(mask) = self.constraint.as_mut().map(|it| it.allowed()).transpose()?.flatten() {
-            for (token, logit) in
-                adjusted.get_or_insert_with(|| logits.to_vec()).iter_mut().enumerate()
-            {
+    pub fn is_constrained(&self) -> bool {
+        self.constraint.is_some()
+    }
+
+    /// Comes first for each token. Says how the device is to draw it, unless only the host can.
+    pub fn order(&mut self, history: &[u32]) -> Result<Option<Order>> {
+        self.mask = self.ask(|constraint| Ok(constraint.allowed()?.map(<[_]>::to_vec)))?;
+        let Some(chain) = self.sampler.chain() else { return Ok(None) };
+        let edit = |(&token, &bias)| (token, Edit { token, bias, penalty: 1.0 });
+        let mut edits: BTreeMap<_, _> = self.biases.iter().map(edit).collect();
+        let (penalty, recent) = self.sampler.penalty(history);
+        for &token in recent {
+            edits.entry(token).or_insert(Edit { token, bias: 0.0, penalty }).penalty = penalty;
+        }
+        let (edits, logprobs) = (edits.into_values().collect(), self.request.logprobs);
+        Ok(Some(Order { chain, edits, mask: self.mask.clone(), logprobs }))
+    }
+
+    /// Takes the token that the device drew.
+    pub fn take(&mut self, drawn: Drawn) -> Result<Drawn> {
+        self.sampler.advance();
+        self.note(drawn)
+    }
+
+    /// Draws the token on the host.
+    pub fn draw(&mut self, logits: &[f32], history: &[u32]) -> Result<Drawn> {
+        let mut adjusted = logits.to_vec();
+        self.biases.iter().for_each(|(&token, bias)| adjusted[token as usize] += bias);
+        if let Some(mask) = &self.mask {
+            for (token, logit) in adjusted.iter_mut().enumerate() {
                 if mask.get(token / 32).is_none_or(|word| word >> (token % 32) & 1 == 0) {
                     *logit = f32::NEG_INFINITY;
                 }
             }
         }
-        let id = self.sampler.sample(adjusted.as_deref().unwrap_or(logits), history)?;
-        self.constraint.iter_mut().try_for_each(|it| it.accept(id))?;
-        *self.counts.entry(id).or_default() += 1;
-        self.generated += 1;
+        let token = self.sampler.sample(&adjusted, history)?;
         let Some(count) = self.request.logprobs else {
-            return Ok((id, Event::Token { id, logprob: None, top: Vec::new() }));
+            return self.note(Drawn { token, logprob: None, top: Vec::new() });
         };
         let best = logits.iter().copied().fold(f32::MIN, f32::max);
         let sum: f64 = logits.iter().map(|logit| f64::from((logit - best).exp())).sum();
         let logprob = |token: u32| logits[token as usize] - best - sum.ln() as f32;
         let top = ranked(logits, count)?.into_iter().map(|token| (token, logprob(token))).collect();
-        Ok((id, Event::Token { id, logprob: Some(logprob(id)), top }))
+        self.note(Drawn { token, logprob: Some(logprob(token)), top })
     }
 
     /// Why the answer ends here, if it does. `tokens` begin with the prompt.
@@ -82,19 +113,25 @@ impl Chooser {
         .find_map(|(holds, ending)| holds.then_some(ending))
     }
 
-    /// The logits with biases and penalties, if there are any.
-    fn adjusted(&self, logits: &[f32]) -> Option<Vec<f32>> {
-        let Request { presence_penalty, frequency_penalty, ref logit_bias, .. } = self.request;
-        if presence_penalty == 0.0 && frequency_penalty == 0.0 && logit_bias.is_empty() {
-            return None;
+    fn note(&mut self, drawn: Drawn) -> Result<Drawn> {
+        self.ask(|constraint| constraint.accept(drawn.token))?;
+        let Request { presence_penalty, frequency_penalty, .. } = self.request;
+        let is_new = self.answered.insert(drawn.token);
+        let penalty = frequency_penalty + if is_new { presence_penalty } else { 0.0 };
+        if penalty != 0.0 {
+            *self.biases.entry(drawn.token).or_default() -= penalty;
         }
-        let mut logits = logits.to_vec();
-        for &(token, bias) in logit_bias {
-            logits[token as usize] += bias;
-        }
-        for (&token, &count) in &self.counts {
-            logits[token as usize] -= presence_penalty + frequency_penalty * count as f32;
-        }
-        Some(logits)
+        self.generated += 1;
+        Ok(drawn)
+    }
+
+    /// Calls the constraint, if there is one. If it panics, only its own request fails.
+    fn ask<T: Default>(
+        &mut self,
+        call: impl FnOnce(&mut dyn Constraint) -> Result<T>,
+    ) -> Result<T> {
+        let Some(constraint) = &mut self.constraint else { return Ok(T::default()) };
+        catch_unwind(AssertUnwindSafe(|| call(&mut **constraint)))
+            .unwrap_or_else(|_| Err(Error::Internal("the request's constraint panicked".into())))
     }
 }

@@ -41,14 +41,14 @@ impl Drop for Ticket {
 }
 
 impl Engine {
-    /// Loads the model, allocates the cache, and compiles every program that requests will need.
+    /// Loads the model, allocates a small cache, and compiles every program that requests will need.
     ///
     /// # Errors
     /// [`Error::Invalid`] if an option is out of its range, [`Error::OutOfMemory`] if the context
     /// does not fit in the device or in `cache_memory`, and a failure of the device.
     pub fn new(model: &Model, device: &Device, options: &EngineOptions) -> Result<Self> {
         let (placement, status) = (layout::place(model, device, options)?, SharedStatus::default());
-        let worker = Worker::new(placement.clone(), status.clone(), options.compiles_ahead)?;
+        let worker = Worker::new(placement.clone(), options, status.clone())?;
         let (sender, inbox) = mpsc::channel();
         let thread = (thread::Builder::new().name("vkgraph-engine".to_owned()))
             .spawn(move || worker.run(&inbox))
@@ -115,7 +115,7 @@ impl Engine {
         self.placement.device()
     }
 
-    /// What it takes on the device, and what was free before.
+    /// What it takes on the device once its cache has grown, and what was free before.
     pub fn memory(&self) -> Memory {
         self.placement.memory()
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::chooser::Chooser;
+use super::draw::Drawn;
 use super::request::{Event, Request};
 use super::scheduler::Sequence;
 use crate::llm::constraint::Constraint;
@@ -66,6 +67,10 @@ impl Job {
         self.cancelled.load(Ordering::Relaxed)
     }
 
+    pub fn fail(&mut self, error: Error) {
+        self.events.push(Event::Failed(error));
+    }
+
     pub fn has_ended(&self) -> bool {
         matches!(self.events.last(), Some(Event::Finished(_) | Event::Failed(_)))
     }
@@ -83,32 +88,41 @@ impl Job {
 }
 
 impl Sequence<Job> {
-    /// Takes the rows of the tokens that were just computed, and tells whether they were finite.
-    pub fn read(&mut self, rows: &mut [f32], model: &Model, context: usize) -> bool {
+    pub fn is_constrained(&self) -> bool {
+        matches!(&self.job.task, Task::Generate(chooser) if chooser.is_constrained())
+    }
+
+    /// Calls the chooser with the tokens so far. An error ends the request.
+    pub fn consult<T>(
+        &mut self,
+        call: impl FnOnce(&mut Chooser, &[u32]) -> Result<T>,
+    ) -> Option<T> {
+        let Task::Generate(chooser) = &mut self.job.task else { return None };
+        call(chooser, &self.tokens).map_err(|error| self.job.fail(error)).ok()
+    }
+
+    /// Appends the token that `choose` gives.
+    pub fn extend(
+        &mut self,
+        context: usize,
+        choose: impl FnOnce(&mut Chooser, &[u32]) -> Result<Drawn>,
+    ) {
+        let Some(Drawn { token, logprob, top }) = self.consult(choose) else { return };
+        self.tokens.push(token);
+        let ending = self.consult(|chooser, tokens| Ok(chooser.ending(tokens, context))).flatten();
+        self.job.events.push(Event::Token { id: token, logprob, top });
+        self.job.events.extend(ending.map(Event::Finished));
+    }
+
+    /// Takes the vectors of the tokens that were just computed, and tells whether they were finite.
+    pub fn embed(&mut self, rows: &[f32], model: &Model) -> bool {
         let (computed, Job { task, events, .. }) = (self.computed(), &mut self.job);
-        match task {
-            Task::Embed(mean) => {
-                let vectors = rows.chunks(model.sizes.width);
-                (computed - vectors.len()..).zip(vectors).for_each(|(at, row)| mean.add(at, row));
-                if computed == self.tokens.len() {
-                    let Some(embedding) = mean.embedding(model) else { return false };
-                    events.extend([Event::Embedding(embedding), Event::Finished(Ending::EndToken)]);
-                }
-            }
-            Task::Generate(_) if rows.is_empty() => {}
-            // The last norm spreads a bad value over the whole row.
-            Task::Generate(_) if !rows[0].is_finite() => return false,
-            Task::Generate(chooser) => {
-                model.suppressed.iter().for_each(|&token| rows[token] = f32::NEG_INFINITY);
-                match chooser.choose(rows, &self.tokens) {
-                    Ok((token, event)) => {
-                        self.tokens.push(token);
-                        events.push(event);
-                        events.extend(chooser.ending(&self.tokens, context).map(Event::Finished));
-                    }
-                    Err(error) => events.push(Event::Failed(error)),
-                }
-            }
+        let Task::Embed(mean) = task else { return true };
+        let vectors = rows.chunks(model.sizes.width);
+        (computed - vectors.len()..).zip(vectors).for_each(|(at, row)| mean.add(at, row));
+        if computed == self.tokens.len() {
+            let Some(embedding) = mean.embedding(model) else { return false };
+            events.extend([Event::Embedding(embedding), Event::Finished(Ending::EndToken)]);
         }
         true
     }

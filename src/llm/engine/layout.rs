@@ -1,16 +1,19 @@
-//! The size of an engine's cache, and the programs that it compiles.
+//! The sizes of an engine's cache and of its steps.
 
 use super::options::EngineOptions;
+use super::scheduler::{step_sizes, window_pages_of_one};
 use crate::llm::model::Model;
 use crate::llm::options::SessionOptions;
 use crate::llm::placement::Placement;
-use crate::llm::step::{CacheShape, Output, PAGE, Rows, StepShape};
-use crate::{Device, DeviceId, DeviceKind, Error, Result, TensorInfo};
+use crate::llm::step::{CacheShape, Output, PAGE, Rows, StepShape, port};
+use crate::{DType, Device, DeviceId, DeviceKind, Error, Result, TensorInfo};
 
 /// Two turns, each with a snapshot of its prompt and one of its answer.
 const LEAST_SNAPSHOTS: usize = 4;
 /// The smallest step of embeddings.
 const LEAST_TEXT: usize = 32;
+/// The pool starts with room for at least this many whole steps.
+const LEAST_STEPS: usize = 8;
 
 /// Finds the largest pool that the options and the device allow.
 pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> Result<Placement> {
@@ -29,35 +32,40 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
     let snapshots = if model.is_recurrent() { parallel.max(LEAST_SNAPSHOTS) } else { 0 };
     let sized = |pages: usize| {
         let context = wanted.context.min(pages * PAGE);
-        Placement::measure(
-            model,
-            device,
-            CacheShape { context, pages: Some(pages), snapshots, ..wanted },
-            batch,
-            free,
-        )
+        // Each request has room for a window, and for another that is kept. Where memory is short,
+        // a long context comes before that.
+        let window_pages = model.findings.window.filter(|&len| len < context).map(|len| {
+            let each = 2 * window_pages_of_one(len, batch);
+            let share = each.max(pages / 4) + pages.saturating_sub(context_pages);
+            share.min(each.saturating_mul(parallel)).min(pages)
+        });
+        let cache = CacheShape { context, pages: Some(pages), window_pages, snapshots, ..wanted };
+        Placement::measure(model, device, cache, batch, free)
     };
     let is_allowed = |pages: usize| -> Result<bool> {
         let placement = sized(pages)?;
         let memory = placement.memory();
-        let spare = free.saturating_sub(memory.allocated_weights() + memory.scratch);
+        let is_paged = |info: &&TensorInfo| {
+            !model.findings.recurrent_states.contains(&info.name) && info.name != port::LOGITS
+        };
+        let pools = placement.state.iter().filter(is_paged);
+        let largest = pools.map(|info| device.footprint(info)).max().unwrap_or(0);
+        // While a tensor doubles, it has both sizes.
+        let moving = if pool_sizes(&placement).len() > 1 { largest / 2 } else { 0 };
+        let spare = free.saturating_sub(memory.allocated_weights() + memory.scratch + moving);
         let limit = match cache_memory {
             Some(bytes) => bytes.min(spare),
             None if pages <= usual_pages => spare,
             // A larger cache would push layers onto the later, slower members.
             None if device.info().id == DeviceId::Group => 0,
-            None if device.info().kind == DeviceKind::Discrete => spare / 10 * 9,
+            None if device.info().kind == DeviceKind::Discrete || pages <= context_pages => {
+                spare / 10 * 9
+            }
             // This memory is also that of every other program.
             None => spare / 4,
         };
-        let is_bindable = |info: &TensorInfo| {
-            model.findings.recurrent_states.contains(&info.name)
-                || info.dtype.bytes(info.shape.elements()) as u64
-                    <= device.limits().max_binding_bytes
-        };
-        Ok(placement.fits
-            && memory.cache <= limit
-            && (pages <= context_pages || placement.state.iter().all(is_bindable)))
+        let is_bindable = largest <= device.limits().max_binding_bytes;
+        Ok(placement.fits && memory.cache <= limit && (pages <= context_pages || is_bindable))
     };
 
     // Pages beyond those of the running requests only keep prefixes. Where those need snapshots,
@@ -88,12 +96,24 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
     )))
 }
 
+/// The sizes that the cache takes as it grows, each about twice the one before.
+pub(super) fn pool_sizes(Placement { cache, buckets, .. }: &Placement) -> Vec<CacheShape> {
+    let least = (LEAST_STEPS * buckets.batch).div_ceil(PAGE);
+    let half = |larger: &CacheShape| {
+        let pages = larger.pages.filter(|&pages| pages > 1 && pages / 2 >= least)?.div_ceil(2);
+        let window_pages = larger.window_pages.map(|most| most.min(pages));
+        Some(CacheShape { pages: Some(pages), window_pages, ..*larger })
+    };
+    let mut sizes: Vec<_> = std::iter::successors(Some(*cache), half).collect();
+    sizes.reverse();
+    sizes
+}
+
 /// Every step that an engine runs, the smaller first.
 pub(super) fn shapes(placement: &Placement) -> Vec<StepShape> {
     let Placement { model, buckets, cache, .. } = placement;
     let batch = buckets.batch;
-    let sizes =
-        (0..usize::BITS).map(|bit| 1 << bit).take_while(|&size| size < batch).chain([batch]);
+    let sizes = step_sizes(batch);
     let shape = |tokens, rows, output| StepShape {
         tokens,
         rows,
@@ -111,5 +131,9 @@ pub(super) fn shapes(placement: &Placement) -> Vec<StepShape> {
     let embeds = |&size: &usize| {
         size == batch || size == LEAST_TEXT || size > LEAST_TEXT && model.is_encoder()
     };
-    answers.chain(sizes.filter(embeds).map(|size| shape(size, Rows::All, Output::Hidden))).collect()
+    let embeddings = sizes.filter(embeds).map(|size| shape(size, Rows::All, Output::Hidden));
+    // This one is for a text whose keys or values overflow the cache's type.
+    let unrounded = (buckets.is_cached && cache.dtype != DType::F32)
+        .then_some(StepShape { is_cached: false, ..shape(batch, Rows::All, Output::Hidden) });
+    answers.chain(embeddings).chain(unrounded).collect()
 }

@@ -18,13 +18,16 @@ pub struct EngineOptions {
     pub batch: usize,
     /// How keys and values are stored: `F16` (the default), `F32`, `Q8_0` or `Q4_0`.
     pub cache_type: DType,
-    /// The most bytes for the cache. By default it takes a share of what the device has free.
+    /// The most bytes that the cache grows to. By default it takes a share of what the device has free.
     pub cache_memory: Option<u64>,
     /// How many requests it accepts beyond `parallel`: 1024 by default.
     pub max_queue: usize,
     /// Whether every pipeline is built at the start, so that no request waits for one: true by
     /// default. If not, the engine starts sooner and builds only those that its steps need.
     pub compiles_ahead: bool,
+    /// The length of the first prompt, if it is known. The cache starts with room for it, and its
+    /// pipelines are built while the weights are loaded.
+    pub first_prompt_len: usize,
 }
 
 impl Default for EngineOptions {
@@ -38,6 +41,7 @@ impl Default for EngineOptions {
             cache_memory: None,
             max_queue: 1024,
             compiles_ahead: true,
+            first_prompt_len: 0,
         }
     }
 }

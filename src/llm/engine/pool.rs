@@ -18,51 +18,72 @@ pub(super) enum Prefix {
 
 type Key = (Prefix, [u32; PAGE]);
 
+/// How likely a page that nobody holds is to be wanted again. The unlikely ones are evicted first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reuse {
+    Unlikely,
+    #[default]
+    Likely,
+}
+
 #[derive(Clone, Default)]
 struct Page {
     holders: usize,
     /// Its place in `Pool::kept`, while nobody holds it.
-    released_at: u64,
+    released: (Reuse, u64),
     key: Option<Box<Key>>,
 }
 
+#[derive(Default)]
 pub(super) struct Pool {
+    /// The most pages that there may be.
+    pub capacity: usize,
+    /// Those that have ever been used, which are all that need memory.
     pages: Vec<Page>,
-    /// Pages with nothing in them.
+    /// Those of them with nothing in them.
     free: Vec<usize>,
-    /// Shared pages that nobody holds, the least recently used first.
-    kept: BTreeMap<u64, usize>,
+    /// Shared pages that nobody holds, in the order of their eviction.
+    kept: BTreeMap<(Reuse, u64), usize>,
     /// Each shared page, and the prefix that ends with it.
     shared: HashMap<Key, (usize, Prefix)>,
     clock: u64,
 }
 
 impl Pool {
-    pub fn new(pages: usize) -> Self {
-        let (kept, shared, clock) = Default::default();
-        Self {
-            pages: vec![Page::default(); pages],
-            free: (0..pages).rev().collect(),
-            kept,
-            shared,
-            clock,
-        }
+    /// One more than the highest page that has been used.
+    pub fn extent(&self) -> usize {
+        self.pages.len()
     }
 
     pub fn held(&self) -> usize {
-        self.pages.len() - self.available()
+        self.pages.len() - self.free.len() - self.kept.len()
     }
 
-    pub fn available(&self) -> usize {
-        self.free.len() + self.kept.len()
+    /// Whether a sequence can hold `count` pages, of which these were found.
+    pub fn has_room(&self, count: usize, found: &[usize]) -> bool {
+        let held = found.iter().filter(|&&page| self.is_held(page)).count();
+        self.held() + count - held <= self.capacity
     }
 
-    pub fn is_held(&self, page: usize) -> bool {
+    fn is_held(&self, page: usize) -> bool {
         self.pages[page].holders > 0
     }
 
-    /// A page to write to. It evicts a kept one if it must.
+    /// Lowers the capacity, and forgets the pages beyond it. Nobody may hold those.
+    pub fn truncate(&mut self, capacity: usize) {
+        self.capacity = self.capacity.min(capacity);
+        self.pages.truncate(capacity);
+        self.free.retain(|&page| page < capacity);
+        self.kept.retain(|_, page| *page < capacity);
+        self.shared.retain(|_, (page, _)| *page < capacity);
+    }
+
+    /// A page to write to. It evicts a kept one only if the pool cannot grow.
     pub fn allocate(&mut self) -> Option<usize> {
+        if self.free.is_empty() && self.pages.len() < self.capacity {
+            self.free.push(self.pages.len());
+            self.pages.push(Page::default());
+        }
         let page = self.free.pop().or_else(|| Some(self.kept.pop_first()?.1))?;
         if let Some(key) = self.pages[page].key.take() {
             self.shared.remove(&*key);
@@ -79,20 +100,20 @@ impl Pool {
     /// Adds a holder to a page that was found.
     pub fn hold(&mut self, page: usize) {
         if !self.is_held(page) {
-            self.kept.remove(&self.pages[page].released_at);
+            self.kept.remove(&self.pages[page].released);
         }
         self.pages[page].holders += 1;
     }
 
-    pub fn release(&mut self, page: usize) {
-        let Page { holders, released_at, key } = &mut self.pages[page];
+    pub fn release(&mut self, page: usize, reuse: Reuse) {
+        let Page { holders, released, key } = &mut self.pages[page];
         *holders -= 1;
         match (*holders, key) {
             (0, None) => self.free.push(page),
             (0, Some(_)) => {
                 self.clock += 1;
-                *released_at = self.clock;
-                self.kept.insert(self.clock, page);
+                *released = (reuse, self.clock);
+                self.kept.insert(*released, page);
             }
             _ => {}
         }
@@ -103,7 +124,7 @@ impl Pool {
     pub fn share(&mut self, page: usize, prefix: Prefix, tokens: &[u32; PAGE]) -> (usize, Prefix) {
         if let Some(found) = self.find(prefix, tokens) {
             self.hold(found.0);
-            self.release(page);
+            self.release(page, Reuse::Likely);
             return found;
         }
         self.clock += 1;

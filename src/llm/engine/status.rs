@@ -12,8 +12,10 @@ pub struct EngineStats {
     pub running: usize,
     /// The requests that are waiting now, preempted ones included.
     pub waiting: usize,
-    /// How many tokens the cache can hold.
+    /// How many tokens the cache can hold once it has grown.
     pub cache_tokens: usize,
+    /// How many of those it has memory for now.
+    pub allocated_cache_tokens: usize,
     /// How much of that the running requests hold. Prefixes that are only kept do not count.
     pub used_cache_tokens: usize,
     /// The requests that were accepted.

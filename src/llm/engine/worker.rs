@@ -6,22 +6,19 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use rayon::prelude::*;
 
 use super::job::Job;
-use super::layout;
+use super::options::EngineOptions;
 use super::request::Event;
-use super::scheduler::{Rules, Scheduler, Sequence, StateCopy, Step};
+use super::runner::Runner;
+use super::scheduler::{Rules, Scheduler, Sequence, Step};
 use super::status::{SharedStatus, copy_of};
 use crate::llm::not_finite;
 use crate::llm::placement::Placement;
-use crate::llm::programs::Programs;
-use crate::llm::step::{PAGE, Rows, StepShape, port};
-use crate::{Error, Program, Result};
+use crate::llm::step::{Output, PAGE, Rows, StepShape};
+use crate::{Error, Result};
 
 pub(super) struct Worker {
     placement: Placement,
-    programs: Programs,
-    shapes: Vec<StepShape>,
-    /// Only a recurrent model has it.
-    state_copy: Option<Program>,
+    runner: Runner,
     scheduler: Scheduler<Job>,
     status: SharedStatus,
     /// Why results are not finite. Finding out reads all weights, so it is done once.
@@ -29,25 +26,25 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    /// Loads the model, and compiles every program.
-    pub fn new(placement: Placement, status: SharedStatus, compiles_ahead: bool) -> Result<Self> {
+    pub fn new(
+        placement: Placement,
+        options: &EngineOptions,
+        status: SharedStatus,
+    ) -> Result<Self> {
         let Placement { model, cache, buckets, .. } = &placement;
-        let shapes = layout::shapes(&placement);
-        let mut programs = Programs::new(placement.clone(), placement.load_weights()?)?;
-        if compiles_ahead {
-            placement.prepare_shapes(&shapes)?;
-            programs.compile_all(&shapes)?;
-        }
-        let state_copy = model.is_recurrent().then(|| programs.compile_state_copy()).transpose()?;
+        let runner = Runner::new(placement.clone(), options)?;
         let scheduler = Scheduler::new(Rules {
             parallel: cache.sequences,
             batch: buckets.batch,
             pages: cache.pages,
+            window: model.findings.window.zip(cache.window_pages),
             snapshots: cache.snapshots,
             short_rope_context: model.findings.short_rope_context,
         });
         status.lock().stats.cache_tokens = cache.pages.unwrap_or(0) * PAGE;
-        Ok(Self { placement, programs, shapes, state_copy, scheduler, status, not_finite: None })
+        let mut worker = Self { placement, runner, scheduler, status, not_finite: None };
+        worker.report();
+        Ok(worker)
     }
 
     /// Returns when the engine is dropped.
@@ -77,12 +74,30 @@ impl Worker {
                 }
             }
             self.report();
-            if let Some(step) = self.scheduler.plan() {
+            if let Some(step) = self.scheduler.plan()
+                && self.grow()?
+            {
                 self.announce();
                 self.compute(&step)?;
                 self.report();
             }
         }
+    }
+
+    /// Gives the pages of the planned step their memory, and tells whether it can run. If another
+    /// program has taken that memory, the requests make do with the pages that they have.
+    fn grow(&mut self) -> Result<bool> {
+        let (wanted, pages) = (self.scheduler.extent(), self.runner.pages());
+        let grown = if wanted > pages { self.runner.grow(wanted) } else { Ok(()) };
+        let Err(Error::OutOfMemory(cause)) = grown else { return grown.map(|()| true) };
+        self.runner.grow(pages)?;
+        self.scheduler.confine(pages);
+        let tokens = pages * PAGE;
+        for sequence in self.scheduler.waiting.iter_mut().filter(|one| one.tokens.len() > tokens) {
+            let message = format!("the cache cannot grow beyond {tokens} tokens: {cause}");
+            sequence.job.fail(Error::OutOfMemory(message));
+        }
+        Ok(false)
     }
 
     /// Tells the requests that run for the first time.
@@ -100,41 +115,92 @@ impl Worker {
     }
 
     fn compute(&mut self, step: &Step) -> Result<()> {
-        let fits =
-            |shape: &&StepShape| shape.output == step.output && shape.tokens >= step.slots.len();
         let shape =
-            *self.shapes.iter().find(fits).expect("the largest program takes a whole batch");
-        let row_len = self.programs.row_len(step.output);
-        copy_states(&mut self.state_copy, &step.restores)?;
-        let mut rest = self.programs.run_step(&step.slots, &step.table, shape)?;
-        copy_states(&mut self.state_copy, &self.scheduler.advance(step))?;
-
-        let mut rows: Vec<_> = self.scheduler.running.iter().map(|_| None).collect();
-        for chunk in &step.chunks {
-            let given = if shape.rows == Rows::All { chunk.len } else { chunk.rows };
-            let (own, later) = rest.split_at_mut(given * row_len);
-            rows[chunk.index] = Some(&mut own[(given - chunk.rows) * row_len..]);
-            rest = later;
-        }
-        let (model, context) = (&self.placement.model, self.placement.context());
-        let not_finite: Vec<_> = (self.scheduler.running.par_iter_mut().zip(rows))
-            .filter_map(|(sequence, rows)| {
-                (!sequence.read(rows?, model, context)).then_some(sequence)
-            })
-            .collect();
-        for sequence in not_finite {
-            let error =
-                self.not_finite.get_or_insert_with(|| not_finite::explain(&self.placement, None));
-            sequence.job.events.push(Event::Failed(copy_of(error)));
+            self.runner.shape(step.slots.len(), step.output, self.placement.buckets.is_cached);
+        let shape = shape.expect("the largest program takes a whole batch");
+        self.runner.copy_states(&step.restores)?;
+        self.runner.start(step, shape)?;
+        let snapshots = self.scheduler.advance(step);
+        match step.output {
+            Output::Logits => self.choose(step, shape)?,
+            Output::Hidden => self.embed(step, shape)?,
         }
         self.status.lock().stats.steps += 1;
+        self.runner.copy_states(&snapshots)
+    }
+
+    /// Gives a token to each sequence that has reached its end.
+    fn choose(&mut self, step: &Step, shape: StepShape) -> Result<()> {
+        let (running, context) = (&mut self.scheduler.running, self.placement.context());
+        // Each running sequence's row of the logits.
+        let (mut rows, mut count) = (vec![None; running.len()], 0);
+        for chunk in &step.chunks {
+            count += if shape.rows == Rows::All { chunk.len } else { chunk.rows };
+            rows[chunk.index] = (chunk.rows > 0).then(|| count - 1);
+        }
+
+        // Only a constraint's work is worth waking other threads for.
+        let least = if running.iter().any(Sequence::is_constrained) { 1 } else { usize::MAX };
+        let asked = running.par_iter_mut().zip(&rows).with_min_len(least);
+        let asked = asked.filter_map(|(sequence, &row)| {
+            Some((row?, sequence.consult(|chooser, tokens| chooser.order(tokens))?))
+        });
+        let mut orders = vec![None; count];
+        asked.collect::<Vec<_>>().into_iter().for_each(|(row, order)| orders[row] = order);
+        let mut drawn = self.runner.draw(shape, &mut orders)?;
+
+        let mut on_host = Vec::new();
+        for (sequence, row) in running.iter_mut().zip(rows) {
+            let Some(row) = row.filter(|_| !sequence.job.has_ended()) else { continue };
+            if let Some(drawn) = drawn[row].take() {
+                sequence.extend(context, |chooser, _| chooser.take(drawn));
+                continue;
+            }
+            let logits = self.runner.logits(row)?;
+            // The last norm spreads a bad value over the whole row.
+            if logits[0].is_finite() {
+                on_host.push((sequence, logits));
+            } else {
+                sequence.job.fail(explain(&mut self.not_finite, &self.placement));
+            }
+        }
+        on_host.into_par_iter().for_each(|(sequence, logits)| {
+            sequence.extend(context, |chooser, tokens| chooser.draw(&logits, tokens));
+        });
+        Ok(())
+    }
+
+    fn embed(&mut self, step: &Step, shape: StepShape) -> Result<()> {
+        let (model, vectors) = (&self.placement.model, self.runner.hidden(shape)?);
+        let mut rest = &vectors[..];
+        for chunk in &step.chunks {
+            let own;
+            (own, rest) = rest.split_at(chunk.len * model.sizes.width);
+            let sequence = &mut self.scheduler.running[chunk.index];
+            if sequence.embed(own, model) {
+                continue;
+            }
+            // Keys or values may have overflowed the cache, which a short text can do without.
+            let len = sequence.tokens.len();
+            let unrounded =
+                self.runner.shape(len, Output::Hidden, false).filter(|_| shape.is_cached);
+            if let Some(shape) = unrounded {
+                self.runner.start(&self.scheduler.plan_without_cache(chunk.index), shape)?;
+                let vectors = &self.runner.hidden(shape)?[..len * model.sizes.width];
+                if self.scheduler.running[chunk.index].embed(vectors, model) {
+                    continue;
+                }
+            }
+            let error = explain(&mut self.not_finite, &self.placement);
+            self.scheduler.running[chunk.index].job.fail(error);
+        }
         Ok(())
     }
 
     fn fail_all(&mut self, error: &Error) {
         let Scheduler { running, waiting, .. } = &mut self.scheduler;
         for sequence in running.iter_mut().chain(waiting).filter(|one| !one.job.has_ended()) {
-            sequence.job.events.push(Event::Failed(copy_of(error)));
+            sequence.job.fail(copy_of(error));
         }
         self.report();
     }
@@ -143,12 +209,14 @@ impl Worker {
     /// that whoever hears of an end finds its place free.
     fn report(&mut self) {
         let mut over = self.scheduler.remove(|job| job.has_ended() || job.is_cancelled());
-        let Scheduler { running, pool, preemptions, .. } = &mut self.scheduler;
+        let held_pages = self.scheduler.held_pages();
+        let Scheduler { running, preemptions, .. } = &mut self.scheduler;
         let mut status = self.status.lock();
         status.open -= over.len();
         let stats = &mut status.stats;
         (stats.running, stats.preemptions) = (running.len(), *preemptions);
-        stats.used_cache_tokens = pool.held() * PAGE;
+        stats.used_cache_tokens = held_pages * PAGE;
+        stats.allocated_cache_tokens = self.runner.pages() * PAGE;
         stats.cancelled += over.iter().filter(|job| !job.has_ended()).count() as u64;
         let jobs: Vec<_> = running.iter_mut().map(|one| &mut one.job).chain(&mut over).collect();
         for event in jobs.iter().flat_map(|job| &job.events) {
@@ -160,11 +228,6 @@ impl Worker {
     }
 }
 
-fn copy_states(program: &mut Option<Program>, copies: &[StateCopy]) -> Result<()> {
-    let Some(program) = program else { return Ok(()) };
-    copies.iter().try_for_each(|copy| {
-        program.set(port::FROM, &[copy.from as i32])?;
-        program.set(port::TO, &[copy.to as i32])?;
-        program.compute()
-    })
+fn explain(known: &mut Option<Error>, placement: &Placement) -> Error {
+    copy_of(known.get_or_insert_with(|| not_finite::explain(placement, None)))
 }

@@ -16,7 +16,7 @@ use std::sync::Mutex;
 use super::cache::Cache;
 use super::instance::lock;
 use crate::compiler::plan::Plan;
-use crate::compiler::shader::{Compiled, MAX_PUSHED, Override, Pipeline};
+use crate::compiler::shader::{Compiled, MAX_PUSHED, Override, Pipeline, Pushed};
 use crate::error::Result;
 use crate::limits::Limits;
 use crate::options::Specialization;
@@ -77,15 +77,20 @@ impl<'a> Request<'a> {
     /// Each `@varying` constant's `SpecId`, name and value.
     fn varying(&self) -> impl Iterator<Item = (usize, Name, u32)> {
         let all = self.compiled.constants.iter().zip(&self.exact.constants).enumerate();
-        all.filter_map(|(id, (Override { name, may_vary }, value))| {
-            may_vary.then(|| Some((id, (self.compiled.name, name.clone()), (*value)?)))?
+        all.filter_map(|(id, (Override { name, pushed }, value))| {
+            (*pushed == Pushed::IfShared)
+                .then(|| Some((id, (self.compiled.name, name.clone()), (*value)?)))?
         })
     }
 
     fn pushing(&self, has_varied: impl Fn(&Name, u32) -> bool) -> Variant {
         let mut variant = self.exact.clone();
         let varied = self.varying().filter(|(_, name, value)| has_varied(name, *value));
-        varied.take(MAX_PUSHED).for_each(|(id, ..)| variant.constants[id] = None);
+        let all = self.compiled.constants.iter().enumerate();
+        let always = all.filter(|(_, it)| it.pushed == Pushed::Always).map(|(id, _)| id);
+        for id in always.chain(varied.map(|(id, ..)| id)).take(MAX_PUSHED) {
+            variant.constants[id] = None;
+        }
         variant
     }
 }
@@ -145,7 +150,7 @@ impl Families {
         let each = requests.iter();
         Ok(match plan.specialization {
             Specialization::Always | Specialization::First => {
-                each.map(|request| request.exact.clone()).collect()
+                each.map(|request| request.pushing(|_, _| false)).collect()
             }
             Specialization::Never => each.map(|request| request.pushing(|_, _| true)).collect(),
             Specialization::Auto => {

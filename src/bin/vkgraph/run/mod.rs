@@ -91,6 +91,7 @@ impl Arguments {
 
         let mut sizes = self.engine.options(1);
         sizes.compiles_ahead = false;
+        sizes.first_prompt_len = prompt.len();
         sizes.expected_tokens =
             prompt.len().saturating_add(self.max_tokens.unwrap_or(ANSWER_TOKENS));
         let engine = engine::start(&model, &device?, &sizes)?;

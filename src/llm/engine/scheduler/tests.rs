@@ -4,8 +4,14 @@ use proptest::prelude::*;
 
 use super::*;
 
-const RULES: Rules =
-    Rules { parallel: 4, batch: 100, pages: Some(6), snapshots: 0, short_rope_context: Some(150) };
+const RULES: Rules = Rules {
+    parallel: 4,
+    batch: 100,
+    pages: Some(6),
+    window: None,
+    snapshots: 0,
+    short_rope_context: Some(150),
+};
 
 /// The job is the length at which it ends, and whether it has.
 type Job = (usize, bool);
@@ -54,6 +60,24 @@ fn decoding_goes_on_beside_a_long_prompt() {
     }
 }
 
+#[test]
+fn a_window_keeps_the_pages_at_which_the_next_turn_starts() {
+    let window = Some((100, 2 * window_pages_of_one(100, RULES.batch)));
+    let rules = Rules { pages: Some(100), window, short_rope_context: None, ..RULES };
+    let mut scheduler = Scheduler::new(rules);
+    let mut cost = |prompt: Vec<u32>, more| {
+        add(&mut scheduler, prompt, 0, more);
+        let step = || scheduler.plan().inspect(|step| drop(finish(&mut scheduler, step)));
+        std::iter::from_fn(step).map(|step| step.slots.len()).sum::<usize>()
+    };
+    let text = |parts: &[(u32, usize)]| parts.iter().flat_map(|&(id, len)| vec![id; len]).collect();
+    assert_eq!(cost(text(&[(1, 20 * PAGE + 5)]), 30 * PAGE), 50 * PAGE + 4);
+    // The first keeps the answer. The second drops it, as templates drop reasoning.
+    assert_eq!(cost(text(&[(1, 20 * PAGE + 5), (0, 30 * PAGE), (2, 5)]), 1), 10);
+    assert_eq!(cost(text(&[(1, 20 * PAGE + 5), (2, 5)]), 1), 10);
+    assert_eq!(cost(text(&[(1, 10 * PAGE), (2, 5)]), 1), 10 * PAGE + 5);
+}
+
 proptest! {
     /// Each cell and state of a mock cache holds all that a real one would depend on.
     #[test]
@@ -62,14 +86,24 @@ proptest! {
         parallel in 1..6_usize,
         batch in 3..300_usize,
         snapshots in 0..4_usize,
+        window in prop::option::of(1..200_usize),
+        confined_at in 0..200_usize,
     ) {
-        let rules = Rules { parallel, batch, snapshots, ..RULES };
+        let window = window.map(|len| (len, window_pages_of_one(len, batch).min(6)));
+        let rules = Rules { parallel, batch, snapshots, window, ..RULES };
         let (mut scheduler, mut cells) = (Scheduler::new(rules), HashMap::new());
-        let mut states = HashMap::new();
+        let (mut states, mut window_cells, mut steps) = (HashMap::new(), HashMap::new(), 0);
         for (len, fork, more, tenant) in requests {
             add(&mut scheduler, (0..len).map(|at| u32::from(at == fork)).collect(), tenant, more);
         }
         while let Some(step) = scheduler.plan() {
+            steps += 1;
+            if steps == confined_at {
+                scheduler.confine(3);
+                cells.retain(|cell, _| *cell < 3 * PAGE);
+                window_cells.retain(|cell, _| *cell < 3 * PAGE);
+                continue;
+            }
             prop_assert!((1..=batch).contains(&step.slots.len()));
             let owners = step.chunks.iter().flat_map(|chunk| vec![chunk.index; chunk.len]);
             let slots: Vec<_> = step.slots.iter().zip(owners).collect();
@@ -89,6 +123,9 @@ proptest! {
                 }
                 cells.insert(slot.cell as usize, content(index, position));
             }
+            for (&cell, &(slot, index)) in step.window_cells.iter().zip(&slots) {
+                window_cells.insert(cell as usize, content(index, slot.position as usize));
+            }
             for run in slots.chunk_by(|a, b| a.0.sequence == b.0.sequence) {
                 let (slot, index) = run[run.len() - 1];
                 prop_assert!(index == run[0].1 && (slot.sequence as usize) < parallel);
@@ -96,12 +133,16 @@ proptest! {
                 for (position, at) in (slot.sees[0] as usize..slot.sees[1] as usize).enumerate() {
                     let cell = step.table[at / PAGE] as usize * PAGE + at % PAGE;
                     prop_assert_eq!(cells[&cell], content(index, position));
+                    if window.is_some_and(|(len, _)| position + len > run[0].0.position as usize) {
+                        let cell = step.window_table[at / PAGE] as usize * PAGE + at % PAGE;
+                        prop_assert_eq!(window_cells[&cell], content(index, position));
+                    }
                 }
             }
             for copy in finish(&mut scheduler, &step) {
                 states.insert(copy.to, states[&copy.from]);
             }
         }
-        prop_assert!(scheduler.is_idle() && scheduler.pool.held() == 0);
+        prop_assert!(scheduler.is_idle() && scheduler.held_pages() + scheduler.cache.window_pool.held() == 0);
     }
 }

@@ -1,0 +1,184 @@
+//! A request's tokens, and the pages that it holds for them.
+
+use std::collections::VecDeque;
+
+use super::cache::{Cache, Rules};
+use crate::llm::engine::pool::{Pool, Prefix, Reuse};
+use crate::llm::step::{Output, PAGE};
+
+pub(in crate::llm::engine) struct Sequence<J> {
+    /// The prompt, and then the answer so far.
+    pub tokens: Vec<u32>,
+    pub job: J,
+    pub(super) output: Output,
+    pub(super) tenant: u64,
+    /// How many of the tokens the cache holds.
+    pub(super) computed: usize,
+    pub(super) pages: Vec<usize>,
+    /// Its pages in the window's pool, after the `passed` that it has given up.
+    window_pages: VecDeque<usize>,
+    passed: usize,
+    /// The pages at which another prompt is likely to part from it: where it parted from the cached
+    /// text, and where its own prompt ends.
+    forks: [usize; 2],
+    /// The text in its full pages, if it shares them.
+    prefix: Prefix,
+    has_long_rope: bool,
+    /// Its row of the recurrent states, while it runs.
+    pub(super) seat: usize,
+    /// The snapshot that it starts from, until that has been copied to its seat.
+    pub(super) source: Option<usize>,
+    /// The latest snapshot of its answer, which the next one replaces.
+    snapshot: Option<Prefix>,
+}
+
+impl<J> Sequence<J> {
+    pub fn new(tokens: Vec<u32>, output: Output, tenant: u64, job: J) -> Self {
+        Self {
+            tokens,
+            job,
+            output,
+            tenant,
+            computed: 0,
+            pages: Vec::new(),
+            window_pages: VecDeque::new(),
+            passed: 0,
+            forks: [0; 2],
+            prefix: Prefix::Empty { tenant, has_long_rope: false },
+            has_long_rope: false,
+            seat: 0,
+            source: None,
+            snapshot: None,
+        }
+    }
+
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
+    pub(super) fn pending(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    /// How many tokens it can compute in one step. A recurrent model stops at the end of a prompt's
+    /// last full page, for a snapshot.
+    pub(super) fn ready(&self, rules: &Rules) -> usize {
+        let stop = (self.tokens.len() - 1) / PAGE * PAGE;
+        let stops = rules.snapshots > 0 && rules.shares(self.output) && self.computed < stop;
+        if stops { stop - self.computed } else { self.pending() }
+    }
+
+    /// The window pool's page for its page number `at`, unless the window has passed that.
+    pub(super) fn window_page(&self, at: usize) -> Option<usize> {
+        self.window_pages.get(at.checked_sub(self.passed)?).copied()
+    }
+
+    /// Gives up its pages, the last first, so that a text is evicted from its end.
+    pub(super) fn release(&mut self, Cache { pool, window_pool, .. }: &mut Cache) {
+        self.pages.drain(..).rev().for_each(|page| pool.release(page, Reuse::Likely));
+        self.window_pages.drain(..).rev().for_each(|page| window_pool.release(page, Reuse::Likely));
+        self.computed = 0;
+    }
+
+    /// Takes the pages that it needs to start, or changes nothing. It must hold none.
+    pub(super) fn place(&mut self, cache: &mut Cache) -> bool {
+        let (rules, len) = (cache.rules, self.tokens.len());
+        let has_long_rope = rules.has_long_rope(len);
+        // The text before each page that was found, and after the last.
+        let mut prefixes = vec![Prefix::Empty { tenant: self.tenant, has_long_rope }];
+        let (mut found, mut in_window) = (Vec::new(), Vec::new());
+        // The last token is always computed, for its logits.
+        let known = if rules.shares(self.output) { len - 1 } else { 0 };
+        for tokens in self.tokens[..known].as_chunks().0 {
+            let before = prefixes[found.len()];
+            let Some((page, after)) = cache.pool.find(before, tokens) else { break };
+            in_window.push(cache.window_pool.find(before, tokens).map(|(page, _)| page));
+            found.push(page);
+            prefixes.push(after);
+        }
+        let can_resume = |&at: &usize| {
+            (rules.snapshots == 0 || cache.snapshots.has(prefixes[at]))
+                && in_window[rules.window_start(at)..at].iter().all(Option::is_some)
+        };
+        let start = (1..=found.len()).rev().find(can_resume).unwrap_or(0);
+        let passed = rules.window_start(start);
+        let in_window: Vec<_> = in_window[passed..start].iter().flatten().copied().collect();
+        let window_count = self.window_end(start * PAGE, &rules).saturating_sub(passed);
+        if !cache.pool.has_room(rules.pages_for(len), &found[..start])
+            || !cache.window_pool.has_room(window_count, &in_window)
+        {
+            return false;
+        }
+
+        self.forks = [found.len(), len / PAGE];
+        found.truncate(start);
+        found.iter().for_each(|&page| cache.pool.hold(page));
+        in_window.iter().for_each(|&page| cache.window_pool.hold(page));
+        (self.pages, self.window_pages, self.passed) = (found, in_window.into(), passed);
+        (self.computed, self.prefix) = (start * PAGE, prefixes[start]);
+        (self.has_long_rope, self.source) = (has_long_rope, cache.snapshots.find(self.prefix));
+        self.grow(cache)
+    }
+
+    /// Takes the pages that its new tokens need, and tells whether there were enough.
+    pub(super) fn grow(&mut self, cache: &mut Cache) -> bool {
+        let rules = cache.rules;
+        // With other factors, all that the cache holds of it is out of date.
+        if rules.has_long_rope(self.tokens.len()) != self.has_long_rope {
+            self.release(cache);
+            return self.place(cache);
+        }
+        let lacking = rules.pages_for(self.tokens.len()) - self.pages.len();
+        let window_end = self.window_end(self.computed, &rules);
+        let window_lacking = window_end.saturating_sub(self.passed + self.window_pages.len());
+        take(&mut cache.pool, lacking, &mut self.pages)
+            && take(&mut cache.window_pool, window_lacking, &mut self.window_pages)
+    }
+
+    /// The end of the pages that it needs in the window's pool for a step after `computed` tokens.
+    fn window_end(&self, computed: usize, rules: &Rules) -> usize {
+        rules.window.map_or(0, |_| self.tokens.len().min(computed + rules.batch).div_ceil(PAGE))
+    }
+
+    /// Notes that `len` more tokens were computed. It shares the pages that they filled, and gives
+    /// up those that the window has passed. Returns the row for a snapshot, if one is due.
+    pub(super) fn advance(&mut self, len: usize, cache: &mut Cache) -> Option<usize> {
+        let (rules, filled) = (cache.rules, self.computed / PAGE..(self.computed + len) / PAGE);
+        let shares = rules.shares(self.output);
+        self.computed += len;
+        for at in filled.filter(|_| shares) {
+            let tokens = &self.tokens.as_chunks().0[at];
+            if rules.window.is_some() {
+                let page = &mut self.window_pages[at - self.passed];
+                *page = cache.window_pool.share(*page, self.prefix, tokens).0;
+            }
+            (self.pages[at], self.prefix) = cache.pool.share(self.pages[at], self.prefix, tokens);
+        }
+
+        while self.passed < rules.window_start(self.computed / PAGE)
+            && let Some(page) = self.window_pages.pop_front()
+        {
+            let needs = |&fork: &usize| {
+                (rules.window_start(fork.saturating_sub(1))..fork).contains(&self.passed)
+            };
+            let reuse = if self.forks.iter().any(needs) { Reuse::Likely } else { Reuse::Unlikely };
+            cache.window_pool.release(page, reuse);
+            self.passed += 1;
+        }
+
+        if !shares || !self.computed.is_multiple_of(PAGE) || self.pending() > PAGE {
+            return None;
+        }
+        if self.pending() == 0
+            && let Some(earlier) = self.snapshot.replace(self.prefix)
+        {
+            cache.snapshots.forget(earlier);
+        }
+        cache.snapshots.add(self.prefix)
+    }
+}
+
+/// Adds `count` pages to `held`, and tells whether the pool had as many.
+fn take(pool: &mut Pool, count: usize, held: &mut impl Extend<usize>) -> bool {
+    (0..count).all(|_| pool.allocate().map(|page| held.extend([page])).is_some())
+}
