@@ -1,6 +1,9 @@
 //! Continuing a prompt, as a stream of text.
 
-use super::chat::{AnswerParser, ChatOptions, Message, Part};
+use std::borrow::Cow;
+
+use super::chat::{AnswerConstraint, AnswerParser, ChatOptions, Message, Part};
+use super::constraint::Constraint;
 use super::ending::Ending;
 use super::sampler::Sampler;
 use super::sampling::Sampling;
@@ -40,6 +43,7 @@ pub struct Generation<'a> {
     session: &'a mut Session,
     end_tokens: &'a [u32],
     parser: AnswerParser<'a>,
+    constraint: Option<AnswerConstraint>,
     sampler: Sampler,
     max_tokens: usize,
     /// The prompt, and then what was generated.
@@ -53,7 +57,7 @@ impl Session {
     /// Answers a conversation in sequence 0, with calls of the tools that `chat` offers.
     ///
     /// # Errors
-    /// Those of [`Tokenizer::encode_chat`] and [`Self::generate`].
+    /// Those of [`Tokenizer::encode_chat`] and [`Self::answer`].
     pub fn chat<'a>(
         &'a mut self,
         tokenizer: &'a Tokenizer,
@@ -83,7 +87,7 @@ impl Session {
     /// Like [`Self::chat`], for a prompt that was already encoded with these `chat` options.
     ///
     /// # Errors
-    /// Those of [`Self::generate`].
+    /// Those of [`Self::generate`] and [`Tokenizer::answer_constraint`].
     pub fn answer<'a>(
         &'a mut self,
         tokenizer: &'a Tokenizer,
@@ -94,6 +98,7 @@ impl Session {
         let sampler = Sampler::for_file(&options.sampling, self.model().file().metadata())?;
         self.model().check_gives_logits()?;
         self.check(&Feed::new(0, prompt, Logits::Last), 0)?;
+        let constraint = tokenizer.answer_constraint(prompt, chat)?;
         self.reuse_prefix(0, prompt)?;
         self.expect_length(0, prompt.len())?;
         let parser = match options.continues_text {
@@ -104,6 +109,7 @@ impl Session {
             session: self,
             end_tokens: tokenizer.end_tokens(),
             parser: parser.stop_at(&options.stop),
+            constraint,
             sampler,
             max_tokens: options.max_tokens.unwrap_or(usize::MAX),
             tokens: prompt.to_vec(),
@@ -144,7 +150,16 @@ impl Generation<'_> {
             self.session.feed(&unfed[..self.session.batch()], Logits::None)?;
             return Ok(Vec::new());
         }
-        let token = self.sampler.sample(self.session.feed(unfed, Logits::Last)?, &self.tokens)?;
+        let mut logits = Cow::Borrowed(self.session.feed(unfed, Logits::Last)?);
+        if let Some(mask) = self.constraint.as_mut().map(|it| it.allowed()).transpose()?.flatten() {
+            for (token, logit) in logits.to_mut().iter_mut().enumerate() {
+                if mask.get(token / 32).is_none_or(|word| word >> (token % 32) & 1 == 0) {
+                    *logit = f32::NEG_INFINITY;
+                }
+            }
+        }
+        let token = self.sampler.sample(&logits, &self.tokens)?;
+        self.constraint.iter_mut().try_for_each(|it| it.accept(token))?;
         self.tokens.push(token);
 
         let is_end = self.end_tokens.contains(&token);

@@ -43,6 +43,8 @@ mod step;
 pub(crate) mod tokenizer;
 mod unread_keys;
 
+#[cfg(feature = "tokenizer")]
+pub use chat::{AnswerConstraint, OutputFormat, ToolChoice};
 pub use constraint::Constraint;
 pub use ending::Ending;
 pub use engine::{Engine, EngineOptions, EngineStats, Event, Request, Ticket};

@@ -1,9 +1,11 @@
 //! Conversations: their prompts, the parts of their answers, and whole turns of scripted models.
 
 mod answers;
+pub mod formats;
 mod generation;
 mod prompts;
 pub mod script;
+mod structured;
 
 use std::sync::LazyLock;
 

@@ -17,20 +17,21 @@ pub struct Script {
 }
 
 impl Script {
-    /// Each token of `says` is followed by the next, and any other by the first, so they must all
-    /// differ. Beside them the vocabulary has the bytes, and `controls` as control tokens.
+    /// Each token of `says` is followed by the next, and any other by the first. A repeated one gets
+    /// an id of its own. Beside them the vocabulary has the bytes, and `controls` as control tokens.
     pub fn new(controls: &[&str], says: &[&str]) -> Self {
         let mut tokens = vec![("<unk>".to_owned(), 2), ("<s>".into(), 3), ("</s>".into(), 3)];
         tokens.extend((0..256).map(|byte| (format!("<0x{byte:02X}>"), 6)));
         tokens.push(("▁".into(), 1));
         tokens.extend(controls.iter().map(|&text| (text.into(), 3)));
-        let mut id = |text: &&str| {
-            tokens.iter().position(|token| token.0 == *text).unwrap_or_else(|| {
-                tokens.push(((*text).into(), 1));
+        let mut ids = Vec::new();
+        for &text in says {
+            let known = tokens.iter().position(|token| token.0 == text);
+            ids.push(known.filter(|id| !ids.contains(id)).unwrap_or_else(|| {
+                tokens.push((text.into(), known.map_or(1, |id| tokens[id].1)));
                 tokens.len() - 1
-            })
-        };
-        let says = says.iter().map(&mut id).collect();
+            }));
+        }
         let (tokens, types): (Vec<String>, Vec<i32>) = tokens.into_iter().unzip();
 
         let mut metadata = Metadata::new();
@@ -51,7 +52,7 @@ impl Script {
         metadata.insert("tokenizer.ggml.token_type", types);
         metadata.insert("tokenizer.ggml.add_space_prefix", false);
         metadata.insert("tokenizer.ggml.add_bos_token", false);
-        Self { metadata, tokens, says }.template(TEMPLATE)
+        Self { metadata, tokens, says: ids }.template(TEMPLATE)
     }
 
     pub fn set(mut self, key: &str, value: impl Into<Value>) -> Self {

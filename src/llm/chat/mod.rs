@@ -9,6 +9,6 @@ mod message;
 mod options;
 mod prompt;
 
-pub use answer::AnswerParser;
+pub use answer::{AnswerConstraint, AnswerParser};
 pub use message::{Message, Part, ToolCall};
-pub use options::ChatOptions;
+pub use options::{ChatOptions, OutputFormat, ToolChoice};

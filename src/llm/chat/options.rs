@@ -1,4 +1,4 @@
-//! What a template is given beside the messages.
+//! What a template is given beside the messages, and what is asked of the answer.
 
 use std::collections::BTreeMap;
 
@@ -10,13 +10,41 @@ use serde_json::Value as Json;
 pub(super) const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 pub(super) const EFFORT: &str = "reasoning_effort";
 
-/// What a chat template is given beside the messages.
+/// The form of an answer's content.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum OutputFormat {
+    /// JSON that this schema accepts. For any object, it is `{"type": "object"}`.
+    JsonSchema(Json),
+    /// Text that this regular expression matches as a whole.
+    Regex(String),
+}
+
+/// Whether the model must call a tool.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// The model decides.
+    #[default]
+    Auto,
+    /// The answer is one call or more.
+    Required,
+    /// The answer is one call of the tool with this name.
+    Function(String),
+}
+
+/// What a chat template is given beside the messages, and what is asked of the answer.
 #[derive(Clone, Debug, Default)]
 pub struct ChatOptions {
     pub(super) variables: BTreeMap<String, Value>,
     pub(super) tools: Vec<Json>,
     pub(super) thinking: Option<bool>,
     pub(super) effort: Option<String>,
+    pub(super) prefill: String,
+    pub(super) output: Option<OutputFormat>,
+    pub(super) tool_choice: ToolChoice,
+    pub(super) forbids_parallel_calls: bool,
+    pub(super) reasoning_budget: Option<usize>,
 }
 
 impl ChatOptions {
@@ -26,7 +54,8 @@ impl ChatOptions {
     }
 
     /// Offers tools, each as `{"type": "function", "function": {"name", "description",
-    /// "parameters"}}`. Like a message's, their text never yields a control token.
+    /// "parameters"}}`. Like a message's, their text never yields a control token. The calls of a
+    /// function with `"strict": true` are held to its parameters.
     pub fn tools(self, tools: impl IntoIterator<Item = Json>) -> Self {
         Self { tools: tools.into_iter().collect(), ..self }
     }
@@ -41,6 +70,32 @@ impl ChatOptions {
     /// knows. Rendering fails if the template has no levels.
     pub fn reasoning_effort(self, level: impl Into<String>) -> Self {
         Self { effort: Some(level.into()), ..self }
+    }
+
+    /// Closes the reasoning after this many tokens, so that the answer follows.
+    pub fn reasoning_budget(self, tokens: usize) -> Self {
+        Self { reasoning_budget: Some(tokens), ..self }
+    }
+
+    /// Holds the content to a format. The model is not told of it, so describe it in a message too.
+    pub fn output_format(self, format: OutputFormat) -> Self {
+        Self { output: Some(format), ..self }
+    }
+
+    /// Forces a call, whose arguments are held to the tool's parameters.
+    pub fn tool_choice(self, tool_choice: ToolChoice) -> Self {
+        Self { tool_choice, ..self }
+    }
+
+    /// Whether an answer that is held to a grammar may have several calls, as it may by default.
+    pub fn parallel_calls(self, allowed: bool) -> Self {
+        Self { forbids_parallel_calls: !allowed, ..self }
+    }
+
+    /// Starts the answer's content with this text, which the model continues. It turns thinking
+    /// off, and never yields a control token.
+    pub fn prefill(self, text: impl Into<String>) -> Self {
+        Self { prefill: text.into(), ..self.thinking(false) }
     }
 
     /// Sets a variable of the template, such as `documents`, over any of the settings above. Like

@@ -27,6 +27,12 @@ impl Tokenizer {
         self.templates.choose(source.into());
     }
 
+    /// Whether the template that these options choose has levels of reasoning effort.
+    pub fn has_reasoning_effort(&self, options: &ChatOptions) -> bool {
+        let source = self.template_source(!options.offered_tools().is_empty());
+        source.is_ok_and(|source| source.contains(EFFORT))
+    }
+
     /// The prompt as text, as transformers renders it, to be looked at. Encoding it would let a
     /// message forge control tokens; [`Self::encode_chat`] does not.
     ///
@@ -34,7 +40,7 @@ impl Tokenizer {
     /// [`Error::Unsupported`] if there is no template, or it lacks an effort that is asked for.
     /// [`Error::Template`] if it fails.
     pub fn render_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        Prompter::new(self, options)?.text(messages)
+        Ok(Prompter::new(self, options)?.text(messages)? + &options.prefill)
     }
 
     /// The prompt as tokens. Control tokens come from the template only: the text of one in a
@@ -101,13 +107,17 @@ impl<'a> Prompter<'a> {
             }
         }
 
-        let mut ids = Vec::new();
+        let (mut ids, mut text) = (Vec::new(), String::new());
         for piece in tokenizer.markers.split(&tokenizer.vocab, &prompt, true) {
             match piece {
-                Piece::Marker(id) => ids.push(id),
-                Piece::Text(text) => tokenizer.encode_into(&disguise.reveal(text), false, &mut ids),
+                Piece::Text(more) => text += &disguise.reveal(more),
+                Piece::Marker(id) => {
+                    tokenizer.encode_into(&std::mem::take(&mut text), false, &mut ids);
+                    ids.push(id);
+                }
             }
         }
+        tokenizer.encode_into(&(text + &self.options.prefill), false, &mut ids);
         tokenizer.add_bos(&mut ids);
         Ok(ids)
     }

@@ -1,6 +1,9 @@
 //! The tokenizer of a file, and text to token ids.
 
 use std::fmt;
+use std::sync::OnceLock;
+
+use llguidance::ParserFactory;
 
 use super::byte_level::ByteLevel;
 use super::markers::{Markers, Piece};
@@ -52,6 +55,8 @@ pub struct Tokenizer {
     /// What `add_special` puts before and after a text.
     opening: Option<u32>,
     closing: Option<u32>,
+    /// It is built for the first grammar.
+    pub(super) parser_factory: OnceLock<Result<ParserFactory, String>>,
 }
 
 /// The way that plain text, between markers, becomes tokens.
@@ -104,6 +109,7 @@ impl Tokenizer {
             algorithm,
             opening,
             closing,
+            parser_factory: OnceLock::new(),
         })
     }
 

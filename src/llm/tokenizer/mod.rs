@@ -12,6 +12,7 @@ mod pre_tokenizer;
 mod sentencepiece;
 mod templates;
 mod token;
+mod trie;
 mod vocab;
 mod wordpiece;
 

@@ -22,6 +22,16 @@ struct Dialect {
     patterns: &'static [Pattern],
 }
 
+/// The marks of one kind of reasoning.
+#[derive(Clone, Copy)]
+pub(super) struct Reasoning {
+    pub open: &'static str,
+    /// The start of `close`. The rest is the header of content, which a call does not have.
+    pub end: &'static str,
+    pub close: &'static str,
+    pub skip: &'static str,
+}
+
 #[derive(Debug)]
 pub(super) struct Pattern {
     pub place: Place,
@@ -293,18 +303,24 @@ impl Format {
         marks
     }
 
-    fn reasoning_marks(&self) -> impl Iterator<Item = [&'static str; 3]> {
-        self.dialects.iter().filter_map(|dialect| dialect.reasoning)
+    pub(super) fn reasonings(&self) -> impl Iterator<Item = Reasoning> {
+        self.dialects.iter().filter_map(|dialect| {
+            let [open, close, skip] = dialect.reasoning?;
+            let ends = dialect.patterns.iter().filter(|pattern| pattern.effect == Effect::Say);
+            let end = ends.map(|pattern| pattern.opener).find(|end| close.starts_with(end))?;
+            Some(Reasoning { open, end, close, skip })
+        })
     }
 
     /// If a prompt ends by opening the reasoning, the mark that closes it.
     pub(super) fn pending_closer(&self, prompt: &str) -> Option<&'static str> {
-        let open = self.reasoning_marks().find(|[open, ..]| prompt.trim_end().ends_with(open));
-        open.map(|[_, close, _]| close)
+        let open = self.reasonings().find(|marks| prompt.trim_end().ends_with(marks.open));
+        open.map(|marks| marks.close)
     }
 
     pub(super) fn has_just_closed_reasoning(&self, prompt: &str) -> bool {
-        self.reasoning_marks().any(|[_, close, _]| prompt.trim_end().ends_with(close))
+        let mut marks = self.reasonings().flat_map(|marks| [marks.close, marks.skip]);
+        marks.any(|mark| prompt.trim_end().ends_with(mark))
     }
 
     /// What to add to a prompt so that the model answers without reasoning.
@@ -314,9 +330,9 @@ impl Format {
             let space = &prompt[prompt.trim_end().len()..];
             return format!("{space}{close}{space}{space}");
         }
-        let marks = self.reasoning_marks().next();
+        let marks = self.reasonings().next();
         let marks = marks.filter(|_| !self.has_just_closed_reasoning(prompt) && !has_switch());
-        marks.map_or("", |[.., skip]| skip).to_owned()
+        marks.map_or("", |marks| marks.skip).to_owned()
     }
 
     /// What goes before the calls, if the template expects to find them in the content.

@@ -70,6 +70,10 @@ impl Rule {
     }
 }
 
+pub(super) fn is_in_name(c: char) -> bool {
+    c.is_alphanumeric() || "_-.:/".contains(c)
+}
+
 /// Follows rules, and gathers the calls that they find.
 pub(super) struct Matcher<'a> {
     pub cursor: Cursor<'a>,
@@ -124,7 +128,6 @@ impl<'a> Matcher<'a> {
     }
 
     fn rule(&mut self, rule: &Rule) -> Match {
-        let is_in_name = |c: char| c.is_alphanumeric() || "_-.:/".contains(c);
         let cursor = &mut self.cursor;
         match *rule {
             Rule::Mark(mark) => cursor.mark(mark)?,
@@ -226,7 +229,10 @@ impl<'a> Matcher<'a> {
         let value = match typing {
             Typing::Text => text.into(),
             Typing::Json => literal::parse(text).ok_or(Miss::Wrong)?,
-            Typing::Schema | Typing::SchemaInLines => literal::typed(text, self.schema_of_key()),
+            Typing::Schema | Typing::SchemaInLines => {
+                let (parameters, key) = self.last_argument();
+                literal::typed(text, &parameters["properties"][key], parameters)
+            }
         };
         self.found.push(Found::Value(value));
         Ok(())
@@ -237,15 +243,15 @@ impl<'a> Matcher<'a> {
         functions.into_iter().find(|function| function["name"] == name)
     }
 
-    /// The schema of the argument that was named last.
-    fn schema_of_key(&self) -> &'a Json {
+    /// The parameters of the tool that was named last, and the last key.
+    fn last_argument(&self) -> (&'a Json, &'a str) {
         let tool = self.found.iter().rev().find_map(|found| match found {
             Found::Name(name) => Some(self.tool(name)),
             _ => None,
         });
         match (tool.flatten(), self.found.last()) {
-            (Some(tool), Some(Found::Key(key))) => &tool["parameters"]["properties"][key],
-            _ => &Json::Null,
+            (Some(tool), Some(Found::Key(key))) => (&tool["parameters"], key),
+            _ => (&Json::Null, ""),
         }
     }
 }

@@ -9,14 +9,17 @@ use super::cursor::{Cursor, Match, Miss};
 use super::text::{Origin, Text};
 
 const MAX_DEPTH: usize = 64;
+/// References may form a circle.
+const MAX_REFERENCES: usize = 32;
 
-/// The value of `text` as the type that its schema names, or else the text itself.
-pub(super) fn typed(text: &str, schema: &Json) -> Json {
+/// The value of `text` as the type that its schema names, or else the text itself. References
+/// are looked up in `root`.
+pub(super) fn typed(text: &str, schema: &Json, root: &Json) -> Json {
     let mut types = Vec::new();
-    add_types(schema, &mut types);
+    add_types(schema, root, &mut types, &mut { MAX_REFERENCES });
     let fits = |value: &Json| {
-        let is_allowed =
-            |name: &&str| type_of(value) == *name || *name == "integer" && value.is_number();
+        let is_whole = value.as_f64().is_some_and(|number| number.fract() == 0.0);
+        let is_allowed = |name: &&str| type_of(value) == *name || *name == "integer" && is_whole;
         !value.is_string() && (!types.contains(&"string") || types.iter().any(is_allowed))
     };
     // With no schema to go by, `None` or `True` is as likely to be a word.
@@ -24,11 +27,15 @@ pub(super) fn typed(text: &str, schema: &Json) -> Json {
     value.filter(fits).unwrap_or_else(|| text.into())
 }
 
-fn add_types<'a>(schema: &'a Json, types: &mut Vec<&'a str>) {
+fn add_types<'a>(schema: &'a Json, root: &'a Json, types: &mut Vec<&'a str>, jumps: &mut usize) {
     let listed = |key| schema[key].as_array().into_iter().flatten();
     types.extend(listed("type").chain([&schema["type"]]).filter_map(Json::as_str));
     types.extend(listed("enum").chain(schema.get("const")).map(|one| -> &str { type_of(one) }));
-    ["anyOf", "oneOf", "allOf"].into_iter().flat_map(listed).for_each(|one| add_types(one, types));
+    let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
+    let target = target.filter(|_| *jumps > 0).inspect(|_| *jumps -= 1);
+    for one in ["anyOf", "oneOf", "allOf"].into_iter().flat_map(listed).chain(target) {
+        add_types(one, root, types, jumps);
+    }
 }
 
 fn type_of(value: &Json) -> &'static str {

@@ -10,7 +10,9 @@ mod literal;
 mod parser;
 mod splitter;
 mod stop;
+mod structured;
 mod text;
 
 pub(super) use format::Format;
 pub use parser::AnswerParser;
+pub use structured::AnswerConstraint;

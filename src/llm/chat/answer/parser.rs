@@ -28,8 +28,20 @@ impl Tokenizer {
     /// A parser for the answer to `prompt`, which was encoded with `options`. It finds calls only
     /// if those offer tools; otherwise a call is content.
     pub fn answer_parser(&self, prompt: &[u32], options: &ChatOptions) -> AnswerParser<'_> {
-        let tools = options.offered_tools();
-        let format = Format::of(self, &self.template_source(!tools.is_empty()).unwrap_or_default());
+        let (splitter, _) = self.answer_splitter(prompt, options);
+        let decoder = self.decoder();
+        let decoder = if options.prefill.is_empty() { decoder } else { decoder.continuing() };
+        AnswerParser { tokenizer: self, decoder, stops: StopFilter::new(&[]), splitter }
+    }
+
+    /// The splitter for an answer, and the end of its prompt as text.
+    pub(super) fn answer_splitter(
+        &self,
+        prompt: &[u32],
+        options: &ChatOptions,
+    ) -> (Splitter, String) {
+        let has_tools = !options.offered_tools().is_empty();
+        let format = Format::of(self, &self.template_source(has_tools).unwrap_or_default());
         let mut decoder = self.decoder().showing_control();
         let mut tail = String::new();
         for &id in &prompt[prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..] {
@@ -38,13 +50,7 @@ impl Tokenizer {
         // Calls in different turns should have different ids.
         let mut hasher = DefaultHasher::new();
         prompt.hash(&mut hasher);
-        let splitter = Splitter::for_answer(format, tools, &tail, hasher.finish());
-        AnswerParser {
-            tokenizer: self,
-            decoder: self.decoder(),
-            stops: StopFilter::new(&[]),
-            splitter,
-        }
+        (Splitter::for_answer(format, options, &tail, hasher.finish()), tail)
     }
 
     /// A parser for text that goes on from its prompt. All of it is content, with the markers of

@@ -9,6 +9,7 @@ use super::format::{Effect, Format, Pattern, Place};
 use super::grammar::Matcher;
 use super::text::Text;
 use crate::llm::chat::message::{Message, Part, ToolCall};
+use crate::llm::chat::options::ChatOptions;
 
 /// An undecided pattern is tried again once its text has grown by this fraction, which keeps the
 /// work for a long call linear.
@@ -28,6 +29,8 @@ pub(super) struct Splitter {
     space: String,
     /// Whether a marker has come since the last text.
     follows_marker: bool,
+    /// The content has a format, so it starts at its first character and holds no markers.
+    is_formatted: bool,
     message: Message,
     id_seed: u64,
 }
@@ -43,12 +46,19 @@ impl Splitter {
             is_reasoning: false,
             space: String::new(),
             follows_marker: false,
+            is_formatted: false,
             message: Message::assistant(""),
             id_seed: 0,
         }
     }
 
-    pub fn for_answer(format: Format, tools: Vec<Json>, prompt_end: &str, id_seed: u64) -> Self {
+    pub fn for_answer(
+        format: Format,
+        options: &ChatOptions,
+        prompt_end: &str,
+        id_seed: u64,
+    ) -> Self {
+        let tools = options.offered_tools();
         let applies = |pattern: &&Pattern| pattern.effect != Effect::Call || !tools.is_empty();
         let patterns = format.patterns().filter(applies).collect();
         let is_reasoning = format.pending_closer(prompt_end).is_some();
@@ -58,6 +68,7 @@ impl Splitter {
             tools,
             is_reasoning,
             follows_marker,
+            is_formatted: options.output.is_some(),
             id_seed,
             ..Self::for_completion(format)
         }
@@ -145,6 +156,13 @@ impl Splitter {
     }
 
     fn write(&mut self, c: char, parts: &mut Vec<Part>) {
+        if self.is_formatted && !self.is_reasoning {
+            if !self.message.content.is_empty() || !c.is_whitespace() {
+                self.patterns.clear();
+                self.emit(c.encode_utf8(&mut [0; 4]), parts);
+            }
+            return;
+        }
         self.space.push(c);
         if c.is_whitespace() && !self.patterns.is_empty() {
             return;
