@@ -51,8 +51,8 @@ def check_chat(client: openai.OpenAI) -> None:
     chat.create(model="any", messages=[], extra_body={"messages": [said.to_dict(), result]})
     check_raises(
         openai.BadRequestError,
-        "structured output",
-        lambda: chat.create(model="a", messages=messages, response_format={"type": "json_object"}),
+        "no tools",
+        lambda: chat.create(model="a", messages=messages, tool_choice="required"),
     )
 
 

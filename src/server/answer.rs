@@ -98,7 +98,9 @@ impl Submitted {
         let submit = |choice| {
             let sender = sender.clone();
             let forward = move |event| drop(sender.send((choice, event)));
-            model.engine.submit(job.request(model, choice, tenant), forward).map(Some)
+            let constraint = job.constraint.clone().map(|it| Box::new(it) as _);
+            let request = job.request(model, choice, tenant);
+            model.engine.submit_constrained(request, constraint, forward).map(Some)
         };
         let tickets = (0..job.prompts.len() * job.n).map(submit).collect::<Result<_, _>>()?;
         Ok(Self { job, tickets, events })
@@ -171,8 +173,6 @@ impl Updates<'_> {
                 if parser.is_stopped() {
                     update.finish =
                         Some(Finish::Stop(first_stop(self.model, job, &choice.tokens)?));
-                } else if job.max_reasoning_tokens.is_some_and(|n| choice.reasoning_tokens > n) {
-                    update.finish = Some(Finish::MaxTokens);
                 }
             }
             Event::Finished(Ending::MaxTokens) => update.finish = Some(Finish::MaxTokens),

@@ -1,10 +1,14 @@
 //! Why a request failed, in the shape that its API gives errors.
 
+use std::fmt::Display;
+
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value as Json, json};
 
 use crate::Error;
+
+pub const CONTEXT_EXCEEDED: &str = "context_length_exceeded";
 
 pub type ApiResult<T> = Result<T, ApiError>;
 
@@ -23,6 +27,10 @@ impl ApiError {
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn of_parameter(name: &str, complaint: impl Display) -> Self {
+        Self { parameter: Some(name.into()), ..Self::invalid(format!("`{name}` {complaint}")) }
     }
 
     pub fn unavailable(message: impl Into<String>) -> Self {
@@ -50,7 +58,10 @@ impl ApiError {
             500.. => "api_error",
             _ => "invalid_request_error",
         };
-        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+        // Agents look for these words, and then shorten their conversation.
+        let lead = if self.code == Some(CONTEXT_EXCEEDED) { "prompt is too long: " } else { "" };
+        let error = json!({"type": kind, "message": format!("{lead}{}", self.message)});
+        json!({"type": "error", "error": error, "request_id": null})
     }
 
     /// The response to a request for `path`.
@@ -75,7 +86,7 @@ impl From<Error> for ApiError {
         let message = error.to_string();
         match error {
             Error::ContextFull { .. } => {
-                Self { code: Some("context_length_exceeded"), ..Self::invalid(message) }
+                Self { code: Some(CONTEXT_EXCEEDED), ..Self::invalid(message) }
             }
             Error::UnknownToken { .. }
             | Error::Template(_)

@@ -9,7 +9,6 @@ use serde_json::{Map, Value as Json};
 use super::error::{ApiError, ApiResult};
 
 const MAX_DEPTH: usize = 64;
-pub const NEEDS_GRAMMAR: &str = "asks for structured output, which is not supported";
 
 /// An object, and where it is in the request. A null counts as left out.
 pub struct Fields {
@@ -18,20 +17,13 @@ pub struct Fields {
 }
 
 impl Fields {
-    /// The body, without the parameters at the dotted paths of `ignored`.
-    pub fn parse(body: &[u8], ignored: &[String]) -> ApiResult<Self> {
-        let mut json: Json = serde_json::from_slice(body)
+    pub fn parse(body: &[u8]) -> ApiResult<Self> {
+        let json: Json = serde_json::from_slice(body)
             .map_err(|cause| ApiError::invalid(format!("the body is not valid JSON: {cause}")))?;
         if depth(&json) > MAX_DEPTH {
             return Err(ApiError::invalid(format!(
                 "the body is nested more than {MAX_DEPTH} deep"
             )));
-        }
-        for path in ignored {
-            if let Some(value) = path.split('.').try_fold(&mut json, |json, key| json.get_mut(key))
-            {
-                value.take();
-            }
         }
         match json {
             Json::Object(object) => Ok(Self { path: String::new(), object }),
@@ -40,9 +32,7 @@ impl Fields {
     }
 
     pub fn error(&self, key: &str, complaint: impl Display) -> ApiError {
-        let parameter = format!("{}{key}", self.path);
-        let error = ApiError::invalid(format!("`{parameter}` {complaint}"));
-        ApiError { parameter: Some(parameter), ..error }
+        ApiError::of_parameter(&format!("{}{key}", self.path), complaint)
     }
 
     pub fn peek(&self, key: &str) -> &Json {
@@ -98,6 +88,10 @@ impl Fields {
     pub fn text_part(&mut self) -> ApiResult<String> {
         match self.required::<String>("type")?.as_str() {
             "refusal" => self.required("refusal"),
+            // What an agent's search for tools found. Tools are never deferred here.
+            "tool_reference" => {
+                Ok(format!("The tool {} is available.", self.required::<String>("tool_name")?))
+            }
             kind if kind.ends_with("text") => self.required("text"),
             kind => Err(self.error("type", format!("is {kind:?}, but only text is supported"))),
         }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
-use serde_json::{Map, Value as Json, json};
+use serde_json::Value as Json;
 
-use super::error::{ApiError, ApiResult};
-use super::fields::{Fields, NEEDS_GRAMMAR};
+use super::conversation::Conversation;
+use super::error::ApiResult;
+use super::fields::Fields;
 use super::options::ServedModel;
-use crate::llm::{Request, Sampling};
-use crate::tokenizer::{ChatOptions, EncodeOptions, Message};
+use crate::llm::{AnswerConstraint, Request, Sampling};
+use crate::tokenizer::{ChatOptions, EncodeOptions};
 
 pub const MAX_CHOICES: usize = 16;
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -23,9 +24,9 @@ pub struct Job {
     pub n: usize,
     /// What the prompt was rendered with. Without it, the answer continues the prompt's text.
     pub chat: Option<ChatOptions>,
+    pub constraint: Option<AnswerConstraint>,
     pub is_streamed: bool,
     pub max_tokens: Option<usize>,
-    pub max_reasoning_tokens: Option<usize>,
     pub ends_after_call: bool,
     pub stop: Vec<String>,
     pub logprobs: Option<usize>,
@@ -59,9 +60,9 @@ impl Job {
             prompts: Vec::new(),
             n: 1,
             chat: None,
+            constraint: None,
             is_streamed: fields.or_default("stream")?,
             max_tokens: None,
-            max_reasoning_tokens: None,
             ends_after_call: false,
             stop: Vec::new(),
             logprobs: None,
@@ -74,6 +75,10 @@ impl Job {
     }
 
     pub fn read_max_tokens(&mut self, fields: &mut Fields, key: &str) -> ApiResult<()> {
+        // Other servers take -1 for no limit.
+        if *fields.peek(key) == -1 {
+            fields.skip(&[key]);
+        }
         self.max_tokens = fields.within(key, 1..=u32::MAX as usize)?.or(self.max_tokens);
         Ok(())
     }
@@ -91,9 +96,11 @@ impl Job {
         Ok(())
     }
 
-    /// Makes the conversation the prompt.
+    /// Makes the conversation the prompt, and compiles its grammar.
     pub fn ask(&mut self, model: &ServedModel, conversation: Conversation) -> ApiResult<()> {
         self.prompts = vec![conversation.encode(model)?];
+        self.constraint =
+            model.tokenizer.answer_constraint(&self.prompts[0], &conversation.options)?;
         self.ends_after_call = !conversation.allows_parallel_calls;
         self.chat = Some(conversation.options);
         Ok(())
@@ -169,109 +176,4 @@ pub fn read_texts(
             .map_err(|_| fields.error(key, "must hold strings or lists of token ids")),
     };
     texts.into_iter().map(encode).collect()
-}
-
-/// Messages, with what the template is given beside them.
-pub struct Conversation {
-    pub messages: Vec<Message>,
-    pub options: ChatOptions,
-    pub allows_parallel_calls: bool,
-}
-
-impl Conversation {
-    /// One without messages, which has the request's `chat_template_kwargs`.
-    pub fn read(model: &ServedModel, fields: &mut Fields) -> ApiResult<Self> {
-        const KEY: &str = "chat_template_kwargs";
-        let mut options = model.chat.clone();
-        for (name, value) in fields.or_default::<Map<String, Json>>(KEY)? {
-            options = match (name.as_str(), value) {
-                ("messages" | "tools", _) => return Err(fields.error(KEY, format!("sets {name}"))),
-                ("enable_thinking" | "thinking", Json::Bool(thinks)) => options.thinking(thinks),
-                (_, value) => options.variable(name, value),
-            };
-        }
-        Ok(Self { messages: Vec::new(), options, allows_parallel_calls: true })
-    }
-
-    /// Many templates know no `developer`, and take only one `system` message.
-    pub fn push(&mut self, mut message: Message) {
-        if message.role == "developer" {
-            message.role = "system".into();
-        }
-        match self.messages.last_mut() {
-            Some(last) if last.role == "system" && message.role == "system" => {
-                last.content += &format!("\n\n{}", message.content);
-            }
-            _ => self.messages.push(message),
-        }
-    }
-
-    /// Adds a call's result. Some templates show the tool's name, which only the call has.
-    pub fn push_result(&mut self, call_id: &str, content: String) -> ApiResult<()> {
-        let mut calls = self.messages.iter().rev().flat_map(|message| &message.tool_calls);
-        let call = calls.find(|call| call.id == call_id).ok_or_else(|| {
-            ApiError::invalid(format!(
-                "a tool's result is for {call_id:?}, which no call before it has"
-            ))
-        })?;
-        self.messages.push(Message::tool(call, content));
-        Ok(())
-    }
-
-    pub fn change(&mut self, change: impl FnOnce(ChatOptions) -> ChatOptions) {
-        self.options = change(std::mem::take(&mut self.options));
-    }
-
-    pub fn read_effort(&mut self, fields: &mut Fields, key: &str) -> ApiResult<()> {
-        match fields.optional::<String>(key)? {
-            Some(level) if level == "none" => self.change(|options| options.thinking(false)),
-            Some(level) => self.change(|options| options.reasoning_effort(level)),
-            None => {}
-        }
-        Ok(())
-    }
-
-    /// Offers the tools if the choice at `key` is `auto`, and leaves them out if it is `none`.
-    pub fn offer(&mut self, tools: Vec<Json>, fields: &mut Fields, key: &str) -> ApiResult<()> {
-        match fields.optional(key)?.unwrap_or(json!("auto")).as_str() {
-            Some("auto") => self.change(|options| options.tools(tools)),
-            Some("none") => {}
-            _ => {
-                return Err(
-                    fields.error(key, format!("is not auto or none, so it {NEEDS_GRAMMAR}"))
-                );
-            }
-        }
-        Ok(())
-    }
-
-    pub fn encode(&self, model: &ServedModel) -> ApiResult<Vec<u32>> {
-        if self.messages.is_empty() {
-            return Err(ApiError::invalid("the request has no message"));
-        }
-        Ok(model.tokenizer.encode_chat(&self.messages, &self.options)?)
-    }
-}
-
-/// A tool as templates take it, from an object that has its schema at `schema_key`.
-pub fn read_function(mut fields: Fields, schema_key: &str) -> ApiResult<Json> {
-    if fields.or_default("strict")? {
-        return Err(fields.error("strict", NEEDS_GRAMMAR));
-    }
-    let mut function = json!({"name": fields.required::<String>("name")?});
-    if let Some(description) = fields.optional::<String>("description")? {
-        function["description"] = description.into();
-    }
-    if let Some(schema) = fields.optional::<Map<String, Json>>(schema_key)? {
-        function["parameters"] = schema.into();
-    }
-    Ok(json!({"type": "function", "function": function}))
-}
-
-/// Refuses any format of the answer but text.
-pub fn read_format(fields: &mut Fields, key: &str) -> ApiResult<()> {
-    match fields.optional::<Json>(key)? {
-        Some(format) if format["type"] != "text" => Err(fields.error(key, NEEDS_GRAMMAR)),
-        _ => Ok(()),
-    }
 }

@@ -1,8 +1,8 @@
 //! Starting and stopping.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -14,8 +14,6 @@ use super::routes::Shared;
 use super::{connections, routes};
 use crate::{Error, Result};
 
-/// The threads that parse, render and tokenize requests. One other does all input and output.
-const PARSING_THREADS: usize = 8;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// An HTTP server on its own thread. Dropping it waits for the requests in flight.
@@ -61,11 +59,11 @@ impl Server {
 
         let failed = |cause| Error::Network(format!("cannot listen on {wanted}: {cause}"));
         let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let runtime = runtime.enable_all().max_blocking_threads(PARSING_THREADS).build();
+        let runtime = runtime.enable_all().build();
         let runtime = runtime.map_err(failed)?;
         let listener = runtime.block_on(TcpListener::bind(wanted)).map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
-        let shared = Arc::new(Shared { options, model: OnceLock::new() });
+        let shared = Arc::new(Shared::new(options));
         let (stop, stopped) = oneshot::channel();
         let (router, options) = (routes::router(shared.clone()), shared.options.clone());
         let thread = thread::Builder::new()

@@ -7,6 +7,7 @@ mod access;
 mod answer;
 mod api;
 mod connections;
+mod conversation;
 mod error;
 mod fields;
 mod job;

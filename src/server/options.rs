@@ -18,9 +18,6 @@ pub struct ServerOptions {
     pub allowed_hosts: Vec<String>,
     /// Web pages that may call the server, such as `https://chat.example.com`.
     pub allowed_origins: Vec<String>,
-    /// Parameters that are dropped from requests instead of being obeyed or refused, such as
-    /// `reasoning.effort`.
-    pub ignored_parameters: Vec<String>,
     /// How long a client may take to send its headers, to send its body, or to read on: 30 s.
     pub client_timeout: Duration,
     /// How long the requests in flight may take once the server stops: 30 s.
@@ -34,7 +31,6 @@ impl Default for ServerOptions {
             api_keys: Vec::new(),
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
-            ignored_parameters: Vec::new(),
             client_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(30),
         }

@@ -29,7 +29,7 @@ const EMBEDDINGS_AT_ONCE: usize = 16;
 pub enum Task {
     Done(Json),
     Generate(Box<Job>, Box<dyn Reply>),
-    Embed(Vec<Vec<u32>>, Box<dyn FnOnce(Vec<Vec<f32>>) -> Json + Send>),
+    Embed(Vec<Vec<u32>>, Box<dyn FnOnce(Vec<Vec<f32>>) -> ApiResult<Json> + Send>),
 }
 
 /// How one API writes an answer.
@@ -74,7 +74,7 @@ impl Task {
                 while updates.next().await?.is_some() {}
                 reply.whole(&updates.answer)
             }
-            Self::Embed(texts, write) => write(embed(&model, &texts, tenant).await?),
+            Self::Embed(texts, write) => write(embed(&model, &texts, tenant).await?)?,
         };
         Ok(json_response(&whole))
     }

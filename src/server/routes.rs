@@ -11,6 +11,7 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Router, body::HttpBody};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::json;
+use tokio::sync::Semaphore;
 
 use super::api::{chat, completions, embeddings, messages, responses, status, tokenize};
 use super::error::{ApiError, ApiResult, json_response};
@@ -20,13 +21,21 @@ use super::reply::Task;
 use super::{access, page};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
+/// How many requests are parsed, rendered and tokenized at once, each on a thread.
+const PARSING_THREADS: usize = 8;
 
 pub struct Shared {
     pub options: ServerOptions,
     pub model: OnceLock<Arc<ServedModel>>,
+    /// A request waits here, since the runtime's own queue would keep its body after its client left.
+    parsers: Arc<Semaphore>,
 }
 
 impl Shared {
+    pub fn new(options: ServerOptions) -> Self {
+        Self { options, model: OnceLock::new(), parsers: Semaphore::new(PARSING_THREADS).into() }
+    }
+
     fn model(&self) -> ApiResult<Arc<ServedModel>> {
         let model = self.model.get().ok_or(ApiError::unavailable("the model is loading"))?;
         match model.engine.failure() {
@@ -108,10 +117,14 @@ async fn run(shared: Arc<Shared>, request: Request, read: Reader) -> ApiResult<R
     let tenant = access::tenant(&shared.options, request.headers())?;
     let body = read_body(&shared.options, request).await?;
     let model = shared.model()?;
-    // A long prompt is slow to tokenize, and the streams of others must not wait for it.
+    // A long prompt or a grammar takes a while, and the streams of others must not wait for it.
+    let permit = shared.parsers.clone().acquire_owned().await;
     let reading = tokio::task::spawn_blocking({
         let model = model.clone();
-        move || read(&model, Fields::parse(&body, &shared.options.ignored_parameters)?)
+        move || {
+            let _permit = permit;
+            read(&model, Fields::parse(&body)?)
+        }
     });
     let task = reading.await.map_err(|_| {
         ApiError::new(

@@ -87,7 +87,7 @@ impl Format {
     pub fn script(&self) -> Script {
         let controls = Vec::from_iter(self.controls.split_whitespace());
         Script::new(&controls, &Vec::from_iter(self.answer.split('¦')))
-            .template("{{ tools | tojson }}{{ messages | tojson }}")
+            .template("{{ (tools or []) | length }}{{ messages[0].content }}")
     }
 
     pub fn text(&self) -> String {

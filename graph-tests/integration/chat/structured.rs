@@ -265,7 +265,12 @@ fn what_cannot_be_enforced_is_named() {
         ChatOptions::default().tools([tool("f", parameters)]).tool_choice(ToolChoice::Required)
     };
     let nested = (0..70).fold(json!({}), |inner, _| json!({"items": inner}));
+    let referring = (0..2000)
+        .map(|key| (format!("a{key}"), json!({"$ref": "#/$defs/a", "title": key.to_string()})));
+    let long = json!({"type": "integer", "title": "x".repeat(1 << 18)});
+    let growing = json!({"properties": Json::from_iter(referring), "$defs": {"a": long}});
     for (tokenizer, options, shown) in [
+        (&gemma, forced(growing), "grammar of the tools"),
         (&qwen, with_schema(json!({"uniqueItems": true})), "uniqueItems"),
         (&qwen, with_schema(json!({"properties": {"a": {"not": {}}}})), "not"),
         (&qwen, with_schema(json!({"if": {}, "then": {}})), "if"),

@@ -3,15 +3,11 @@
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Value as Json, json};
 
-use super::harness::{CHAT, Served, agent, greeter, hello};
+use super::harness::{CHAT, Served, agent, greeter, hello, joined};
 use crate::chat::script::Script;
 use crate::chat::weather;
 use crate::llm::tiny::Tiny;
 use crate::llm::{assert_close, golden};
-
-fn joined(events: &[Json], pointer: &str) -> String {
-    events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
-}
 
 #[test]
 fn a_chat_has_reasoning_content_and_calls_whether_streamed_or_not() {
@@ -151,8 +147,6 @@ fn messages_and_responses_stream_their_events_in_order() {
     let stopped =
         server.post("/v1/messages", &hello(json!({"stop_sequences": ["re", "the"]}))).json();
     assert_eq!([&stopped["stop_reason"], &stopped["stop_sequence"]], ["stop_sequence", "the"]);
-    let thinking = json!({"thinking": {"type": "enabled", "budget_tokens": 1}});
-    assert_eq!(server.post("/v1/messages", &hello(thinking)).json()["stop_reason"], "max_tokens");
 }
 
 #[test]
@@ -194,21 +188,33 @@ fn embeddings_are_llama_cpps_in_both_encodings() {
     let bytes = BASE64_STANDARD.decode(packed["data"][0]["embedding"].as_str().unwrap()).unwrap();
     let vector = Vec::from_iter(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes));
     assert_close(&vector, &golden("bert"), 5e-4, "base64");
+    let short = server.post("/v1/embeddings", &json!({"input": text, "dimensions": 2})).json();
+    let short: Vec<f32> = serde_json::from_value(short["data"][0]["embedding"].clone()).unwrap();
+    let length = vector[0].hypot(vector[1]);
+    assert_close(&short, &[vector[0] / length, vector[1] / length], 1e-5, "shortened");
     let refusal = server.post("/v1/completions", &json!({"prompt": "a"})).error(400);
     assert!(refusal.contains("embedding model"), "{refusal}");
 }
 
 #[test]
 fn what_is_not_obeyed_is_refused() {
-    let server = Served::script(&greeter(), "--ignore-parameters mine,reasoning.effort");
+    let server = Served::script(&greeter(), "-c 64");
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
-    let strict = json!([{"type": "function", "function": {"name": "f", "strict": true}}]);
+    let format =
+        |schema| json!({"type": "json_schema", "json_schema": {"name": "a", "schema": schema}});
+    let edits = json!({"edits": [{"type": "compact_20260112"}]});
     for (path, request, shown) in [
-        (CHAT, hello(json!({"response_format": {"type": "json_object"}})), "structured output"),
-        (CHAT, hello(json!({"tool_choice": "required"})), "structured output"),
-        (CHAT, hello(json!({"tools": strict})), "`tools[0].function.strict`"),
+        (
+            CHAT,
+            hello(json!({"response_format": format(json!({"uniqueItems": true}))})),
+            "uniqueItems",
+        ),
+        (CHAT, hello(json!({"response_format": format(Json::Null)})), "json_schema.schema`"),
+        (CHAT, hello(json!({"response_format": {"type": "yaml"}})), "`response_format.type`"),
+        (CHAT, hello(json!({"regex": "(", "stream": true})), "regex"),
+        (CHAT, hello(json!({"tool_choice": "required"})), "no tools"),
+        (CHAT, hello(json!({"tool_choice": 7})), "`tool_choice`"),
         (CHAT, hello(json!({"grammar": "x"})), "`grammar` is not supported"),
-        (CHAT, hello(json!({"reasoning_effort": "low"})), "effort cannot be set"),
         (CHAT, hello(json!({"no_stop_trim": true})), "only as false"),
         (CHAT, hello(json!({"n": 17})), "from 1 to 16"),
         (CHAT, hello(json!({"temperature": "hot"})), "`temperature` is wrong"),
@@ -217,13 +223,11 @@ fn what_is_not_obeyed_is_refused() {
         (CHAT, json!({"messages": []}), "no message"),
         ("/v1/completions", json!({"prompt": "a", "echo": true}), "`echo`"),
         ("/v1/completions", json!({"prompt": [9999]}), "9999"),
-        ("/v1/embeddings", json!({"input": "a", "dimensions": 2}), "`dimensions`"),
-        ("/v1/messages", hello(json!({"tool_choice": {"type": "any"}})), "structured output"),
-        (
-            "/v1/messages",
-            json!({"messages": [{"role": "assistant", "content": "{"}]}),
-            "continuing",
-        ),
+        ("/v1/embeddings", json!({"input": "a", "dimensions": 33}), "`dimensions`"),
+        ("/v1/messages", hello(json!({"tool_choice": {"type": "tool"}})), "`tool_choice.name`"),
+        ("/v1/messages", hello(json!({"context_management": edits})), "edits[0].type`"),
+        ("/v1/messages", hello(json!({"system": "a".repeat(99)})), "prompt is too long"),
+        ("/v1/responses", json!({"input": "a".repeat(99), "truncation": "auto"}), "`truncation`"),
         (
             "/v1/responses",
             json!({"input": "a", "previous_response_id": "r"}),
@@ -234,8 +238,6 @@ fn what_is_not_obeyed_is_refused() {
         assert!(reply.error(400).contains(shown), "{request}: {}", reply.body);
         assert_eq!(reply.body.starts_with(r#"{"type":"error""#), path == "/v1/messages");
     }
-    let request = json!({"input": "a", "mine": 1, "reasoning": {"effort": "low"}});
-    assert_eq!(server.post("/v1/responses", &request).json()["status"], "completed");
 }
 
 #[test]

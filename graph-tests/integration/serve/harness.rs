@@ -166,3 +166,8 @@ pub fn wait_until(mut holds: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(10));
     }
 }
+
+/// The texts that the events of a stream have at one place.
+pub fn joined(events: &[Json], pointer: &str) -> String {
+    events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
+}

@@ -1,7 +1,9 @@
 //! `vkgraph serve`, as its clients see it.
 
+mod agents;
 mod apis;
 mod clients;
 mod guards;
 mod harness;
 mod lost_device;
+mod structured;

@@ -37,9 +37,6 @@ pub struct Arguments {
     /// A web page's origin that may call the server; may be repeated
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
-    /// Drops these parameters from requests instead of refusing them, as in reasoning.effort
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    ignore_parameters: Vec<String>,
     /// The model's name in answers [default: the last part of MODEL]
     #[arg(long, value_name = "NAME")]
     alias: Option<String>,
@@ -84,7 +81,6 @@ impl Arguments {
         options.api_keys.clone_from(&self.api_key);
         options.allowed_hosts.clone_from(&self.allow_host);
         options.allowed_origins.clone_from(&self.allow_origin);
-        options.ignored_parameters.clone_from(&self.ignore_parameters);
         options.client_timeout = Duration::from_secs(self.client_timeout as u64);
         options
     }

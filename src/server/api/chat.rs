@@ -4,14 +4,16 @@ use serde_json::{Value as Json, json};
 
 use super::choices::{Envelope, finish_reason, finite};
 use crate::server::answer::{Answer, Logprobs, Update};
+use crate::server::conversation::{Conversation, read_format, read_function};
 use crate::server::error::ApiResult;
 use crate::server::fields::Fields;
-use crate::server::job::{Conversation, Job, MAX_TOP_LOGPROBS, read_format, read_function};
+use crate::server::job::{Job, MAX_TOP_LOGPROBS};
 use crate::server::options::ServedModel;
 use crate::server::reply::{Events, Reply, Task};
 use crate::tokenizer::{Message, Part};
 
 pub fn read(model: &ServedModel, mut fields: Fields) -> ApiResult<Task> {
+    let mut conversation = read_conversation(model, &mut fields)?;
     let mut job = Job::read(model, &mut fields)?;
     let object = if job.is_streamed { "chat.completion.chunk" } else { "chat.completion" };
     let envelope = Envelope::read(model, &mut fields, &mut job, "chatcmpl-", object)?;
@@ -22,10 +24,9 @@ pub fn read(model: &ServedModel, mut fields: Fields) -> ApiResult<Task> {
         return Err(fields.error("top_logprobs", "needs `logprobs` to be true"));
     }
     job.logprobs = has_logprobs.then_some(top);
-    read_format(&mut fields, "response_format")?;
+    conversation.set_format(read_format(&mut fields, "response_format")?);
     fields.only("modalities", ["text"])?;
-    fields.only("verbosity", "medium")?;
-    let conversation = read_conversation(model, &mut fields)?;
+    fields.skip(&["prediction", "verbosity"]);
     fields.finish()?;
     job.ask(model, conversation)?;
     Ok(Task::Generate(Box::new(job), Box::new(ChatReply { envelope, has_logprobs })))
@@ -61,9 +62,13 @@ pub(super) fn read_conversation(
         tool.only("type", "function")?;
         read_function(tool.object("function")?, "parameters")
     });
-    conversation.offer(tools.collect::<ApiResult<_>>()?, fields, "tool_choice")?;
-    conversation.allows_parallel_calls = fields.optional("parallel_tool_calls")?.unwrap_or(true);
-    conversation.read_effort(fields, "reasoning_effort")?;
+    conversation.offer_as_openai(tools.collect::<ApiResult<_>>()?, fields)?;
+    conversation.read_effort(model, fields, "reasoning_effort")?;
+    if fields.or_default("continue_final_message")? {
+        conversation.continue_last_message()?;
+        fields.only("add_generation_prompt", false)?;
+    }
+    fields.only("add_generation_prompt", true)?;
     Ok(conversation)
 }
 
@@ -76,7 +81,7 @@ impl Reply for ChatReply {
     fn whole(&mut self, answer: &Answer) -> Json {
         let choices = answer.choices.iter().enumerate().map(|(index, choice)| {
             let mut message = message(&choice.parts, None);
-            message["role"] = "assistant".into();
+            (message["role"], message["refusal"]) = ("assistant".into(), Json::Null);
             if message["content"].is_null() {
                 message["content"] = choice.calls().next().is_none().then_some("").into();
             }

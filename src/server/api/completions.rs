@@ -4,6 +4,7 @@ use serde_json::{Value as Json, json};
 
 use super::choices::{Envelope, finish_reason, finite};
 use crate::server::answer::{Answer, Finish, Logprobs, Update};
+use crate::server::conversation::read_format;
 use crate::server::error::ApiResult;
 use crate::server::fields::Fields;
 use crate::server::job::{Job, MAX_CHOICES, MAX_TOP_LOGPROBS, read_texts};
@@ -20,7 +21,9 @@ pub fn read(model: &ServedModel, mut fields: Fields) -> ApiResult<Task> {
     fields.only("best_of", job.n)?;
     let most = MAX_CHOICES / job.n;
     job.prompts = read_texts(model, &mut fields, "prompt", EncodeOptions::default(), most)?;
+    let format = read_format(&mut fields, "response_format")?;
     fields.finish()?;
+    job.constraint = format.map(|it| model.tokenizer.completion_constraint(&it)).transpose()?;
     let offsets = job.logprobs.map(|_| vec![0; job.prompts.len() * job.n]);
     Ok(Task::Generate(Box::new(job), Box::new(CompletionReply { envelope, offsets })))
 }

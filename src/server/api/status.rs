@@ -8,7 +8,10 @@ use crate::server::error::json_response;
 use crate::server::options::ServedModel;
 
 pub fn models(model: &ServedModel) -> Response {
-    json_response(&json!({"object": "list", "data": [describe(model)], "has_more": false}))
+    json_response(&json!({
+        "object": "list", "data": [describe(model)],
+        "has_more": false, "first_id": model.name, "last_id": model.name,
+    }))
 }
 
 pub fn model(model: &ServedModel) -> Response {
@@ -21,6 +24,7 @@ fn describe(model: &ServedModel) -> Json {
         "id": model.name, "object": "model", "created": 0, "owned_by": "vkgraph",
         "type": "model", "display_name": model.name, "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active", "max_model_len": model.engine.context(),
+        "max_input_tokens": model.engine.context(),
     })
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value as Json, json};
 
 use super::calls::{CallWriter, Tool};
-use super::lark::{ANY, Lark, SPACE, literal, without};
+use super::lark::{ANY, Lark, MAX_BYTES, SPACE, literal, without};
 use super::schema::prepare;
 use crate::llm::chat::answer::format::{Effect, Format, Pattern, Place};
 use crate::llm::chat::options::{ChatOptions, OutputFormat, ToolChoice};
@@ -157,6 +157,10 @@ fn write_calls(mut writer: CallWriter, format: &Format) -> Result<Vec<(&'static 
         }
     }
     match keyword {
+        _ if writer.lark.is_too_large() => Err(Error::Invalid(format!(
+            "the grammar of the tools is larger than {} MiB",
+            MAX_BYTES >> 20
+        ))),
         _ if !calls.is_empty() => Ok(calls),
         Some(keyword) => Err(Error::Unsupported(format!(
             "a tool's `{keyword}` cannot be enforced in this model's format of calls"

@@ -44,6 +44,7 @@ impl CallWriter<'_, '_> {
 
     fn sequence(&mut self, rules: &[&'static Rule], context: Context) -> Written {
         let Some((&rule, rest)) = rules.split_first() else { return Ok(String::new()) };
+        self.check_size()?;
         let mut next = Context { follows_name: false, ..context };
         let space = |is_letter: bool| {
             format!("{SPACE}{}", if is_letter && context.follows_name { "" } else { "?" })
@@ -86,6 +87,11 @@ impl CallWriter<'_, '_> {
             }
         };
         Ok(format!("{head} {}", self.sequence(rest, next)?))
+    }
+
+    /// Each argument repeats the definitions that it refers to, so a small schema can grow large.
+    fn check_size(&self) -> Result<(), Unenforced> {
+        if self.lark.is_too_large() { Err("$ref".into()) } else { Ok(()) }
     }
 
     fn ends_answer(&self, mark: &str) -> bool {
@@ -167,6 +173,7 @@ impl CallWriter<'_, '_> {
         // The arguments from some one on: after an earlier argument, and after none.
         let (mut later, mut first) = (String::new(), String::new());
         for argument in schema::arguments(&tool.schema)?.iter().rev() {
+            self.check_size()?;
             let mut values = vec![self.lark.json(&argument.json()?)];
             if let Ok(Some(text)) = argument.text(false) {
                 let text = self.lark.up_to(&without(&text, [quote]), quote);

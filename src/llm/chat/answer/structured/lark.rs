@@ -12,15 +12,24 @@ pub const ANY: &str = "/(?s:.*)/";
 /// White space is bounded, so that a model cannot fill an answer with it.
 pub const SPACE: &str = r"/[ \t\n]{1,8}/";
 
+pub const MAX_BYTES: usize = 4 << 20;
+/// The work on definitions that were already there has a limit too.
+const MAX_WRITTEN_BYTES: usize = 16 * MAX_BYTES;
+
 pub struct Lark<'a> {
     pub tokenizer: &'a Tokenizer,
     definitions: String,
     names: HashMap<(char, String), String>,
+    written: usize,
 }
 
 impl<'a> Lark<'a> {
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, definitions: String::new(), names: HashMap::new() }
+        Self { tokenizer, definitions: String::new(), names: HashMap::new(), written: 0 }
+    }
+
+    pub fn is_too_large(&self) -> bool {
+        self.definitions.len() > MAX_BYTES || self.written > MAX_WRITTEN_BYTES
     }
 
     pub fn finish(self, start: &str) -> String {
@@ -42,6 +51,7 @@ impl<'a> Lark<'a> {
     }
 
     fn define(&mut self, kind: char, body: String) -> String {
+        self.written += body.len();
         let count = self.names.len();
         let define = |(_, body): &(char, String)| {
             self.definitions += &format!("{kind}{count}: {body}\n");

@@ -1,5 +1,7 @@
 //! Prepares JSON schemas for `llguidance`, and reads those of arguments that are not JSON.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value as Json, json};
 
 use super::lark::{ANY, literal};
@@ -70,14 +72,14 @@ pub struct Argument<'a> {
 /// The arguments that a prepared schema lists, in its order.
 pub fn arguments(root: &Json) -> Result<Vec<Argument<'_>>, Unenforced> {
     only(root, &["type", "properties", "required", "additionalProperties", "x-guidance"])?;
-    let required = Vec::from_iter(listed(root, "required").filter_map(Json::as_str));
+    let required = HashSet::<&str>::from_iter(listed(root, "required").filter_map(Json::as_str));
     if required.iter().any(|&key| root["properties"].get(key).is_none()) {
         return Err("required".into());
     }
     Ok(match (root["properties"].as_object(), root.get("additionalProperties")) {
         (Some(properties), _) => Vec::from_iter(properties.iter().map(|(key, schema)| Argument {
             key: Some(key),
-            is_required: required.contains(&key.as_str()),
+            is_required: required.contains(key.as_str()),
             schema,
             root,
         })),
@@ -93,10 +95,12 @@ impl<'a> Argument<'a> {
     /// Its schema as one that stands alone.
     pub fn json(&self) -> Result<Json, Unenforced> {
         let mut schema = json!({"allOf": [self.schema], "x-guidance": self.root["x-guidance"]});
-        for key in DEFINITIONS.into_iter().filter(|key| self.root.get(key).is_some()) {
+        let is_needed = has_reference(self.schema, &|_| true);
+        for key in DEFINITIONS.into_iter().filter(|key| is_needed && self.root.get(key).is_some()) {
             schema[key] = self.root[key].clone();
         }
-        if refers_outside_definitions(&schema) { Err("$ref".into()) } else { Ok(schema) }
+        let is_outside = |path: &str| !DEFINITIONS.contains(&path.split('/').nth(1).unwrap_or(""));
+        if has_reference(&schema, &is_outside) { Err("$ref".into()) } else { Ok(schema) }
     }
 
     /// A terminal for its values as bare text, or `None` if none of them is a string. With
@@ -178,13 +182,12 @@ fn only(schema: &Json, known: &[&str]) -> Result<(), Unenforced> {
     keys.find(|key| !is_known(key)).map_or(Ok(()), |key| Err(key.clone()))
 }
 
-fn refers_outside_definitions(schema: &Json) -> bool {
-    let is_outside = |path: &str| !DEFINITIONS.contains(&path.split('/').nth(1).unwrap_or(""));
+fn has_reference(schema: &Json, is_wanted: &impl Fn(&str) -> bool) -> bool {
     match schema {
-        Json::Array(all) => all.iter().any(refers_outside_definitions),
+        Json::Array(all) => all.iter().any(|one| has_reference(one, is_wanted)),
         Json::Object(all) => {
-            schema["$ref"].as_str().is_some_and(is_outside)
-                || all.values().any(refers_outside_definitions)
+            schema["$ref"].as_str().is_some_and(is_wanted)
+                || all.values().any(|one| has_reference(one, is_wanted))
         }
         _ => false,
     }
