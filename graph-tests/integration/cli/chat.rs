@@ -60,6 +60,38 @@ fn a_call_is_printed_as_a_line_of_json() {
 }
 
 #[test]
+fn an_answer_is_held_to_a_schema_after_its_reasoning() {
+    let folder = telltale(&["<think>", "Hmm.", "</think>"]);
+    let schema = json!({"type": "array", "items": {"const": 7}, "minItems": 2, "maxItems": 2});
+    fs::write(folder.0.path().join("schema"), schema.to_string()).unwrap();
+    for (flags, piped, answers, reasons) in [
+        (format!("-p q --json-schema {schema}"), "", 1, true),
+        ("--json-schema schema".into(), "a\nb\n", 2, true),
+        ("--raw -p q --json-schema schema".into(), "", 1, false),
+    ] {
+        let (code, stdout, stderr) = folder.run(&format!("{RUN} --seed 1 {flags}"), piped);
+        let values = serde_json::Deserializer::from_str(&stdout).into_iter().map(Result::unwrap);
+        assert_eq!(values.collect::<Vec<Json>>(), vec![json!([7, 7]); answers], "{stderr}");
+        assert_eq!((code, stderr.contains("Hmm.")), (0, reasons), "{flags}: {stderr}");
+    }
+    let (_, _, stderr) = folder.run(&format!("{RUN} --raw -p q -n 2 --json-schema schema"), "");
+    assert!(stderr.contains("may be incomplete"), "{stderr}");
+}
+
+#[test]
+fn a_bad_schema_is_refused_before_the_model_is_loaded() {
+    let folder = telltale(&[]);
+    for (schema, shown) in [
+        ("missing.json", "missing.json: "),
+        ("{type}", "--json-schema is not JSON"),
+        (r#"{"type":"colour"}"#, "colour"),
+    ] {
+        let (code, _, stderr) = folder.run(&format!("{RUN} -p q --json-schema {schema}"), "");
+        assert!(code == 1 && stderr.contains(shown) && !stderr.contains("memory:"), "{stderr}");
+    }
+}
+
+#[test]
 fn flags_choose_the_template_and_its_thinking() {
     let folder = folder(&Script::new(&[], &["Hi", "</s>"]).template("vicuna"));
     let template = "\u{feff}{{ raise_exception(enable_thinking ~ reasoning_effort) }}";

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Instant;
 
-use vkgraph::llm::{Ending, Engine, Event, GenerateOptions, Request, Ticket};
+use vkgraph::llm::{Ending, Engine, Event, GenerateOptions, OutputFormat, Request, Ticket};
 use vkgraph::tokenizer::{ChatOptions, Message, Part, Tokenizer};
 
 use crate::console::{Outcome, escape_text, note, print};
@@ -28,6 +28,8 @@ pub struct Answerer {
     pub tokenizer: Tokenizer,
     pub chat: ChatOptions,
     pub options: GenerateOptions,
+    /// What `chat` asks for too, but for a text that is continued.
+    pub format: Option<OutputFormat>,
 }
 
 impl Answerer {
@@ -79,6 +81,9 @@ impl Answerer {
             {
                 note("notice: the reasoning took all of the tokens that -n allows");
             }
+            Some(Ending::MaxTokens) if self.format.is_some() => {
+                note("notice: -n ended the answer, so its JSON may be incomplete");
+            }
             _ => {}
         }
         timing.report();
@@ -90,8 +95,14 @@ impl Answerer {
         request.sampling = self.options.sampling.clone();
         request.max_tokens = self.options.max_tokens;
         request.end_tokens = self.tokenizer.end_tokens().to_vec();
+        let constraint = match self.format.as_ref().filter(|_| self.options.continues_text) {
+            Some(format) => Some(self.tokenizer.completion_constraint(format)?),
+            None => self.tokenizer.answer_constraint(prompt, &self.chat)?,
+        };
+        let constraint = constraint.map(|constraint| Box::new(constraint) as _);
         let (sender, events) = mpsc::channel();
-        *ticket() = Some(self.engine.submit(request, move |event| drop(sender.send(event)))?);
+        let listener = move |event| drop(sender.send(event));
+        *ticket() = Some(self.engine.submit_constrained(request, constraint, listener)?);
         Ok(events)
     }
 }

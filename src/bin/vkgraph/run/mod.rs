@@ -4,6 +4,7 @@ mod answer;
 mod chat;
 mod conversation;
 mod input;
+mod schema;
 
 use std::thread;
 
@@ -37,6 +38,9 @@ pub struct Arguments {
     /// Ends an answer before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Holds each answer to a JSON schema, given inline or as a file
+    #[arg(long, value_name = "JSON|FILE")]
+    json_schema: Option<String>,
     #[command(flatten)]
     conversation: ConversationFlags,
     #[command(flatten)]
@@ -73,12 +77,20 @@ impl Arguments {
         text: Option<&str>,
         mut options: GenerateOptions,
     ) -> Outcome<(Answerer, Vec<u32>)> {
-        let chat = self.conversation.offer_tools(self.template.options())?;
+        let mut chat = self.conversation.offer_tools(self.template.options())?;
+        let format = self.json_schema.as_deref().map(schema::read).transpose()?;
+        if let Some(format) = &format {
+            chat = chat.output_format(format.clone());
+        }
         let path = self.source.gguf_path()?;
         let read = || -> Outcome<_> {
             let model = self.adapter.apply(Model::open(&path)?)?;
             let mut tokenizer = Tokenizer::from_gguf(model.file())?;
             self.template.apply(&mut tokenizer)?;
+            if let Some(format) = &format {
+                // A bad schema should not wait for the weights.
+                tokenizer.completion_constraint(format)?;
+            }
             Ok((self.encode(&tokenizer, text, &chat)?, tokenizer, model))
         };
         let (encoded, device) = thread::scope(|scope| {
@@ -95,7 +107,7 @@ impl Arguments {
         sizes.expected_tokens =
             prompt.len().saturating_add(self.max_tokens.unwrap_or(ANSWER_TOKENS));
         let engine = engine::start(&model, &device?, &sizes)?;
-        Ok((Answerer { engine, tokenizer, chat, options }, prompt))
+        Ok((Answerer { engine, tokenizer, chat, options, format }, prompt))
     }
 
     fn completes(&self, tokenizer: &Tokenizer) -> bool {
