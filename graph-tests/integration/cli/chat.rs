@@ -165,7 +165,7 @@ fn a_chat_keeps_reasoning_apart_and_outlives_a_line_that_is_too_long() {
 fn a_chat_keeps_its_prefix_in_a_context_as_long_as_the_models() {
     let (code, _, stderr) = telltale(&[]).run(RUN, &format!("{}\nb\n", "a".repeat(150)));
     assert_eq!(code, 0);
-    assert!(stderr.contains("context: 32768 tokens; memory: "), "{stderr}");
+    assert!(stderr.contains("context: 32768 tokens; memory: up to "), "{stderr}");
     assert!(stderr.contains("prompt: 158 tokens (128 cached) in "), "{stderr}");
 }
 

@@ -29,10 +29,10 @@ impl EngineFlags {
     }
 }
 
-/// Loads the model, and says what it takes.
+/// Loads the model, and says what it takes once its cache has grown.
 pub fn start(model: &Model, device: &Device, options: &EngineOptions) -> Outcome<Engine> {
     let engine = Engine::new(model, device, options)?;
-    note_memory(engine.context(), engine.memory(), engine.device());
+    note_memory(engine.context(), format_args!("up to {}", engine.memory()), engine.device());
     Ok(engine)
 }
 

@@ -1,11 +1,12 @@
 //! The flags that several commands share.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::thread::{self, ScopedJoinHandle};
 
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use vkgraph::llm::{Memory, Model, Placement, Session, SessionOptions};
+use vkgraph::llm::{Model, Placement, Session, SessionOptions};
 use vkgraph::{DType, Device, DeviceId, DeviceOptions, Limits, Options};
 
 use crate::console::{Outcome, note};
@@ -123,7 +124,7 @@ pub fn place(model: &Model, device: &Device, options: &SessionOptions) -> Outcom
     Ok(placement)
 }
 
-pub fn note_memory(context: usize, memory: Memory, device: &Device) {
+pub fn note_memory(context: usize, memory: impl Display, device: &Device) {
     note(format_args!("context: {context} tokens; memory: {memory}"));
     for (member, bytes) in device.shares() {
         note(format_args!("{} holds {}", member.info().id, indicatif::HumanBytes(bytes)));
