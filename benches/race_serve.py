@@ -148,9 +148,10 @@ class Race:
         return done
 
     def put_load(self, name: str, server: Server) -> None:
-        # A server may build pipelines at its first steps, and an idle GPU has a low clock.
-        for users in sorted(set(self.args.users), reverse=True):
-            load.crowd(server.url, load.Sizes(shared=16, turns=1, words=32, answer=8), users)
+        # A server may build pipelines at its first step of each size, and an idle GPU is slow.
+        warm_up = load.Sizes(shared=self.args.shared, turns=2, words=self.args.words, answer=8)
+        for users in self.args.users:
+            load.crowd(server.url, warm_up, users)
         sizes = [f"--{size.name}={getattr(self.args, size.name)}" for size in fields(load.Sizes)]
         for users in self.args.users:
             command = [sys.executable, self.args.load, server.url, f"--users={users}", *sizes]

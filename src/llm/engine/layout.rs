@@ -12,14 +12,13 @@ use crate::{DType, Device, DeviceId, DeviceKind, Error, Result, TensorInfo};
 const LEAST_SNAPSHOTS: usize = 4;
 /// The smallest step of embeddings.
 const LEAST_TEXT: usize = 32;
-/// The pool starts with room for at least this many whole steps.
+/// The pool starts with room for this many whole steps, or one for each parallel request.
 const LEAST_STEPS: usize = 8;
 
 /// Finds the largest pool that the options and the device allow.
 pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> Result<Placement> {
-    let EngineOptions {
-        context, expected_tokens, parallel, batch, cache_type, cache_memory, ..
-    } = *options;
+    let EngineOptions { context, expected_tokens, batch, cache_type, cache_memory, .. } = *options;
+    let parallel = seats(model, device, options);
     let session =
         SessionOptions { context, expected_tokens, sequences: parallel, batch, cache_type };
     if !model.is_causal {
@@ -96,9 +95,22 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
     )))
 }
 
+/// How many requests run at once. Each has a recurrent state and a snapshot from the start, and
+/// those may take no more than half of the memory for the cache.
+fn seats(model: &Model, device: &Device, options: &EngineOptions) -> usize {
+    let is_recurrent = |info: &&TensorInfo| model.findings.recurrent_states.contains(&info.name);
+    let one: usize = model.findings.state.iter().filter(is_recurrent).map(TensorInfo::bytes).sum();
+    let weights = if device.pages_weights() { &[] } else { model.file().tensors() };
+    let spare =
+        device.free_memory().saturating_sub(weights.iter().map(|it| device.footprint(it)).sum());
+    let room = spare.min(options.cache_memory.unwrap_or(u64::MAX)) / 2;
+    let most = room.checked_div(2 * one as u64).unwrap_or(u64::MAX).max(LEAST_SNAPSHOTS as u64);
+    options.parallel.min(most.try_into().unwrap_or(usize::MAX))
+}
+
 /// The sizes that the cache takes as it grows, each about twice the one before.
 pub(super) fn pool_sizes(Placement { cache, buckets, .. }: &Placement) -> Vec<CacheShape> {
-    let least = (LEAST_STEPS * buckets.batch).div_ceil(PAGE);
+    let least = (LEAST_STEPS.max(cache.sequences) * buckets.batch).div_ceil(PAGE);
     let half = |larger: &CacheShape| {
         let pages = larger.pages.filter(|&pages| pages > 1 && pages / 2 >= least)?.div_ceil(2);
         let window_pages = larger.window_pages.map(|most| most.min(pages));

@@ -9,7 +9,7 @@ use super::options::EngineOptions;
 use super::scheduler::{StateCopy, Step};
 use crate::llm::placement::{Placement, on_threads};
 use crate::llm::step::{CacheShape, Output, PADDING, PAGE, StepShape, port, set_inputs};
-use crate::{DType, Graph, Program, Result, State, TensorInfo, Weights};
+use crate::{DType, DeviceId, Graph, Program, Result, State, TensorInfo, Weights};
 
 /// The inputs of the programs that move one row of state.
 const FROM: &str = "from";
@@ -37,23 +37,27 @@ pub(super) struct Runner {
     /// Of each kind, the smaller first.
     tasks: Vec<Task>,
     programs: HashMap<Task, Program>,
-    compiles_ahead: bool,
+    /// Those that are compiled before they are needed.
+    ahead: Vec<Task>,
     input: Vec<i32>,
 }
 
 impl Runner {
     /// Uploads the weights while it builds pipelines.
     pub fn new(placement: Placement, options: &EngineOptions) -> Result<Self> {
-        let (tasks, sizes) = (tasks(&placement), layout::pool_sizes(&placement));
+        let tasks = tasks(&placement);
         let cache = size_for(&placement, (options.first_prompt_len + 1).div_ceil(PAGE));
-        let prepare = |tasks: &[Task], cache| {
-            on_threads(tasks, |&task| placement.device.prepare(&graph(&placement, task, cache)?))
-                .map(drop)
-        };
         // The sizes need the same pipelines, unless one is too large for a binding.
-        let prepare = || match options.compiles_ahead {
-            true => sizes.iter().try_for_each(|&size| prepare(&tasks, size)),
-            false => prepare(&first_tasks(&placement, &tasks, options.first_prompt_len), cache),
+        let (ahead, sizes) = match options.compiles_ahead {
+            true => (tasks.clone(), layout::pool_sizes(&placement)),
+            false => (first_tasks(&placement, &tasks, options.first_prompt_len), vec![cache]),
+        };
+        let prepare = || {
+            sizes.iter().try_for_each(|&size| {
+                let prepare =
+                    |&task: &Task| placement.device.prepare(&graph(&placement, task, size)?);
+                on_threads(&ahead, prepare).map(drop)
+            })
         };
         let (weights, prepared) = thread::scope(|scope| {
             let preparing = scope.spawn(prepare);
@@ -67,10 +71,9 @@ impl Runner {
         for info in &mut empty {
             *info = TensorInfo::new(&info.name, info.dtype, [&[0], &info.shape[1..]].concat());
         }
-        let (state, compiles_ahead) = (placement.device.state(&empty)?, options.compiles_ahead);
+        let state = placement.device.state(&empty)?;
         let (programs, input) = Default::default();
-        let mut runner =
-            Self { placement, weights, state, cache, tasks, programs, compiles_ahead, input };
+        let mut runner = Self { placement, weights, state, cache, tasks, programs, ahead, input };
         runner.resize(cache).map(|()| runner)
     }
 
@@ -92,15 +95,13 @@ impl Runner {
                 self.state.resize(&info.name, info.shape[0])?;
             }
         }
-        if self.compiles_ahead {
-            // Programs share the scratch memory of a larger one that came before them.
-            let is_largest =
-                |task: &Task| matches!(task, Task::Step(shape) if shape.tokens == buckets.batch);
-            let (first, rest): (Vec<_>, _) = self.tasks.iter().copied().partition(is_largest);
-            for tasks in [first, rest] {
-                let programs = on_threads(&tasks, self.compiler(cache))?;
-                self.programs.extend(tasks.into_iter().zip(programs));
-            }
+        // Programs share the scratch memory of a larger one that came before them.
+        let is_largest =
+            |task: &Task| matches!(task, Task::Step(shape) if shape.tokens == buckets.batch);
+        let (first, rest): (Vec<_>, _) = self.ahead.iter().copied().partition(is_largest);
+        for tasks in [first, rest] {
+            let programs = on_threads(&tasks, self.compiler(cache))?;
+            self.programs.extend(tasks.into_iter().zip(programs));
         }
         self.cache = cache;
         Ok(())
@@ -126,6 +127,13 @@ impl Runner {
     /// The smallest shape that takes this many tokens, if one does.
     pub fn shape(&self, tokens: usize, output: Output, is_cached: bool) -> Option<StepShape> {
         step_shape(&self.tasks, tokens, output, is_cached)
+    }
+
+    /// Whether [`Self::start`] has nothing to compile, and returns before the step is done.
+    pub fn starts_at_once(&self, shape: StepShape) -> bool {
+        matches!(self.placement.device.info().id, DeviceId::Vulkan(_))
+            && shape.tokens <= self.cache.sequences
+            && self.programs.contains_key(&Task::Step(shape))
     }
 
     /// Submits a step, and does not wait for it.

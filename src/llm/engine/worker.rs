@@ -43,7 +43,7 @@ impl Worker {
         });
         status.lock().stats.cache_tokens = cache.pages.unwrap_or(0) * PAGE;
         let mut worker = Self { placement, runner, scheduler, status, not_finite: None };
-        worker.report();
+        worker.retire();
         Ok(worker)
     }
 
@@ -73,13 +73,13 @@ impl Worker {
                     Err(TryRecvError::Disconnected) => return Ok(()),
                 }
             }
-            self.report();
+            self.retire();
             if let Some(step) = self.scheduler.plan()
                 && self.grow()?
             {
                 self.announce();
                 self.compute(&step)?;
-                self.report();
+                self.retire();
             }
         }
     }
@@ -88,7 +88,11 @@ impl Worker {
     /// program has taken that memory, the requests make do with the pages that they have.
     fn grow(&mut self) -> Result<bool> {
         let (wanted, pages) = (self.scheduler.extent(), self.runner.pages());
-        let grown = if wanted > pages { self.runner.grow(wanted) } else { Ok(()) };
+        if wanted <= pages {
+            return Ok(true);
+        }
+        self.send_events();
+        let grown = self.runner.grow(wanted);
         let Err(Error::OutOfMemory(cause)) = grown else { return grown.map(|()| true) };
         self.runner.grow(pages)?;
         self.scheduler.confine(pages);
@@ -110,7 +114,6 @@ impl Worker {
             drop(status);
             sequence.job.has_started = true;
             sequence.job.events.push(Event::Started { cached_tokens });
-            sequence.job.send_events();
         }
     }
 
@@ -118,8 +121,13 @@ impl Worker {
         let shape =
             self.runner.shape(step.slots.len(), step.output, self.placement.buckets.is_cached);
         let shape = shape.expect("the largest program takes a whole batch");
+        // Waking a client takes time, so it is done while the device works, if that is soon.
+        if !self.runner.starts_at_once(shape) {
+            self.send_events();
+        }
         self.runner.copy_states(&step.restores)?;
         self.runner.start(step, shape)?;
+        self.send_events();
         let snapshots = self.scheduler.advance(step);
         match step.output {
             Output::Logits => self.choose(step, shape)?,
@@ -202,29 +210,41 @@ impl Worker {
         for sequence in running.iter_mut().chain(waiting).filter(|one| !one.job.has_ended()) {
             sequence.job.fail(copy_of(error));
         }
-        self.report();
+        self.retire();
     }
 
-    /// Removes the requests that are over, and sends the events. The status is updated first, so
-    /// that whoever hears of an end finds its place free.
-    fn report(&mut self) {
+    /// Removes the requests that are over, and sends their last events. The status is updated
+    /// first, so that whoever hears of an end finds its place free.
+    fn retire(&mut self) {
         let mut over = self.scheduler.remove(|job| job.has_ended() || job.is_cancelled());
-        let held_pages = self.scheduler.held_pages();
-        let Scheduler { running, preemptions, .. } = &mut self.scheduler;
         let mut status = self.status.lock();
         status.open -= over.len();
         let stats = &mut status.stats;
-        (stats.running, stats.preemptions) = (running.len(), *preemptions);
-        stats.used_cache_tokens = held_pages * PAGE;
+        stats.running = self.scheduler.running.len();
+        stats.preemptions = self.scheduler.preemptions;
+        stats.used_cache_tokens = self.scheduler.held_pages() * PAGE;
         stats.allocated_cache_tokens = self.runner.pages() * PAGE;
         stats.cancelled += over.iter().filter(|job| !job.has_ended()).count() as u64;
-        let jobs: Vec<_> = running.iter_mut().map(|one| &mut one.job).chain(&mut over).collect();
-        for event in jobs.iter().flat_map(|job| &job.events) {
+        drop(status);
+        send_events(over.iter_mut(), &self.status);
+    }
+
+    /// A request that was just preempted may have some too.
+    fn send_events(&mut self) {
+        let Scheduler { running, waiting, .. } = &mut self.scheduler;
+        let preempted = waiting.iter_mut().take_while(|one| one.job.has_started);
+        send_events(running.iter_mut().chain(preempted).map(|one| &mut one.job), &self.status);
+    }
+}
+
+fn send_events<'a>(jobs: impl Iterator<Item = &'a mut Job>, status: &SharedStatus) {
+    for job in jobs {
+        for event in &job.events {
+            let stats = &mut status.lock().stats;
             stats.generated_tokens += u64::from(matches!(event, Event::Token { .. }));
             stats.failed += u64::from(matches!(event, Event::Failed(_)));
         }
-        drop(status);
-        jobs.into_iter().for_each(Job::send_events);
+        job.send_events();
     }
 }
 
