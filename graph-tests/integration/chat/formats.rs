@@ -86,8 +86,9 @@ pub const FORMATS: [Format; 11] = [
 impl Format {
     pub fn script(&self) -> Script {
         let controls = Vec::from_iter(self.controls.split_whitespace());
+        let template = "{{ (tools or []) | length }}{{ messages[0].content }}";
         Script::new(&controls, &Vec::from_iter(self.answer.split('¦')))
-            .template("{{ (tools or []) | length }}{{ messages[0].content }}")
+            .template(&format!("{template}{{# {} #}}", self.text()))
     }
 
     pub fn text(&self) -> String {

@@ -180,6 +180,16 @@ fn each_familys_own_way_to_call_is_allowed() {
 }
 
 #[test]
+fn a_call_cannot_stray_into_a_format_that_the_template_does_not_show() {
+    let tokenizer = FORMATS[0].script().tokenizer();
+    let options = with_tools().thinking(false).tool_choice(ToolChoice::Function("weather".into()));
+    for (_, text) in walks(&tokenizer, "", &options) {
+        let call = text.trim_start().strip_prefix("<tool_call>").unwrap();
+        assert!(call.trim_start().starts_with(['{', '[']), "{text:?}");
+    }
+}
+
+#[test]
 fn a_format_holds_for_the_content_after_any_reasoning() {
     let regex = OutputFormat::Regex(r"^(yes|no)/\d{2}$".into());
     for format in FORMATS {

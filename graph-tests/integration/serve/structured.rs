@@ -87,10 +87,10 @@ fn with_tool(schema: &Json, is_forced: bool) -> [(&'static str, Json); 3] {
         ),
     ]
     .map(|(path, mut request, choice)| {
+        // Off its script, the model would write white space and commas wherever it may.
+        request["logit_bias"] = json!({"12": -9, "13": -9, "35": -9, "47": -9});
         if is_forced {
             request["tool_choice"] = choice;
-            // Off its script, the model would write all the white space that it may.
-            request["logit_bias"] = json!({"12": -9, "13": -9, "35": -9});
             request["chat_template_kwargs"] = json!({"enable_thinking": false});
         }
         (path, request)

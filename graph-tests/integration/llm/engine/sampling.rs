@@ -91,7 +91,8 @@ fn a_constraint_limits_the_tokens_of_its_own_request() {
     let mut on_host = on_device.clone();
     on_host.logprobs = Some(VOCABULARY);
     let expected = by_session(&mut session, &tokens(), &on_device, |logits, answer| {
-        let is_banned = |token: usize| token >= 32 || !token.is_multiple_of([3, 5][answer.len() % 2]);
+        let is_banned =
+            |token: usize| token >= 32 || !token.is_multiple_of([3, 5][answer.len() % 2]);
         (0..VOCABULARY).filter(|&id| is_banned(id)).for_each(|id| logits[id] = f32::NEG_INFINITY);
     });
     let free = ask(&engine, on_device.clone()).tokens;

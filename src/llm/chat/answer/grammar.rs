@@ -48,6 +48,16 @@ pub(super) enum Typing {
 }
 
 impl Rule {
+    /// The mark after an argument that is written as bare text, if it has such arguments.
+    pub fn end_of_value(&self) -> Option<&'static str> {
+        match *self {
+            Self::Value(_, close, _) => Some(close),
+            Self::Any(choices) => choices.iter().copied().flatten().find_map(Self::end_of_value),
+            Self::Maybe(rules) | Self::Many(rules) => rules.iter().find_map(Self::end_of_value),
+            _ => None,
+        }
+    }
+
     pub fn add_marks(&self, marks: &mut Vec<&'static str>) {
         match *self {
             Self::Mark(mark) | Self::End(mark) | Self::Key(mark) | Self::Quoted(mark) => {

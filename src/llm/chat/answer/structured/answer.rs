@@ -6,6 +6,7 @@ use super::calls::{CallWriter, Tool};
 use super::lark::{ANY, Lark, MAX_BYTES, SPACE, literal, without};
 use super::schema::prepare;
 use crate::llm::chat::answer::format::{Effect, Format, Pattern, Place};
+use crate::llm::chat::answer::grammar::Rule;
 use crate::llm::chat::options::{ChatOptions, OutputFormat, ToolChoice};
 use crate::llm::tokenizer::Tokenizer;
 use crate::{Error, Result};
@@ -150,7 +151,16 @@ fn write_calls(mut writer: CallWriter, format: &Format) -> Result<Vec<(&'static 
     if writer.tools.is_empty() {
         return Ok(calls);
     }
+    let template = writer.lark.tokenizer.template_source(true).unwrap_or_default();
     for pattern in format.patterns().filter(|pattern| pattern.effect == Effect::Call) {
+        // Several formats share an opener. A model that strays into one which its template does not
+        // show would not know how to end a value there.
+        let end = pattern.rest.iter().find_map(Rule::end_of_value);
+        if end.is_some_and(|end| !template.contains(end))
+            && calls.iter().any(|(other, _): &(&Pattern, _)| other.opener == pattern.opener)
+        {
+            continue;
+        }
         match writer.write(pattern.rest) {
             Ok(rest) => calls.push((pattern, writer.lark.rule(&[rest]))),
             Err(cause) => keyword = Some(cause),

@@ -121,7 +121,7 @@ impl<'a> Argument<'a> {
             Some(values) => values.iter().any(|value| value.is_string()),
             None => has_type(case, "string"),
         };
-        if !cases.iter().any(|case| has_strings(&case)) {
+        if !cases.iter().any(has_strings) {
             return Ok(None);
         }
         let mut choices = Vec::new();
