@@ -27,6 +27,7 @@ mod ending;
 mod engine;
 #[cfg(feature = "tokenizer")]
 mod generation;
+mod image_vectors;
 mod lora;
 mod model;
 mod not_finite;
@@ -50,6 +51,7 @@ pub use ending::Ending;
 pub use engine::{Engine, EngineOptions, EngineStats, Event, Request, Ticket};
 #[cfg(feature = "tokenizer")]
 pub use generation::{GenerateOptions, Generation};
+pub use image_vectors::ImageVectors;
 pub use lora::Lora;
 pub use model::Model;
 pub use options::SessionOptions;

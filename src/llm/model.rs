@@ -9,7 +9,7 @@ use super::lora::{Adapter, Lora};
 use super::options::SessionOptions;
 use super::pooling::Pooling;
 use super::settings::{Settings, Sizes};
-use super::step::{Buckets, CacheShape, Inputs, Output, Rows, StepShape, port};
+use super::step::{Buckets, CacheShape, Inputs, Mtp, Output, Rows, StepShape, port};
 use super::unread_keys;
 use crate::gguf::Gguf;
 use crate::{DType, Error, Graph, Result, Tensor, TensorInfo};
@@ -26,6 +26,7 @@ const LEAST_CACHE: CacheShape = CacheShape {
     pages: None,
     window_pages: None,
     snapshots: 0,
+    logit_rows: 1,
 };
 
 /// A language model in a GGUF file. It holds no device memory, and clones share the file.
@@ -42,6 +43,7 @@ pub struct Model {
     /// If not, every token sees its whole text.
     pub(super) is_causal: bool,
     gives_logits: bool,
+    pub(super) mtp: Mtp,
 }
 
 impl Model {
@@ -74,6 +76,7 @@ impl Model {
             findings: Arc::new(findings),
             gives_logits: is_causal && has_head,
             adapter: None,
+            mtp: Mtp::Unused,
             file,
             architecture,
             sizes,
@@ -166,6 +169,22 @@ impl Model {
         build(&self.file, self.architecture, self.adapter.as_ref(), cache, step)
     }
 
+    /// If the file has an MTP layer that can be run: this model as it feeds that layer, and the
+    /// layer as a model, which has only the weights that this one lacks.
+    pub(super) fn with_mtp(&self) -> Option<[Self; 2]> {
+        if self.sizes.draft_layers == 0 || self.is_encoder() {
+            return None;
+        }
+        let step = StepShape { mtp: Mtp::Drafts, ..StepShape::DECODE };
+        let (_, mut findings) = build(&self.file, self.architecture, None, LEAST_CACHE, step)
+            .inspect_err(|error| tracing::debug!("the MTP layer is not used: {error}"))
+            .ok()?;
+        findings.weights.retain(|name| !self.findings.weights.contains(name));
+        let findings = Arc::new(findings);
+        let layer = Self { findings, adapter: None, mtp: Mtp::Drafts, ..self.clone() };
+        (!layer.is_recurrent()).then(|| [Self { mtp: Mtp::Feeds, ..self.clone() }, layer])
+    }
+
     pub(super) fn is_recurrent(&self) -> bool {
         self.findings.largest_recurrent_state > 0
     }
@@ -194,7 +213,13 @@ impl Model {
                 "a context of {context} tokens for {sequences} sequence(s) is more than a cache can hold"
             )
         } else {
-            return Ok(CacheShape { context, sequences, dtype, ..LEAST_CACHE });
+            return Ok(CacheShape {
+                context,
+                sequences,
+                dtype,
+                logit_rows: sequences,
+                ..LEAST_CACHE
+            });
         };
         Err(Error::Invalid(complaint))
     }
@@ -207,6 +232,7 @@ impl Model {
             fine,
             has_experts: self.findings.has_experts,
             is_cached: self.is_causal,
+            mtp: self.mtp,
             has_lengths: self.has_long_rope_at(cache.context),
         }
     }
@@ -302,7 +328,7 @@ fn build(
         graph.without_index_checks(|| pass(file, architecture, inputs, &lora, cache, step))?;
     // With no output, all that follows the last write to the cache is dead and is not computed.
     if cache.pages.is_some() && step.output == Output::Logits {
-        let shape = [2 * cache.sequences, findings.vocabulary];
+        let shape = [2 * cache.logit_rows, findings.vocabulary];
         let logits = graph.state(port::LOGITS, DType::F32, shape);
         logits.slice(0, ..step.output_rows()).assign(output);
         findings.state.push(TensorInfo::new(port::LOGITS, DType::F32, shape));

@@ -32,6 +32,10 @@ impl Memory {
         self.allocated_weights().saturating_add(self.cache).saturating_add(self.scratch)
     }
 
+    pub(super) fn nothing(free: u64) -> Self {
+        Self { weights: 0, paged: false, cache: 0, scratch: 0, free }
+    }
+
     pub(super) fn allocated_weights(&self) -> u64 {
         if self.paged { 0 } else { self.weights }
     }
@@ -88,7 +92,13 @@ impl Placement {
     ) -> Result<Self> {
         let wanted = model.cache_shape(options)?;
         let sized = |context| {
-            Self::measure(model, device, CacheShape { context, ..wanted }, options.batch, free)
+            Self::measure(
+                model,
+                device,
+                CacheShape { context, ..wanted },
+                options.batch,
+                Memory::nothing(free),
+            )
         };
         let placement = sized(wanted.context)?;
         if placement.fits {
@@ -127,12 +137,13 @@ impl Placement {
         }
     }
 
+    /// The result's memory includes `beside`, which is that of a model that drafts for this one.
     pub(super) fn measure(
         model: &Model,
         device: &Device,
         cache: CacheShape,
         batch: usize,
-        free: u64,
+        beside: Memory,
     ) -> Result<Self> {
         // A session rounds its steps to a few sizes, so each is worth pipelines of its own.
         let specialization = Specialization::Always;
@@ -144,21 +155,22 @@ impl Placement {
         // Planning the largest step would give the exact figure, but delay every start.
         let per_token = 4 * (findings.widest + model.sizes.width);
         let values = buckets.batch * per_token
-            + 2 * cache.sequences * model.vocabulary()
+            + 2 * cache.logit_rows * model.vocabulary()
             + 2 * cache.sequences.min(buckets.batch) * findings.largest_recurrent_state;
         // An engine keeps a program of every size, and together they take about three of the largest.
         let values = if cache.pages.is_some() { 3 * values } else { values };
         let cached = findings.state.iter().filter(|info| info.name != port::LOGITS);
         let memory = Memory {
-            weights: weights.map(|info| device.footprint(info)).sum(),
+            weights: beside.weights + weights.map(|info| device.footprint(info)).sum::<u64>(),
             paged: device.pages_weights(),
-            cache: cached.map(|info| device.footprint(info)).sum(),
-            scratch: (values * size_of::<f32>()) as u64,
-            free,
+            cache: beside.cache + cached.map(|info| device.footprint(info)).sum::<u64>(),
+            scratch: beside.scratch + (values * size_of::<f32>()) as u64,
+            free: beside.free,
         };
-        let (device, fits) = match device.placed_for(&graph, memory.scratch) {
+        let reserve = memory.scratch + beside.weights + beside.cache;
+        let (device, fits) = match device.placed_for(&graph, reserve) {
             Err(Error::OutOfMemory(_)) => (device.clone(), false),
-            placed => (placed?, memory.needed() <= free),
+            placed => (placed?, memory.needed() <= memory.free),
         };
         let model = model.clone();
         Ok(Self { model, device, cache, buckets, state: findings.state, memory, fits })

@@ -71,14 +71,15 @@ impl Sampler {
     }
 
     /// What the next call of [`Self::sample`] would do after its penalty, unless that takes other
-    /// stages or another order.
-    pub(super) fn chain(&self) -> Option<Chain> {
+    /// stages or another order. `ahead` calls come before that one.
+    pub(super) fn chain(&self, ahead: usize) -> Option<Chain> {
         use Stage::{MinP, Penalties, Temperature, TopK, TopP};
         let Sampling { top_k, top_p, min_p, temperature, mirostat, .. } = self.sampling;
         let mut usual = [Penalties, TopK, TopP, MinP, Temperature].into_iter();
         let is_usual = mirostat == 0 && self.stages.iter().all(|&own| usual.any(|it| it == own));
         let (top_k, top_p) = ((top_k > 0).then_some(top_k), (top_p < 1.0).then_some(top_p));
-        let chain = Chain { top_k, top_p, min_p, temperature, uniform: self.next_uniform() as f32 };
+        let uniform = self.uniform_after(ahead) as f32;
+        let chain = Chain { top_k, top_p, min_p, temperature, uniform };
         match temperature {
             0.0 => Some(Chain { top_k: Some(1), temperature: 1.0, ..chain }),
             _ => is_usual.then_some(chain),
@@ -234,14 +235,14 @@ impl Sampler {
     }
 
     fn uniform(&mut self) -> f64 {
-        let value = self.next_uniform();
+        let value = self.uniform_after(0);
         self.advance();
         value
     }
 
     /// SplitMix64, scaled to `0..1`.
-    fn next_uniform(&self) -> f64 {
-        let state = self.random.wrapping_add(RANDOM_STEP);
+    fn uniform_after(&self, skipped: usize) -> f64 {
+        let state = self.random.wrapping_add(RANDOM_STEP.wrapping_mul(skipped as u64 + 1));
         let mix = |z: u64, shift: u32, factor: u64| (z ^ (z >> shift)).wrapping_mul(factor);
         let z = mix(mix(state, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb);
         (mix(z, 31, 1) >> 11) as f64 / (1_u64 << 53) as f64

@@ -6,7 +6,7 @@ use crate::{DType, Graph, Program, Result, Tensor};
 pub(super) mod port {
     /// `(T)`: token ids.
     pub const TOKENS: &str = "tokens";
-    /// `(T)`: each token's position in its sequence.
+    /// `(T)`: each token's position in its sequence. On a grid, an image's tokens share one.
     pub const POSITIONS: &str = "positions";
     /// `(T)`: the sequence that each token belongs to.
     pub const SEQUENCES: &str = "sequences";
@@ -26,12 +26,23 @@ pub(super) mod port {
     /// `(1)`: how many of the first tokens are each the only one of its sequence. Only a step that
     /// [may be mixed](super::CacheShape::may_mix) has it.
     pub const DECODING: &str = "decoding";
+    /// `(T, 3)`: each token's row and column in its image, and how many of the image's tokens come
+    /// after it. For text these are -1, -1 and 0. Only a step with images has it.
+    pub const IMAGE_PLACES: &str = "image_places";
+    /// `(T, width)`: a part of the vectors of such a step's image tokens, and zeros for text.
+    pub fn image_vectors(part: usize) -> String {
+        format!("image_vectors.{part}")
+    }
+    /// `(T, width)`: for an MTP layer, the model's last hidden vector of the token before each.
+    pub const PREVIOUS: &str = "previous";
+    /// Those vectors as an output: `(T, width)` from the model, and `(R, width)` from the layer.
+    pub const HIDDEN: &str = "hidden";
     /// `(R)`: the tokens whose results are wanted, if not all are.
     pub const ROWS: &str = "rows";
     /// `(R, vocabulary)` logits, or `(R, width)` hidden vectors.
     pub const OUTPUT: &str = "output";
     /// With a paged cache, logits go to the first rows of this state tensor instead, and stay on
-    /// the device. It has two rows for each sequence.
+    /// the device. It has twice [`logit_rows`](super::CacheShape::logit_rows) rows.
     pub const LOGITS: &str = "logits";
 }
 
@@ -104,6 +115,8 @@ pub(super) struct CacheShape {
     pub window_pages: Option<usize>,
     /// How many recurrent states are kept after those of the sequences.
     pub snapshots: usize,
+    /// With a paged cache, the most logits of a step: one for each sequence, or more for drafts.
+    pub logit_rows: usize,
 }
 
 impl CacheShape {
@@ -141,6 +154,16 @@ pub(super) enum Output {
     Hidden,
 }
 
+/// A step's part in multi-token prediction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Mtp {
+    Unused,
+    /// It also gives [`port::HIDDEN`].
+    Feeds,
+    /// It runs the MTP layer in place of the model's own.
+    Drafts,
+}
+
 /// All that a step's program depends on. How full the cache is, is only an input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct StepShape {
@@ -153,6 +176,8 @@ pub(super) struct StepShape {
     pub is_cached: bool,
     /// Whether sequences may differ in their rotation: see [`port::LENGTHS`].
     pub has_lengths: bool,
+    pub has_images: bool,
+    pub mtp: Mtp,
 }
 
 impl StepShape {
@@ -164,6 +189,8 @@ impl StepShape {
         masks_experts: false,
         is_cached: true,
         has_lengths: false,
+        has_images: false,
+        mtp: Mtp::Unused,
     };
 
     pub fn output_rows(&self) -> usize {
@@ -186,6 +213,7 @@ pub(super) struct Buckets {
     /// As in [`StepShape`].
     pub is_cached: bool,
     pub has_lengths: bool,
+    pub mtp: Mtp,
 }
 
 impl Buckets {
@@ -208,7 +236,7 @@ impl Buckets {
         };
         let is_padded = self.round(tokens) > tokens || self.round(wanted) > wanted;
         let masks_experts = self.has_experts && is_padded;
-        let Self { is_cached, has_lengths, .. } = *self;
+        let Self { is_cached, has_lengths, mtp, .. } = *self;
         StepShape {
             tokens: self.round(tokens),
             rows,
@@ -216,6 +244,8 @@ impl Buckets {
             masks_experts,
             is_cached,
             has_lengths,
+            has_images: false,
+            mtp,
         }
     }
 }

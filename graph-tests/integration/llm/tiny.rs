@@ -241,6 +241,23 @@ impl Tiny {
             .matrices("attn_output", &[WIDTH, queries])
     }
 
+    /// Adds an MTP layer of the last layer's kind, and leaves the other weights as they were.
+    pub fn with_mtp(mut self) -> Self {
+        let (last, new) = (format!("blk.{}.", self.layers - 1), format!("blk.{}.", self.layers));
+        for (info, mean, deviation) in self.tensors.clone() {
+            if info.name.starts_with(&last) {
+                self = self.tensor(&info.name.replace(&last, &new), &info.shape, mean, deviation);
+            }
+        }
+        for norm in ["enorm", "hnorm", "shared_head_norm"] {
+            self = self.tensor(&format!("{new}nextn.{norm}.weight"), &[WIDTH], 1.0, 0.2);
+        }
+        let blocks = self.layers as u32 + 1;
+        (self.tensor(&format!("{new}nextn.eh_proj.weight"), &[WIDTH, 2 * WIDTH], 0.0, 0.1))
+            .set("block_count", blocks)
+            .set("nextn_predict_layers", 1_u32)
+    }
+
     fn head(self) -> Self {
         self.tensor("output.weight", &[VOCABULARY, WIDTH], 0.0, 0.2)
     }

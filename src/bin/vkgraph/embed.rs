@@ -52,6 +52,7 @@ impl Arguments {
         let step = lengths.clone().sum::<usize>().min(options.batch);
         let context = lengths.fold(step, usize::max).clamp(1, model.trained_context());
         options.context.get_or_insert(context);
+        options.max_drafts = 0;
         let engine = engine::start(&model, &self.device.open()?, &options)?;
 
         let mut unsent = texts.into_iter().map(|tokens| Embedding::submit(&engine, tokens));

@@ -1,10 +1,13 @@
 //! The engine on which `run`, `serve` and `embed` work.
 
+use std::path::PathBuf;
+
 use vkgraph::Device;
 use vkgraph::llm::{Engine, EngineOptions, Model};
 
 use crate::console::Outcome;
 use crate::flags::{SessionFlags, note_memory};
+use crate::source::Source;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Session")]
@@ -14,6 +17,36 @@ pub struct EngineFlags {
     /// The most memory for the KV cache, such as 512M or 8G [default: a share of what is free]
     #[arg(long, value_name = "BYTES", value_parser = bytes)]
     cache_memory: Option<u64>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Speculation")]
+pub struct DraftFlags {
+    /// A smaller model with the same vocabulary, which drafts tokens for MODEL to check
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<PathBuf>,
+    /// The most tokens that are drafted at a time; 0 turns speculation off
+    #[arg(long, value_name = "N", default_value_t = EngineOptions::default().max_drafts)]
+    max_drafts: usize,
+    /// Drafts that many even where it is estimated not to pay
+    #[arg(long)]
+    always_draft: bool,
+    /// Does not draft with the model's own MTP layer
+    #[arg(long)]
+    no_mtp: bool,
+    /// Does not draft by looking up repeats in the context
+    #[arg(long)]
+    no_lookup: bool,
+}
+
+impl DraftFlags {
+    pub fn apply(&self, options: &mut EngineOptions) -> Outcome {
+        options.draft_model =
+            self.draft.clone().map(|model| Source { model }.open()).transpose()?;
+        (options.max_drafts, options.always_drafts) = (self.max_drafts, self.always_draft);
+        (options.uses_mtp, options.uses_lookup) = (!self.no_mtp, !self.no_lookup);
+        Ok(())
+    }
 }
 
 impl EngineFlags {

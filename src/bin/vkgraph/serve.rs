@@ -9,7 +9,7 @@ use vkgraph::server::{ServedModel, Server, ServerOptions};
 use vkgraph::tokenizer::Tokenizer;
 
 use crate::console::{Outcome, note};
-use crate::engine::{self, EngineFlags};
+use crate::engine::{self, DraftFlags, EngineFlags};
 use crate::flags::{AdapterFlag, DeviceFlags, at_least_one};
 use crate::sampling::SamplingFlags;
 use crate::signals;
@@ -58,6 +58,8 @@ pub struct Arguments {
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
+    drafts: DraftFlags,
+    #[command(flatten)]
     adapter: AdapterFlag,
     #[command(flatten)]
     device: DeviceFlags,
@@ -93,6 +95,7 @@ impl Arguments {
 
         let mut options = self.engine.options(self.parallel);
         options.max_queue = self.max_queue;
+        self.drafts.apply(&mut options)?;
         let engine = engine::start(&model, &self.device.open()?, &options)?;
 
         let file_name = self.source.model.file_name().unwrap_or(self.source.model.as_os_str());

@@ -20,7 +20,12 @@ pub(super) fn gemma3(model: Scope<'_>) -> Result<Tensor<'_>> {
     let rope = model.rope(Pairing::Halves)?;
     let window_rope = model.unscaled_window_rope(Pairing::Halves)?;
     let scores = scores(model, 62)?;
-    let global = SelfAttention { scores, head_norms: true, ..SelfAttention::rotary(&rope) };
+    let global = SelfAttention {
+        scores,
+        head_norms: true,
+        sees_whole_images: true,
+        ..SelfAttention::rotary(&rope)
+    };
     let local = match model.window()? {
         None => global,
         window => SelfAttention { rope: Some(&window_rope), window, ..global },
@@ -44,7 +49,7 @@ fn decoder<'g>(
     period: usize,
     logit_cap: Option<f32>,
 ) -> Result<Tensor<'g>> {
-    let mut x = model.token_vectors()? * (model.sizes().width as f32).sqrt();
+    let mut x = model.scaled_token_vectors((model.sizes().width as f32).sqrt())?;
     for layer in model.layers() {
         let attention = if layer.slides(period)? { local } else { global };
         let attended = layer.attention(layer.rms_norm("attn_norm", x)?, attention)?;

@@ -19,6 +19,8 @@ pub(in crate::llm) struct SelfAttention<'a, 'g> {
     pub gated: bool,
     /// How many tokens a token sees, itself included, in the layers that [slide](Scope::slides).
     pub window: Option<usize>,
+    /// Whether an image's tokens also see its later ones.
+    pub sees_whole_images: bool,
     /// The soft cap, the sinks, and the scale unless the file gives one.
     pub scores: Attention<'g>,
 }
@@ -71,6 +73,7 @@ impl<'g> Scope<'g> {
             keys = self.rotate(keys, rope);
         }
         let reach = self.reach(kind.window)?;
+        let reach = if kind.sees_whole_images { self.to_ends_of_images(reach) } else { reach };
         let keys = self.cached("cache_k", keys, reach)?;
         let values = self.cached("cache_v", values, reach)?;
 
@@ -106,6 +109,16 @@ impl<'g> Scope<'g> {
         Ok(match cache.window_pages.zip(inputs.window) {
             Some((pages, [cells, table])) => Reach { cells, pool: Some((pages, table)), ..sliding },
             None => sliding,
+        })
+    }
+
+    fn to_ends_of_images(self, reach: Reach<'g>) -> Reach<'g> {
+        let Builder { graph, step, findings, .. } = self.builder;
+        findings.borrow_mut().sees_whole_images = true;
+        self.image_places().map_or(reach, |places| Reach {
+            ranges: reach.ranges + places.slice(1, 2..) * graph.arange(2),
+            max_keys: reach.max_keys + step.tokens,
+            ..reach
         })
     }
 

@@ -9,6 +9,15 @@ const EMBEDDING: &str = "token_embd.weight";
 
 impl<'g> Scope<'g> {
     pub fn token_vectors(self) -> Result<Tensor<'g>> {
+        self.mtp_input(self.with_images(self.embeddings()?))
+    }
+
+    /// The same where the embeddings of text, but not images, are multiplied.
+    pub fn scaled_token_vectors(self, scale: f32) -> Result<Tensor<'g>> {
+        self.mtp_input(self.with_images(self.embeddings()? * scale))
+    }
+
+    fn embeddings(self) -> Result<Tensor<'g>> {
         let table = self.table(EMBEDDING)?;
         let vocabulary = table.extent(0);
         let listed = self.builder.file.metadata().optional::<&Array>("tokenizer.ggml.tokens")?;
@@ -48,7 +57,7 @@ impl<'g> Scope<'g> {
         if self.builder.step.output == Output::Hidden {
             return Ok(x);
         }
-        let table = self.table(EMBEDDING)?;
+        let (x, table) = (self.mtp_output(x), self.table(EMBEDDING)?);
         Ok(adjust(if self.has("output.weight") {
             self.linear("output", x, table.extent(0))?
         } else {

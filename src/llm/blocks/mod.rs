@@ -6,6 +6,8 @@ mod dense;
 mod ends;
 mod experts;
 mod hadamard;
+mod images;
+mod mtp;
 mod recurrent;
 mod rope;
 mod scope;
@@ -13,4 +15,5 @@ mod yarn;
 
 pub(super) use attention::SelfAttention;
 pub(super) use dense::{geglu, swiglu};
+pub(super) use rope::Sections;
 pub(super) use scope::{Builder, Findings, Scope, is_same_shape};

@@ -13,6 +13,16 @@ pub(in crate::llm) struct Rotation {
     /// LongRoPE's for sequences that are longer than the original context, and that length.
     long: Option<(Vec<f32>, usize)>,
     magnitude: f32,
+    /// How the pairs are shared out among an image's time, rows and columns.
+    grid: Option<([usize; 4], Sections)>,
+}
+
+/// The order of the pairs that follow an image's time, rows and columns.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::llm) enum Sections {
+    #[expect(dead_code, reason = "no architecture has it yet")]
+    Consecutive,
+    Interleaved,
 }
 
 impl<'g> Scope<'g> {
@@ -27,6 +37,15 @@ impl<'g> Scope<'g> {
         self.scaled_rope(pairing, self.rope_base()?)
     }
 
+    /// The same for a model that rotates an image's tokens by their places in it (M-RoPE).
+    pub fn grid_rope(self, pairing: Pairing, order: Sections) -> Result<Rotation> {
+        let lens = self.settings().optional::<Vec<usize>>("rope.dimension_sections")?;
+        let lens = lens.map(|lens| std::array::from_fn(|at| lens.get(at).copied().unwrap_or(0)));
+        let grid = lens.filter(|lens| *lens != [0; 4]).map(|lens| (lens, order));
+        self.builder.findings.borrow_mut().has_grid = grid.is_some();
+        Ok(Rotation { grid, ..self.rope(pairing)? })
+    }
+
     /// The rotation of sliding-window layers that are stretched as the others are.
     pub fn window_rope(self, pairing: Pairing) -> Result<Rotation> {
         let base = self.settings().optional_positive("rope.freq_base_swa")?;
@@ -39,12 +58,12 @@ impl<'g> Scope<'g> {
         let len = self.rope_len()?;
         let frequencies =
             Rope::new(pairing, len, base.unwrap_or(DEFAULT_BASE)).frequencies().into();
-        Ok(Rotation { pairing, frequencies, long: None, magnitude: 1.0 })
+        Ok(Rotation { pairing, frequencies, long: None, magnitude: 1.0, grid: None })
     }
 
     /// Rotates `(tokens, heads, head length)`.
     pub(super) fn rotate(self, x: Tensor<'g>, rotation: &Rotation) -> Tensor<'g> {
-        let Rotation { pairing, ref frequencies, ref long, magnitude } = *rotation;
+        let Rotation { pairing, ref frequencies, ref long, magnitude, grid } = *rotation;
         let (graph, inputs) = (self.builder.graph, self.builder.inputs);
         self.builder.findings.borrow_mut().rotates = true;
         let frequencies = match (long, inputs.lengths) {
@@ -60,8 +79,17 @@ impl<'g> Scope<'g> {
             (Some((long, original)), None) if self.builder.cache.context > *original => long,
             _ => frequencies,
         };
-        let rope = Rope::with_frequencies(pairing, frequencies.clone());
-        x.rope(inputs.positions, &rope.magnitude(magnitude))
+        let rope = Rope::with_frequencies(pairing, frequencies.clone()).magnitude(magnitude);
+        let Some(((lens, order), places)) = grid.zip(self.image_places()) else {
+            return x.rope(inputs.positions, &rope);
+        };
+        let time = inputs.positions.unsqueeze(0);
+        let rows_and_columns = time + places.slice(1, ..2).maximum(0).transpose(0, 1);
+        let rope = match order {
+            Sections::Consecutive => rope.sections(lens),
+            Sections::Interleaved => rope.interleaved_sections(lens),
+        };
+        x.rope(graph.concat(&[time, rows_and_columns, time], 0), &rope)
     }
 
     fn rope_base(self) -> Result<f32> {
@@ -124,7 +152,7 @@ impl<'g> Scope<'g> {
             (divided_by(Some("rope_freqs.weight").filter(|name| self.has(name)))?, None)
         };
         let magnitude = settings.optional_positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
-        Ok(Rotation { pairing, frequencies, long, magnitude: magnitude * gain })
+        Ok(Rotation { pairing, frequencies, long, magnitude: magnitude * gain, grid: None })
     }
 
     fn divisors(self, name: &str, pairs: usize) -> Result<Vec<f32>> {

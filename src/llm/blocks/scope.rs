@@ -3,12 +3,13 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::ops::Range;
 
 use super::hadamard::Hadamard;
 use crate::gguf::Gguf;
 use crate::llm::lora::Lora;
 use crate::llm::settings::{Heads, Settings, Sizes};
-use crate::llm::step::{CacheShape, Inputs, Output, Rows, StepShape, port};
+use crate::llm::step::{CacheShape, Inputs, Mtp, Output, Rows, StepShape, port};
 use crate::{DType, Error, Graph, Result, Shape, Tensor, TensorInfo};
 
 /// What building a graph finds out about a model.
@@ -31,6 +32,12 @@ pub(in crate::llm) struct Findings {
     /// The length of the sliding window, if a layer has one.
     pub window: Option<usize>,
     pub rotates: bool,
+    /// How many vectors of the model's width an image's token has.
+    pub image_parts: usize,
+    /// Whether an image's tokens are rotated by their rows and columns.
+    pub has_grid: bool,
+    /// Whether an image's tokens see all of it, so that it must be computed in one step.
+    pub sees_whole_images: bool,
     /// With LongRoPE, the longest sequence that takes the short factors.
     pub short_rope_context: Option<usize>,
     /// The most values that one recurrence keeps for a sequence: 0 if there is none.
@@ -85,7 +92,7 @@ impl<'g> Builder<'g> {
 
     pub fn finish(&self) -> Result<Findings> {
         // A step that gives no logits leaves the output matrix out.
-        if self.step.output == Output::Logits {
+        if self.step.output == Output::Logits && self.step.mtp != Mtp::Drafts {
             self.hadamard.check_all_are_applied()?;
         }
         Ok(Findings { unread_keys: self.settings.unread(), ..self.findings.take() })
@@ -118,7 +125,12 @@ impl<'g> Scope<'g> {
     }
 
     pub fn layers(self) -> impl Iterator<Item = Self> {
-        (0..self.sizes().layers).map(move |layer| Self { layer: Some(layer), ..self })
+        self.layer_numbers().map(move |layer| Self { layer: Some(layer), ..self })
+    }
+
+    fn layer_numbers(self) -> Range<usize> {
+        let count = self.sizes().layers;
+        if self.is_mtp() { count..count + 1 } else { 0..count }
     }
 
     /// Whether this is the last of a group of `period` layers.
@@ -134,8 +146,10 @@ impl<'g> Scope<'g> {
     /// In the last layer, drops the tokens whose results nobody wants. Call it after attention or
     /// a recurrence: the last place where one token has a bearing on another.
     pub fn keep_wanted(self, x: Tensor<'g>) -> Tensor<'g> {
+        let is_last = self.layer == self.layer_numbers().last();
         match self.builder.picked_rows() {
-            Some(rows) if self.layer == Some(self.sizes().layers - 1) => {
+            // An MTP layer needs the vectors of all tokens.
+            Some(rows) if is_last && self.builder.step.mtp != Mtp::Feeds => {
                 self.builder.picked.set(true);
                 x.get_rows(rows)
             }
@@ -189,7 +203,10 @@ impl<'g> Scope<'g> {
     }
 
     pub(super) fn full_name(self, name: &str) -> String {
-        self.layer.map_or_else(|| name.to_owned(), |layer| format!("blk.{layer}.{name}"))
+        match self.layer {
+            Some(layer) => format!("blk.{layer}.{name}"),
+            None => self.mtp_end(name).unwrap_or_else(|| name.to_owned()),
+        }
     }
 
     fn info(self, name: &str) -> Result<&'g TensorInfo> {

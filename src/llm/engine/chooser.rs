@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::draw::{Drawn, Edit, Order};
+use super::draw::{Drawn, Edit, Order, RANKED};
 use super::request::Request;
 use crate::llm::constraint::Constraint;
 use crate::llm::ending::Ending;
 use crate::llm::model::Model;
-use crate::llm::sampler::{Sampler, ranked};
+use crate::llm::sampler::{Chain, Sampler, ranked};
 use crate::{Error, Result};
 
 pub(super) struct Chooser {
@@ -59,10 +59,11 @@ impl Chooser {
         self.constraint.is_some()
     }
 
-    /// Comes first for each token. Says how the device is to draw it, unless only the host can.
-    pub fn order(&mut self, history: &[u32]) -> Result<Option<Order>> {
+    /// Comes first for each token. Says how the device is to draw it, unless only the host can, and
+    /// likewise for as many of the next `count` tokens as do not depend on those before.
+    pub fn orders(&mut self, history: &[u32], count: usize) -> Result<Vec<Order>> {
         self.mask = self.ask(|constraint| Ok(constraint.allowed()?.map(<[_]>::to_vec)))?;
-        let Some(chain) = self.sampler.chain() else { return Ok(None) };
+        let Some(chain) = self.sampler.chain(0) else { return Ok(Vec::new()) };
         let edit = |(&token, &bias)| (token, Edit { token, bias, penalty: 1.0 });
         let mut edits: BTreeMap<_, _> = self.biases.iter().map(edit).collect();
         let (penalty, recent) = self.sampler.penalty(history);
@@ -70,7 +71,27 @@ impl Chooser {
             edits.entry(token).or_insert(Edit { token, bias: 0.0, penalty }).penalty = penalty;
         }
         let (edits, logprobs) = (edits.into_values().collect(), self.request.logprobs);
-        Ok(Some(Order { chain, edits, mask: self.mask.clone(), logprobs }))
+        let first = Order { chain, edits, mask: self.mask.clone(), logprobs };
+        let has_penalty =
+            [self.request.presence_penalty, self.request.frequency_penalty] != [0.0; 2];
+        let depends = has_penalty || !recent.is_empty() || self.is_constrained();
+        let chains = (0..if depends { 1 } else { count }).filter_map(|at| self.sampler.chain(at));
+        Ok(chains.map(|chain| Order { chain, ..first.clone() }).collect())
+    }
+
+    /// How a draft is drawn that has `ahead` others before it. It gets the random number that the
+    /// token itself will, so that both are the same where the two models agree.
+    pub fn draft_order(&self, ahead: usize) -> Order {
+        let greedy =
+            Chain { top_k: Some(1), top_p: None, min_p: 0.0, temperature: 1.0, uniform: 0.0 };
+        let mut chain = self.sampler.chain(ahead).unwrap_or(greedy);
+        chain.top_k = Some(chain.top_k.unwrap_or(RANKED).min(RANKED));
+        Order { chain, edits: Vec::new(), mask: None, logprobs: None }
+    }
+
+    /// How many more tokens the request allows.
+    pub fn tokens_left(&self) -> usize {
+        self.request.max_tokens.map_or(usize::MAX, |most| most - self.generated)
     }
 
     /// Takes the token that the device drew.

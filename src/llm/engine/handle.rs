@@ -16,6 +16,7 @@ use super::worker::Worker;
 use crate::llm::constraint::Constraint;
 use crate::llm::model::Model;
 use crate::llm::placement::{Memory, Placement};
+use crate::llm::step::Output;
 use crate::{Device, Error, Result};
 
 /// A model on a device that answers many requests at once, on a thread of its own.
@@ -24,6 +25,7 @@ use crate::{Device, Error, Result};
 pub struct Engine {
     placement: Placement,
     max_open: usize,
+    takes_images: bool,
     status: SharedStatus,
     /// `None` only while it is dropped.
     worker: Option<(Sender<Sequence<Job>>, JoinHandle<()>)>,
@@ -47,21 +49,23 @@ impl Engine {
     /// [`Error::Invalid`] if an option is out of its range, [`Error::OutOfMemory`] if the context
     /// does not fit in the device or in `cache_memory`, and a failure of the device.
     pub fn new(model: &Model, device: &Device, options: &EngineOptions) -> Result<Self> {
-        let (placement, status) = (layout::place(model, device, options)?, SharedStatus::default());
-        let worker = Worker::new(placement.clone(), options, status.clone())?;
+        let (layout, status) = (layout::place(model, device, options)?, SharedStatus::default());
+        let (placement, takes_images) = (layout.target.clone(), options.takes_images);
+        let worker = Worker::new(layout, options, status.clone())?;
         let (sender, inbox) = mpsc::channel();
         let thread = (thread::Builder::new().name("vkgraph-engine".to_owned()))
             .spawn(move || worker.run(&inbox))
             .map_err(|cause| Error::Unsupported(format!("cannot start a thread: {cause}")))?;
         let max_open = options.parallel.saturating_add(options.max_queue);
-        Ok(Self { placement, max_open, status, worker: Some((sender, thread)) })
+        Ok(Self { placement, max_open, takes_images, status, worker: Some((sender, thread)) })
     }
 
     /// Queues a request. `listener` is called on the engine's thread, so it must not block.
     ///
     /// # Errors
     /// [`Error::QueueFull`], [`Error::ContextFull`], [`Error::UnknownToken`], [`Error::Invalid`]
-    /// for an empty text or a setting that is out of its range, [`Error::Unsupported`] if an
+    /// for an empty text, an image that does not fit or a setting that is out of its range,
+    /// [`Error::Unsupported`] if an
     /// embedding model is to generate, and the engine's [`failure`](Self::failure).
     pub fn submit(
         &self,
@@ -81,8 +85,11 @@ impl Engine {
         constraint: Option<Box<dyn Constraint>>,
         listener: impl FnMut(Event) + Send + 'static,
     ) -> Result<Ticket> {
-        let (model, context) = (self.model(), self.context());
-        let sequence = Job::accept(model, context, request, constraint, Box::new(listener))?;
+        if !request.images.is_empty() && (!self.takes_images || request.output == Output::Hidden) {
+            let message = "images need `EngineOptions::takes_images`, and cannot be embedded";
+            return Err(Error::Unsupported(message.to_owned()));
+        }
+        let sequence = Job::accept(&self.placement, request, constraint, Box::new(listener))?;
         let ticket = Ticket(sequence.job.cancelled.clone());
         let mut status = self.status.lock();
         if let Some(error) = &status.failure {

@@ -6,12 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::chooser::Chooser;
 use super::draw::Drawn;
+use super::images::Images;
 use super::request::{Event, Request};
 use super::scheduler::Sequence;
+use super::speculation::Speculation;
 use crate::llm::constraint::Constraint;
 use crate::llm::embed::Mean;
 use crate::llm::ending::Ending;
 use crate::llm::model::Model;
+use crate::llm::placement::Placement;
 use crate::llm::step::Output;
 use crate::{Error, Result};
 
@@ -25,6 +28,7 @@ pub(super) struct Job {
     listener: Box<dyn FnMut(Event) + Send>,
     pub cancelled: Arc<AtomicBool>,
     pub has_started: bool,
+    pub speculation: Speculation,
     /// The events that are still to be sent.
     pub events: Vec<Event>,
 }
@@ -32,18 +36,19 @@ pub(super) struct Job {
 impl Job {
     /// Checks a request.
     pub fn accept(
-        model: &Model,
-        context: usize,
+        placement: &Placement,
         mut request: Request,
         constraint: Option<Box<dyn Constraint>>,
         listener: Box<dyn FnMut(Event) + Send>,
     ) -> Result<Sequence<Self>> {
+        let (model, context) = (&placement.model, placement.context());
         let (tokens, output, tenant) =
             (std::mem::take(&mut request.tokens), request.output, request.tenant);
         model.check_tokens(tokens.iter().copied())?;
         if tokens.len() > context {
             return Err(Error::ContextFull { tokens: tokens.len(), context });
         }
+        let images = Images::new(std::mem::take(&mut request.images), tokens.len(), placement)?;
         let (task, ending) = if output == Output::Hidden {
             (Task::Embed(Mean::new(model, tokens.len())?), None)
         } else {
@@ -59,8 +64,11 @@ impl Job {
         };
         let at_once = |ending| vec![Event::Started { cached_tokens: 0 }, Event::Finished(ending)];
         let events = ending.map(at_once).unwrap_or_default();
-        let job = Self { task, listener, cancelled: Arc::default(), has_started: false, events };
-        Ok(Sequence::new(tokens, output, tenant, job))
+        let (cancelled, has_started, speculation) = Default::default();
+        let job = Self { task, listener, cancelled, has_started, speculation, events };
+        let mut sequence = Sequence::new(tokens, output, tenant, job);
+        sequence.images = images;
+        Ok(sequence)
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -88,8 +96,14 @@ impl Job {
 }
 
 impl Sequence<Job> {
-    pub fn is_constrained(&self) -> bool {
-        matches!(&self.job.task, Task::Generate(chooser) if chooser.is_constrained())
+    pub fn chooser(&self) -> Option<&Chooser> {
+        let Task::Generate(chooser) = &self.job.task else { return None };
+        Some(chooser)
+    }
+
+    /// Whether its request goes on, and each of its tokens after the first `len` was a draft.
+    pub fn follows_drafts(&self, len: usize) -> bool {
+        !self.job.has_ended() && self.drafts.tokens.starts_with(&self.tokens[len..])
     }
 
     /// Calls the chooser with the tokens so far. An error ends the request.

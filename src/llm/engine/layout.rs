@@ -1,34 +1,95 @@
-//! The sizes of an engine's cache and of its steps.
+//! Which models an engine runs, and the size of their cache.
 
 use super::options::EngineOptions;
-use super::scheduler::{step_sizes, window_pages_of_one};
+use super::scheduler::{Rules, window_pages_of_one};
 use crate::llm::model::Model;
 use crate::llm::options::SessionOptions;
-use crate::llm::placement::Placement;
-use crate::llm::step::{CacheShape, Output, PAGE, Rows, StepShape, port};
-use crate::{DType, Device, DeviceId, DeviceKind, Error, Result, TensorInfo};
+use crate::llm::placement::{Memory, Placement};
+use crate::llm::step::{CacheShape, Mtp, PAGE, port};
+use crate::{Device, DeviceId, DeviceKind, Error, Result, TensorInfo};
 
 /// Two turns, each with a snapshot of its prompt and one of its answer.
 const LEAST_SNAPSHOTS: usize = 4;
-/// The smallest step of embeddings.
-const LEAST_TEXT: usize = 32;
 /// The pool starts with room for this many whole steps, or one for each parallel request.
 const LEAST_STEPS: usize = 8;
 
+/// A step with drafts has at most this many tokens. Beyond that, each costs nearly a step's share.
+const DRAFTING_BATCH: usize = 32;
+/// Models of one family pad their vocabularies differently, and add a few special tokens.
+const MAX_VOCABULARY_DIFFERENCE: usize = 256;
+
+pub(super) struct Layout {
+    /// Its memory includes the drafter's.
+    pub target: Placement,
+    /// A draft model or an MTP layer. Its cache has the same pages as the target's.
+    pub drafter: Option<Placement>,
+    pub rules: Rules,
+}
+
+pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> Result<Layout> {
+    let drafts = options.max_drafts > 0 && !model.is_encoder();
+    if let Some(draft) = options.draft_model.as_ref().filter(|_| drafts) {
+        check_draft_model(model, draft)?;
+        return place_with(model, Some(draft), device, options);
+    }
+    if let Some([feeder, layer]) = (drafts && options.uses_mtp).then(|| model.with_mtp()).flatten()
+    {
+        match place_with(&feeder, Some(&layer), device, options) {
+            Err(Error::OutOfMemory(_)) => {}
+            layout => return layout,
+        }
+    }
+    place_with(model, None, device, options)
+}
+
+fn check_draft_model(model: &Model, draft: &Model) -> Result<()> {
+    draft.check_gives_logits()?;
+    let tokens = |model: &Model| model.file().metadata().optional("tokenizer.ggml.tokens");
+    let [ours, theirs]: [Vec<String>; 2] =
+        [tokens(model)?, tokens(draft)?].map(Option::unwrap_or_default);
+    let others = ours.iter().zip(&theirs).filter(|(a, b)| a != b).count();
+    let (own, drafts) = (model.vocabulary(), draft.vocabulary());
+    if others + own.abs_diff(drafts) > MAX_VOCABULARY_DIFFERENCE.min(own / 4) {
+        return Err(Error::Invalid(format!(
+            "{} cannot draft for {}: their vocabularies have {drafts} and {own} tokens, and \
+             {others} ids stand for different ones",
+            draft.file().path().display(),
+            model.file().path().display()
+        )));
+    }
+    Ok(())
+}
+
 /// Finds the largest pool that the options and the device allow.
-pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> Result<Placement> {
+fn place_with(
+    model: &Model,
+    drafter: Option<&Model>,
+    device: &Device,
+    options: &EngineOptions,
+) -> Result<Layout> {
     let EngineOptions { context, expected_tokens, batch, cache_type, cache_memory, .. } = *options;
     let parallel = seats(model, device, options);
     let session =
         SessionOptions { context, expected_tokens, sequences: parallel, batch, cache_type };
     if !model.is_causal {
-        return Placement::new(model, device, &session);
+        let target = Placement::new(model, device, &session)?;
+        return Ok(Layout { rules: rules(&target, 0, 0), target, drafter: None });
     }
     Placement::warn_of_context(model, context.unwrap_or(0));
     let usual_pages = model.cache_shape(&session)?.context.div_ceil(PAGE);
     let wanted = model.cache_shape(&SessionOptions { expected_tokens: usize::MAX, ..session })?;
     let (free, context_pages) = (device.free_memory(), wanted.context.div_ceil(PAGE));
-    let snapshots = if model.is_recurrent() { parallel.max(LEAST_SNAPSHOTS) } else { 0 };
+    let is_recurrent = model.is_recurrent() || drafter.is_some_and(Model::is_recurrent);
+    let snapshots = if is_recurrent { parallel.max(LEAST_SNAPSHOTS) } else { 0 };
+    let drafts = !model.is_encoder() && (drafter.is_some() || options.uses_lookup);
+    let max_drafts = if drafts { options.max_drafts.min(DRAFTING_BATCH - 1) } else { 0 };
+    // Beside its drafts, a recurrent model may have as many tokens to compute again.
+    let drafted = parallel * (1 + max_drafts) * (1 + usize::from(is_recurrent));
+    let logit_rows = match max_drafts {
+        0 => parallel,
+        _ => drafted.next_power_of_two().min(DRAFTING_BATCH).max(parallel),
+    };
+    let backups = if is_recurrent && max_drafts > 0 { parallel.min(logit_rows / 2) } else { 0 };
     let sized = |pages: usize| {
         let context = wanted.context.min(pages * PAGE);
         // Each request has room for a window, and for another that is kept. Where memory is short,
@@ -38,11 +99,22 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
             let share = each.max(pages / 4) + pages.saturating_sub(context_pages);
             share.min(each.saturating_mul(parallel)).min(pages)
         });
-        let cache = CacheShape { context, pages: Some(pages), window_pages, snapshots, ..wanted };
-        Placement::measure(model, device, cache, batch, free)
+        let cache =
+            CacheShape { context, pages: Some(pages), snapshots: snapshots + backups, ..wanted };
+        let measure =
+            |model, cache, beside| Placement::measure(model, device, cache, batch, beside);
+        let mut drafter =
+            drafter.map(|it| measure(it, cache, Memory::nothing(free))).transpose()?;
+        let beside = drafter.as_ref().map_or(Memory::nothing(free), Placement::memory);
+        let target = measure(model, CacheShape { window_pages, logit_rows, ..cache }, beside)?;
+        if let Some(layer) = drafter.as_mut().filter(|it| it.model.mtp == Mtp::Drafts) {
+            // It uses the target's tables, wherever a group has put those.
+            layer.device = target.device.clone();
+        }
+        Ok::<_, Error>(Layout { rules: rules(&target, snapshots, max_drafts), target, drafter })
     };
     let is_allowed = |pages: usize| -> Result<bool> {
-        let placement = sized(pages)?;
+        let placement = sized(pages)?.target;
         let memory = placement.memory();
         let is_paged = |info: &&TensorInfo| {
             !model.findings.recurrent_states.contains(&info.name) && info.name != port::LOGITS
@@ -69,7 +141,7 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
 
     // Pages beyond those of the running requests only keep prefixes. Where those need snapshots,
     // more would be of no use, and a model without attention would never reach the limit.
-    let keeps_more = cache_memory.is_some() && !model.is_recurrent();
+    let keeps_more = cache_memory.is_some() && !is_recurrent;
     let most = if keeps_more { usize::MAX } else { parallel * context_pages };
     let (mut pages, mut too_many) = (0, most.min(i32::MAX as usize / PAGE) + 1);
     while too_many - pages > 1 {
@@ -85,7 +157,7 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
         _ => format!("a context of {} would fit", pages * PAGE),
     };
     let limit = cache_memory.map(|bytes| format!(", with at most {bytes} bytes for the cache"));
-    let needed = sized(least)?;
+    let needed = sized(least)?.target;
     Err(Error::OutOfMemory(format!(
         "for a context of {} and {parallel} parallel request(s) on {}{}: {}; {remedy}",
         needed.context(),
@@ -95,7 +167,24 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
     )))
 }
 
-/// How many requests run at once. Each has a recurrent state and a snapshot from the start, and
+fn rules(target: &Placement, snapshots: usize, max_drafts: usize) -> Rules {
+    let Placement { model, cache, buckets, .. } = target;
+    Rules {
+        parallel: cache.sequences,
+        batch: buckets.batch,
+        pages: cache.pages,
+        window: model.findings.window.zip(cache.window_pages),
+        snapshots,
+        short_rope_context: model.findings.short_rope_context,
+        context: cache.context,
+        has_grid: model.findings.has_grid,
+        sees_whole_images: model.findings.sees_whole_images,
+        max_drafts,
+        drafting_batch: cache.logit_rows.min(buckets.batch).min(DRAFTING_BATCH),
+    }
+}
+
+/// How many requests run at once. Each has up to three recurrent states from the start, and
 /// those may take no more than half of the memory for the cache.
 fn seats(model: &Model, device: &Device, options: &EngineOptions) -> usize {
     let is_recurrent = |info: &&TensorInfo| model.findings.recurrent_states.contains(&info.name);
@@ -104,7 +193,7 @@ fn seats(model: &Model, device: &Device, options: &EngineOptions) -> usize {
     let spare =
         device.free_memory().saturating_sub(weights.iter().map(|it| device.footprint(it)).sum());
     let room = spare.min(options.cache_memory.unwrap_or(u64::MAX)) / 2;
-    let most = room.checked_div(2 * one as u64).unwrap_or(u64::MAX).max(LEAST_SNAPSHOTS as u64);
+    let most = room.checked_div(3 * one as u64).unwrap_or(u64::MAX).max(LEAST_SNAPSHOTS as u64);
     options.parallel.min(most.try_into().unwrap_or(usize::MAX))
 }
 
@@ -119,33 +208,4 @@ pub(super) fn pool_sizes(Placement { cache, buckets, .. }: &Placement) -> Vec<Ca
     let mut sizes: Vec<_> = std::iter::successors(Some(*cache), half).collect();
     sizes.reverse();
     sizes
-}
-
-/// Every step that an engine runs, the smaller first.
-pub(super) fn shapes(placement: &Placement) -> Vec<StepShape> {
-    let Placement { model, buckets, cache, .. } = placement;
-    let batch = buckets.batch;
-    let sizes = step_sizes(batch);
-    let shape = |tokens, rows, output| StepShape {
-        tokens,
-        rows,
-        output,
-        masks_experts: buckets.has_experts && tokens > 1,
-        is_cached: buckets.is_cached,
-        has_lengths: buckets.has_lengths,
-    };
-    let answers = sizes.clone().filter(|_| !model.is_encoder()).map(|tokens| {
-        let rows =
-            if tokens <= cache.sequences { Rows::All } else { Rows::Picked(cache.sequences) };
-        shape(tokens, rows, Output::Logits)
-    });
-    // A model that generates is seldom asked for embeddings, so it has only two such programs.
-    let embeds = |&size: &usize| {
-        size == batch || size == LEAST_TEXT || size > LEAST_TEXT && model.is_encoder()
-    };
-    let embeddings = sizes.filter(embeds).map(|size| shape(size, Rows::All, Output::Hidden));
-    // This one is for a text whose keys or values overflow the cache's type.
-    let unrounded = (buckets.is_cached && cache.dtype != DType::F32)
-        .then_some(StepShape { is_cached: false, ..shape(batch, Rows::All, Output::Hidden) });
-    answers.chain(embeddings).chain(unrounded).collect()
 }

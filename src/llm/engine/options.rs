@@ -1,9 +1,10 @@
 //! The choices that shape an engine.
 
 use crate::DType;
+use crate::llm::model::Model;
 
 /// How an [`Engine`](super::Engine) is set up.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EngineOptions {
     /// The most tokens of a prompt and its answer. The default is what the model was trained for,
@@ -28,6 +29,19 @@ pub struct EngineOptions {
     /// The length of the first prompt, if it is known. The cache starts with room for it, and its
     /// pipelines are built while the weights are loaded.
     pub first_prompt_len: usize,
+    /// Whether requests may have images, which takes two more programs.
+    pub takes_images: bool,
+    /// The most tokens that are drafted for a request in one step: 7 by default. With 0 there is no
+    /// speculation.
+    pub max_drafts: usize,
+    /// A smaller model with the same vocabulary, which drafts in place of any MTP layer.
+    pub draft_model: Option<Model>,
+    /// Whether the model's own MTP layer drafts, if it has one: true by default.
+    pub uses_mtp: bool,
+    /// Whether a text that repeats earlier tokens is drafted to go on as those did: true by default.
+    pub uses_lookup: bool,
+    /// Whether it drafts as much as it may even where that is estimated not to pay.
+    pub always_drafts: bool,
 }
 
 impl Default for EngineOptions {
@@ -42,6 +56,12 @@ impl Default for EngineOptions {
             max_queue: 1024,
             compiles_ahead: true,
             first_prompt_len: 0,
+            takes_images: false,
+            max_drafts: 7,
+            draft_model: None,
+            uses_mtp: true,
+            uses_lookup: true,
+            always_drafts: false,
         }
     }
 }

@@ -16,7 +16,10 @@ pub(super) enum Prefix {
     Shared(u64),
 }
 
-type Key = (Prefix, [u32; PAGE]);
+/// What a page has read: its tokens, and a digest of the images among them.
+pub(super) type Contents = ([u32; PAGE], u64);
+
+type Key = (Prefix, Contents);
 
 /// How likely a page that nobody holds is to be wanted again. The unlikely ones are evicted first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,9 +95,9 @@ impl Pool {
         Some(page)
     }
 
-    /// The page that has these tokens after this prefix, and the prefix that ends with it.
-    pub fn find(&self, prefix: Prefix, tokens: &[u32; PAGE]) -> Option<(usize, Prefix)> {
-        self.shared.get(&(prefix, *tokens)).copied()
+    /// The page that has these contents after this prefix, and the prefix that ends with it.
+    pub fn find(&self, prefix: Prefix, contents: &Contents) -> Option<(usize, Prefix)> {
+        self.shared.get(&(prefix, *contents)).copied()
     }
 
     /// Adds a holder to a page that was found.
@@ -121,14 +124,14 @@ impl Pool {
 
     /// Offers a full page to others, and answers as [`Self::find`] would. If another page has the
     /// same contents, the caller holds that one instead.
-    pub fn share(&mut self, page: usize, prefix: Prefix, tokens: &[u32; PAGE]) -> (usize, Prefix) {
-        if let Some(found) = self.find(prefix, tokens) {
+    pub fn share(&mut self, page: usize, prefix: Prefix, contents: &Contents) -> (usize, Prefix) {
+        if let Some(found) = self.find(prefix, contents) {
             self.hold(found.0);
             self.release(page, Reuse::Likely);
             return found;
         }
         self.clock += 1;
-        let (key, entry) = ((prefix, *tokens), (page, Prefix::Shared(self.clock)));
+        let (key, entry) = ((prefix, *contents), (page, Prefix::Shared(self.clock)));
         self.pages[page].key = Some(Box::new(key));
         self.shared.insert(key, entry);
         entry

@@ -1,15 +1,21 @@
 //! What an engine is asked, and what it answers.
 
+use std::sync::Arc;
+
 use crate::Error;
 use crate::llm::ending::Ending;
+use crate::llm::image_vectors::ImageVectors;
 use crate::llm::sampling::Sampling;
 use crate::llm::step::Output;
 
-/// A prompt to continue, or a text to embed. An embedding ignores the public fields.
+/// A prompt to continue, or a text to embed. An embedding has no use for the public fields.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     pub(super) tokens: Vec<u32>,
     pub(super) output: Output,
+    /// The prompt's images in order, each with the index of its first token. The prompt holds
+    /// placeholders in their places.
+    pub images: Vec<(usize, Arc<ImageVectors>)>,
     /// How tokens are chosen, and the seed.
     pub sampling: Sampling,
     /// The most tokens to generate. By default only the context sets a limit.
@@ -35,6 +41,7 @@ impl Request {
         Self {
             tokens: prompt,
             output: Output::Logits,
+            images: Vec::new(),
             sampling: Sampling::default(),
             max_tokens: None,
             end_tokens: Vec::new(),

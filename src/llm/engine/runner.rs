@@ -7,50 +7,65 @@ use super::draw::{Draw, Drawn, Order};
 use super::layout;
 use super::options::EngineOptions;
 use super::scheduler::{StateCopy, Step};
+use super::tasks::{FROM, Purpose, TO, Task, Tasks, graph};
 use crate::llm::placement::{Placement, on_threads};
-use crate::llm::step::{CacheShape, Output, PADDING, PAGE, StepShape, port, set_inputs};
-use crate::{DType, DeviceId, Graph, Program, Result, State, TensorInfo, Weights};
-
-/// The inputs of the programs that move one row of state.
-const FROM: &str = "from";
-const TO: &str = "to";
-
-/// What a program does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Task {
-    Step(StepShape),
-    Draw(Draw),
-    /// Gives the row `FROM` of the logits to the host.
-    ReadLogits,
-    /// Copies each recurrent state from the row `FROM` to the row `TO`.
-    CopyState,
-}
+use crate::llm::step::{CacheShape, Mtp, Output, PADDING, PAGE, StepShape, port, set_inputs};
+use crate::{DeviceId, Program, Result, State, TensorInfo, Weights};
 
 pub(super) struct Runner {
     /// With the cache at its largest.
-    placement: Placement,
-    /// The model's, and its adapter's.
-    weights: [Weights; 2],
+    pub placement: Placement,
+    /// The model's and its adapter's. An MTP layer also has those of its model.
+    weights: Vec<Weights>,
     state: State,
     /// The size that `state` has now.
     cache: CacheShape,
-    /// Of each kind, the smaller first.
-    tasks: Vec<Task>,
-    programs: HashMap<Task, Program>,
+    tasks: Tasks,
     /// Those that are compiled before they are needed.
     ahead: Vec<Task>,
+    programs: HashMap<Task, Program>,
     input: Vec<i32>,
 }
 
 impl Runner {
+    /// `has_drafter` tells that steps with drafts are sure to come.
+    pub fn of_target(
+        placement: Placement,
+        options: &EngineOptions,
+        has_drafter: bool,
+    ) -> Result<Self> {
+        let mut purposes = vec![Purpose::Text, Purpose::Embedding, Purpose::UncachedEmbedding];
+        purposes.extend(options.takes_images.then_some(Purpose::Images));
+        let tasks = Tasks::new(&placement, &purposes, false);
+        let decoded = if has_drafter { placement.cache.logit_rows } else { 1 };
+        Self::new(placement, options, tasks, decoded, Vec::new())
+    }
+
+    pub fn of_drafter(
+        placement: Placement,
+        options: &EngineOptions,
+        target: &Self,
+    ) -> Result<Self> {
+        let tasks = Tasks::new(&placement, &[Purpose::Text], true);
+        let is_mtp = placement.model.mtp == Mtp::Drafts;
+        let shared = if is_mtp { target.weights.clone() } else { Vec::new() };
+        Self::new(placement, options, tasks, target.cache.logit_rows, shared)
+    }
+
     /// Uploads the weights while it builds pipelines.
-    pub fn new(placement: Placement, options: &EngineOptions) -> Result<Self> {
-        let tasks = tasks(&placement);
-        let cache = size_for(&placement, (options.first_prompt_len + 1).div_ceil(PAGE));
+    fn new(
+        placement: Placement,
+        options: &EngineOptions,
+        tasks: Tasks,
+        decoded: usize,
+        mut weights: Vec<Weights>,
+    ) -> Result<Self> {
+        let first_len = options.first_prompt_len;
+        let cache = size_for(&placement, (first_len + 1).div_ceil(PAGE));
         // The sizes need the same pipelines, unless one is too large for a binding.
         let (ahead, sizes) = match options.compiles_ahead {
-            true => (tasks.clone(), layout::pool_sizes(&placement)),
-            false => (first_tasks(&placement, &tasks, options.first_prompt_len), vec![cache]),
+            true => (tasks.all(), layout::pool_sizes(&placement)),
+            false => (tasks.first(first_len, placement.buckets.batch, decoded), vec![cache]),
         };
         let prepare = || {
             sizes.iter().try_for_each(|&size| {
@@ -59,11 +74,11 @@ impl Runner {
                 on_threads(&ahead, prepare).map(drop)
             })
         };
-        let (weights, prepared) = thread::scope(|scope| {
+        let (own, prepared) = thread::scope(|scope| {
             let preparing = scope.spawn(prepare);
             (placement.load_weights(), preparing.join())
         });
-        let weights = weights?;
+        weights.extend(own?);
         prepared.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
 
         // Tensors that are allocated together are freed together, so each gets its size by itself.
@@ -73,7 +88,7 @@ impl Runner {
         }
         let state = placement.device.state(&empty)?;
         let (programs, input) = Default::default();
-        let mut runner = Self { placement, weights, state, cache, tasks, programs, ahead, input };
+        let mut runner = Self { placement, weights, state, cache, tasks, ahead, programs, input };
         runner.resize(cache).map(|()| runner)
     }
 
@@ -112,7 +127,7 @@ impl Runner {
         let Self { placement, weights, state, .. } = self;
         move |&task| {
             let graph = graph(placement, task, cache)?;
-            placement.device.compile_with(&graph, &weights.each_ref(), state)
+            placement.device.compile_with(&graph, &Vec::from_iter(weights), state)
         }
     }
 
@@ -125,20 +140,22 @@ impl Runner {
     }
 
     /// The smallest shape that takes this many tokens, if one does.
-    pub fn shape(&self, tokens: usize, output: Output, is_cached: bool) -> Option<StepShape> {
-        step_shape(&self.tasks, tokens, output, is_cached)
+    pub fn shape(&self, tokens: usize, purpose: Purpose) -> Option<StepShape> {
+        self.tasks.shape(tokens, purpose)
     }
 
     /// Whether [`Self::start`] has nothing to compile, and returns before the step is done.
     pub fn starts_at_once(&self, shape: StepShape) -> bool {
         matches!(self.placement.device.info().id, DeviceId::Vulkan(_))
-            && shape.tokens <= self.cache.sequences
+            && shape.tokens <= self.cache.logit_rows
             && self.programs.contains_key(&Task::Step(shape))
     }
 
     /// Submits a step, and does not wait for it.
     pub fn start(&mut self, step: &Step, shape: StepShape) -> Result<()> {
         let (cache, mut input) = (self.cache, std::mem::take(&mut self.input));
+        let model = &self.placement.model;
+        let (width, image_parts) = (model.sizes.width, model.findings.image_parts);
         let program = self.program(Task::Step(shape))?;
         set_inputs(program, &shape, &step.slots, &mut input)?;
         let mut set = |name, values: &[i32], len| {
@@ -156,14 +173,23 @@ impl Runner {
         if cache.may_mix(&shape) {
             set(port::DECODING, &[step.chunks.partition_point(|chunk| chunk.len == 1) as i32], 1)?;
         }
+        if shape.has_images {
+            set_images(program, step, [image_parts, shape.tokens, width])?;
+        }
+        if shape.mtp == Mtp::Drafts {
+            let mut previous = step.previous.clone();
+            previous.resize(shape.tokens * width, 0.0);
+            program.set(port::PREVIOUS, &previous)?;
+        }
         program.submit()?;
         self.input = input;
         Ok(())
     }
 
-    /// Waits for a step of embeddings, and gives its rows.
+    /// Waits for a step of embeddings, or one with a part in MTP, and gives its hidden vectors.
     pub fn hidden(&mut self, shape: StepShape) -> Result<Vec<f32>> {
-        self.program(Task::Step(shape))?.get(port::OUTPUT)
+        let name = if shape.output == Output::Hidden { port::OUTPUT } else { port::HIDDEN };
+        self.program(Task::Step(shape))?.get(name)
     }
 
     /// Queues the sampling of a step's rows behind it, and waits for both. A row without a result
@@ -179,7 +205,7 @@ impl Runner {
         };
         let vocabulary = self.placement.model.vocabulary();
         let is_full = orders.iter().flatten().any(|order| order.needs_full_draw(vocabulary));
-        let rows = (last + 1).next_power_of_two().min(self.cache.sequences);
+        let rows = (last + 1).next_power_of_two().min(self.cache.logit_rows);
         let draw = Draw { rows, vocabulary, is_full };
         let program = self.program(Task::Draw(draw))?;
         draw.set(program, orders)?;
@@ -197,6 +223,9 @@ impl Runner {
     }
 
     pub fn copy_states(&mut self, copies: &[StateCopy]) -> Result<()> {
+        if !self.placement.model.is_recurrent() {
+            return Ok(());
+        }
         copies.iter().try_for_each(|copy| {
             let program = self.program(Task::CopyState)?;
             program.set(FROM, &[copy.from as i32])?;
@@ -212,71 +241,21 @@ fn size_for(placement: &Placement, pages: usize) -> CacheShape {
     sizes.find(|size| size.pages >= Some(pages)).unwrap_or(placement.cache)
 }
 
-fn tasks(placement: &Placement) -> Vec<Task> {
-    let Placement { model, cache, .. } = placement;
-    let mut tasks: Vec<_> = layout::shapes(placement).into_iter().map(Task::Step).collect();
-    if !model.is_encoder() {
-        let powers =
-            (0..usize::BITS).map(|bit| 1 << bit).take_while(|&rows| rows < cache.sequences);
-        for rows in powers.chain([cache.sequences]) {
-            let draw = |is_full| Task::Draw(Draw { rows, vocabulary: model.vocabulary(), is_full });
-            tasks.extend([false, true].map(draw));
-        }
-        tasks.push(Task::ReadLogits);
-    }
-    tasks.extend(model.is_recurrent().then_some(Task::CopyState));
-    tasks
-}
-
-/// What a first prompt of this length will need, for the most part.
-fn first_tasks(
-    Placement { model, buckets, .. }: &Placement,
-    all: &[Task],
-    len: usize,
-) -> Vec<Task> {
-    if len == 0 {
-        return Vec::new();
-    }
-    let lens = [1, len.min(buckets.batch), (len - 1) % buckets.batch + 1];
-    let steps = lens.map(|len| step_shape(all, len, Output::Logits, true));
-    let draw = Draw { rows: 1, vocabulary: model.vocabulary(), is_full: false };
-    let is_first = |task: &Task| match *task {
-        Task::Step(shape) => steps.contains(&Some(shape)),
-        _ => *task == Task::Draw(draw),
-    };
-    all.iter().copied().filter(is_first).collect()
-}
-
-fn step_shape(tasks: &[Task], tokens: usize, output: Output, is_cached: bool) -> Option<StepShape> {
-    tasks.iter().find_map(|task| match *task {
-        Task::Step(shape) if (shape.output, shape.is_cached) == (output, is_cached) => {
-            (shape.tokens >= tokens).then_some(shape)
-        }
-        _ => None,
-    })
-}
-
-fn graph(
-    Placement { model, state, .. }: &Placement,
-    task: Task,
-    cache: CacheShape,
-) -> Result<Graph> {
-    let logits = || state.iter().find(|info| info.name == port::LOGITS).expect("it generates");
-    let graph = Graph::new();
-    let row = |name| graph.input(name, DType::I32, [1]);
-    let declare = |info: &TensorInfo| graph.state(&info.name, info.dtype, &info.shape);
-    match task {
-        Task::Step(shape) => return Ok(model.build(cache, shape)?.0),
-        Task::Draw(draw) => return Ok(draw.graph(logits())),
-        Task::ReadLogits => graph.output(port::OUTPUT, declare(logits()).get_rows(row(FROM))),
-        Task::CopyState => {
-            let [from, to] = [FROM, TO].map(row);
-            let is_recurrent =
-                |info: &&TensorInfo| model.findings.recurrent_states.contains(&info.name);
-            for states in state.iter().filter(is_recurrent).map(declare) {
-                states.set_rows(to, states.get_rows(from));
-            }
+fn set_images(
+    program: &mut Program,
+    step: &Step,
+    [parts, tokens, width]: [usize; 3],
+) -> Result<()> {
+    let mut places = vec![[-1, -1, 0]; tokens];
+    let mut values = vec![vec![0.0; tokens * width]; parts];
+    for (slot, place, vectors) in step.images.iter().flat_map(|part| part.tokens()) {
+        places[slot] = place;
+        for (part, vector) in values.iter_mut().zip(vectors.chunks(width)) {
+            part[slot * width..][..width].copy_from_slice(vector);
         }
     }
-    Ok(graph)
+    program.set(port::IMAGE_PLACES, places.as_flattened())?;
+    (0..)
+        .zip(&values)
+        .try_for_each(|(part, values)| program.set(&port::image_vectors(part), values))
 }

@@ -30,6 +30,10 @@ pub struct EngineStats {
     pub cached_tokens: u64,
     /// The tokens that were generated.
     pub generated_tokens: u64,
+    /// The drafted tokens that the model has checked.
+    pub drafted_tokens: u64,
+    /// How many of those it would have generated itself.
+    pub accepted_tokens: u64,
     /// The passes through the model.
     pub steps: u64,
     /// How often a running request had to give up its pages.

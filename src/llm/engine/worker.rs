@@ -1,24 +1,32 @@
 //! The engine's thread: it takes requests in, runs steps, and sends events.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, TryRecvError};
 
 use rayon::prelude::*;
 
+use super::drafter::Drafter;
 use super::job::Job;
+use super::layout::Layout;
 use super::options::EngineOptions;
 use super::request::Event;
 use super::runner::Runner;
-use super::scheduler::{Rules, Scheduler, Sequence, Step};
+use super::scheduler::{Scheduler, Sequence, Step};
+use super::speculation::{Costs, Room};
 use super::status::{SharedStatus, copy_of};
+use super::tasks::Purpose;
 use crate::llm::not_finite;
 use crate::llm::placement::Placement;
-use crate::llm::step::{Output, PAGE, Rows, StepShape};
+use crate::llm::step::{Mtp, Output, PAGE, Rows, StepShape};
 use crate::{Error, Result};
 
 pub(super) struct Worker {
     placement: Placement,
     runner: Runner,
+    drafter: Option<Drafter>,
+    costs: Costs,
+    looks_up: bool,
     scheduler: Scheduler<Job>,
     status: SharedStatus,
     /// Why results are not finite. Finding out reads all weights, so it is done once.
@@ -26,23 +34,23 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub fn new(
-        placement: Placement,
-        options: &EngineOptions,
-        status: SharedStatus,
-    ) -> Result<Self> {
-        let Placement { model, cache, buckets, .. } = &placement;
-        let runner = Runner::new(placement.clone(), options)?;
-        let scheduler = Scheduler::new(Rules {
-            parallel: cache.sequences,
-            batch: buckets.batch,
-            pages: cache.pages,
-            window: model.findings.window.zip(cache.window_pages),
-            snapshots: cache.snapshots,
-            short_rope_context: model.findings.short_rope_context,
-        });
-        status.lock().stats.cache_tokens = cache.pages.unwrap_or(0) * PAGE;
-        let mut worker = Self { placement, runner, scheduler, status, not_finite: None };
+    pub fn new(layout: Layout, options: &EngineOptions, status: SharedStatus) -> Result<Self> {
+        let Layout { target: placement, drafter, rules } = layout;
+        let costs = Costs::new(&placement, drafter.as_ref(), rules.replays());
+        let costs = if options.always_drafts { costs.ignored() } else { costs };
+        let runner = Runner::of_target(placement.clone(), options, drafter.is_some())?;
+        let drafter = drafter.map(|it| Runner::of_drafter(it, options, &runner)).transpose()?;
+        status.lock().stats.cache_tokens = rules.pages.unwrap_or(0) * PAGE;
+        let mut worker = Self {
+            drafter: drafter.map(|it| Drafter::new(it, rules, placement.model.vocabulary())),
+            looks_up: options.uses_lookup,
+            scheduler: Scheduler::new(rules),
+            not_finite: None,
+            placement,
+            runner,
+            costs,
+            status,
+        };
         worker.retire();
         Ok(worker)
     }
@@ -92,9 +100,9 @@ impl Worker {
             return Ok(true);
         }
         self.send_events();
-        let grown = self.runner.grow(wanted);
+        let grown = self.resize(wanted);
         let Err(Error::OutOfMemory(cause)) = grown else { return grown.map(|()| true) };
-        self.runner.grow(pages)?;
+        self.resize(pages)?;
         self.scheduler.confine(pages);
         let tokens = pages * PAGE;
         for sequence in self.scheduler.waiting.iter_mut().filter(|one| one.tokens.len() > tokens) {
@@ -102,6 +110,11 @@ impl Worker {
             sequence.job.fail(Error::OutOfMemory(message));
         }
         Ok(false)
+    }
+
+    fn resize(&mut self, pages: usize) -> Result<()> {
+        self.runner.grow(pages)?;
+        self.drafter.iter_mut().try_for_each(|drafter| drafter.runner.grow(pages))
     }
 
     /// Tells the requests that run for the first time.
@@ -118,64 +131,140 @@ impl Worker {
     }
 
     fn compute(&mut self, step: &Step) -> Result<()> {
-        let shape =
-            self.runner.shape(step.slots.len(), step.output, self.placement.buckets.is_cached);
+        let purpose = match step.output {
+            Output::Hidden => Purpose::Embedding,
+            Output::Logits if step.images.is_empty() => Purpose::Text,
+            Output::Logits => Purpose::Images,
+        };
+        let shape = self.runner.shape(step.slots.len(), purpose);
         let shape = shape.expect("the largest program takes a whole batch");
         // Waking a client takes time, so it is done while the device works, if that is soon.
-        if !self.runner.starts_at_once(shape) {
+        let is_quick = self.runner.starts_at_once(shape);
+        if !is_quick {
             self.send_events();
         }
         self.runner.copy_states(&step.restores)?;
+        self.drafter.iter_mut().try_for_each(|it| it.runner.copy_states(&step.restores))?;
+        self.runner.copy_states(&step.backups)?;
         self.runner.start(step, shape)?;
         self.send_events();
-        let snapshots = self.scheduler.advance(step);
-        match step.output {
-            Output::Logits => self.choose(step, shape)?,
-            Output::Hidden => self.embed(step, shape)?,
-        }
         self.status.lock().stats.steps += 1;
-        self.runner.copy_states(&snapshots)
+        if step.output == Output::Hidden {
+            self.scheduler.advance(step);
+            return self.embed(step, shape);
+        }
+
+        self.choose(step, shape)?;
+        if !is_quick {
+            self.send_events();
+        }
+        let [rewinds, snapshots] = self.scheduler.advance(step);
+        self.runner.copy_states(&rewinds)?;
+        self.runner.copy_states(&snapshots)?;
+        let counts = self.plan_drafts(step);
+        let Some(drafter) = &mut self.drafter else { return Ok(()) };
+        let hidden = if shape.mtp == Mtp::Feeds { self.runner.hidden(shape)? } else { Vec::new() };
+        drafter.follow(&mut self.scheduler.running, (step, &hidden), &snapshots, &counts)
     }
 
-    /// Gives a token to each sequence that has reached its end.
+    /// Gives a token to each sequence that has reached its end, and another for as long as that
+    /// token was its draft. Drafts never change a draw, so they cannot change its distribution.
     fn choose(&mut self, step: &Step, shape: StepShape) -> Result<()> {
-        let (running, context) = (&mut self.scheduler.running, self.placement.context());
-        // Each running sequence's row of the logits.
-        let (mut rows, mut count) = (vec![None; running.len()], 0);
-        for chunk in &step.chunks {
-            count += if shape.rows == Rows::All { chunk.len } else { chunk.rows };
-            rows[chunk.index] = (chunk.rows > 0).then(|| count - 1);
+        let running = &self.scheduler.running;
+        let lens: Vec<_> = running.iter().map(|sequence| sequence.tokens.len()).collect();
+        let mut rows = vec![0..0; running.len()];
+        step.rows(shape.rows == Rows::All).for_each(|(chunk, own)| rows[chunk.index] = own);
+        self.draw(shape, &mut rows, &lens)?;
+        while rows.iter().any(|own| !own.is_empty()) {
+            self.draw(shape, &mut rows, &lens)?;
         }
 
+        let stats = &mut self.status.lock().stats;
+        for chunk in step.chunks.iter().filter(|chunk| chunk.drafts > 0) {
+            let Sequence { tokens, drafts, .. } = &self.scheduler.running[chunk.index];
+            let pairs = tokens[lens[chunk.index]..].iter().zip(&drafts.tokens);
+            stats.accepted_tokens += pairs.filter(|(token, draft)| token == draft).count() as u64;
+            stats.drafted_tokens += chunk.drafts as u64;
+        }
+        Ok(())
+    }
+
+    /// Takes at least one from each running sequence's `rows` of the logits, and leaves those that
+    /// are still to be drawn from. `lens` are the sequences' lengths before the step.
+    fn draw(&mut self, shape: StepShape, rows: &mut [Range<usize>], lens: &[usize]) -> Result<()> {
+        let (running, context) = (&mut self.scheduler.running, self.placement.context());
         // Only a constraint's work is worth waking other threads for.
-        let least = if running.iter().any(Sequence::is_constrained) { 1 } else { usize::MAX };
-        let asked = running.par_iter_mut().zip(&rows).with_min_len(least);
-        let asked = asked.filter_map(|(sequence, &row)| {
-            Some((row?, sequence.consult(|chooser, tokens| chooser.order(tokens))?))
+        let is_constrained =
+            running.iter().filter_map(Sequence::chooser).any(|it| it.is_constrained());
+        let asked = running.par_iter_mut().zip(&*rows).with_min_len(if is_constrained {
+            1
+        } else {
+            usize::MAX
         });
-        let mut orders = vec![None; count];
-        asked.collect::<Vec<_>>().into_iter().for_each(|(row, order)| orders[row] = order);
+        let asked = asked.filter(|(_, own)| !own.is_empty()).filter_map(|(sequence, own)| {
+            Some(own.clone().zip(sequence.consult(|it, tokens| it.orders(tokens, own.len()))?))
+        });
+        let mut orders = vec![None; shape.output_rows()];
+        for (row, order) in asked.collect::<Vec<_>>().into_iter().flatten() {
+            orders[row] = Some(order);
+        }
         let mut drawn = self.runner.draw(shape, &mut orders)?;
 
         let mut on_host = Vec::new();
-        for (sequence, row) in running.iter_mut().zip(rows) {
-            let Some(row) = row.filter(|_| !sequence.job.has_ended()) else { continue };
-            if let Some(drawn) = drawn[row].take() {
+        for ((sequence, own), &len) in running.iter_mut().zip(&mut *rows).zip(lens) {
+            let first = own.start;
+            while own.start < own.end
+                && sequence.follows_drafts(len)
+                && let Some(drawn) = drawn[own.start].take()
+            {
                 sequence.extend(context, |chooser, _| chooser.take(drawn));
-                continue;
+                own.start += 1;
             }
-            let logits = self.runner.logits(row)?;
-            // The last norm spreads a bad value over the whole row.
-            if logits[0].is_finite() {
-                on_host.push((sequence, logits));
-            } else {
-                sequence.job.fail(explain(&mut self.not_finite, &self.placement));
+            if own.start == first
+                && sequence.follows_drafts(len)
+                && let Some(row) = own.next()
+            {
+                let logits = self.runner.logits(row)?;
+                // The last norm spreads a bad value over the whole row.
+                if logits[0].is_finite() {
+                    on_host.push((sequence, logits));
+                } else {
+                    sequence.job.fail(explain(&mut self.not_finite, &self.placement));
+                }
             }
         }
         on_host.into_par_iter().for_each(|(sequence, logits)| {
             sequence.extend(context, |chooser, tokens| chooser.draw(&logits, tokens));
         });
+        for ((sequence, own), &len) in running.iter().zip(rows).zip(lens) {
+            own.end = if sequence.follows_drafts(len) { own.end } else { own.start };
+        }
         Ok(())
+    }
+
+    /// Sets the drafts that lookups give, and returns how many the drafter is to make for each
+    /// running sequence.
+    fn plan_drafts(&mut self, step: &Step) -> Vec<usize> {
+        let (rules, running) = (self.scheduler.rules(), &mut self.scheduler.running);
+        let (sequences, mut counts) = (running.len(), vec![0; running.len()]);
+        let has_prompt =
+            running.iter().map(Sequence::pending).sum::<usize>() > rules.drafting_batch;
+        let share = if has_prompt { 0 } else { rules.drafting_batch / sequences };
+        for chunk in &step.chunks {
+            let sequence = &mut running[chunk.index];
+            sequence.drafts.tokens.clear();
+            if chunk.rows == 0 || sequence.job.has_ended() {
+                continue;
+            }
+            let pending = sequence.pending();
+            let wanted = sequence.chooser().map_or(0, |chooser| chooser.tokens_left() - 1);
+            let drafts =
+                sequence.room_for_drafts(&rules).min(wanted).min(share.saturating_sub(pending));
+            let room = Room { sequences, pending, drafts };
+            (sequence.drafts.tokens, counts[chunk.index]) =
+                sequence.job.speculation.plan(&sequence.tokens, room, &self.costs, self.looks_up);
+        }
+        counts
     }
 
     fn embed(&mut self, step: &Step, shape: StepShape) -> Result<()> {
@@ -190,8 +279,7 @@ impl Worker {
             }
             // Keys or values may have overflowed the cache, which a short text can do without.
             let len = sequence.tokens.len();
-            let unrounded =
-                self.runner.shape(len, Output::Hidden, false).filter(|_| shape.is_cached);
+            let unrounded = self.runner.shape(len, Purpose::UncachedEmbedding);
             if let Some(shape) = unrounded {
                 self.runner.start(&self.scheduler.plan_without_cache(chunk.index), shape)?;
                 let vectors = &self.runner.hidden(shape)?[..len * model.sizes.width];
@@ -229,11 +317,12 @@ impl Worker {
         send_events(over.iter_mut(), &self.status);
     }
 
-    /// A request that was just preempted may have some too.
+    /// Of the requests that go on. One that was just preempted may have some too.
     fn send_events(&mut self) {
         let Scheduler { running, waiting, .. } = &mut self.scheduler;
         let preempted = waiting.iter_mut().take_while(|one| one.job.has_started);
-        send_events(running.iter_mut().chain(preempted).map(|one| &mut one.job), &self.status);
+        let jobs = running.iter_mut().chain(preempted).map(|one| &mut one.job);
+        send_events(jobs.filter(|job| !job.has_ended()), &self.status);
     }
 }
 

@@ -34,6 +34,7 @@ pub fn metrics(model: &ServedModel) -> Response {
         ("requests_running", "Requests that are running.", stats.running),
         ("requests_waiting", "Requests that wait, preempted ones included.", stats.waiting),
         ("cache_tokens", "Tokens that the cache can hold.", stats.cache_tokens),
+        ("cache_allocated_tokens", "Those of them that have memory.", stats.allocated_cache_tokens),
         ("cache_used_tokens", "Those of them that running requests hold.", stats.used_cache_tokens),
     ];
     let counters = [
@@ -47,6 +48,8 @@ pub fn metrics(model: &ServedModel) -> Response {
         ("prompt_tokens_total", "Tokens in prompts.", stats.prompt_tokens),
         ("cached_tokens_total", "Those of them that were found in the cache.", stats.cached_tokens),
         ("generated_tokens_total", "Tokens that were generated.", stats.generated_tokens),
+        ("drafted_tokens_total", "Drafted tokens that were checked.", stats.drafted_tokens),
+        ("accepted_tokens_total", "Those of them that were accepted.", stats.accepted_tokens),
         ("steps_total", "Passes through the model.", stats.steps),
         ("preemptions_total", "Times that a request gave up its pages.", stats.preemptions),
     ];

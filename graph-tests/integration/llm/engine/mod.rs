@@ -2,7 +2,9 @@
 
 mod cache;
 mod failures;
+mod images;
 mod sampling;
+mod speculation;
 
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
@@ -112,7 +114,7 @@ fn try_engine(
     change: impl FnOnce(&mut EngineOptions),
 ) -> vkgraph::Result<Engine> {
     let mut options = EngineOptions::default();
-    (options.parallel, options.batch) = (4, 32);
+    (options.parallel, options.batch, options.max_drafts) = (4, 32, 0);
     change(&mut options);
     Engine::new(model, device, &options)
 }
@@ -183,4 +185,22 @@ fn an_embedding_that_overflows_the_cache_does_without_it_if_it_is_one_step() {
     let [long, short] = crowd(&large, &[long, short]).try_into().unwrap();
     assert_close(&short.unwrap().embedding, &expected.embedding, 5e-4, "the short text");
     assert_refused(long, OVERFLOW);
+}
+
+/// Allows the multiples of 3 and of 5 in turn, and panics at a place of its own choice.
+struct Alternating {
+    count: usize,
+    panics_at: usize,
+}
+
+impl Constraint for Alternating {
+    fn allowed(&mut self) -> vkgraph::Result<Option<&[u32]>> {
+        Ok(Some([&[0x4924_9249], &[0x4210_8421]][self.count % 2]))
+    }
+
+    fn accept(&mut self, _: u32) -> vkgraph::Result<()> {
+        self.count += 1;
+        assert_ne!(self.count, self.panics_at);
+        Ok(())
+    }
 }

@@ -65,24 +65,6 @@ fn answers_end_at_an_end_token_a_limit_or_the_context() {
     assert_eq!((&ended.tokens[..], ended.ending), (&whole.tokens[..1], Some(Ending::EndToken)));
 }
 
-/// Allows the multiples of 3 and of 5 in turn, and panics at a place of its own choice.
-struct Alternating {
-    count: usize,
-    panics_at: usize,
-}
-
-impl Constraint for Alternating {
-    fn allowed(&mut self) -> vkgraph::Result<Option<&[u32]>> {
-        Ok(Some([&[0x4924_9249], &[0x4210_8421]][self.count % 2]))
-    }
-
-    fn accept(&mut self, _: u32) -> vkgraph::Result<()> {
-        self.count += 1;
-        assert_ne!(self.count, self.panics_at);
-        Ok(())
-    }
-}
-
 #[test]
 fn a_constraint_limits_the_tokens_of_its_own_request() {
     let (engine, mut session) = (engine("llama", |_| ()), session("llama", &exact(cpu()), |_| ()));

@@ -41,7 +41,7 @@ impl Answerer {
         };
         let mut parser = parser.stop_at(&options.stop);
         let (mut timing, mut printer) = (Timing::start(prompt.len()), Printer::default());
-        let mut ending = None;
+        let (mut ending, before) = (None, self.engine.stats());
         // The engine runs ahead of a slow reader, so events may be left after an interrupt.
         for event in self.submit(prompt)?.into_iter().take_while(|_| ticket().is_some()) {
             match event {
@@ -85,6 +85,13 @@ impl Answerer {
                 note("notice: -n ended the answer, so its JSON may be incomplete");
             }
             _ => {}
+        }
+        let after = self.engine.stats();
+        let drafted = after.drafted_tokens - before.drafted_tokens;
+        if drafted > 0 {
+            let accepted = after.accepted_tokens - before.accepted_tokens;
+            let share = 100.0 * accepted as f64 / drafted as f64;
+            note(format_args!("drafts: {accepted} of {drafted} tokens accepted ({share:.0}%)"));
         }
         timing.report();
         Ok(message.clone())

@@ -13,7 +13,7 @@ use vkgraph::llm::{GenerateOptions, Model};
 use vkgraph::tokenizer::{ChatOptions, EncodeOptions, Message, Tokenizer};
 
 use crate::console::{Outcome, note};
-use crate::engine::{self, EngineFlags};
+use crate::engine::{self, DraftFlags, EngineFlags};
 use crate::flags::{AdapterFlag, DeviceFlags, join};
 use crate::sampling::SamplingFlags;
 use crate::source::Source;
@@ -49,6 +49,8 @@ pub struct Arguments {
     sampling: SamplingFlags,
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    drafts: DraftFlags,
     #[command(flatten)]
     adapter: AdapterFlag,
     #[command(flatten)]
@@ -106,6 +108,7 @@ impl Arguments {
         sizes.first_prompt_len = prompt.len();
         sizes.expected_tokens =
             prompt.len().saturating_add(self.max_tokens.unwrap_or(ANSWER_TOKENS));
+        self.drafts.apply(&mut sizes)?;
         let engine = engine::start(&model, &device?, &sizes)?;
         Ok((Answerer { engine, tokenizer, chat, options, format }, prompt))
     }

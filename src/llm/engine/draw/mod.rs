@@ -9,7 +9,7 @@ use crate::llm::step::PADDING;
 use crate::{DType, Graph, Program, Result, Tensor, TensorInfo};
 
 /// How many tokens of a row are ranked.
-const RANKED: usize = 128;
+pub(super) const RANKED: usize = 128;
 /// The most log-probabilities of other tokens that it gives.
 const TOP_LOGPROBS: usize = 20;
 

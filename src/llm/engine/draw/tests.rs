@@ -52,7 +52,7 @@ fn assert_draws_as_the_host(device: &Device) {
                 Edit { token: biased, bias, penalty: 1.0 },
                 Edit { token: history[0], bias: 0.0, penalty: sampling.repeat_penalty },
             ];
-            let chain = Sampler::new(sampling).unwrap().chain()?;
+            let chain = Sampler::new(sampling).unwrap().chain(0)?;
             Some(Order { chain, edits, mask: mask.clone(), logprobs: Some(3) })
         });
         draw.set(&mut program, &mut orders).unwrap();
@@ -77,7 +77,7 @@ fn assert_draws_as_the_host(device: &Device) {
         logits.iter_mut().skip(4000).step_by(VOCABULARY).for_each(|logit| *logit = bad);
         state.set("logits", &logits).unwrap();
         let mut orders = samplings(0).map(|(sampling, _)| {
-            let chain = Sampler::new(&sampling).unwrap().chain()?;
+            let chain = Sampler::new(&sampling).unwrap().chain(0)?;
             Some(Order { chain, edits: Vec::new(), mask: None, logprobs: None })
         });
         draw.set(&mut program, &mut orders).unwrap();

@@ -18,11 +18,36 @@ pub(in crate::llm::engine) struct Rules {
     pub snapshots: usize,
     /// With LongRoPE, the longest sequence that takes the short factors.
     pub short_rope_context: Option<usize>,
+    pub context: usize,
+    /// As in the model's findings.
+    pub has_grid: bool,
+    pub sees_whole_images: bool,
+    /// The most drafts of one sequence, and the most tokens of a step that has any.
+    pub max_drafts: usize,
+    pub drafting_batch: usize,
 }
 
 impl Rules {
     pub(super) fn pages_for(&self, tokens: usize) -> usize {
         self.pages.map_or(0, |_| tokens.div_ceil(PAGE))
+    }
+
+    /// The tokens that a sequence of this length holds pages for. Drafts are made after a step
+    /// that may have accepted as many, and before any further page has memory.
+    pub(super) fn reach(&self, len: usize) -> usize {
+        let ahead = if self.max_drafts > 0 { 2 * self.max_drafts + 1 } else { 0 };
+        (len + ahead).min(self.context).max(len)
+    }
+
+    /// Whether there is recurrent state. It cannot drop a rejected draft, so it goes back to before
+    /// the step, and the next step computes the accepted tokens again.
+    pub fn replays(&self) -> bool {
+        self.snapshots > 0
+    }
+
+    /// The row that keeps the recurrent state of the `nth` drafting sequence during a step.
+    pub fn backup(&self, nth: usize) -> usize {
+        self.parallel + self.snapshots + nth
     }
 
     /// The first page that a sliding window shows to any token of this page.

@@ -2,15 +2,17 @@
 
 mod cache;
 mod sequence;
+mod step;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
-use crate::llm::step::{Output, PADDING, PAGE, Slot};
+use crate::llm::step::{Output, PAGE};
 use cache::Cache;
 pub(super) use cache::Rules;
 pub(super) use sequence::Sequence;
+pub(super) use step::{Chunk, StateCopy, Step};
 
 /// A step with more padding than this is cut in two instead.
 const MAX_PADDING: usize = 64;
@@ -26,76 +28,6 @@ pub(super) fn step_sizes(batch: usize) -> impl Iterator<Item = usize> + Clone {
 /// The most pages of the window's pool that one sequence holds.
 pub(super) fn window_pages_of_one(window: usize, batch: usize) -> usize {
     window.div_ceil(PAGE) + batch.div_ceil(PAGE) + 1
-}
-
-/// The tokens of one sequence in a step.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Chunk {
-    /// Its sequence's place among the running ones.
-    pub index: usize,
-    pub len: usize,
-    /// How many of its tokens, counted from the last, are wanted.
-    pub rows: usize,
-}
-
-/// A copy of the recurrent state from one row to another.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct StateCopy {
-    pub from: usize,
-    pub to: usize,
-}
-
-pub(super) struct Step {
-    pub output: Output,
-    /// In the order of the slots. Those of one token come first.
-    pub chunks: Vec<Chunk>,
-    pub slots: Vec<Slot>,
-    /// The pages of the chunks' sequences, end to end.
-    pub table: Vec<i32>,
-    /// The same in the window's pool, if there is one, and each slot's cell there.
-    pub window_table: Vec<i32>,
-    pub window_cells: Vec<i32>,
-    /// To be made before the step.
-    pub restores: Vec<StateCopy>,
-}
-
-impl Step {
-    pub fn new(output: Output) -> Self {
-        let (chunks, slots, table, window_table, window_cells, restores) = Default::default();
-        Self { output, chunks, slots, table, window_table, window_cells, restores }
-    }
-
-    /// Appends a chunk of a sequence. With no pool, its cells are the step's own.
-    fn push<J>(&mut self, chunk: Chunk, sequence: &Sequence<J>, rules: &Rules) {
-        let Sequence { ref tokens, ref pages, computed, seat, .. } = *sequence;
-        let (is_paged, end) = (rules.pages.is_some(), computed + chunk.len);
-        let first = if is_paged { self.table.len() * PAGE } else { self.slots.len() };
-        let cell_in = |page: usize, position: usize| page * PAGE + position % PAGE;
-        self.chunks.push(chunk);
-        self.table.extend(pages[..rules.pages_for(end)].iter().map(|&page| page as i32));
-        if rules.window.is_some() {
-            let or_padding = |found: Option<usize>| found.map_or(PADDING, |it| it as i32);
-            let cell = |position| Some(cell_in(sequence.window_page(position / PAGE)?, position));
-            let pages = (0..rules.pages_for(end)).map(|at| sequence.window_page(at));
-            self.window_table.extend(pages.map(or_padding));
-            self.window_cells.extend((computed..end).map(cell).map(or_padding));
-        }
-        self.slots.extend((computed..end).map(|position| {
-            let (cell, seen) = match is_paged {
-                true => (cell_in(pages[position / PAGE], position), position + 1),
-                false => (first + position, end),
-            };
-            Slot {
-                token: tokens[position] as i32,
-                position: position as i32,
-                sequence: seat as i32,
-                cell: cell as i32,
-                sees: [first as i32, (first + seen) as i32],
-                length: tokens.len() as i32,
-                is_wanted: position + chunk.rows >= end,
-            }
-        }));
-    }
 }
 
 pub(super) struct Scheduler<J> {
@@ -117,6 +49,10 @@ impl<J> Scheduler<J> {
             preemptions,
             last_output: Output::Logits,
         }
+    }
+
+    pub fn rules(&self) -> Rules {
+        self.cache.rules
     }
 
     pub fn is_idle(&self) -> bool {
@@ -172,7 +108,10 @@ impl<J> Scheduler<J> {
         let restores = self.running.iter_mut().filter_map(restore).collect();
         let mut step = Step { restores, ..Step::new(output) };
         for chunk in self.chunks(output) {
-            step.push(chunk, &self.running[chunk.index], &self.cache.rules);
+            let (sequence, rules) = (&self.running[chunk.index], &self.cache.rules);
+            step.push(chunk, sequence, rules, 0);
+            let backup = StateCopy { from: sequence.seat, to: rules.backup(step.backups.len()) };
+            step.backups.extend((chunk.drafts > 0 && rules.replays()).then_some(backup));
         }
         Some(step)
     }
@@ -184,22 +123,31 @@ impl<J> Scheduler<J> {
         whole.seat = seat;
         let mut step = Step::new(output);
         let rules = Rules { pages: None, window: None, ..self.cache.rules };
-        step.push(Chunk { index, len, rows: len }, &whole, &rules);
+        step.push(Chunk { index, start: 0, len, rows: len, drafts: 0 }, &whole, &rules, 0);
         // Only a causal model has a cache to do without.
         step.slots.iter_mut().for_each(|slot| slot.sees[1] = slot.position + 1);
         step
     }
 
-    /// Notes that a step has run. Returns the snapshots to take, in order.
-    pub fn advance(&mut self, step: &Step) -> Vec<StateCopy> {
-        let copy = |chunk: &Chunk| {
+    /// Notes that a step has run, once its sequences have their new tokens. Returns the copies that
+    /// undo rejected drafts, and the snapshots to take, in order.
+    pub fn advance(&mut self, step: &Step) -> [Vec<StateCopy>; 2] {
+        let (mut rewinds, mut snapshots) = (Vec::new(), Vec::new());
+        for chunk in &step.chunks {
             let sequence = &mut self.running[chunk.index];
-            Some(StateCopy {
-                to: sequence.advance(chunk.len, &mut self.cache)?,
-                from: sequence.seat,
-            })
-        };
-        step.chunks.iter().filter_map(copy).collect()
+            let seat = sequence.seat;
+            let len = if chunk.drafts > 0 { sequence.pending() - 1 } else { chunk.len };
+            match step.backups.iter().find(|backup| backup.from == seat) {
+                Some(backup) if len < chunk.len => {
+                    rewinds.push(StateCopy { from: backup.to, to: seat })
+                }
+                _ => {
+                    let row = sequence.advance(len, chunk.rows > 0, &mut self.cache);
+                    snapshots.extend(row.map(|to| StateCopy { from: seat, to }));
+                }
+            }
+        }
+        [rewinds, snapshots]
     }
 
     /// Preempts the youngest until the others have their pages. So the oldest always gets on.
@@ -245,22 +193,30 @@ impl<J> Scheduler<J> {
         let ready = || members().map(|(_, one)| one.ready(rules));
         let decoding = ready().filter(|&len| len == 1).count();
         let mut budget = ready().sum::<usize>().min(*batch);
+        let drafts: usize = members().map(|(_, one)| one.drafts.tokens.len()).sum();
+        let takes_drafts = budget + drafts <= rules.drafting_batch;
         let is_close = |size| (budget..=budget + MAX_PADDING).contains(&size);
-        if pages.is_some() && !step_sizes(*batch).any(is_close) {
+        let has_images =
+            members().any(|(_, one)| one.images.are_in(one.computed..one.tokens.len()));
+        if pages.is_some() && !has_images && !step_sizes(*batch).any(is_close) {
             budget = step_sizes(*batch).filter(|&size| size < budget).fold(decoding, usize::max);
         }
         let mut left = budget - decoding;
         let chunks = members().map(|(index, sequence)| {
-            let ready = sequence.ready(rules);
+            let (ready, start) = (sequence.ready(rules), sequence.computed);
             let len = match ready {
                 1 => 1,
                 _ if pages.is_none() && ready > left => 0,
+                _ if rules.sees_whole_images => {
+                    sequence.images.boundary(start + ready.min(left)).saturating_sub(start)
+                }
                 _ => ready.min(left),
             };
             left -= if ready == 1 { 0 } else { len };
             let is_last = len == sequence.pending();
-            let rows = if output == Output::Hidden { len } else { usize::from(is_last) };
-            Chunk { index, len, rows }
+            let drafts = if takes_drafts && is_last { sequence.drafts.tokens.len() } else { 0 };
+            let rows = if output == Output::Hidden { len } else { usize::from(is_last) + drafts };
+            Chunk { index, start, len: len + drafts, rows, drafts }
         });
         let mut chunks: Vec<_> = chunks.filter(|chunk| chunk.len > 0).collect();
         chunks.sort_by_key(|chunk| chunk.len > 1);

@@ -3,12 +3,26 @@
 use std::collections::VecDeque;
 
 use super::cache::{Cache, Rules};
-use crate::llm::engine::pool::{Pool, Prefix, Reuse};
+use crate::llm::engine::images::Images;
+use crate::llm::engine::pool::{Contents, Pool, Prefix, Reuse};
 use crate::llm::step::{Output, PAGE};
+
+/// What is drafted for a sequence. It starts anew whenever the sequence does.
+#[derive(Default)]
+pub(in crate::llm::engine) struct Drafts {
+    /// The tokens that may follow its own.
+    pub tokens: Vec<u32>,
+    /// How many of its tokens the drafting model has in its cache.
+    pub fed: usize,
+    /// For an MTP layer, the hidden vectors of the tokens after those.
+    pub hidden: Vec<f32>,
+}
 
 pub(in crate::llm::engine) struct Sequence<J> {
     /// The prompt, and then the answer so far.
     pub tokens: Vec<u32>,
+    pub images: Images,
+    pub drafts: Drafts,
     pub job: J,
     pub(super) output: Output,
     pub(super) tenant: u64,
@@ -25,7 +39,7 @@ pub(in crate::llm::engine) struct Sequence<J> {
     prefix: Prefix,
     has_long_rope: bool,
     /// Its row of the recurrent states, while it runs.
-    pub(super) seat: usize,
+    pub seat: usize,
     /// The snapshot that it starts from, until that has been copied to its seat.
     pub(super) source: Option<usize>,
     /// The latest snapshot of its answer, which the next one replaces.
@@ -36,6 +50,8 @@ impl<J> Sequence<J> {
     pub fn new(tokens: Vec<u32>, output: Output, tenant: u64, job: J) -> Self {
         Self {
             tokens,
+            images: Images::default(),
+            drafts: Drafts::default(),
             job,
             output,
             tenant,
@@ -56,8 +72,29 @@ impl<J> Sequence<J> {
         self.computed
     }
 
-    pub(super) fn pending(&self) -> usize {
+    pub fn pending(&self) -> usize {
         self.tokens.len() - self.computed
+    }
+
+    /// One of its tokens, or of its drafts after those.
+    pub(super) fn token(&self, index: usize) -> u32 {
+        let draft = || self.drafts.tokens[index - self.tokens.len()];
+        self.tokens.get(index).copied().unwrap_or_else(draft)
+    }
+
+    /// How many drafts may follow its tokens. They stop where LongRoPE would change its factors,
+    /// and where a snapshot is due.
+    pub fn room_for_drafts(&self, rules: &Rules) -> usize {
+        let len = self.tokens.len();
+        let short_rope = rules.short_rope_context.filter(|_| !self.has_long_rope);
+        let page_end = rules.replays().then(|| (self.computed / PAGE + 1) * PAGE);
+        let held = (self.pages.len() * PAGE).min(rules.context);
+        let end = short_rope.into_iter().chain(page_end).fold(held, usize::min);
+        end.saturating_sub(len).min(rules.max_drafts)
+    }
+
+    fn contents(&self, page: usize) -> Contents {
+        (self.tokens.as_chunks().0[page], self.images.digest(page * PAGE..(page + 1) * PAGE))
     }
 
     /// How many tokens it can compute in one step. A recurrent model stops at the end of a prompt's
@@ -89,10 +126,10 @@ impl<J> Sequence<J> {
         let (mut found, mut in_window) = (Vec::new(), Vec::new());
         // The last token is always computed, for its logits.
         let known = if rules.shares(self.output) { len - 1 } else { 0 };
-        for tokens in self.tokens[..known].as_chunks().0 {
+        for contents in (0..known / PAGE).map(|page| self.contents(page)) {
             let before = prefixes[found.len()];
-            let Some((page, after)) = cache.pool.find(before, tokens) else { break };
-            in_window.push(cache.window_pool.find(before, tokens).map(|(page, _)| page));
+            let Some((page, after)) = cache.pool.find(before, &contents) else { break };
+            in_window.push(cache.window_pool.find(before, &contents).map(|(page, _)| page));
             found.push(page);
             prefixes.push(after);
         }
@@ -104,7 +141,7 @@ impl<J> Sequence<J> {
         let passed = rules.window_start(start);
         let in_window: Vec<_> = in_window[passed..start].iter().flatten().copied().collect();
         let window_count = self.window_end(start * PAGE, &rules).saturating_sub(passed);
-        if !cache.pool.has_room(rules.pages_for(len), &found[..start])
+        if !cache.pool.has_room(rules.pages_for(rules.reach(len)), &found[..start])
             || !cache.window_pool.has_room(window_count, &in_window)
         {
             return false;
@@ -117,6 +154,7 @@ impl<J> Sequence<J> {
         (self.pages, self.window_pages, self.passed) = (found, in_window.into(), passed);
         (self.computed, self.prefix) = (start * PAGE, prefixes[start]);
         (self.has_long_rope, self.source) = (has_long_rope, cache.snapshots.find(self.prefix));
+        self.drafts = Drafts { fed: self.computed, ..Drafts::default() };
         self.grow(cache)
     }
 
@@ -128,7 +166,7 @@ impl<J> Sequence<J> {
             self.release(cache);
             return self.place(cache);
         }
-        let lacking = rules.pages_for(self.tokens.len()) - self.pages.len();
+        let lacking = rules.pages_for(rules.reach(self.tokens.len())) - self.pages.len();
         let window_end = self.window_end(self.computed, &rules);
         let window_lacking = window_end.saturating_sub(self.passed + self.window_pages.len());
         take(&mut cache.pool, lacking, &mut self.pages)
@@ -137,22 +175,28 @@ impl<J> Sequence<J> {
 
     /// The end of the pages that it needs in the window's pool for a step after `computed` tokens.
     fn window_end(&self, computed: usize, rules: &Rules) -> usize {
-        rules.window.map_or(0, |_| self.tokens.len().min(computed + rules.batch).div_ceil(PAGE))
+        let end = rules.reach(self.tokens.len()).min(computed + rules.batch);
+        rules.window.map_or(0, |_| end.div_ceil(PAGE))
     }
 
     /// Notes that `len` more tokens were computed. It shares the pages that they filled, and gives
     /// up those that the window has passed. Returns the row for a snapshot, if one is due.
-    pub(super) fn advance(&mut self, len: usize, cache: &mut Cache) -> Option<usize> {
+    pub(super) fn advance(
+        &mut self,
+        len: usize,
+        has_answered: bool,
+        cache: &mut Cache,
+    ) -> Option<usize> {
         let (rules, filled) = (cache.rules, self.computed / PAGE..(self.computed + len) / PAGE);
         let shares = rules.shares(self.output);
         self.computed += len;
         for at in filled.filter(|_| shares) {
-            let tokens = &self.tokens.as_chunks().0[at];
+            let contents = &self.contents(at);
             if rules.window.is_some() {
                 let page = &mut self.window_pages[at - self.passed];
-                *page = cache.window_pool.share(*page, self.prefix, tokens).0;
+                *page = cache.window_pool.share(*page, self.prefix, contents).0;
             }
-            (self.pages[at], self.prefix) = cache.pool.share(self.pages[at], self.prefix, tokens);
+            (self.pages[at], self.prefix) = cache.pool.share(self.pages[at], self.prefix, contents);
         }
 
         while self.passed < rules.window_start(self.computed / PAGE)
@@ -169,9 +213,7 @@ impl<J> Sequence<J> {
         if !shares || !self.computed.is_multiple_of(PAGE) || self.pending() > PAGE {
             return None;
         }
-        if self.pending() == 0
-            && let Some(earlier) = self.snapshot.replace(self.prefix)
-        {
+        if has_answered && let Some(earlier) = self.snapshot.replace(self.prefix) {
             cache.snapshots.forget(earlier);
         }
         cache.snapshots.add(self.prefix)

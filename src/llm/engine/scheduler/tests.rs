@@ -11,6 +11,11 @@ const RULES: Rules = Rules {
     window: None,
     snapshots: 0,
     short_rope_context: Some(150),
+    context: 6 * PAGE,
+    has_grid: false,
+    sees_whole_images: false,
+    max_drafts: 0,
+    drafting_batch: 0,
 };
 
 /// The job is the length at which it ends, and whether it has.
@@ -21,12 +26,21 @@ fn add(scheduler: &mut Scheduler<Job>, tokens: Vec<u32>, tenant: u64, more: usiz
     scheduler.waiting.push_back(Sequence::new(tokens, Output::Logits, tenant, (end, false)));
 }
 
+/// Every answer is zeros. Of the drafts, which are 2 where they are wrong, 0 to 4 are right.
 fn finish(scheduler: &mut Scheduler<Job>, step: &Step) -> Vec<StateCopy> {
-    let copies = scheduler.advance(step);
+    for chunk in step.chunks.iter().filter(|chunk| chunk.rows > 0) {
+        let Sequence { tokens, drafts, job, .. } = &mut scheduler.running[chunk.index];
+        let accepted =
+            drafts.tokens[..chunk.drafts].iter().take_while(|&&token| token == 0).count();
+        tokens.resize((tokens.len() + 1 + accepted).min(job.0), 0);
+        job.1 = tokens.len() == job.0;
+    }
+    let (copies, rules) = (scheduler.advance(step).concat(), scheduler.rules());
     for chunk in step.chunks.iter().filter(|chunk| chunk.rows > 0) {
         let sequence = &mut scheduler.running[chunk.index];
-        sequence.tokens.push(0);
-        sequence.job.1 = sequence.tokens.len() == sequence.job.0;
+        let drafts =
+            (0..sequence.room_for_drafts(&rules)).map(|at| at >= sequence.tokens.len() % 5);
+        sequence.drafts.tokens = drafts.map(|is_wrong| 2 * u32::from(is_wrong)).collect();
     }
     scheduler.remove(|job| job.1);
     copies
@@ -63,7 +77,8 @@ fn decoding_goes_on_beside_a_long_prompt() {
 #[test]
 fn a_window_keeps_the_pages_at_which_the_next_turn_starts() {
     let window = Some((100, 2 * window_pages_of_one(100, RULES.batch)));
-    let rules = Rules { pages: Some(100), window, short_rope_context: None, ..RULES };
+    let rules =
+        Rules { pages: Some(100), window, short_rope_context: None, context: 100 * PAGE, ..RULES };
     let mut scheduler = Scheduler::new(rules);
     let mut cost = |prompt: Vec<u32>, more| {
         add(&mut scheduler, prompt, 0, more);
@@ -87,10 +102,12 @@ proptest! {
         batch in 3..300_usize,
         snapshots in 0..4_usize,
         window in prop::option::of(1..200_usize),
+        max_drafts in 0..5_usize,
         confined_at in 0..200_usize,
     ) {
         let window = window.map(|len| (len, window_pages_of_one(len, batch).min(6)));
-        let rules = Rules { parallel, batch, snapshots, window, ..RULES };
+        let drafting_batch = batch.min(16);
+        let rules = Rules { parallel, batch, snapshots, window, max_drafts, drafting_batch, ..RULES };
         let (mut scheduler, mut cells) = (Scheduler::new(rules), HashMap::new());
         let (mut states, mut window_cells, mut steps) = (HashMap::new(), HashMap::new(), 0);
         for (len, fork, more, tenant) in requests {
@@ -108,11 +125,12 @@ proptest! {
             let owners = step.chunks.iter().flat_map(|chunk| vec![chunk.index; chunk.len]);
             let slots: Vec<_> = step.slots.iter().zip(owners).collect();
             let content = |index: usize, position: usize| {
-                let Sequence { tokens, tenant, .. } = &scheduler.running[index];
+                let sequence @ Sequence { tokens, tenant, .. } = &scheduler.running[index];
                 let fork = tokens.iter().position(|&token| token == 1).filter(|&at| at <= position);
-                (position, fork, *tenant, rules.has_long_rope(tokens.len()))
+                let has_long_rope = rules.has_long_rope(tokens.len().max(position + 1));
+                (position, sequence.token(position), fork, *tenant, has_long_rope)
             };
-            for copy in &step.restores {
+            for copy in step.restores.iter().chain(step.backups.iter()) {
                 states.insert(copy.to, states[&copy.from]);
             }
             for &(slot, index) in &slots {

@@ -1,0 +1,181 @@
+//! Drafts change how many steps an answer takes, and nothing else.
+
+use super::*;
+
+/// A draft model that is often right, but not always.
+fn blurred(tiny: &Tiny) -> Option<Model> {
+    tiny.clone().multiplied("blk.1.ffn_down", 0.7).open().ok()
+}
+
+fn drafting(tiny: &Tiny, device: &Device, change: impl FnOnce(&mut EngineOptions)) -> Engine {
+    let setup = |it: &mut EngineOptions| {
+        (it.cache_type, it.max_drafts, it.always_drafts, it.uses_lookup) =
+            (DType::F32, 3, true, false);
+        change(it);
+    };
+    try_engine(&tiny.open().unwrap(), &exact(device.clone()), setup).unwrap()
+}
+
+/// A greedy one, sampled ones on the device and on the host, and one with penalties.
+fn requests() -> [Request; 4] {
+    let mut random = Random(1);
+    let mut requests = [50, 120, 9, 70].map(|len| greedy(&random.text(len), 24));
+    for (seed, request) in (0..).zip(&mut requests) {
+        (request.logprobs, request.sampling.seed) = (Some(0), seed);
+        request.sampling.temperature = 0.5 * seed as f32;
+    }
+    requests[2].sampling.mirostat = 2;
+    requests[3].frequency_penalty = 0.5;
+    requests
+}
+
+/// Returns the accepted and the drafted tokens.
+fn assert_same_as_without(tiny: &Tiny, engine: &Engine) -> (u64, u64) {
+    let (plain, requests) = (drafting(tiny, &cpu(), |it| it.max_drafts = 0), requests());
+    let expected = crowd(&plain, &requests);
+    let together = crowd(engine, &requests).into_iter().map(Result::unwrap);
+    // This time the longer prompts come from the cache.
+    let alone = requests.iter().map(|request| ask(engine, request.clone()));
+    for (answer, expected) in together.chain(alone).zip(expected.iter().flatten().cycle()) {
+        assert_eq!(answer.tokens, expected.tokens);
+        assert_close(&answer.logprobs, &expected.logprobs, 1e-3, "with drafts");
+    }
+    (engine.stats().accepted_tokens, engine.stats().drafted_tokens)
+}
+
+#[test]
+fn a_draft_model_leaves_answers_as_they_were() {
+    let long_rope = Tiny::named("phi3-long").set("rope.scaling.original_context_length", 60_u32);
+    for tiny in ["llama", "gemma2", "qwen35"].map(Tiny::named).into_iter().chain([long_rope]) {
+        let engine = drafting(&tiny, &cpu(), |it| it.draft_model = blurred(&tiny));
+        let (accepted, drafted) = assert_same_as_without(&tiny, &engine);
+        assert!((drafted / 5..drafted * 9 / 10).contains(&accepted), "{accepted} of {drafted}");
+    }
+}
+
+/// So the drafter's cache and state are right after drafts, restores, preemption and growth.
+#[test]
+fn a_model_accepts_all_of_its_own_drafts() {
+    for (name, bytes) in [("llama", Some(270_000)), ("qwen35", None)] {
+        let tiny = Tiny::named(name);
+        let engine = drafting(&tiny, &cpu(), |it| {
+            (it.draft_model, it.batch, it.context) = (tiny.open().ok(), 16, Some(256));
+            it.cache_memory = bytes;
+        });
+        let mut requests = requests();
+        (requests[2].sampling.mirostat, requests[3].frequency_penalty) = (0, 0.0);
+        for _ in 0..2 {
+            assert!(crowd(&engine, &requests).iter().all(Result::is_ok));
+        }
+        let stats = engine.stats();
+        assert!(
+            stats.accepted_tokens == stats.drafted_tokens && stats.drafted_tokens > 100,
+            "{stats:?}"
+        );
+    }
+}
+
+#[test]
+fn an_mtp_layer_or_a_lookup_leaves_answers_as_they_were() {
+    for tiny in ["llama", "qwen35"].map(Tiny::named) {
+        let by_layer = drafting(&tiny.clone().with_mtp(), &cpu(), |_| ());
+        assert!(assert_same_as_without(&tiny, &by_layer).1 > 100);
+        let by_lookup = drafting(&tiny, &cpu(), |it| it.uses_lookup = true);
+        let mut request = greedy(&[1, 2, 3], 150);
+        request.logit_bias = (3..40).map(|token| (token, f32::NEG_INFINITY)).collect();
+        let expected = ask(&drafting(&tiny, &cpu(), |_| ()), request.clone()).tokens;
+        assert_eq!(ask(&by_lookup, request).tokens, expected);
+        let stats = by_lookup.stats();
+        assert!(
+            stats.accepted_tokens > 30 && stats.steps + stats.accepted_tokens == 150,
+            "{stats:?}"
+        );
+    }
+}
+
+#[test]
+fn drafts_keep_to_a_constraint() {
+    let (tiny, request) = (Tiny::named("llama"), greedy(&tokens(), 40));
+    let [plain, with_drafts] =
+        [None, blurred(&tiny)].map(|draft| drafting(&tiny, &cpu(), |it| it.draft_model = draft));
+    let [expected, answer] = [&plain, &with_drafts].map(|engine| {
+        let constraint = Box::new(Alternating { count: 0, panics_at: 99 });
+        submit_constrained(engine, request.clone(), Some(constraint))
+            .unwrap()
+            .wait()
+            .unwrap()
+            .tokens
+    });
+    assert_eq!(answer, expected);
+    assert!(with_drafts.stats().accepted_tokens > 0);
+}
+
+#[test]
+fn sampled_tokens_have_the_distribution_of_the_model() {
+    const DRAWS: usize = 400;
+    let (tiny, mut session) = (Tiny::named("llama"), session("llama", &exact(cpu()), |_| ()));
+    let poor =
+        tiny.clone().multiplied("output.weight", 3.0).multiplied("ffn_down", 0.3).open().ok();
+    let engine = drafting(&tiny, &cpu(), |it| (it.draft_model, it.max_drafts) = (poor, 1));
+    let mut chances = |text: &[u32]| -> Vec<f32> {
+        session.truncate(0, 0).unwrap();
+        let weights: Vec<_> =
+            session.feed(text, Logits::Last).unwrap().iter().map(|x| x.exp()).collect();
+        weights.iter().map(|weight| weight / weights.iter().sum::<f32>()).collect()
+    };
+    // The second token is the one that has a draft.
+    let mut expected = [0.0; VOCABULARY];
+    for (first, chance) in (0..).zip(chances(&[1])) {
+        let add = |(sum, next): (&mut f32, f32)| *sum += DRAWS as f32 * chance * next;
+        expected.iter_mut().zip(chances(&[1, first])).for_each(add);
+    }
+    let requests = (0..DRAWS as u64).map(|seed| {
+        let mut request = greedy(&[1], 3);
+        let sampling = &mut request.sampling;
+        (sampling.temperature, sampling.seed) = (1.0, seed);
+        (sampling.top_k, sampling.top_p, sampling.min_p) = (0, 1.0, 0.0);
+        request
+    });
+    let mut counts = [0.0; VOCABULARY];
+    for answer in crowd(&engine, &Vec::from_iter(requests)) {
+        counts[answer.unwrap().tokens[1] as usize] += 1.0;
+    }
+    let chi_square: f32 =
+        counts.iter().zip(expected).map(|(n, mean)| (n - mean).powi(2) / mean).sum();
+    // With 39 degrees of freedom, chance exceeds this once in a thousand times.
+    assert!(chi_square < 72.1, "{chi_square}");
+    let stats = engine.stats();
+    assert!(
+        stats.drafted_tokens == DRAWS as u64 && (40..300).contains(&stats.accepted_tokens),
+        "{stats:?}"
+    );
+}
+
+#[test]
+fn a_draft_model_with_another_vocabulary_is_refused() {
+    let mut other = Tiny::named("llama");
+    other
+        .metadata
+        .insert("tokenizer.ggml.tokens", Vec::from_iter((0..40).map(|id| id.to_string())));
+    for (draft, cause) in
+        [(other, "ids stand for different ones"), (Tiny::named("bert"), "embedding model")]
+    {
+        let setup =
+            |it: &mut EngineOptions| (it.draft_model, it.max_drafts) = (draft.open().ok(), 2);
+        assert_refused(try_engine(&Tiny::named("llama").open().unwrap(), &cpu(), setup), cause);
+    }
+}
+
+#[test]
+fn vulkan_drafts_with_an_mtp_layer() {
+    let tiny = Tiny::named("llama");
+    let engine = drafting(&tiny.clone().with_mtp(), &vulkan(), |it| {
+        (it.parallel, it.batch, it.compiles_ahead) = (1, 4, false)
+    });
+    let request = greedy(&[1, 2, 3, 4], 8);
+    assert_eq!(
+        ask(&engine, request.clone()).tokens,
+        ask(&drafting(&tiny, &cpu(), |_| ()), request).tokens
+    );
+    assert!(engine.stats().drafted_tokens > 0);
+}

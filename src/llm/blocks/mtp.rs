@@ -1,0 +1,50 @@
+//! Multi-token prediction: a layer after the model's last, which drafts the token after the next.
+//!
+//! An architecture's own function builds it. There, that layer is the only one, its input also
+//! holds the model's hidden vector of the token before, and it may have ends of its own.
+
+use super::scope::{Builder, Scope};
+use crate::llm::step::{Mtp, port};
+use crate::{DType, Result, Tensor};
+
+/// The model's tensors that an MTP layer may have its own of.
+const OWN_ENDS: [(&str, &str); 3] = [
+    ("token_embd.weight", "embed_tokens"),
+    ("output_norm.weight", "shared_head_norm"),
+    ("output.weight", "shared_head_head"),
+];
+
+impl<'g> Scope<'g> {
+    /// Whether the MTP layer is being built. It always has full attention.
+    pub fn is_mtp(self) -> bool {
+        self.builder.step.mtp == Mtp::Drafts
+    }
+
+    /// The MTP layer's tensor in place of this one of the model's, if it has one.
+    pub(super) fn mtp_end(self, name: &str) -> Option<String> {
+        let (_, own) = OWN_ENDS.iter().find(|(usual, _)| self.is_mtp() && *usual == name)?;
+        let own = format!("blk.{}.nextn.{own}.weight", self.sizes().layers);
+        self.builder.file.info(&own).is_ok().then_some(own)
+    }
+
+    pub(super) fn mtp_input(self, embeddings: Tensor<'g>) -> Result<Tensor<'g>> {
+        let Some(layer) = self.layers().next().filter(|_| self.is_mtp()) else {
+            return Ok(embeddings);
+        };
+        let graph = self.builder.graph;
+        let previous = graph.input(port::PREVIOUS, DType::F32, embeddings.shape());
+        let parts =
+            [layer.rms_norm("nextn.enorm", embeddings)?, layer.rms_norm("nextn.hnorm", previous)?];
+        layer.linear("nextn.eh_proj", graph.concat(&parts, 1), self.sizes().width)
+    }
+
+    /// Gives the last hidden vectors to the host, and returns those whose logits are wanted.
+    pub(super) fn mtp_output(self, x: Tensor<'g>) -> Tensor<'g> {
+        let Builder { graph, step, .. } = self.builder;
+        if step.mtp != Mtp::Unused {
+            graph.output(port::HIDDEN, x);
+        }
+        let rows = self.builder.picked_rows().filter(|_| step.mtp == Mtp::Feeds);
+        rows.map_or(x, |rows| x.get_rows(rows))
+    }
+}
