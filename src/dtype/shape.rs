@@ -3,17 +3,17 @@
 use std::fmt;
 use std::ops::Deref;
 
-use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
+use serde::{Deserialize, Serialize, Serializer};
 
+use super::short_vec::ShortVec;
 use super::types::DType;
 
 /// One number for each axis.
-pub(crate) type Axes = SmallVec<[usize; 4]>;
+pub(crate) type Axes = ShortVec<usize, 4>;
 
 /// A tensor's extents, outermost first as in NumPy. It dereferences to `[usize]`.
-#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
+#[derive(Clone, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(from = "Vec<usize>")]
 pub struct Shape(pub(crate) Axes);
 
 impl Shape {
@@ -45,6 +45,13 @@ impl Shape {
         self.iter().fold(1, |count, &extent| count.saturating_mul(extent))
     }
 
+    /// Whether it has no elements.
+    #[inline]
+    #[allow(clippy::manual_contains, reason = "`contains` is tuned for long slices")]
+    pub(crate) fn is_void(&self) -> bool {
+        self.iter().any(|&extent| extent == 0)
+    }
+
     /// The extent of the last axis: 1 for a scalar.
     pub(crate) fn row_len(&self) -> usize {
         self.last().copied().unwrap_or(1)
@@ -74,23 +81,30 @@ impl Shape {
 
     /// The shape that both broadcast to under NumPy's rules.
     pub(crate) fn broadcast(&self, other: &Self) -> Option<Self> {
-        let rank = self.len().max(other.len());
-        let extent = |shape: &Self, axis: usize| {
-            (axis + shape.len()).checked_sub(rank).map_or(1, |axis| shape[axis])
-        };
-        (0..rank)
-            .map(|axis| match (extent(self, axis), extent(other, axis)) {
-                (a, b) if a == b || b == 1 => Some(a),
-                (1, b) => Some(b),
-                _ => None,
-            })
-            .collect()
+        let (longer, shorter) =
+            if self.len() < other.len() { (other, self) } else { (self, other) };
+        let mut common = longer.clone();
+        for (extent, &other) in common.0.iter_mut().rev().zip(shorter.iter().rev()) {
+            match *extent {
+                1 => *extent = other,
+                _ if other == 1 || other == *extent => {}
+                _ => return None,
+            }
+        }
+        Some(common)
+    }
+}
+
+impl Serialize for Shape {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self[..].serialize(serializer)
     }
 }
 
 impl Deref for Shape {
     type Target = [usize];
 
+    #[inline]
     fn deref(&self) -> &[usize] {
         &self.0
     }
@@ -110,13 +124,13 @@ impl<const RANK: usize> From<[usize; RANK]> for Shape {
 
 impl From<&[usize]> for Shape {
     fn from(extents: &[usize]) -> Self {
-        Self(extents.into())
+        extents.iter().copied().collect()
     }
 }
 
 impl From<Vec<usize>> for Shape {
     fn from(extents: Vec<usize>) -> Self {
-        Self(extents.into())
+        extents.into_iter().collect()
     }
 }
 
@@ -182,7 +196,7 @@ pub(crate) fn check_storable(dtype: DType, shape: &Shape) -> Result<(), String> 
         > MAX_ELEMENTS
     {
         Err(format!("{shape} has too many elements"))
-    } else if !shape.row_len().is_multiple_of(dtype.block_len()) {
+    } else if dtype.is_quantized() && !shape.row_len().is_multiple_of(dtype.block_len()) {
         Err(format!("rows of {dtype} {shape} are not whole blocks of {}", dtype.block_len()))
     } else {
         Ok(())

@@ -183,7 +183,11 @@ impl Graph {
 
     /// The same for all of a node's.
     pub(super) fn operands(&self, tensors: &[(Role, Tensor<'_>)]) -> Checked<Vec<(Role, Operand)>> {
-        tensors.iter().map(|&(role, tensor)| Ok((role, self.operand(tensor)?))).collect()
+        let mut operands = Vec::with_capacity(tensors.len());
+        for &(role, tensor) in tensors {
+            operands.push((role, self.operand(tensor)?));
+        }
+        Ok(operands)
     }
 
     /// Appends a node whose results follow from its operands. Returns output 0.
@@ -218,8 +222,12 @@ impl Graph {
         let node = Node { op, inputs, outputs, location: at.into() };
         let is_bool = gives_bool(&node, &builder.booleans);
         let value = Value::first(builder.ir.add(node));
-        builder.latest_write.extend(written.map(|state| (state, value.node)));
-        builder.booleans.extend(is_bool.then_some(value));
+        if let Some(state) = written {
+            builder.latest_write.insert(state, value.node);
+        }
+        if is_bool {
+            builder.booleans.insert(value);
+        }
         Ok(Operand::whole(value, builder.ir.value_type(value)))
     }
 

@@ -3,10 +3,9 @@
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use super::builder::{Graph, Tensor};
-use super::checked::Checked;
-use super::expr::{Expr, Real, Step};
+use super::expr::{Expr, Reads, Real, Step};
 use super::func::Func;
-use super::ir::{Operand, Role, ValueType};
+use super::ir::{Role, ValueType};
 use super::prim::Map;
 use super::term::{IntoTensor, Term, result_type};
 use crate::dtype::{DType, Shape};
@@ -26,31 +25,33 @@ impl Graph {
             let dtype = result_type(func, terms);
             let on_ints = dtype.is_integer();
             let mut expr = Expr::default();
-            let mut operands: Vec<Operand> = Vec::new();
-            let mut args = smallvec::SmallVec::new();
+            let tensors = terms.iter().filter(|term| matches!(term, Term::Tensor(_)));
+            let (mut inputs, mut args) = (Vec::with_capacity(tensors.count()), Reads::default());
             for term in terms {
                 args.push(match *term {
                     Term::Int(value) if on_ints => expr.push(Step::Int(value)),
                     Term::Int(value) => expr.push(Step::Float(Real::new(value as f32))),
                     Term::Float(value) => expr.push(Step::Float(Real::new(value))),
                     Term::Tensor(tensor) => {
-                        let arg = expr.push(Step::Arg(operands.len() as u8));
-                        operands.push(self.operand(tensor)?);
-                        let needs_cast = tensor.stored_dtype().is_integer() && !on_ints;
+                        let (number, operand) = (inputs.len() as u8, self.operand(tensor)?);
+                        let needs_cast = operand.dtype.is_integer() && !on_ints;
+                        inputs.push((Role::Arg(number), operand));
+                        let arg = expr.push(Step::Arg(number));
                         if needs_cast { expr.push(Step::Cast(DType::F32, arg)) } else { arg }
                     }
                 });
             }
             expr.push(Step::Apply(func, args));
 
-            let shape = operands.iter().try_fold(Shape::default(), |shape, operand| {
+            let shape = inputs.iter().try_fold(Shape::default(), |shape, (_, operand)| {
                 let other = operand.shape();
                 shape
                     .broadcast(other)
                     .ok_or_else(|| format!("{shape} and {other} do not broadcast"))
             })?;
-            let broadcast = |(i, x): (u8, &Operand)| Ok((Role::Arg(i), x.broadcast(&shape)?));
-            let inputs = (0..).zip(&operands).map(broadcast).collect::<Checked<_>>()?;
+            for (_, operand) in inputs.iter_mut().filter(|(_, it)| *it.shape() != shape) {
+                *operand = operand.broadcast(&shape)?;
+            }
             self.add_as(Map(expr), inputs, ValueType { dtype, shape }, at)
         })
     }

@@ -1,12 +1,11 @@
 //! The expression language of elementwise work: of `Map` nodes, and of every fused epilogue.
 
 use std::fmt;
-
-use smallvec::{SmallVec, smallvec};
+use std::ops::Deref;
 
 use super::checked::{Checked, require};
 use super::func::Func;
-use crate::dtype::DType;
+use crate::dtype::{DType, ShortVec};
 
 /// An `f32` that compares and hashes by its bits, so that nodes can be map keys.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -41,8 +40,47 @@ pub(crate) const MAX_STEPS: usize = 96;
 /// The position of an earlier step.
 pub(crate) type StepId = u16;
 
+/// The earlier steps that a step reads: at most four.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Reads {
+    len: u8,
+    ids: [StepId; 4],
+}
+
+impl Reads {
+    #[inline]
+    pub fn push(&mut self, id: StepId) {
+        self.ids[usize::from(self.len)] = id;
+        self.len += 1;
+    }
+}
+
+impl Deref for Reads {
+    type Target = [StepId];
+
+    #[inline]
+    fn deref(&self) -> &[StepId] {
+        &self.ids[..usize::from(self.len)]
+    }
+}
+
+impl FromIterator<StepId> for Reads {
+    #[inline]
+    fn from_iter<I: IntoIterator<Item = StepId>>(ids: I) -> Self {
+        let mut reads = Self::default();
+        ids.into_iter().for_each(|id| reads.push(id));
+        reads
+    }
+}
+
+impl fmt::Debug for Reads {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self[..].fmt(f)
+    }
+}
+
 /// One number for each element: an `f32` or an `i32`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Step {
     /// What the node's op computed. Only a gated matmul has a result 1.
     Result(u8),
@@ -52,7 +90,7 @@ pub(crate) enum Step {
     Int(i32),
     /// Rounds to `F32`, `F16` or `BF16`, or to `I32` towards zero with saturation and NaN to 0.
     Cast(DType, StepId),
-    Apply(Func, SmallVec<[StepId; 3]>),
+    Apply(Func, Reads),
     /// Fused: an element of entry `id` of `Role::Table(table)`, or 0 if there is no such entry.
     /// `start` is the row-major index of the same element of entry 0.
     Lookup {
@@ -63,7 +101,7 @@ pub(crate) enum Step {
     /// Fused, in a `Map`: the floats of step `of`, reduced over the element's row of `len`.
     Total {
         reduction: Reduction,
-        len: usize,
+        len: u32,
         of: StepId,
     },
     /// In lowering: step `of`, which is also stored in `Role::EarlierDestination(destination)`.
@@ -76,34 +114,39 @@ pub(crate) enum Step {
 /// A straight-line program whose last step is its value.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Expr {
-    pub steps: SmallVec<[Step; 1]>,
+    pub steps: ShortVec<Step, 3>,
 }
 
 impl Expr {
     /// The op's result as it is.
     pub fn result() -> Self {
-        Self { steps: smallvec![Step::Result(0)] }
+        Self::of(Step::Result(0))
     }
 
     /// The first argument as it is.
     pub fn copy() -> Self {
-        Self { steps: smallvec![Step::Arg(0)] }
+        Self::of(Step::Arg(0))
     }
 
     /// The same number everywhere.
     pub fn fill(dtype: DType, value: f32) -> Self {
         let is_int = dtype.is_integer();
         let step = if is_int { Step::Int(value as i32) } else { Step::Float(Real::new(value)) };
-        Self { steps: smallvec![step] }
+        Self::of(step)
     }
 
+    fn of(step: Step) -> Self {
+        Self { steps: [step].into_iter().collect() }
+    }
+
+    #[inline]
     pub fn push(&mut self, step: Step) -> StepId {
         self.steps.push(step);
         self.last()
     }
 
     pub fn apply<const ARITY: usize>(&mut self, func: Func, args: [StepId; ARITY]) -> StepId {
-        self.push(Step::Apply(func, args[..].into()))
+        self.push(Step::Apply(func, Reads::from_iter(args)))
     }
 
     pub fn last(&self) -> StepId {
@@ -117,7 +160,7 @@ impl Expr {
     /// The length of the rows of each `Total`.
     pub fn total_lens(&self) -> impl Iterator<Item = usize> {
         self.steps.iter().filter_map(|step| match step {
-            Step::Total { len, .. } => Some(*len),
+            Step::Total { len, .. } => Some(*len as usize),
             _ => None,
         })
     }
@@ -128,27 +171,14 @@ impl Expr {
         other: &Self,
         mut leaf: impl FnMut(&mut Self, &Step) -> StepId,
     ) -> StepId {
-        let mut moved: Vec<StepId> = Vec::with_capacity(other.steps.len());
+        self.steps.reserve(other.steps.len());
+        let mut moved = ShortVec::<StepId, MAX_STEPS>::default();
         for step in &other.steps {
-            let at = |id: &StepId| moved[usize::from(*id)];
-            let id = match step {
-                Step::Result(_) | Step::Arg(_) => leaf(self, step),
-                Step::Lookup { table, id, start } => {
-                    leaf(self, &Step::Lookup { table: *table, id: at(id), start: at(start) })
-                }
-                &Step::Total { reduction, len, ref of } => {
-                    self.push(Step::Total { reduction, len, of: at(of) })
-                }
-                &Step::Store { destination, ref of } => {
-                    self.push(Step::Store { destination, of: at(of) })
-                }
-                Step::Float(_) | Step::Int(_) => self.push(step.clone()),
-                Step::Cast(dtype, x) => self.push(Step::Cast(*dtype, at(x))),
-                Step::Apply(func, args) => {
-                    self.push(Step::Apply(*func, args.iter().map(at).collect()))
-                }
-            };
-            moved.push(id);
+            let step = step.renumbered(&moved);
+            moved.push(match step {
+                Step::Result(_) | Step::Arg(_) | Step::Lookup { .. } => leaf(self, &step),
+                _ => self.push(step),
+            });
         }
         moved[moved.len() - 1]
     }
@@ -173,22 +203,19 @@ impl Expr {
     /// value is an integer. `leaf_is_int` checks the steps that read something else, and answers
     /// for them.
     pub fn check(&self, mut leaf_is_int: impl FnMut(&Step) -> Checked<bool>) -> Checked<bool> {
-        let mut is_int = SmallVec::<[bool; 16]>::new();
+        let mut is_int = ShortVec::<bool, 16>::default();
         for (id, step) in self.steps.iter().enumerate() {
-            let read = step.operands().into_iter().map(|earlier| {
-                let known = is_int.get(usize::from(earlier)).copied();
-                known.ok_or_else(|| format!("there is no step {earlier} before step {id}"))
-            });
-            let ints = read.collect::<Checked<SmallVec<[bool; 3]>>>()?;
+            let (reads, mut ints) = (step.operands(), 0);
+            for &earlier in reads.iter() {
+                require!(usize::from(earlier) < id, "there is no step {earlier} before step {id}");
+                ints += usize::from(is_int[usize::from(earlier)]);
+            }
             let mut leaf = || leaf_is_int(step).map_err(|message| format!("step {id}: {message}"));
             is_int.push(match step {
                 Step::Result(_) | Step::Arg(_) | Step::Store { .. } => leaf()?,
                 Step::Lookup { .. } | Step::Total { .. } => {
-                    let wants_ints = matches!(step, Step::Lookup { .. });
-                    require!(
-                        ints.iter().all(|x| *x == wants_ints),
-                        "step {id} has the wrong types"
-                    );
+                    let wanted = if matches!(step, Step::Lookup { .. }) { reads.len() } else { 0 };
+                    require!(ints == wanted, "step {id} has the wrong types");
                     leaf()?
                 }
                 Step::Float(_) => false,
@@ -199,9 +226,9 @@ impl Expr {
                 }
                 Step::Apply(func, _) => {
                     let (name, arity) = (|| func.name(), func.arity());
-                    require!(ints.len() == arity, "step {id}: {} takes {arity} operands", name());
-                    let on_ints = ints[0];
-                    require!(!ints.contains(&!on_ints), "step {id} mixes integers and floats");
+                    require!(reads.len() == arity, "step {id}: {} takes {arity} operands", name());
+                    let on_ints = ints > 0;
+                    require!(!on_ints || ints == arity, "step {id} mixes integers and floats");
                     match on_ints {
                         true => func.on_ints().map(drop).ok_or("floats"),
                         false => func.on_floats().map(drop).ok_or("integers"),
@@ -211,19 +238,43 @@ impl Expr {
                 }
             });
         }
-        is_int.pop().ok_or_else(|| "it has no steps".to_owned())
+        is_int.last().copied().ok_or_else(|| "it has no steps".to_owned())
     }
 }
 
 impl Step {
     /// The earlier steps that it reads.
-    pub fn operands(&self) -> SmallVec<[StepId; 3]> {
+    #[inline]
+    pub fn operands(&self) -> Reads {
         match *self {
-            Self::Result(_) | Self::Arg(_) | Self::Float(_) | Self::Int(_) => SmallVec::new(),
-            Self::Cast(_, of) | Self::Total { of, .. } | Self::Store { of, .. } => smallvec![of],
-            Self::Lookup { id, start, .. } => smallvec![id, start],
-            Self::Apply(_, ref operands) => operands.clone(),
+            Self::Result(_) | Self::Arg(_) | Self::Float(_) | Self::Int(_) => Reads::default(),
+            Self::Cast(_, of) | Self::Total { of, .. } | Self::Store { of, .. } => {
+                Reads::from_iter([of])
+            }
+            Self::Lookup { id, start, .. } => Reads::from_iter([id, start]),
+            Self::Apply(_, reads) => reads,
         }
+    }
+
+    /// The same, reading step `moved[id]` in place of each step `id`.
+    #[inline]
+    fn renumbered(mut self, moved: &[StepId]) -> Self {
+        let renumber = |id: &mut StepId| *id = moved[usize::from(*id)];
+        match &mut self {
+            Self::Result(_) | Self::Arg(_) | Self::Float(_) | Self::Int(_) => {}
+            Self::Cast(_, of) | Self::Total { of, .. } | Self::Store { of, .. } => renumber(of),
+            Self::Lookup { id, start, .. } => [id, start].into_iter().for_each(renumber),
+            Self::Apply(_, Reads { len, ids }) => {
+                ids[..usize::from(*len)].iter_mut().for_each(renumber)
+            }
+        }
+        self
+    }
+}
+
+impl Default for Step {
+    fn default() -> Self {
+        Self::Result(0)
     }
 }
 

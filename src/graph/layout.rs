@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
-use crate::dtype::{Axes, Shape};
+use crate::dtype::{Axes, Shape, ShortVec};
 
 /// Maps a position in `shape` to the element `offset + Σ position × stride`.
 ///
@@ -18,7 +16,7 @@ pub(crate) struct Layout {
 }
 
 /// A run of neighbouring axes that steps through memory like one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Run {
     pub extent: usize,
     pub stride: usize,
@@ -26,15 +24,21 @@ pub(crate) struct Run {
 
 impl Layout {
     pub fn from_axes(axes: impl IntoIterator<Item = (usize, usize)>, offset: usize) -> Self {
-        let normal = |(extent, stride)| (extent, if extent == 1 { 0 } else { stride });
-        let (extents, mut strides): (Axes, Axes) = axes.into_iter().map(normal).unzip();
-        let is_empty = extents.contains(&0);
-        strides.iter_mut().filter(|_| is_empty).for_each(|stride| *stride = 0);
-        Self { shape: Shape(extents), strides, offset: if is_empty { 0 } else { offset } }
+        let (mut extents, mut strides) = (Axes::default(), Axes::default());
+        for (extent, stride) in axes {
+            extents.push(extent);
+            strides.push(if extent == 1 { 0 } else { stride });
+        }
+        let mut layout = Self { shape: Shape(extents), strides, offset };
+        if layout.is_empty() {
+            layout.strides.fill(0);
+            layout.offset = 0;
+        }
+        layout
     }
 
     pub fn is_empty(&self) -> bool {
-        self.shape.contains(&0)
+        self.shape.is_void()
     }
 
     /// The view without the repetitions of its broadcast axes.
@@ -50,17 +54,17 @@ impl Layout {
     }
 
     pub fn contiguous(shape: &Shape) -> Self {
-        let mut stride = shape.elements();
-        let axes = shape.iter().map(|&extent| {
-            stride /= extent.max(1);
-            (extent, stride)
-        });
-        Self::from_axes(axes, 0)
+        let (mut strides, mut inner) = (shape.0.clone(), usize::from(!shape.is_void()));
+        for (stride, &extent) in strides.iter_mut().zip(shape.iter()).rev() {
+            *stride = if extent == 1 { 0 } else { inner };
+            inner = inner.saturating_mul(extent);
+        }
+        Self { shape: shape.clone(), strides, offset: 0 }
     }
 
     /// The fewest axes that visit the same elements in the same order, outermost first.
-    pub fn runs(&self) -> SmallVec<[Run; 4]> {
-        let (mut runs, is_empty) = (SmallVec::<[Run; 4]>::new(), self.is_empty());
+    pub fn runs(&self) -> ShortVec<Run, 4> {
+        let (mut runs, is_empty) = (ShortVec::<Run, 4>::default(), self.is_empty());
         for (extent, stride) in self.axes().filter(|&(extent, _)| extent > 1 && !is_empty) {
             match runs.last_mut() {
                 Some(outer) if outer.stride == extent * stride => {
@@ -79,7 +83,7 @@ impl Layout {
 
     /// Whether both visit the same elements in the same order.
     pub fn same_order(&self, other: &Self) -> bool {
-        self.offset == other.offset && self.runs() == other.runs()
+        self == other || self.offset == other.offset && self.runs() == other.runs()
     }
 
     /// Whether an element may be visited twice: some axis steps into what the finer ones cover.
@@ -142,7 +146,8 @@ impl Layout {
     pub fn through(&self, source: &Self) -> Option<Self> {
         // An index into the copy has a digit for each run of the source, innermost first. Steps add
         // up like strides as long as no digit carries.
-        let runs: SmallVec<[Run; 4]> = source.runs().into_iter().rev().collect();
+        let mut runs = source.runs();
+        runs.reverse();
         let digits = |mut index: usize| -> Axes {
             let digit = |run: &Run| {
                 let digit = index % run.extent;
@@ -156,8 +161,8 @@ impl Layout {
         };
         let mut reach = digits(self.offset);
         let offset = source.offset + distance(&reach);
-        let mut axes = SmallVec::<[_; 4]>::new();
-        for Run { mut extent, mut stride } in self.runs().into_iter().rev() {
+        let mut axes = ShortVec::<_, 4>::default();
+        for Run { mut extent, mut stride } in self.runs().iter().copied().rev() {
             while extent > 1 {
                 let step = digits(stride);
                 let lowest = step.iter().zip(&runs).find(|(digit, _)| **digit > 0);
@@ -169,17 +174,18 @@ impl Layout {
             }
         }
         let carries = reach.iter().zip(&runs).any(|(&reach, run)| reach >= run.extent);
-        (!carries).then(|| Self::from_axes(axes.into_iter().rev(), offset))
+        (!carries).then(|| Self::from_axes(axes.iter().copied().rev(), offset))
     }
 
     /// The same elements in the same order under another shape, if strides can express that.
     pub fn reshape(&self, shape: &Shape) -> Option<Self> {
-        if self.is_empty() || shape.contains(&0) {
-            return (self.is_empty() && shape.contains(&0)).then(|| Self::contiguous(shape));
+        if self.is_empty() || shape.is_void() {
+            return (self.is_empty() && shape.is_void()).then(|| Self::contiguous(shape));
         }
-        let mut runs = self.runs().into_iter();
+        let runs = self.runs();
+        let mut runs = runs.iter().copied();
         let mut left = Run { extent: 1, stride: 0 };
-        let mut axes = SmallVec::<[_; 4]>::new();
+        let mut axes = ShortVec::<_, 4>::default();
         for &extent in shape.iter() {
             if left.extent == 1 && extent > 1 {
                 left = runs.next()?;
@@ -190,7 +196,8 @@ impl Layout {
             left.extent /= extent;
             axes.push((extent, left.extent * left.stride));
         }
-        (left.extent == 1 && runs.next().is_none()).then(|| Self::from_axes(axes, self.offset))
+        (left.extent == 1 && runs.next().is_none())
+            .then(|| Self::from_axes(axes.iter().copied(), self.offset))
     }
 }
 

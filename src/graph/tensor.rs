@@ -56,7 +56,18 @@ impl<'g> Tensor<'g> {
     /// Counts `axis` from the front, or records a building error of `op`.
     #[track_caller]
     pub(crate) fn resolve_axis(self, op: &'static str, axis: isize) -> Option<usize> {
-        let resolved = axis_of(&self.shape(), axis);
+        self.resolve_axis_in(&self.shape(), op, axis)
+    }
+
+    /// The same for an axis of another shape.
+    #[track_caller]
+    pub(crate) fn resolve_axis_in(
+        self,
+        shape: &Shape,
+        op: &'static str,
+        axis: isize,
+    ) -> Option<usize> {
+        let resolved = axis_of(shape, axis);
         if let Err(message) = &resolved {
             let _ = self.graph.build(op, |_| Err(message.clone()));
         }

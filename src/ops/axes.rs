@@ -14,7 +14,7 @@ impl Tensor<'_> {
     pub fn unsqueeze(self, axis: isize) -> Self {
         let mut shape = self.shape();
         shape.0.push(1);
-        let Some(axis) = self.reshape(&shape).resolve_axis("unsqueeze", axis) else { return self };
+        let Some(axis) = self.resolve_axis_in(&shape, "unsqueeze", axis) else { return self };
         shape.0[axis..].rotate_right(1);
         self.reshape(shape)
     }

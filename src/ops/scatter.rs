@@ -129,8 +129,11 @@ impl Tensor<'_> {
 
             // Each element finds its place in the window by long division, from the widest stride.
             let packed = Layout::contiguous(&window).strides;
-            let mut axes: Vec<_> =
-                layout.axes().zip(packed).filter(|((len, _), _)| *len > 1).collect();
+            let mut axes: Vec<_> = layout
+                .axes()
+                .zip(packed.iter().copied())
+                .filter(|((len, _), _)| *len > 1)
+                .collect();
             axes.sort_by_key(|&((_, stride), _)| Reverse(stride));
             let mut rest = self.graph().arange(shape.elements()) - offset as i32;
             let mut source = self.graph().arange(1);

@@ -220,7 +220,7 @@ impl Executable for GpuProgram {
         let plan = self.program.plan();
         let dispatches = plan.dispatches.iter().zip(self.program.times.dispatches());
         let dispatches = dispatches.map(|(dispatch, time)| DispatchTime {
-            label: dispatch.label.clone(),
+            label: dispatch.label.to_string(),
             kernel: plan.modules[plan.pipelines[dispatch.pipeline].module].name.to_owned(),
             start: time.start,
             duration: time.end.saturating_sub(time.start),

@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use smallvec::SmallVec;
 
 use super::fast::Panel;
-use crate::dtype::{DType, Shape, blocks};
+use crate::dtype::{DType, Shape, ShortVec, blocks};
 use crate::graph::ir::Operand;
 use crate::graph::layout::{Layout, Run};
 
@@ -15,7 +14,7 @@ use crate::graph::layout::{Layout, Run};
 pub(super) struct Strides {
     dtype: DType,
     offset: usize,
-    outer: SmallVec<[Run; 4]>,
+    outer: ShortVec<Run, 4>,
     inner: Run,
 }
 

@@ -1,7 +1,7 @@
 //! What a fused node is made of.
 
 use crate::graph::expr::{Expr, Real};
-use crate::graph::ir::{self, Operand, Role};
+use crate::graph::ir::{self, NodeId, Operand, Role};
 use crate::graph::prim::{Fusion, Map, Op, Pairing};
 
 pub(crate) type Ir = ir::Ir<Fused>;
@@ -129,6 +129,14 @@ impl Node {
         node.inputs.retain(|(role, _)| !role.gives_x());
         node.inputs.insert(0, (Role::X, x));
         node
+    }
+}
+
+impl Ir {
+    /// Empties a node that is no longer read, until it is removed as dead. Each link of a chain
+    /// would otherwise keep a copy of the expression so far.
+    pub fn discard(&mut self, id: NodeId) {
+        self.edit(id, |node| (node.op, node.inputs) = (Expr::default().into(), Vec::new()));
     }
 }
 

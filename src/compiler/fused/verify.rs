@@ -107,7 +107,10 @@ fn check_expr(
         }
         Step::Lookup { table: number, .. } => Ok(operand(table(number))?.dtype.is_integer()),
         Step::Total { len, .. } => {
-            require!(elements.is_multiple_of(len), "{elements} elements are not rows of {len}");
+            require!(
+                elements.is_multiple_of(len as usize),
+                "{elements} elements are not rows of {len}"
+            );
             Ok(false)
         }
         Step::Result(number) => {

@@ -206,7 +206,7 @@ impl Kernel<'_> {
                 if func.on_floats().is_none() {
                     self.include(wgsl!("common/int64"));
                 }
-                let names = ["x", "y", "z", "w"].iter().zip(operands);
+                let names = ["x", "y", "z", "w"].iter().zip(operands.iter());
                 let is_quotient = matches!(func, Func::Div | Func::FloorDiv);
                 let bind = |(&name, x)| {
                     let may_fold = self.lowerer.limits.is_software || is_quotient && name == "x";

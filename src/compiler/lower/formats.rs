@@ -137,8 +137,11 @@ pub(super) fn shared_bytes(dtype: DType) -> u32 {
 
 /// The limits that the decoders of a node's operands leave to the rest of its kernel.
 pub(super) fn limits_left(node: &Node, limits: &Limits) -> Limits {
-    let reads = |dtype: &&DType| node.inputs.iter().any(|(_, input)| input.dtype == **dtype);
-    let taken = DType::ALL.iter().filter(reads).map(|&dtype| shared_bytes(dtype)).sum();
+    let mut is_counted = [false; DType::ALL.len()];
+    let dtypes = node.inputs.iter().map(|(_, input)| input.dtype);
+    let distinct =
+        dtypes.filter(|&dtype| !std::mem::replace(&mut is_counted[dtype as usize], true));
+    let taken = distinct.map(shared_bytes).sum();
     Limits { max_shared_bytes: limits.max_shared_bytes.saturating_sub(taken), ..limits.clone() }
 }
 

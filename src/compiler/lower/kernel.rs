@@ -293,10 +293,9 @@ impl Lowerer<'_> {
             pipelines.push(Pipeline { module, constants, subgroup_size, bindings });
             pipelines.len() - 1
         });
-        let fusions = Vec::new();
         self.lowered.launches.push(Launch {
-            label,
-            fusions,
+            label: label.into(),
+            fusions: Default::default(),
             pipeline,
             accesses,
             groups,

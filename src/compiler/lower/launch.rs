@@ -30,9 +30,9 @@ pub(crate) struct Lowered {
 #[derive(Clone, Debug)]
 pub(crate) struct Launch {
     /// The op, its shapes and the user's line.
-    pub label: String,
+    pub label: Arc<str>,
     /// The rules that made its node.
-    pub fusions: Vec<&'static str>,
+    pub fusions: Arc<[&'static str]>,
     pub pipeline: usize,
     /// One for each binding, in order.
     pub accesses: Vec<Access>,

@@ -36,6 +36,8 @@ pub(crate) use launch::{
 use lowerer::Lowerer;
 pub(crate) use shards::{Shard, shards};
 
+use std::sync::Arc;
+
 use crate::compiler::fused::{Ir, Node, Tail};
 use crate::error::Result;
 use crate::graph::ir::{Operand, Role, Value};
@@ -44,14 +46,14 @@ use crate::limits::Limits;
 use crate::options::Options;
 
 pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lowered> {
-    let has_work = |node: &Node| node.leaf().is_none() && !node.output().shape.contains(&0);
+    let has_work = |node: &Node| node.leaf().is_none() && !node.output().shape.is_void();
     let work = || ir.nodes().filter(|(_, node)| has_work(node));
     let limits_left: Vec<_> = work().map(|(_, node)| limits_for(node, limits)).collect();
     let mut lowerer = Lowerer::new(ir, limits, options);
     let mut nodes = work().zip(&limits_left).peekable();
     while let Some(((id, node), limits)) = nodes.next() {
         lowerer.limits = limits;
-        let mut node = node.clone();
+        let mut node = node.clone_with_room(node.outputs.len());
         while options.fusion
             && let Some(both) = nodes.peek().and_then(|((_, next), _)| lowerer.joined(&node, next))
         {
@@ -59,7 +61,7 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
             nodes.next();
             lowerer.lowered.joint_writes += 1;
         }
-        let rules = std::mem::take(&mut node.op.rules);
+        let rules: Arc<[_]> = std::mem::take(&mut node.op.rules).into();
         let (first, node) = (lowerer.lowered.launches.len(), with_destinations(node, id));
         lowerer.node(&node)?;
         for launch in &mut lowerer.lowered.launches[first..] {
@@ -77,9 +79,9 @@ fn limits_for(node: &Node, limits: &Limits) -> Limits {
 /// From here on a node's outputs are operands too, so that a piece of it can write a part.
 fn with_destinations(mut node: Node, id: usize) -> Node {
     let roles = [Role::Destination, Role::SecondDestination];
-    for ((output, role), of) in (0..).zip(roles).zip(node.outputs.clone()) {
+    for ((output, role), of) in (0..).zip(roles).zip(&node.outputs) {
         if !node.has(role) {
-            node.inputs.push((role, Operand::whole(Value { node: id, output }, &of)));
+            node.inputs.push((role, Operand::whole(Value { node: id, output }, of)));
         }
     }
     node

@@ -46,7 +46,10 @@ fn byte_range(operand: &Operand, limits: &Limits) -> Range<u64> {
 
 /// How many pieces it takes at least, for one descriptor to cover each and 32 bits to index it.
 pub(super) fn least_pieces(operand: &Operand, limits: &Limits) -> u64 {
-    let Range { start, end } = byte_range(operand, limits);
+    pieces_of(operand, byte_range(operand, limits), limits)
+}
+
+fn pieces_of(operand: &Operand, Range { start, end }: Range<u64>, limits: &Limits) -> u64 {
     let elements = operand.shape().elements().max(operand.layout.span().len());
     (end - start).div_ceil(limits.max_binding_bytes).max(elements as u64 / MAX_ELEMENTS + 1)
 }
@@ -57,8 +60,8 @@ pub(super) fn has_too_many_elements(operand: &Operand) -> bool {
 
 /// Whether the operand can be bound in one piece, whichever tensor it is a view of.
 pub(super) fn fits(operand: &Operand, limits: &Limits) -> bool {
-    least_pieces(operand, limits) == 1
-        && byte_range(operand, limits).end <= shards::least_shard_bytes(limits)
+    let bytes = byte_range(operand, limits);
+    bytes.end <= shards::least_shard_bytes(limits) && pieces_of(operand, bytes, limits) == 1
 }
 
 /// Whether each `count` consecutive elements are neighbours in memory, from a multiple of `count`.

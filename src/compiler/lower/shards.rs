@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use crate::dtype::{DType, Shape, TensorInfo, planar};
 use crate::limits::Limits;
 
@@ -61,10 +63,10 @@ pub(super) fn shard_len(dtype: DType, shape: &Shape, limits: &Limits) -> Option<
 }
 
 /// A tensor's shards. If it cannot be divided, the only one may be too large.
-pub(crate) fn shards(info: &TensorInfo, limits: &Limits) -> Vec<Shard> {
+pub(crate) fn shards(info: &TensorInfo, limits: &Limits) -> SmallVec<[Shard; 1]> {
     let TensorInfo { name, dtype, shape } = info;
     let Some(len) = shard_len(*dtype, shape, limits) else {
-        return vec![Shard { info: info.clone(), start: 0, gguf: 0..info.bytes() }];
+        return [Shard { info: info.clone(), start: 0, gguf: 0..info.bytes() }].into();
     };
     let (unit_len, unit_bytes) = unit(*dtype, shape);
     let shard = |first: usize| {

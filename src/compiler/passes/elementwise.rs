@@ -3,9 +3,11 @@
 
 use std::cmp::Reverse;
 
+use smallvec::SmallVec;
+
 use super::engine::{Rewrite, Rewriter};
 use crate::compiler::fused::{Fused, Node};
-use crate::dtype::DType;
+use crate::dtype::{DType, ShortVec};
 use crate::graph::expr::{Expr, MAX_STEPS, Step, StepId};
 use crate::graph::func::Func;
 use crate::graph::ir::{NodeId, Operand, Role};
@@ -47,7 +49,7 @@ fn absorb(
     let mut producers = private_producers(graph, root);
     // A lookup can still join the expression later, which no other op can.
     producers.sort_by_key(|&id| graph.node(id).op.is(&Op::Gather));
-    producers.into_iter().find_map(|id| {
+    producers.iter().find_map(|&id| {
         let producer = graph.node(id);
         let name = rule_name(producer)?;
         graph.propose(name, root, &[id], compose(consumer, &[(id, producer)])?)
@@ -57,14 +59,20 @@ fn absorb(
 /// The nodes whose whole output is an argument of the root, a `Map`, and of nothing else.
 ///
 /// The latest comes first: the other arguments are the likeliest to be ready before it starts.
-pub(super) fn private_producers(graph: &Rewriter<'_>, root: NodeId) -> Vec<NodeId> {
+pub(super) fn private_producers(graph: &Rewriter<'_>, root: NodeId) -> ShortVec<NodeId, 4> {
     let consumer = graph.node(root);
-    let args =
-        consumer.inputs.iter().filter(|(role, _)| consumer.op.is_elementwise() && is_arg(*role));
-    let producers = args.filter_map(|(_, operand)| Some(graph.producer(operand)?.0));
-    let mut ids: Vec<NodeId> = producers.filter(|&id| graph.is_read_only_by(id, root)).collect();
-    ids.sort_unstable_by_key(|&id| Reverse(id));
-    ids.dedup();
+    let mut ids = ShortVec::default();
+    if consumer.op.is_elementwise() {
+        for (_, operand) in consumer.inputs.iter().filter(|(role, _)| is_arg(*role)) {
+            if let Some((id, _)) = graph.producer(operand)
+                && !ids.contains(&id)
+                && graph.is_read_only_by(id, root)
+            {
+                ids.push(id);
+            }
+        }
+        ids.sort_unstable_by_key(|&id| Reverse(id));
+    }
     ids
 }
 
@@ -76,12 +84,14 @@ pub(super) fn is_arg(role: Role) -> bool {
 /// `i`'s result becomes `Result(i)`.
 pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<Node> {
     let steps: usize = producers.iter().map(|(_, producer)| producer.op.epilogue.steps.len()).sum();
-    if steps + consumer.op.epilogue.steps.len() > MAX_STEPS {
+    let steps = steps + consumer.op.epilogue.steps.len();
+    if steps > MAX_STEPS {
         return None;
     }
     let mut args = Arguments::default();
     let mut expr = Expr::default();
-    let mut values: Vec<(NodeId, StepId)> = Vec::new();
+    expr.steps.reserve(steps);
+    let mut values = ShortVec::<(NodeId, StepId), 2>::default();
     for (index, &(id, producer)) in (0..).zip(producers) {
         let value = expr.inline(&producer.op.epilogue, |expr, leaf| match *leaf {
             Step::Arg(arg) => args.read(expr, &producer[Role::Arg(arg)]),
@@ -110,7 +120,9 @@ pub(super) fn compose(consumer: &Node, producers: &[(NodeId, &Node)]) -> Option<
         // Blocks are laid out by rows.
         outputs[0].shape = consumer.output().shape.clone();
     }
-    let inputs = others.cloned().chain(args.into_inputs()).collect();
+    let mut inputs = Vec::with_capacity(others.clone().count() + args.0.len());
+    inputs.extend(others.cloned());
+    inputs.extend(args.into_inputs());
     let Fused { norm, ref core, tail, .. } = first.op;
     let op = Fused { norm, core: core.clone(), tail, ..expr.into() };
     Some(Node { op, inputs, outputs, location: first.location })
@@ -132,7 +144,7 @@ pub(super) fn rounded_like(producer: &Node, expr: &mut Expr, value: StepId) -> S
 
 /// The distinct operands of an expression under construction, with the step that reads each.
 #[derive(Default)]
-pub(super) struct Arguments(Vec<(Operand, StepId)>);
+pub(super) struct Arguments(SmallVec<[(Operand, StepId); 4]>);
 
 impl Arguments {
     pub fn into_inputs(self) -> impl Iterator<Item = (Role, Operand)> {
@@ -174,7 +186,11 @@ pub(super) fn call<const ARITY: usize>(node: &Node, func: Func) -> Option<[Term<
         Step::Float(value) => Some(Term::Float(value.get())),
         _ => None,
     };
-    args.iter().map(term).collect::<Option<Vec<_>>>()?.try_into().ok()
+    let mut terms = [Term::Result; ARITY];
+    for (slot, step) in terms.iter_mut().zip(<&[StepId; ARITY]>::try_from(&args[..]).ok()?) {
+        *slot = term(step)?;
+    }
+    Some(terms)
 }
 
 /// Whether the node stores its op's result as it is.

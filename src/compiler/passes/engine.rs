@@ -7,6 +7,7 @@ use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
 use crate::compiler::fused::{Ir, Node};
+use crate::dtype::ShortVec;
 use crate::graph::ir::{NodeId, Operand, Role, Value};
 
 /// Looks for a pattern that ends at the given node, the root.
@@ -18,7 +19,7 @@ pub(super) struct Rewrite {
     fused: Node,
     /// The pattern's other nodes. Nothing outside the pattern may need their output 0. One with
     /// a second output must be the fused node's own op, whose place it then takes.
-    absorbed: SmallVec<[NodeId; 4]>,
+    absorbed: ShortVec<NodeId, 4>,
 }
 
 pub(super) struct Rewriter<'a> {
@@ -41,12 +42,13 @@ impl<'a> Rewriter<'a> {
         sites: &'a mut BTreeMap<&'static str, usize>,
     ) -> Self {
         let exported = ir.outputs.iter().map(|(_, value)| *value).collect();
-        let replaced =
-            |(id, node): (NodeId, &Node)| Some((node.input(Role::Destination)?.value, id));
-        let overwritten_by = ir.nodes().filter_map(replaced).collect();
-        let mut is_computed = vec![false; ir.id_bound()];
+        let (mut is_computed, mut overwritten_by) =
+            (vec![false; ir.id_bound()], HashMap::default());
         for (id, node) in ir.nodes() {
-            is_computed[id] = node.leaf().is_none() && !node.writes_state();
+            match node.input(Role::Destination) {
+                Some(old) => _ = overwritten_by.insert(old.value, id),
+                None => is_computed[id] = node.leaf().is_none(),
+            }
         }
         Self { ir, can_run, sites, is_computed, exported, overwritten_by }
     }
@@ -58,8 +60,8 @@ impl<'a> Rewriter<'a> {
     /// The node that computes `operand`, if that is all of its output 0 in order, under any shape.
     pub fn producer(&self, operand: &Operand) -> Option<(NodeId, &Node)> {
         let (id, node) = self.viewed(operand)?;
-        let is_whole = operand.layout.is_contiguous()
-            && operand.shape().elements() == node.output().shape.elements();
+        let is_whole = operand.shape().elements() == node.output().shape.elements()
+            && operand.layout.is_contiguous();
         is_whole.then_some((id, node))
     }
 
@@ -116,7 +118,7 @@ impl<'a> Rewriter<'a> {
             && (place == root || !fused.writes_state())
             && fused.inputs.iter().all(|input| self.is_readable_at(place, &fused, input))
             && (self.can_run)(&fused);
-        is_legal.then(|| Rewrite { name, fused, absorbed: absorbed.into() })
+        is_legal.then(|| Rewrite { name, fused, absorbed: absorbed.iter().copied().collect() })
     }
 
     /// Where the fused node goes: a second output may have readers before the root.
@@ -153,18 +155,19 @@ impl<'a> Rewriter<'a> {
         fused.op.rules.dedup();
 
         let place = self.place(root, &absorbed);
-        let replaced: SmallVec<[NodeId; 5]> = absorbed.into_iter().chain([root]).collect();
-        let mut let_go: SmallVec<[Value; 8]> =
-            replaced.iter().flat_map(|&id| self.node(id).values_read()).collect();
+        let mut replaced = absorbed;
+        replaced.push(root);
+        let mut let_go = SmallVec::<[Value; 8]>::new();
+        replaced.iter().flat_map(|&id| self.node(id).values_read()).for_each(|it| let_go.push(it));
         self.ir.replace(place, fused);
         replaced
             .iter()
             .filter(|&&id| id != place && id != root)
-            .for_each(|&id| self.ir.disconnect(id));
+            .for_each(|&id| self.ir.discard(id));
         if place != root {
             let (old, new) = (Value::first(root), Value::first(place));
             self.ir.redirect(old, new);
-            self.ir.disconnect(root);
+            self.ir.discard(root);
             if self.exported.remove(&old) {
                 self.exported.insert(new);
             }
@@ -177,7 +180,7 @@ impl<'a> Rewriter<'a> {
                 && self.has_only_readers(id, |_| false)
             {
                 let_go.extend(node.values_read());
-                self.ir.disconnect(id);
+                self.ir.discard(id);
             }
         }
     }

@@ -150,7 +150,7 @@ fn map_of_view(node: &Node, view: &Layout) -> Option<Node> {
     (is_spread && x.dtype.is_float()).then_some(())?;
     let mut builder = Builder::default();
     let of = builder.append(&map_of_x(node), |_| None);
-    let total = builder.expr.push(Step::Total { reduction, len, of });
+    let total = builder.expr.push(Step::Total { reduction, len: len.try_into().ok()?, of });
     builder.into_map(&with_args_through(node, view)?, total)
 }
 
@@ -207,7 +207,7 @@ impl Builder {
                     let table = table_number(tables, &node[Role::Table(table)]);
                     expr.push(Step::Lookup { table, id, start })
                 }
-                _ => expr.push(leaf.clone()),
+                _ => expr.push(*leaf),
             })
         })
     }

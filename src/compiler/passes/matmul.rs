@@ -18,9 +18,10 @@ fn is_single_product(node: &Node) -> bool {
 
 /// `f(x·A, x·B)`: both products and any elementwise `f` in one kernel.
 pub(super) fn glu(graph: &Rewriter<'_>, root: NodeId) -> Option<Rewrite> {
-    let producers = private_producers(graph, root).into_iter().map(|id| (id, graph.node(id)));
-    let products: Vec<_> = producers.filter(|(_, node)| is_single_product(node)).collect();
-    let &[(second_id, second), (first_id, first), ..] = &products[..] else { return None };
+    let ids = private_producers(graph, root);
+    let mut products =
+        ids.iter().map(|&id| (id, graph.node(id))).filter(|(_, node)| is_single_product(node));
+    let ((second_id, second), (first_id, first)) = (products.next()?, products.next()?);
     let (a, b) = (&first[Role::Weight], &second[Role::Weight]);
     let shares = |role| first.input(role) == second.input(role);
     let is_twin = first.op.norm == second.op.norm

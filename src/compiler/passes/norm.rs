@@ -27,7 +27,7 @@ fn with_norm(graph: &Rewriter<'_>, root: NodeId, gain_role: Role) -> Option<(Nod
     let reader = graph.node(root);
     let (id, norm) = graph.row_producer(&reader[Role::X]).filter(|_| reader.op.norm.is_none())?;
     let Some(Op::Norm(Norm { kind: NormKind::Rms, eps })) = norm.op.core else { return None };
-    let mut fused = reader.clone();
+    let mut fused = reader.clone_with_room(1);
     fused.op.norm = Some(eps);
     fused.set_input(Role::X, norm[Role::X].clone());
     match call(norm, Func::Mul) {

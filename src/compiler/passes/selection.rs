@@ -44,7 +44,7 @@ pub(super) fn select_instead_of_sorting(ir: &mut Ir) -> usize {
             ir.outputs = outputs;
         }
         if ir.outputs.iter().all(|(_, output)| *output != value) {
-            ir.disconnect(id);
+            ir.discard(id);
         }
     }
     sorts.len()

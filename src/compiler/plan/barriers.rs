@@ -6,18 +6,23 @@ use super::ranges::Hazards;
 /// Puts a barrier before each dispatch that conflicts with one since the previous barrier.
 /// It compares the final byte ranges, so it stays correct under fusion and memory reuse.
 pub(super) fn place(dispatches: &mut [Dispatch], segments: &[Segment]) {
+    let mut hazards = Hazards::default();
     for segment in segments {
-        let mut hazards = Hazards::new();
+        hazards.clear();
         for Dispatch { bindings, barrier, .. } in &mut dispatches[segment.dispatches.clone()] {
             let accesses = || {
-                bindings
-                    .iter()
-                    .filter(|binding| !matches!(binding.place, Place::Weight(_)))
-                    .map(|binding| (binding.place, binding.bytes.clone(), binding.writes))
+                bindings.iter().filter_map(|binding| {
+                    let memory = match binding.place {
+                        Place::Weight(_) => return None,
+                        Place::Buffer(index) => 2 * index,
+                        Place::State(index) => 2 * index + 1,
+                    };
+                    Some((memory, binding.bytes.clone(), binding.writes))
+                })
             };
             *barrier = hazards.first_free_wave(accesses()) > 0;
             if *barrier {
-                hazards = Hazards::new();
+                hazards.clear();
             }
             hazards.record(accesses(), 0);
         }

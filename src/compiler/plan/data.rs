@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::compiler::lower::{Cost, Shard, Tunable};
 use crate::compiler::shader::{Module, Pipeline};
@@ -86,7 +87,7 @@ pub(crate) struct Guard {
     pub buffer: usize,
     pub bytes: Range<u64>,
     /// The label of the launch that writes the tensor beside it.
-    pub owner: String,
+    pub owner: Arc<str>,
 }
 
 /// Memory that starts on a multiple of 256 bytes. Each index is into the plan's list of its kind.
@@ -109,9 +110,9 @@ pub(crate) struct Binding {
 #[derive(Clone, Debug)]
 pub(crate) struct Dispatch {
     /// The op, its shapes and the user's line.
-    pub label: String,
+    pub label: Arc<str>,
     /// The rules that made its node.
-    pub fusions: Vec<&'static str>,
+    pub fusions: Arc<[&'static str]>,
     pub pipeline: usize,
     /// Binding `i` of descriptor set 0.
     pub bindings: Vec<Binding>,

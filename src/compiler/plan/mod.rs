@@ -86,6 +86,7 @@ impl Plan {
         };
         let places = placer.place(&ir, outputs, &mut plan)?;
 
+        plan.dispatches.reserve(launches.len());
         for launch in order.iter().map(|&index| &launches[index]) {
             let bindings = tensors.accesses(launch).map(|(id, bytes, writes)| {
                 let (place, offset) = places.of(id);

@@ -11,12 +11,13 @@ pub(super) const MAX_LEAD_BYTES: u64 = 64 << 20;
 
 /// Each launch's wave. There are as few as dependencies and [`MAX_LEAD_BYTES`] allow.
 pub(super) fn waves(launches: &[Launch], tensors: &Tensors) -> Vec<usize> {
-    let mut waves = earliest_waves(launches, tensors);
+    let mut hazards = Hazards::default();
+    let mut waves = earliest_waves(launches, tensors, &mut hazards);
 
     // A launch whose outputs are larger than its inputs runs in the latest wave it can, to shorten
     // their lifetime. That wave is found like the earliest, with the launches in reverse.
     let last = waves.iter().copied().max().unwrap_or(0);
-    let mut hazards = Hazards::new();
+    hazards.clear();
     for (launch, wave) in launches.iter().zip(&mut waves).rev() {
         if arena_bytes(launch, tensors, true) > arena_bytes(launch, tensors, false) {
             *wave = last - hazards.first_free_wave(tensors.mutable_accesses(launch));
@@ -26,8 +27,7 @@ pub(super) fn waves(launches: &[Launch], tensors: &Tensors) -> Vec<usize> {
     waves
 }
 
-fn earliest_waves(launches: &[Launch], tensors: &Tensors) -> Vec<usize> {
-    let mut hazards = Hazards::new();
+fn earliest_waves(launches: &[Launch], tensors: &Tensors, hazards: &mut Hazards) -> Vec<usize> {
     let mut waves: Vec<usize> = Vec::with_capacity(launches.len());
     // The launches from `oldest` on write `lead` bytes. All before it are done by wave `floor`.
     let (mut oldest, mut lead, mut floor) = (0, 0, 0);

@@ -1,7 +1,6 @@
 //! Maps from byte ranges to values, for ordering, barriers and the verifier.
 
 use std::collections::{BTreeMap, HashMap};
-use std::hash::Hash;
 use std::ops::Range;
 
 use foldhash::fast::RandomState;
@@ -18,31 +17,25 @@ pub(super) struct RangeMap<T> {
 }
 
 impl<T: Copy + Default + PartialEq> RangeMap<T> {
-    fn at(&self, byte: u64) -> T {
-        match &self.only {
-            Some((range, value)) => range.contains(&byte).then_some(*value),
-            None => self.edges.range(..=byte).next_back().map(|(_, value)| *value),
-        }
-        .unwrap_or_default()
-    }
-
-    /// Visits each run within `range`, in order.
+    /// Visits each run within `range`, from the last to the first.
     pub fn for_each_run(&self, range: &Range<u64>, mut visit: impl FnMut(Range<u64>, T)) {
-        let (mut start, mut value) = (range.start, self.at(range.start));
-        let mut cross = |edge: u64, next: T| {
-            if start < edge && edge < range.end {
-                visit(start..edge, value);
-                (start, value) = (edge, next);
+        let mut end = range.end;
+        // Returns whether the runs before this edge matter.
+        let mut back_to = |edge: u64, value: T| {
+            let start = edge.max(range.start);
+            if start < end {
+                visit(start..end, value);
+                end = start;
             }
+            end > range.start
         };
-        match &self.only {
-            Some((only, value)) => {
-                cross(only.start, *value);
-                cross(only.end, T::default());
-            }
-            None => self.edges.range(range.clone()).for_each(|(edge, next)| cross(*edge, *next)),
+        let reaches_further = match &self.only {
+            Some((only, value)) => back_to(only.end, T::default()) && back_to(only.start, *value),
+            None => self.edges.range(..range.end).rev().all(|(edge, value)| back_to(*edge, *value)),
+        };
+        if reaches_further {
+            back_to(0, T::default());
         }
-        visit(start..range.end, value);
     }
 
     pub fn update(&mut self, range: &Range<u64>, change: impl Fn(T) -> T) {
@@ -55,8 +48,14 @@ impl<T: Copy + Default + PartialEq> RangeMap<T> {
             self.edges.extend([(only.start, *value), (only.end, T::default())]);
             self.only = None;
         }
-        for edge in [range.end, range.start] {
-            self.edges.insert(edge, self.at(edge));
+        // One search finds the runs at both ends, which are cut there unless they start there.
+        let mut runs = self.edges.range(..=range.end).rev().map(|(edge, value)| (*edge, *value));
+        let last = runs.clone().next();
+        let first = runs.find(|(edge, _)| *edge <= range.start);
+        for (edge, run) in [(range.end, last), (range.start, first)] {
+            if run.is_none_or(|(start, _)| start != edge) {
+                self.edges.insert(edge, run.map_or_else(T::default, |(_, value)| value));
+            }
         }
         // Equal neighbours merge, which keeps the map as small as what it describes.
         let mut previous = None;
@@ -77,22 +76,30 @@ struct FreeWaves {
 
 /// Tracks which accesses conflict: those to the same bytes, unless both only read. Accesses in
 /// one wave run at the same time, and a barrier separates waves.
-pub(super) struct Hazards<Memory>(Map<Memory, RangeMap<FreeWaves>>);
+///
+/// An access is the number of its memory, its bytes, and whether it writes.
+#[derive(Default)]
+pub(super) struct Hazards {
+    /// For each memory, its position in `maps`.
+    positions: Vec<Option<u32>>,
+    maps: Vec<(usize, RangeMap<FreeWaves>)>,
+}
 
-impl<Memory: Copy + Eq + Hash> Hazards<Memory> {
-    pub fn new() -> Self {
-        Self(Map::default())
+impl Hazards {
+    /// Forgets all accesses.
+    pub fn clear(&mut self) {
+        self.maps.drain(..).for_each(|(memory, _)| self.positions[memory] = None);
     }
 
     /// The first wave after all recorded accesses that these conflict with.
     pub fn first_free_wave(
         &self,
-        accesses: impl Iterator<Item = (Memory, Range<u64>, bool)>,
+        accesses: impl Iterator<Item = (usize, Range<u64>, bool)>,
     ) -> usize {
         let mut wave = 0;
         for (memory, bytes, writes) in accesses {
-            if let Some(map) = self.0.get(&memory) {
-                map.for_each_run(&bytes, |_, free| {
+            if let Some(&Some(position)) = self.positions.get(memory) {
+                self.maps[position as usize].1.for_each_run(&bytes, |_, free| {
                     wave = wave.max(if writes { free.write } else { free.read });
                 });
             }
@@ -102,11 +109,18 @@ impl<Memory: Copy + Eq + Hash> Hazards<Memory> {
 
     pub fn record(
         &mut self,
-        accesses: impl Iterator<Item = (Memory, Range<u64>, bool)>,
+        accesses: impl Iterator<Item = (usize, Range<u64>, bool)>,
         wave: usize,
     ) {
         for (memory, bytes, writes) in accesses {
-            self.0.entry(memory).or_default().update(&bytes, |free| FreeWaves {
+            if memory >= self.positions.len() {
+                self.positions.resize(memory + 1, None);
+            }
+            let position = *self.positions[memory].get_or_insert_with(|| {
+                self.maps.push((memory, RangeMap::default()));
+                self.maps.len() as u32 - 1
+            });
+            self.maps[position as usize].1.update(&bytes, |free| FreeWaves {
                 read: if writes { free.read.max(wave + 1) } else { free.read },
                 write: free.write.max(wave + 1),
             });
@@ -132,8 +146,8 @@ mod tests {
                 (start..start + len).for_each(|i| array[i as usize] = array[i as usize].max(least));
             }
             let mut seen = Vec::new();
-            map.for_each_run(&(start..start + len), |run, value| seen.extend(run.map(|i| (i, value))));
-            let expected: Vec<_> = (start..start + len).map(|i| (i, array[i as usize])).collect();
+            map.for_each_run(&(start..start + len), |run, value| seen.extend(run.rev().map(|i| (i, value))));
+            let expected: Vec<_> = (start..start + len).rev().map(|i| (i, array[i as usize])).collect();
             prop_assert_eq!(seen, expected);
         }
     }

@@ -103,14 +103,15 @@ pub(super) fn dispatches<'a>(
         f64::from(launch.groups) * options.max_segment_ms / estimated_ms(launch.cost, limits);
     let most = (in_time as u32).clamp(1, limits.max_workgroups.saturating_pow(3));
     let each = even_share(launch.groups, most);
-    (0..launch.groups).step_by(each as usize).map(move |start| {
+    let starts = (0..launch.groups).step_by(each as usize);
+    std::iter::repeat_n(bindings, starts.len()).zip(starts).map(move |(bindings, start)| {
         let count = each.min(launch.groups - start);
         let share = f64::from(count) / f64::from(launch.groups);
         Dispatch {
             label: launch.label.clone(),
             fusions: launch.fusions.clone(),
             pipeline: launch.pipeline,
-            bindings: bindings.clone(),
+            bindings,
             groups: start..start + count,
             grid: grid(count, limits.max_workgroups),
             barrier: false,

@@ -322,7 +322,7 @@ fn repeated_layers_get_the_plan_of_layers_that_are_spelled_out() {
             let [looped, spelled] = [&looped, &spelled].map(|graph| {
                 let mut plan = Plan::new(graph, &limits, &options).unwrap();
                 for Dispatch { label, .. } in &mut plan.dispatches {
-                    label.truncate(label.rfind(" at ").unwrap());
+                    *label = label.rsplit_once(" at ").unwrap().0.into();
                 }
                 format!("{plan:?}")
             });
@@ -417,7 +417,8 @@ fn the_verifier_rejects_corrupted_plans() {
         }),
         ("misaligned", |plan| written(plan, 0).bytes.start += 16),
         ("writes a weight", |plan| {
-            plan.weights = shards(&TensorInfo::new("weight", F32, [1024]), &Limits::default());
+            plan.weights =
+                shards(&TensorInfo::new("weight", F32, [1024]), &Limits::default()).into_vec();
             written(plan, 0).place = Place::Weight(0);
         }),
         ("does not follow", |plan| plan.segments[0].dispatches.start = 1),

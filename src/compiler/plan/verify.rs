@@ -33,7 +33,8 @@ impl Plan {
             let Some(dispatches) = self.dispatches.get(segment.dispatches.clone()) else {
                 return ensure(false, "a segment", "has dispatches that do not exist");
             };
-            dispatches.chunk_by(|_, next| !next.barrier).try_for_each(verify_no_race)?;
+            let waves = dispatches.chunk_by(|_, next| !next.barrier);
+            waves.filter(|wave| wave.len() > 1).try_for_each(verify_no_race)?;
         }
         ensure(next == self.dispatches.len(), "a dispatch", "is in no segment")
     }
@@ -126,7 +127,7 @@ pub(super) fn verify_data_flow(
     tensors: &Tensors,
     places: &Places,
 ) -> Result<()> {
-    let expected = expectations(launches, tensors);
+    let (expected, spans) = expectations(launches, tensors);
     let placed = |id, bytes: &Range<u64>| {
         let (place, offset) = places.of(id);
         (place, offset + bytes.start..offset + bytes.end)
@@ -135,7 +136,7 @@ pub(super) fn verify_data_flow(
     for &index in order {
         let launch = &launches[index];
         let mut is_intact = true;
-        for (id, bytes, writer) in &expected[index] {
+        for (id, bytes, writer) in &expected[spans[index].clone()] {
             let (place, bytes) = placed(*id, bytes);
             match memory.get(&place) {
                 Some(writers) => writers.for_each_run(&bytes, |_, had| is_intact &= had == *writer),
@@ -157,11 +158,13 @@ pub(super) fn verify_data_flow(
     Ok(())
 }
 
-/// What each launch finds in program order, where each tensor has memory of its own.
-fn expectations(launches: &[Launch], tensors: &Tensors) -> Vec<Vec<Expectation>> {
+/// What each launch finds in program order, where each tensor has memory of its own: one list,
+/// and each launch's span of it.
+fn expectations(launches: &[Launch], tensors: &Tensors) -> (Vec<Expectation>, Vec<Range<usize>>) {
     let mut memory: Vec<Writers> = (0..tensors.count()).map(|_| Writers::default()).collect();
+    let mut found = Vec::with_capacity(launches.iter().map(|it| it.accesses.len()).sum());
     let run = |(index, launch): (usize, &Launch)| {
-        let mut found = Vec::new();
+        let first = found.len();
         for (id, bytes, _) in tensors.accesses(launch) {
             memory[id].for_each_run(&bytes, |bytes, writer| {
                 // Arena bytes that nothing wrote are padding or about to be written.
@@ -173,7 +176,8 @@ fn expectations(launches: &[Launch], tensors: &Tensors) -> Vec<Vec<Expectation>>
         for (id, bytes, _) in tensors.accesses(launch).filter(|access| access.2) {
             memory[id].update(&bytes, |_| Some(index));
         }
-        found
+        first..found.len()
     };
-    launches.iter().enumerate().map(run).collect()
+    let spans = launches.iter().enumerate().map(run).collect();
+    (found, spans)
 }

@@ -282,7 +282,7 @@ impl SavedStep {
             Self::Cast(dtype, x) => Step::Cast(dtype, x),
             Self::Apply(Name(name), List(of)) => {
                 let func = Func::named(&name).ok_or_else(|| format!("{name:?} is no function"))?;
-                Step::Apply(func, of.into())
+                Step::Apply(func, of.into_iter().collect())
             }
         })
     }

@@ -26,7 +26,7 @@ pub(crate) fn seen_through<'g>(gradient: Tensor<'g>, layout: &Layout) -> Tensor<
     if layout.is_contiguous() && layout.shape.elements() == gradient.shape().elements() {
         return gradient.reshape(&layout.shape);
     }
-    gradient.as_strided(&layout.shape, &layout.strides, layout.offset)
+    gradient.as_strided(&layout.shape, &layout.strides[..], layout.offset)
 }
 
 /// The gradient of a value of this shape.

@@ -138,11 +138,6 @@ impl<O> Ir<O> {
         self.connect(id);
     }
 
-    /// Has a node that is no longer read let go of its operands, until it is removed as dead.
-    pub fn disconnect(&mut self, id: NodeId) {
-        self.edit(id, |node| node.inputs = Vec::new());
-    }
-
     /// Has all operands and outputs that name `old` name `new` instead.
     pub fn redirect(&mut self, old: Value, new: Value) {
         let mut edges = self.dag.neighbors(NodeIndex::new(old.node)).detach();

@@ -56,6 +56,16 @@ impl<O> Node<O> {
         Self { op: op.into(), inputs, outputs: smallvec![output], location: location.into() }
     }
 
+    /// A copy that can take `more` operands without growing.
+    pub fn clone_with_room(&self, more: usize) -> Self
+    where
+        O: Clone,
+    {
+        let mut inputs = Vec::with_capacity(self.inputs.len() + more);
+        inputs.extend_from_slice(&self.inputs);
+        Self { op: self.op.clone(), inputs, outputs: self.outputs.clone(), location: self.location }
+    }
+
     pub fn input(&self, role: Role) -> Option<&Operand> {
         self.inputs.iter().find(|(has, _)| *has == role).map(|(_, operand)| operand)
     }
@@ -88,7 +98,7 @@ impl<O> Node<O> {
     /// Whether an operand or the result has no elements. The result is then zeros, if anything,
     /// and no kernel sees the node.
     pub fn is_void(&self) -> bool {
-        self.output().shape.contains(&0) || self.inputs.iter().any(|(_, it)| it.layout.is_empty())
+        self.output().shape.is_void() || self.inputs.iter().any(|(_, it)| it.layout.is_empty())
     }
 
     /// Describes output 0 under a name.

@@ -113,6 +113,9 @@ impl Operand {
     }
 
     pub fn broadcast(&self, shape: &Shape) -> Checked<Self> {
+        if self.shape() == shape {
+            return Ok(self.clone());
+        }
         let layout = self.layout.broadcast_to(shape);
         self.viewed(layout.ok_or_else(|| format!("cannot broadcast {} to {shape}", self.shape()))?)
     }

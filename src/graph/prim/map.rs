@@ -2,12 +2,10 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use smallvec::{SmallVec, smallvec};
-
 use super::cut::{Cut, Cutter};
 use super::operands::{Kind, Operands};
 use super::primitive::{Fusion, Primitive, Results, gives};
-use crate::dtype::{DType, Shape};
+use crate::dtype::{DType, Shape, ShortVec};
 use crate::graph::expr::{Expr, Real, Step, StepId};
 use crate::graph::func::Func;
 use crate::graph::grad::view::{self, Share};
@@ -54,10 +52,9 @@ impl Map {
     }
 
     /// Whether the value is an integer. Fusion relies on more than types: each argument is read by
-    /// one step, and each step but the last by a later one.
-    fn check_expr(&self, args: &[DType]) -> Checked<bool> {
+    /// one step, and each step but the last by a later one. It takes each argument's type out of `unread`.
+    fn check_expr(&self, unread: &mut [Option<DType>]) -> Checked<bool> {
         let Self(expr) = self;
-        let mut unread: SmallVec<[Option<DType>; 3]> = args.iter().copied().map(Some).collect();
         let is_int = expr.check(|leaf| {
             let Step::Arg(arg) = *leaf else { return Err("it is fused".to_owned()) };
             let dtype = unread.get_mut(usize::from(arg)).and_then(Option::take);
@@ -65,8 +62,10 @@ impl Map {
                 .ok_or_else(|| format!("arg{arg} is missing, or was read before"))?
                 .is_integer())
         })?;
-        let mut is_used: SmallVec<[bool; 16]> = smallvec![false; expr.steps.len() - 1];
-        expr.steps.iter().flat_map(Step::operands).for_each(|id| is_used[usize::from(id)] = true);
+        let mut is_used: ShortVec<bool, 16> = expr.steps[1..].iter().map(|_| false).collect();
+        for step in &expr.steps {
+            step.operands().iter().for_each(|&id| is_used[usize::from(id)] = true);
+        }
         if let Some(id) = is_used.iter().position(|is_used| !is_used) {
             return Err(format!("step {id} is not used"));
         }
@@ -84,18 +83,18 @@ impl Primitive for Map {
 
     fn results(&self, operands: &mut Operands<'_>) -> Checked<Results> {
         let ValueType { dtype, shape } = operands.declared()?;
-        let mut args = SmallVec::<[DType; 3]>::new();
+        let mut args = ShortVec::<Option<DType>, 4>::default();
         while let Some(role) = u8::try_from(args.len()).ok().map(Role::Arg)
             && operands.peek(role).is_some()
         {
-            args.push(operands.shaped(role, Kind::Any, shape)?.dtype);
+            args.push(Some(operands.shaped(role, Kind::Any, shape)?.dtype));
         }
         require!(
             dtype.is_writable(),
             "{dtype} cannot be written; of the quantized types, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 and \
              IQ4_NL can"
         );
-        let is_int = self.check_expr(&args)?;
+        let is_int = self.check_expr(&mut args)?;
         require!(is_int == dtype.is_integer(), "its last step must be cast to give {dtype}");
         if operands.peek(Role::Destination).is_none() {
             return gives(*dtype, shape);

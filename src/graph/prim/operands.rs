@@ -104,7 +104,7 @@ impl<'a> Operands<'a> {
     }
 
     /// Checks that the rule has taken all operands, and that it can do without the empty ones.
-    pub(super) fn finish(self, results: &[ValueType]) -> Checked<()> {
+    pub(super) fn finish(&self, results: &[ValueType]) -> Checked<()> {
         if self.taken.len() < self.all.len() {
             return Err(match self.all.iter().find(|(role, _)| !self.taken.contains(role)) {
                 Some((role, _)) => format!("it takes no input {role}"),

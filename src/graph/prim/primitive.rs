@@ -1,6 +1,6 @@
 //! What each primitive must say about itself. No method has a default.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::cut::{Cut, Cutter};
 use super::operands::Operands;
@@ -49,11 +49,12 @@ impl dyn Primitive {
         let mut operands = Operands::new(inputs, declared);
         let results = self.results(&mut operands)?;
         results.iter().try_for_each(ValueType::check)?;
-        operands.finish(&results).map(|()| results)
+        operands.finish(&results)?;
+        Ok(results)
     }
 }
 
 /// The results of a primitive with one output.
 pub(super) fn gives(dtype: DType, shape: impl Into<Shape>) -> Checked<Results> {
-    Ok(smallvec![ValueType::new(dtype, shape)])
+    Ok(Results::from_buf([ValueType::new(dtype, shape)]))
 }

@@ -126,8 +126,8 @@ fn add_dispatch(
         writes: at > 0,
     };
     plan.dispatches.push(Dispatch {
-        label: format!("step {}", plan.dispatches.len()),
-        fusions: Vec::new(),
+        label: format!("step {}", plan.dispatches.len()).into(),
+        fusions: [].into(),
         pipeline: plan.pipelines.len() - 1,
         bindings: buffers.iter().enumerate().map(binding).collect(),
         groups: 0..groups,

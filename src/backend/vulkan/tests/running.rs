@@ -117,11 +117,11 @@ fn guards_poison_memory_and_catch_a_stray_write() {
     plan.dispatches[0].groups.end = 1;
     plan.dispatches[0].grid[0] = 1;
     plan.pipelines[0].constants[1].1 = 4;
-    plan.guards.push(Guard { buffer: 2, bytes: 16..32, owner: "the first step".to_owned() });
+    plan.guards.push(Guard { buffer: 2, bytes: 16..32, owner: "the first step".into() });
     let from_poison = u32::MAX.wrapping_mul(3).wrapping_add(1);
     assert_eq!(rig.run(&plan, &input).unwrap()[3..5], [from_poison, 1]);
 
-    plan.guards.push(Guard { buffer: OUTPUT, bytes: 28..32, owner: "the last step".to_owned() });
+    plan.guards.push(Guard { buffer: OUTPUT, bytes: 28..32, owner: "the last step".into() });
     assert!(rig.run(&plan, &input).unwrap_err().to_string().contains("beside the last step"));
 }
 
