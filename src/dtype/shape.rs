@@ -187,6 +187,7 @@ impl fmt::Display for TensorInfo {
 }
 
 /// Why no tensor can have this type and shape, if none can.
+#[inline]
 pub(crate) fn check_storable(dtype: DType, shape: &Shape) -> Result<(), String> {
     // Far above any memory, and low enough that sizes and offsets never overflow.
     const MAX_ELEMENTS: u64 = 1 << 48;

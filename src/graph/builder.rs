@@ -169,6 +169,7 @@ impl Graph {
         }
     }
 
+    #[inline]
     pub(super) fn handle(&self, operand: Operand) -> Tensor<'_> {
         let views = &mut self.builder.borrow_mut().views;
         views.push(operand);
@@ -176,6 +177,7 @@ impl Graph {
     }
 
     /// What a handle stands for.
+    #[inline]
     pub(crate) fn operand(&self, tensor: Tensor<'_>) -> Checked<Operand> {
         require!(std::ptr::eq(self, tensor.graph), "an operand belongs to another graph");
         tensor.with_view(Operand::clone).ok_or_else(|| "an operand failed to build".to_owned())
@@ -267,8 +269,10 @@ impl Graph {
 
     pub(super) fn is_computed_whole(&self, operand: &Operand) -> bool {
         let ir = &self.builder.borrow().ir;
+        let of = ir.value_type(operand.value);
         ir[operand.value.node].leaf().is_none()
-            && *operand == Operand::whole(operand.value, ir.value_type(operand.value))
+            && *operand.shape() == of.shape
+            && *operand == Operand::whole(operand.value, of)
     }
 }
 

@@ -37,6 +37,7 @@ impl Layout {
         layout
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.shape.is_void()
     }
@@ -53,6 +54,7 @@ impl Layout {
         self.shape.iter().copied().zip(self.strides.iter().copied())
     }
 
+    #[inline]
     pub fn contiguous(shape: &Shape) -> Self {
         let (mut strides, mut inner) = (shape.0.clone(), usize::from(!shape.is_void()));
         for (stride, &extent) in strides.iter_mut().zip(shape.iter()).rev() {
@@ -179,6 +181,9 @@ impl Layout {
 
     /// The same elements in the same order under another shape, if strides can express that.
     pub fn reshape(&self, shape: &Shape) -> Option<Self> {
+        if self.shape == *shape {
+            return Some(self.clone());
+        }
         if self.is_empty() || shape.is_void() {
             return (self.is_empty() && shape.is_void()).then(|| Self::contiguous(shape));
         }

@@ -32,7 +32,9 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn reshape(self, shape: impl Into<Shape>) -> Self {
         self.graph.build("reshape", |at| {
-            self.graph.reshaped(self.operand()?, &shape.into().inferred(&self.shape())?, at)
+            let x = self.operand()?;
+            let shape = shape.into().inferred(x.shape())?;
+            self.graph.reshaped(x, &shape, at)
         })
     }
 

@@ -71,6 +71,7 @@ pub(crate) struct Operand {
 }
 
 impl Operand {
+    #[inline]
     pub fn whole(value: Value, of: &ValueType) -> Self {
         Self { value, dtype: of.dtype, layout: Layout::contiguous(&of.shape) }
     }

@@ -102,16 +102,19 @@ impl Graph {
     }
 
     fn joined(&self, concat: Concat, parts: Vec<Operand>, at: Caller) -> Checked<Operand> {
-        let numbered = |parts: Vec<Operand>| (0..).map(Role::Part).zip(parts).collect::<Vec<_>>();
-        let all = numbered(parts);
-        concat.results(&mut Operands::new(&all, None))?;
+        let mut parts: Vec<_> = (0..).map(Role::Part).zip(parts).collect();
         // Empty parts must fit too, but are left out if there are others.
-        let is_empty = all.iter().all(|(_, part)| part.layout.is_empty());
-        let parts = all.into_iter().map(|(_, part)| part);
-        let parts: Vec<_> = parts.filter(|part| is_empty || !part.layout.is_empty()).collect();
+        let empty = parts.iter().filter(|(_, part)| part.layout.is_empty()).count();
+        if empty > 0 || parts.len() == 1 {
+            concat.results(&mut Operands::new(&parts, None))?;
+        }
+        if (1..parts.len()).contains(&empty) {
+            let filled = parts.into_iter().map(|(_, part)| part).filter(|it| !it.layout.is_empty());
+            parts = (0..).map(Role::Part).zip(filled).collect();
+        }
         match &parts[..] {
-            [only] if self.is_computed_whole(only) => Ok(only.clone()),
-            _ => self.add(concat, numbered(parts), at),
+            [(_, only)] if self.is_computed_whole(only) => Ok(only.clone()),
+            _ => self.add(concat, parts, at),
         }
     }
 }

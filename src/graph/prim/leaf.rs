@@ -83,7 +83,7 @@ impl Graph {
     /// A tensor that the host sets before each run.
     #[track_caller]
     pub fn input(&self, name: &str, dtype: DType, shape: impl Into<Shape>) -> Tensor<'_> {
-        self.named_leaf(Leaf::Input(name.into()), &TensorInfo::new(name, dtype, shape)).unpacked()
+        self.named_leaf(Leaf::Input, name, ValueType::new(dtype, shape)).unpacked()
     }
 
     /// An immutable tensor, found by name in the `Weights` that the graph is compiled with.
@@ -91,7 +91,8 @@ impl Graph {
     /// Pass `weights.info(name)?` or a [`TensorInfo`] of your own.
     #[track_caller]
     pub fn weight(&self, info: &TensorInfo) -> Tensor<'_> {
-        self.named_leaf(Leaf::Weight(info.name.as_str().into()), info).unpacked()
+        self.named_leaf(Leaf::Weight, &info.name, ValueType::new(info.dtype, &info.shape))
+            .unpacked()
     }
 
     /// A tensor that keeps its contents between runs, found by name in the program's `State`.
@@ -100,7 +101,7 @@ impl Graph {
     /// view, sees exactly the writes that were built before that op.
     #[track_caller]
     pub fn state(&self, name: &str, dtype: DType, shape: impl Into<Shape>) -> Tensor<'_> {
-        self.named_leaf(Leaf::State(name.into()), &TensorInfo::new(name, dtype, shape))
+        self.named_leaf(Leaf::State, name, ValueType::new(dtype, shape))
     }
 
     /// A tensor whose values are part of the graph. Large ones belong in `Weights`.
@@ -119,17 +120,18 @@ impl Graph {
     }
 
     #[track_caller]
-    fn named_leaf(&self, leaf: Leaf, info: &TensorInfo) -> Tensor<'_> {
+    fn named_leaf(&self, kind: fn(Arc<str>) -> Leaf, name: &str, of: ValueType) -> Tensor<'_> {
+        let leaf = kind(name.into());
         self.build(leaf.name(), |at| {
-            let of = ValueType::new(info.dtype, &info.shape);
             let known = self.builder.borrow().named_leaves.get(&leaf).copied();
             if let Some(id) = known {
-                let first = self.builder.borrow().ir[id].info(&info.name);
-                require!(first == *info, "{info} was declared before as {first}");
+                let first = self.builder.borrow().ir[id].info(name);
+                let info = TensorInfo::new(name, of.dtype, &of.shape);
+                require!(first == info, "{info} was declared before as {first}");
                 return Ok(Operand::whole(Value::first(id), &of));
             }
             let added = self.add_as(leaf.clone(), Vec::new(), of, at);
-            let operand = added.map_err(|message| format!("{:?}: {message}", info.name))?;
+            let operand = added.map_err(|message| format!("{name:?}: {message}"))?;
             self.builder.borrow_mut().named_leaves.insert(leaf, operand.value.node);
             Ok(operand)
         })

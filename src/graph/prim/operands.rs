@@ -47,8 +47,9 @@ impl<'a> Operands<'a> {
     /// An operand that the rule has yet to take, if it is there.
     pub(super) fn peek(&self, role: Role) -> Option<&'a Operand> {
         // Rules mostly take operands in their order, which keeps thousands of parts cheap.
-        let mut candidates = self.all.get(self.taken.len()).into_iter().chain(self.all);
-        candidates.find(|(has, _)| *has == role).map(|(_, operand)| operand)
+        let has_role = |input: &&(Role, Operand)| input.0 == role;
+        let next = self.all.get(self.taken.len()).filter(has_role);
+        next.or_else(|| self.all.iter().find(has_role)).map(|(_, operand)| operand)
     }
 
     pub(super) fn take(&mut self, role: Role, kind: Kind) -> Checked<&'a Operand> {
@@ -77,7 +78,7 @@ impl<'a> Operands<'a> {
     ) -> Checked<&'a Operand> {
         let operand = self.take(role, kind)?;
         let has = operand.shape();
-        require!(has[..] == *shape, "{} must be {}, not {has}", noun(role), Shape::from(shape));
+        require!(has.iter().eq(shape), "{} must be {}, not {has}", noun(role), Shape::from(shape));
         Ok(operand)
     }
 
@@ -112,7 +113,7 @@ impl<'a> Operands<'a> {
             });
         }
         if let Some((role, empty)) = self.all.iter().find(|(_, it)| it.layout.is_empty()) {
-            let is_defined = self.allows_empty || results.iter().all(|of| of.shape.contains(&0));
+            let is_defined = self.allows_empty || results.iter().all(|of| of.shape.is_void());
             require!(is_defined, "{} cannot be empty, as {} is", noun(*role), empty.shape());
         }
         Ok(())

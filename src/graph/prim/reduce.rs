@@ -3,7 +3,7 @@
 use super::cut::{Cut, Cutter};
 use super::operands::{Kind, Operands};
 use super::primitive::{Fusion, Primitive, Results, gives};
-use crate::dtype::DType;
+use crate::dtype::{Axes, DType};
 use crate::graph::expr::Reduction;
 use crate::graph::grad::Backward;
 use crate::graph::ir::Role;
@@ -55,9 +55,9 @@ impl Tensor<'_> {
             return Self::failed(self.graph);
         };
         let mut shape = self.shape();
-        let order: Vec<usize> = (0..shape.len()).filter(|&i| i != axis).chain([axis]).collect();
+        let order: Axes = (0..shape.len()).filter(|&i| i != axis).chain([axis]).collect();
         shape.0[axis] = 1;
-        self.permute(order).apply(reduction).reshape(shape)
+        self.permute(&order[..]).apply(reduction).reshape(shape)
     }
 
     /// The sum along `axis`, which stays with extent 1. A sum of `I32` or `I64` keeps that type,
