@@ -35,6 +35,7 @@ mod options;
 mod placement;
 mod pooling;
 mod programs;
+mod quirks;
 mod sampler;
 mod sampling;
 mod session;

@@ -8,6 +8,7 @@ use super::blocks::{Builder, Findings};
 use super::lora::{Adapter, Lora};
 use super::options::SessionOptions;
 use super::pooling::Pooling;
+use super::quirks::is_surplus;
 use super::settings::{Settings, Sizes};
 use super::step::{Buckets, CacheShape, Inputs, Mtp, Output, Rows, StepShape, port};
 use super::unread_keys;
@@ -274,6 +275,7 @@ impl Model {
         let has_place = |name: &String| {
             weights.contains(name)
                 || folded.contains(name)
+                || is_surplus(&self.file, architecture, name)
                 || self.pooling.owns(name)
                 || layer_of(name).is_some_and(|layer| drafts.contains(&layer))
         };

@@ -9,6 +9,7 @@ use crate::{Error, Result};
 
 /// Far above any model's, and low enough that products of counts cannot overflow.
 const MAX_COUNT: usize = 1 << 20;
+const HEAD_COUNT: &str = "attention.head_count";
 
 /// Reads hyperparameters and remembers which, so that none is passed over in silence.
 pub(super) struct Settings<'m> {
@@ -38,12 +39,22 @@ impl<'m> Settings<'m> {
 
     /// Converters write 0 for what a model does not have, so 0 is `None` too.
     pub fn optional_count(&self, key: &'static str) -> Result<Option<usize>> {
-        // Some converters give a count for each layer, even if all are the same.
-        let count = match self.optional::<Vec<usize>>(key) {
-            Ok(Some(counts)) if counts.iter().any(|&count| count != counts[0]) => {
+        self.count_of_layer(key, None)
+    }
+
+    /// A count that may be a list with one for each layer. Without a layer, all must be the same.
+    pub fn count_of_layer(&self, key: &'static str, layer: Option<usize>) -> Result<Option<usize>> {
+        let count = match (self.optional::<Vec<usize>>(key), layer) {
+            (Ok(Some(counts)), _) if counts.iter().all(|&count| count == counts[0]) => {
+                counts.first().copied()
+            }
+            (Ok(Some(counts)), Some(layer)) => {
+                let missing = || self.error(key, format!("has no count for layer {layer}"));
+                Some(*counts.get(layer).ok_or_else(missing)?)
+            }
+            (Ok(Some(_)), None) => {
                 return Err(self.error(key, "differs between layers, which is not supported"));
             }
-            Ok(Some(counts)) => counts.first().copied(),
             _ => self.optional(key)?,
         };
         match count {
@@ -52,13 +63,6 @@ impl<'m> Settings<'m> {
             }
             count => Ok(count.filter(|&count| count > 0)),
         }
-    }
-
-    /// A count of the sliding-window layers, which must be that of the others if it is given.
-    pub fn same_in_all_layers(&self, key: &'static str, usual: usize) -> Result<()> {
-        self.optional_count(key)?.filter(|&count| count != usual).map_or(Ok(()), |count| {
-            Err(self.error(key, format!("is {count}, but all layers must have the same, {usual}")))
-        })
     }
 
     /// A factor or an epsilon.
@@ -150,24 +154,47 @@ pub(super) struct Heads {
 }
 
 impl Heads {
-    pub fn read(settings: &Settings, width: usize) -> Result<Self> {
-        let count = settings.count("attention.head_count")?;
-        let kv_count = settings.optional_count("attention.head_count_kv")?.unwrap_or(count);
+    /// The layers with a sliding window may have lengths of their own.
+    pub fn read(
+        settings: &Settings,
+        width: usize,
+        layer: Option<usize>,
+        slides: bool,
+    ) -> Result<Self> {
+        let count = settings.count_of_layer(HEAD_COUNT, layer)?;
+        let count = count.ok_or_else(|| settings.error(HEAD_COUNT, "is missing or 0"))?;
+        let kv_count = settings.count_of_layer("attention.head_count_kv", layer)?.unwrap_or(count);
         if !count.is_multiple_of(kv_count) {
             let complaint = format!("is {kv_count}, which does not divide the {count} query heads");
             return Err(settings.error("attention.head_count_kv", complaint));
         }
-        let len = |key| match settings.optional_count(key)? {
-            Some(len) => Ok(len),
-            None if width.is_multiple_of(count) => Ok(width / count),
-            None => {
-                let complaint = format!("is {count}, which does not divide the width {width}");
-                Err(settings.error("attention.head_count", complaint))
-            }
-        };
-        let (key_len, value_len) = (len("attention.key_length")?, len("attention.value_length")?);
-        settings.same_in_all_layers("attention.key_length_swa", key_len)?;
-        settings.same_in_all_layers("attention.value_length_swa", value_len)?;
-        Ok(Self { count, kv_count, key_len, value_len })
+        let keys = ["attention.value_length", "attention.value_length_swa"];
+        let value_len = Self::len(settings, keys, width, slides)?;
+        Ok(Self { count, kv_count, key_len: Self::key_len(settings, width, slides)?, value_len })
+    }
+
+    pub fn key_len(settings: &Settings, width: usize, slides: bool) -> Result<usize> {
+        Self::len(settings, ["attention.key_length", "attention.key_length_swa"], width, slides)
+    }
+
+    fn len(
+        settings: &Settings,
+        keys: [&'static str; 2],
+        width: usize,
+        slides: bool,
+    ) -> Result<usize> {
+        let own = if slides { settings.optional_count(keys[1])? } else { None };
+        if let Some(len) = own.or(settings.optional_count(keys[0])?) {
+            return Ok(len);
+        }
+        // A hybrid's list has 0 for the layers without attention.
+        let listed = settings.optional::<Vec<usize>>(HEAD_COUNT).ok().flatten();
+        let listed = listed.and_then(|counts| counts.into_iter().find(|&count| count > 0));
+        let count = listed.map_or_else(|| settings.count(HEAD_COUNT), Ok)?;
+        if !width.is_multiple_of(count) {
+            let complaint = format!("is {count}, which does not divide the width {width}");
+            return Err(settings.error(HEAD_COUNT, complaint));
+        }
+        Ok(width / count)
     }
 }

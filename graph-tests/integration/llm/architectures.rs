@@ -1,16 +1,20 @@
 //! Each architecture gives llama.cpp's logits, in one batch and token by token.
 
 use vkgraph::llm::{Logits, Model, Session, SessionOptions};
-use vkgraph::{Options, Precision};
+use vkgraph::{Device, Options, Precision};
 
-use super::tiny::{Tiny, VOCABULARY};
+use super::tiny::{FAMILIES, Tiny, VOCABULARY};
 use super::{PEER_TOLERANCE, assert_close, devices, golden, tokens};
-use crate::devices::{SMALL_LIMITS, vulkan};
+use crate::devices::{SMALL_LIMITS, cpu, vulkan};
 
 fn check(name: &str, precision: Precision, tolerance: f32) {
+    check_on(devices(), name, precision, tolerance);
+}
+
+fn check_on(devices: Vec<Device>, name: &str, precision: Precision, tolerance: f32) {
     let model = Model::open(Tiny::named(name).keep_as(name)).unwrap();
     let (tokens, expected) = (tokens(), golden(name));
-    for device in devices() {
+    for device in devices {
         let mut options = Options::default();
         options.precision = precision;
         let device = device.with_options(options);
@@ -41,6 +45,17 @@ architectures! {
     granitemoe_shared gemma2 gemma3 phi3 gpt2 gpt_oss mamba2 qwen35
     gemma2_27b gemma3_27b gemma3_pattern qwen2_tied_bias llama_scales mixtral_scales
     mixtral_hadamard qwen35_hadamard qwen35_layers mamba2_one_group granite_unrotated
+    gemma4 gemma4_moe qwen3next deepseek2 lfm2moe
+}
+
+/// Those that are not named above have no op or fusion of their own.
+#[test]
+fn all_families_on_the_cpu() {
+    // All are written first, for `golden/logits.py`.
+    FAMILIES.iter().for_each(|name| drop(Tiny::named(name).keep_as(name)));
+    for name in FAMILIES {
+        check_on(vec![cpu()], name, Precision::default(), PEER_TOLERANCE);
+    }
 }
 
 /// The golden logits are for unrounded activations. By default both programs round them to 8 bits

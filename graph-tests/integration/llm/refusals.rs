@@ -32,7 +32,6 @@ fn files_that_contradict_themselves() {
         ("attention.head_count_kv", 3, "does not divide"),
         ("attention.head_count_kv", 4, "blk.0.attn_k.weight"),
         ("rope.dimension_count", 18, "dimension_count\" is 18"),
-        ("attention.key_length_swa", 8, "key_length_swa\" is 8"),
         ("rope.dimension_count_swa", 8, "dimension_count_swa\" is 8"),
         ("embedding_length_out", 8, "embedding_length_out\" is 8"),
     ] {
@@ -46,11 +45,12 @@ fn files_that_contradict_themselves() {
 }
 
 #[test]
-fn a_count_may_be_given_for_each_layer_if_all_agree() {
+fn a_count_may_be_given_for_each_layer() {
     let with_heads =
         |counts: Vec<i32>| Tiny::named("granite").set("attention.head_count_kv", counts);
     with_heads(vec![2, 2]).open().unwrap();
-    assert_refused(with_heads(vec![2, 4]).open(), "head_count_kv\" differs between layers");
+    assert_refused(with_heads(vec![2, 4]).open(), "blk.1.attn_k.weight");
+    assert_refused(with_heads(vec![2, 4]).set("block_count", vec![2, 3]).open(), "differs between");
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn what_would_be_ignored() {
     assert_refused(unknown.open(), "\"llama9\" is not supported; these are: bert");
     assert_refused(llama().tensor("blk.0.extra", &[4], 0.0, 1.0).open(), "\"blk.0.extra\"");
     assert_refused(llama().set("rope.scaling.type", "ntk").open(), "is \"ntk\"");
-    let keys: [(_, _, Value); 12] = [
+    let keys: [(_, _, Value); 16] = [
         ("llama", "rope.scaling.novel", 2.0_f32.into()),
         ("llama", "rope.scaling.alpha", 1000.0_f32.into()),
         ("llama", "attention.max_alibi_bias", 8.0_f32.into()),
@@ -70,6 +70,10 @@ fn what_would_be_ignored() {
         ("llama", "hidden_activation", "relu".into()),
         ("mixtral", "expert_gating_func", 2_u32.into()),
         ("mixtral", "expert_group_count", 3_u32.into()),
+        ("deepseek2", "expert_gating_func", 9_u32.into()),
+        ("deepseek2", "expert_group_count", 4_u32.into()),
+        ("gemma4", "attention.shared_kv_layers", 3_u32.into()),
+        ("qwen35moe", "expert_weights_scale", 2.5_f32.into()),
         ("qwen2", "attention.sliding_window", 8_u32.into()),
         ("gemma2", "attention.sliding_window_pattern", vec![true].into()),
         ("gemma2", "attention.causal", false.into()),
@@ -116,6 +120,19 @@ fn harmless_keys_and_tensors_change_nothing() {
         session.embed(&tokens()).unwrap();
     }
     Tiny::named("llama").set("hidden_activation", "silu").open().unwrap();
+}
+
+#[test]
+fn a_scale_is_left_out_only_beside_an_f32_matrix() {
+    let logits = |tiny: Tiny| {
+        let mut session = Session::new(&tiny.open().unwrap(), &cpu(), &options(|_| ())).unwrap();
+        session.feed(&tokens(), Logits::Last).unwrap().to_vec()
+    };
+    for (dtype, is_left_out) in [(DType::F32, true), (DType::F16, false)] {
+        let tiny = Tiny::named("qwen2").quantized(dtype);
+        let scaled = tiny.clone().tensor("blk.0.ffn_up.scale", &[1], 2.0, 0.0);
+        assert_eq!(logits(scaled) == logits(tiny), is_left_out);
+    }
 }
 
 #[test]

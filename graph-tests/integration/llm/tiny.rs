@@ -1,11 +1,15 @@
 //! Tiny models with seeded weights, one for each architecture and rope setting.
 
+mod families;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use vkgraph::gguf::{Metadata, Value, Writer};
 use vkgraph::llm::Model;
 use vkgraph::{DType, TensorInfo};
+
+pub use families::FAMILIES;
 
 pub const VOCABULARY: usize = 40;
 pub const WIDTH: usize = 64;
@@ -76,7 +80,7 @@ impl Tiny {
             "mamba2" => Self::mamba2(2),
             "qwen35" => Self::qwen35(),
             "bert" => Self::bert(),
-            _ => panic!("there is no tiny model {name}"),
+            _ => Self::of_family(name),
         };
         if name == "bert" { tiny.word_pieces() } else { tiny.letters() }
     }

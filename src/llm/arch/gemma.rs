@@ -1,6 +1,6 @@
 //! Gemma 2 and 3: norms on both sides of each block, and a sliding window in most layers.
 
-use crate::llm::blocks::{Scope, SelfAttention, geglu};
+use crate::llm::blocks::{Norms, Scope, SelfAttention, geglu, soft_cap};
 use crate::{Attention, Pairing, Result, Tensor};
 
 pub(super) fn gemma2(model: Scope<'_>) -> Result<Tensor<'_>> {
@@ -22,7 +22,7 @@ pub(super) fn gemma3(model: Scope<'_>) -> Result<Tensor<'_>> {
     let scores = scores(model, 62)?;
     let global = SelfAttention {
         scores,
-        head_norms: true,
+        norms: Norms::Heads,
         sees_whole_images: true,
         ..SelfAttention::rotary(&rope)
     };
@@ -57,7 +57,5 @@ fn decoder<'g>(
         let fed = layer.gated_feed_forward(layer.rms_norm("ffn_norm", x)?, geglu)?;
         x = x + layer.rms_norm("post_ffw_norm", fed)?;
     }
-    model.adjusted_logits(model.rms_norm("output_norm", x)?, |logits| {
-        logit_cap.map_or(logits, |cap| (logits / cap).tanh() * cap)
-    })
+    model.adjusted_logits(model.rms_norm("output_norm", x)?, |logits| soft_cap(logits, logit_cap))
 }

@@ -1,6 +1,6 @@
 //! gpt-oss: attention sinks, a sliding window in every other layer, and experts with biases.
 
-use crate::llm::blocks::{Scope, SelfAttention};
+use crate::llm::blocks::{Router, Scope, SelfAttention};
 use crate::{Attention, Pairing, Result, Tensor};
 
 pub(super) fn gpt_oss(model: Scope<'_>) -> Result<Tensor<'_>> {
@@ -12,10 +12,14 @@ pub(super) fn gpt_oss(model: Scope<'_>) -> Result<Tensor<'_>> {
             true => SelfAttention { window, ..SelfAttention::rotary(&window_rope) },
             false => SelfAttention::rotary(&rope),
         };
-        let sinks = layer.weight("attn_sinks.weight", [model.heads()?.count])?;
+        let sinks = layer.weight("attn_sinks.weight", [layer.heads()?.count])?;
         attention.scores = Attention::new().sinks(sinks);
         x = layer.keep_wanted(x + layer.attention(layer.rms_norm("attn_norm", x)?, attention)?);
-        x = x + layer.experts(layer.rms_norm("post_attention_norm", x)?, clamped_swiglu)?;
+        x = x + layer.experts(
+            layer.rms_norm("post_attention_norm", x)?,
+            Router::SOFTMAX,
+            clamped_swiglu,
+        )?;
     }
     model.logits(model.rms_norm("output_norm", x)?)
 }

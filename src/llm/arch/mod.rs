@@ -1,12 +1,20 @@
 //! The architectures. Each is a function from a step's tokens to its logits.
 
 mod bert;
+mod deepseek2;
 mod gemma;
+mod gemma4;
+mod glm4;
 mod gpt2;
 mod gpt_oss;
 mod granite;
+mod lfm2;
 mod llama;
+mod llama4;
 mod mamba2;
+mod muse_glimmer;
+mod nemotron_h;
+mod olmo2;
 mod phi3;
 mod qwen35;
 
@@ -31,17 +39,39 @@ const fn decoder(
 
 pub(super) const ARCHITECTURES: &[Architecture] = &[
     Architecture { name: "bert", build: bert::bert, is_encoder: true },
+    decoder("deepseek2", deepseek2::deepseek2),
     decoder("gemma2", gemma::gemma2),
     decoder("gemma3", gemma::gemma3),
+    decoder("gemma4", gemma4::gemma4),
+    decoder("glm4", glm4::glm4),
+    decoder("glm4moe", glm4::glm4_moe),
     decoder("gpt-oss", gpt_oss::gpt_oss),
     decoder("gpt2", gpt2::gpt2),
     decoder("granite", granite::granite),
+    decoder("granitehybrid", granite::granite),
     decoder("granitemoe", granite::granite),
+    decoder("lfm2", lfm2::lfm2),
+    decoder("lfm2moe", lfm2::lfm2),
     decoder("llama", llama::llama),
+    decoder("llama4", llama4::llama4),
     decoder("mamba2", mamba2::mamba2),
+    decoder("minimax-m2", llama::minimax_m2),
+    decoder("mistral3", llama::mistral3),
+    decoder("mistral4", deepseek2::deepseek2),
+    decoder("muse-glimmer", muse_glimmer::muse_glimmer),
+    decoder("nemotron_h", nemotron_h::nemotron_h),
+    decoder("nemotron_h_moe", nemotron_h::nemotron_h),
+    decoder("olmo2", olmo2::olmo2),
     decoder("phi3", phi3::phi3),
     decoder("qwen2", llama::qwen2),
+    decoder("qwen2moe", llama::qwen2),
+    decoder("qwen2vl", llama::qwen2),
     decoder("qwen3", llama::qwen3),
     decoder("qwen35", qwen35::qwen35),
+    decoder("qwen35moe", qwen35::qwen35),
     decoder("qwen3moe", llama::qwen3),
+    decoder("qwen3next", qwen35::qwen35),
+    decoder("qwen3vl", llama::qwen3),
+    decoder("qwen3vlmoe", llama::qwen3),
+    decoder("smollm3", llama::smollm3),
 ];

@@ -1,45 +1,64 @@
-//! Self-attention over the KV cache.
+//! Self-attention.
 
+use super::cache::WindowKind;
 use super::rope::Rotation;
-use super::scope::{Builder, Scope};
+use super::scope::Scope;
+use super::temperature::Temperature;
 use crate::llm::settings::Heads;
-use crate::llm::step::PAGE;
-use crate::{Attention, DType, Error, Result, Tensor};
-
-/// The least magnitude that rounds to infinity as `F16`.
-const F16_OVERFLOW: f32 = 65520.0;
+use crate::{Attention, Result, Tensor};
 
 /// The ways in which architectures' attention differs.
 #[derive(Clone, Copy, Default)]
 pub(in crate::llm) struct SelfAttention<'a, 'g> {
     pub rope: Option<&'a Rotation>,
-    /// Whether each query and key head has an RMS norm, before the rotation.
-    pub head_norms: bool,
-    /// Whether the query's projection also gives a sigmoid gate on each head's result.
-    pub gated: bool,
+    pub norms: Norms,
+    /// Where a sigmoid gate on each head's result comes from.
+    pub gate: Option<Gate>,
     /// How many tokens a token sees, itself included, in the layers that [slide](Scope::slides).
     pub window: Option<usize>,
+    pub window_kind: WindowKind,
     /// Whether an image's tokens also see its later ones.
     pub sees_whole_images: bool,
+    pub temperature: Option<Temperature>,
+    /// An earlier layer's keys and values, which this one reads in place of its own.
+    pub shared_cache: Option<[Tensor<'g>; 2]>,
     /// The soft cap, the sinks, and the scale unless the file gives one.
     pub scores: Attention<'g>,
+}
+
+/// The RMS norms of queries and keys.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(in crate::llm) enum Norms {
+    #[default]
+    None,
+    /// Of each head, before the rotation.
+    Heads,
+    /// The same, and one without a gain for each head of the values. The keys' matrix may then
+    /// serve for both.
+    HeadsAndValues,
+    /// Of all heads together, before the rotation.
+    Whole,
+    /// Of each head, after the rotation and without a gain.
+    AfterRope,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::llm) enum Gate {
+    /// In the queries' matrix, each head is followed by its gate.
+    WithQueries,
+    OwnMatrix,
+}
+
+enum KeysValues<'g> {
+    /// The step's, which are not in the cache yet.
+    Own([Tensor<'g>; 2]),
+    Shared([Tensor<'g>; 2]),
 }
 
 impl<'a> SelfAttention<'a, '_> {
     pub fn rotary(rope: &'a Rotation) -> Self {
         Self { rope: Some(rope), ..Self::default() }
     }
-}
-
-/// The part of the cache that a layer works on.
-#[derive(Clone, Copy)]
-struct Reach<'g> {
-    /// The cell that each token writes, and the range that it sees.
-    cells: Tensor<'g>,
-    ranges: Tensor<'g>,
-    max_keys: usize,
-    /// In a paged cache, the number of pages and their table.
-    pool: Option<(usize, Tensor<'g>)>,
 }
 
 impl<'g> Scope<'g> {
@@ -59,134 +78,95 @@ impl<'g> Scope<'g> {
         })
     }
 
+    /// A hybrid's file gives its other layers no key heads.
+    pub fn has_key_heads(self) -> Result<bool> {
+        Ok(self.optional_count("attention.head_count_kv")?.is_some())
+    }
+
     /// From the projections to queries, keys and values up to and including the output's.
     pub fn attention(self, x: Tensor<'g>, kind: SelfAttention<'_, 'g>) -> Result<Tensor<'g>> {
-        let heads = self.heads()?;
-        let [projected, mut keys, values] = self.queries_keys_values(x, kind.gated)?;
-        let mut queries = projected.slice(2, ..heads.key_len);
-        if kind.head_norms {
-            queries = self.rms_norm("attn_q_norm", queries)?;
-            keys = self.rms_norm("attn_k_norm", keys)?;
-        }
-        if let Some(rope) = kind.rope {
-            queries = self.rotate(queries, rope);
-            keys = self.rotate(keys, rope);
-        }
-        let reach = self.reach(kind.window)?;
+        Ok(self.attention_and_cache(x, kind)?.0)
+    }
+
+    /// The same, with the keys and values for later layers to share.
+    pub fn attention_and_cache(
+        self,
+        x: Tensor<'g>,
+        kind: SelfAttention<'_, 'g>,
+    ) -> Result<(Tensor<'g>, [Tensor<'g>; 2])> {
+        let window = if kind.window.is_some() && self.slides(0)? { kind.window } else { None };
+        let heads = Heads::read(self.settings(), self.sizes().width, self.layer, window.is_some())?;
+        let reach = window.map_or(self.whole_reach(), |it| self.window_reach(it, kind.window_kind));
         let reach = if kind.sees_whole_images { self.to_ends_of_images(reach) } else { reach };
-        let keys = self.cached("cache_k", keys, reach)?;
-        let values = self.cached("cache_v", values, reach)?;
+
+        let (projected, own) = self.queries_keys_values(x, heads, kind)?;
+        let queries = self.placed("attn_q_norm", projected.slice(2, ..heads.key_len), kind)?;
+        let queries = kind.temperature.map_or(queries, |it| self.sharpen(queries, it));
+        let [keys, values] = match own {
+            KeysValues::Shared(cache) => cache,
+            KeysValues::Own([keys, values]) => {
+                let keys = self.placed("attn_k_norm", keys, kind)?;
+                let is_normed = kind.norms == Norms::HeadsAndValues;
+                let values = if is_normed { self.plain_rms_norm(values)? } else { values };
+                [self.cached("cache_k", keys, reach)?, self.cached("cache_v", values, reach)?]
+            }
+        };
 
         let scale = self.settings().optional_positive("attention.scale")?;
         let scores = scale.map_or(kind.scores, |scale| kind.scores.scale(scale));
-        let mut mixed = self.attend([queries, keys, values], scores, reach);
-        if kind.gated {
-            mixed = mixed * projected.slice(2, heads.key_len..).sigmoid();
-        }
-        let mixed = mixed.reshape([x.extent(0), heads.count * heads.value_len]);
-        self.linear("attn_output", mixed, self.sizes().width)
-    }
-
-    fn reach(self, window: Option<usize>) -> Result<Reach<'g>> {
-        let Builder { inputs, cache, .. } = self.builder;
-        let all = Reach {
-            cells: inputs.cells,
-            ranges: inputs.ranges,
-            max_keys: cache.context.min(cache.cells()),
-            pool: cache.pages.zip(inputs.pages),
+        let mixed = self.attend([queries, keys, values], scores, reach);
+        let len = heads.count * heads.value_len;
+        let gate = match kind.gate {
+            None => None,
+            Some(Gate::WithQueries) => Some(projected.slice(2, heads.key_len..)),
+            Some(Gate::OwnMatrix) => Some(self.linear("attn_gate", x, len)?.reshape(mixed.shape())),
         };
-        let Some(window) = window else { return Ok(all) };
-        if !self.slides(0)? {
-            return Ok(all);
-        }
-        self.builder.findings.borrow_mut().window = Some(window);
-        if window >= cache.context {
-            return Ok(all);
-        }
-        // This moves each range's start up, and leaves its end alone.
-        let ranges = all.ranges.maximum(all.ranges.slice(1, 1..) - window as i32);
-        let sliding = Reach { ranges, max_keys: all.max_keys.min(window), ..all };
-        Ok(match cache.window_pages.zip(inputs.window) {
-            Some((pages, [cells, table])) => Reach { cells, pool: Some((pages, table)), ..sliding },
-            None => sliding,
-        })
+        let mixed = gate.map_or(mixed, |gate| mixed * gate.sigmoid());
+        let y =
+            self.linear("attn_output", mixed.reshape([x.extent(0), len]), self.sizes().width)?;
+        Ok((y, [keys, values]))
     }
 
-    fn to_ends_of_images(self, reach: Reach<'g>) -> Reach<'g> {
-        let Builder { graph, step, findings, .. } = self.builder;
-        findings.borrow_mut().sees_whole_images = true;
-        self.image_places().map_or(reach, |places| Reach {
-            ranges: reach.ranges + places.slice(1, 2..) * graph.arange(2),
-            max_keys: reach.max_keys + step.tokens,
-            ..reach
-        })
-    }
-
-    fn attend(
+    /// Each is `(tokens, heads, head length)`.
+    fn queries_keys_values(
         self,
-        [queries, keys, values]: [Tensor<'g>; 3],
-        scores: Attention<'g>,
-        Reach { ranges, max_keys, pool, .. }: Reach<'g>,
-    ) -> Tensor<'g> {
-        let scores = pool.map_or(scores, |(_, table)| scores.pages(table)).max_keys(max_keys);
-        let Some(decoding) = self.builder.inputs.decoding else {
-            return queries.attention(keys, values, scores.ranges(ranges));
-        };
-        // A tile would walk the sequences of tokens that decode one after another, so each of those
-        // is a batch of its own. A query with an empty range costs nothing and gives zeros.
-        let (tokens, seats) = (queries.extent(0), self.builder.cache.sequences);
-        let order = self.builder.graph.arange(tokens);
-        let decodes = order.lt(decoding);
-        let [of_single, of_rest] = [decodes, !decodes].map(|it| it.unsqueeze(1).select(ranges, 0));
-        let batches = |x: Tensor<'g>| x.slice(0, ..seats.min(tokens)).unsqueeze(1);
-        let single = batches(queries).attention(keys, values, scores.ranges(batches(of_single)));
-        queries.attention(keys, values, scores.ranges(of_rest))
-            + single.squeeze(1).get_rows(decodes.select(order, -1))
-    }
-
-    /// Each is `(tokens, heads, head length)`. With `gated`, a query head is followed by its gate.
-    fn queries_keys_values(self, x: Tensor<'g>, gated: bool) -> Result<[Tensor<'g>; 3]> {
-        let Heads { count, kv_count, key_len, value_len } = self.heads()?;
-        let counts = [count, kv_count, kv_count];
-        let lens = [key_len + if gated { value_len } else { 0 }, key_len, value_len];
-        let [q, k, v] = [0, 1, 2].map(|i| counts[i] * lens[i]);
+        x: Tensor<'g>,
+        Heads { count, kv_count, key_len, value_len }: Heads,
+        kind: SelfAttention<'_, 'g>,
+    ) -> Result<(Tensor<'g>, KeysValues<'g>)> {
+        let gate_len = if kind.gate == Some(Gate::WithQueries) { value_len } else { 0 };
+        let [q, k, v] = [count * (key_len + gate_len), kv_count * key_len, kv_count * value_len];
         self.note_width(q + k + v);
-        let projected = if self.has("attn_qkv.weight") {
+        let split = |x: Tensor<'g>, heads| x.reshape([x.extent(0), heads, x.extent(1) / heads]);
+        let [queries, keys, values] = if self.has("attn_qkv.weight") {
             self.stacked_linear("attn_qkv", x, [q, k, v])?
+        } else if let Some(cache) = kind.shared_cache {
+            // The first such checkpoints kept these weights all the same.
+            ["attn_k", "attn_v", "attn_k_norm"].into_iter().for_each(|name| self.pass_over(name));
+            return Ok((split(self.linear("attn_q", x, q)?, count), KeysValues::Shared(cache)));
         } else {
+            let are_keys = kind.norms == Norms::HeadsAndValues && !self.has("attn_v.weight");
             [
                 self.linear("attn_q", x, q)?,
                 self.linear("attn_k", x, k)?,
-                self.linear("attn_v", x, v)?,
+                self.linear(if are_keys { "attn_k" } else { "attn_v" }, x, v)?,
             ]
         };
-        Ok([0, 1, 2].map(|i| projected[i].reshape([x.extent(0), counts[i], lens[i]])))
+        let own = KeysValues::Own([keys, values].map(|x| split(x, kv_count)));
+        Ok((split(queries, count), kind.shared_cache.map_or(own, KeysValues::Shared)))
     }
 
-    /// Writes this step's keys or values to their cells, and returns the whole cache.
-    fn cached(self, name: &str, heads: Tensor<'g>, reach: Reach<'g>) -> Result<Tensor<'g>> {
-        let (shape, len) = (self.builder.cache, heads.extent(2));
-        if !self.builder.step.is_cached {
-            return Ok(heads.cast(shape.dtype));
-        }
-        if !len.is_multiple_of(shape.dtype.block_len()) {
-            return Err(Error::Invalid(format!(
-                "a {} cache needs heads whose length is a multiple of {}, and this model's is \
-                 {len}; use an F16 cache",
-                shape.dtype,
-                shape.dtype.block_len()
-            )));
-        }
-        let pages = reach.pool.map(|(pages, _)| pages);
-        let cells = pages.map_or(shape.cells(), |pages| pages * PAGE);
-        let cache = self.state(name, shape.dtype, [cells, heads.extent(1), len]);
-        // A softmax hides an infinite key, and some drivers round to the largest finite value.
-        // NaN always reaches the logits, where it is noticed.
-        let heads = match shape.dtype {
-            DType::F16 => heads.abs().lt(F16_OVERFLOW).select(heads, f32::NAN),
-            _ => heads,
+    /// Queries or keys with their norm and their rotation.
+    fn placed(self, norm: &str, x: Tensor<'g>, kind: SelfAttention<'_, 'g>) -> Result<Tensor<'g>> {
+        let x = match kind.norms {
+            Norms::Heads | Norms::HeadsAndValues => self.rms_norm(norm, x)?,
+            Norms::Whole => {
+                let whole = x.reshape([x.extent(0), x.extent(1) * x.extent(2)]);
+                self.rms_norm(norm, whole)?.reshape(x.shape())
+            }
+            Norms::None | Norms::AfterRope => x,
         };
-        cache.set_rows(reach.cells, heads);
-        Ok(pages.map_or(cache, |pages| cache.reshape([pages, PAGE, heads.extent(1), len])))
+        let x = kind.rope.map_or(x, |rope| self.rotate(x, rope));
+        if kind.norms == Norms::AfterRope { self.plain_rms_norm(x) } else { Ok(x) }
     }
 }

@@ -1,6 +1,7 @@
 //! Linear layers, norms and feed-forward networks.
 
 use super::scope::Scope;
+use crate::llm::quirks::scales_bias;
 use crate::{Result, Tensor};
 
 /// Joins a feed-forward network's `gate` and `up` projections.
@@ -34,6 +35,10 @@ impl<'g> Scope<'g> {
         let bias = self.optional_weight(&format!("{name}.bias"), [total])?;
         let full_name = self.full_name(&format!("{name}.weight"));
         let scale = self.weight_scales(name, 1)?;
+        let bias = match bias.zip(scale) {
+            Some((bias, scale)) if scales_bias(name, weight.dtype()) => Some(bias * scale),
+            _ => bias,
+        };
         let input = self.builder.hadamard.input(&full_name, x)?;
         let update = self.builder.lora.factors(&full_name, x, total)?;
         self.builder.findings.borrow_mut().adapted.extend(update.map(|_| full_name));
@@ -58,8 +63,21 @@ impl<'g> Scope<'g> {
     }
 
     pub fn rms_norm(self, name: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
-        let eps = self.settings().positive("attention.layer_norm_rms_epsilon")?;
-        Ok(x.rms_norm(eps) * self.weight(&format!("{name}.weight"), [x.extent(-1)])?)
+        Ok(self.plain_rms_norm(x)? * self.weight(&format!("{name}.weight"), [x.extent(-1)])?)
+    }
+
+    /// An RMS norm without a gain.
+    pub fn plain_rms_norm(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        Ok(x.rms_norm(self.rms_epsilon()?))
+    }
+
+    pub(super) fn rms_epsilon(self) -> Result<f32> {
+        const KEY: &str = "attention.layer_norm_rms_epsilon";
+        match self.settings().optional::<f32>(KEY)? {
+            // A padding token's vector is 0, and must not turn into NaN.
+            Some(0.0) => Ok(1e-20),
+            _ => self.settings().positive(KEY),
+        }
     }
 
     pub fn layer_norm(self, name: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
@@ -74,19 +92,29 @@ impl<'g> Scope<'g> {
         x: Tensor<'g>,
         activation: fn(Tensor<'g>) -> Tensor<'g>,
     ) -> Result<Tensor<'g>> {
-        let inner = self.settings().count("feed_forward_length")?;
+        self.ungated("", x, self.count("feed_forward_length")?, activation)
+    }
+
+    pub fn ungated(
+        self,
+        suffix: &str,
+        x: Tensor<'g>,
+        inner: usize,
+        activation: fn(Tensor<'g>) -> Tensor<'g>,
+    ) -> Result<Tensor<'g>> {
         self.note_width(inner);
-        self.linear("ffn_down", activation(self.linear("ffn_up", x, inner)?), self.sizes().width)
+        let up = self.linear(&format!("ffn_up{suffix}"), x, inner)?;
+        self.linear(&format!("ffn_down{suffix}"), activation(up), self.sizes().width)
     }
 
     /// `down(gating(gate(x), up(x)))`.
     pub fn gated_feed_forward(self, x: Tensor<'g>, gating: Gating<'g>) -> Result<Tensor<'g>> {
-        self.gated("", x, self.settings().count("feed_forward_length")?, gating)
+        self.gated("", x, self.count("feed_forward_length")?, gating)
     }
 
     /// The same, where `ffn_up` holds the gate's rows and then its own.
     pub fn stacked_feed_forward(self, x: Tensor<'g>, gating: Gating<'g>) -> Result<Tensor<'g>> {
-        let inner = self.settings().count("feed_forward_length")?;
+        let inner = self.count("feed_forward_length")?;
         self.note_width(inner);
         let [gate, up] = self.stacked_linear("ffn_up", x, [inner; 2])?;
         self.linear("ffn_down", gating(gate, up), self.sizes().width)

@@ -7,6 +7,11 @@ use crate::{Result, Tensor};
 
 const EMBEDDING: &str = "token_embd.weight";
 
+/// Keeps logits within `±cap`, if there is one.
+pub(in crate::llm) fn soft_cap(logits: Tensor<'_>, cap: Option<f32>) -> Tensor<'_> {
+    cap.map_or(logits, |cap| (logits / cap).tanh() * cap)
+}
+
 impl<'g> Scope<'g> {
     pub fn token_vectors(self) -> Result<Tensor<'g>> {
         self.mtp_input(self.with_images(self.embeddings()?))
@@ -28,6 +33,16 @@ impl<'g> Scope<'g> {
         }
         self.builder.findings.borrow_mut().vocabulary = vocabulary;
         self.builder.hadamard.restore(EMBEDDING, table.get_rows(self.builder.inputs.tokens))
+    }
+
+    /// The tokens' rows of a further table. An image's tokens take the padding token's.
+    pub fn further_embeddings(self, name: &str, len: usize) -> Result<Tensor<'g>> {
+        let (vocabulary, tokens) = (self.table(EMBEDDING)?.extent(0), self.builder.inputs.tokens);
+        let padding =
+            self.builder.file.metadata().optional::<u32>("tokenizer.ggml.padding_token_id")?;
+        let padding = padding.filter(|&id| (id as usize) < vocabulary).unwrap_or(0) as i32;
+        let ids = self.is_image().map_or(tokens, |it| it.squeeze(1).select(padding, tokens));
+        Ok(self.weight(name, [vocabulary, len])?.get_rows(ids))
     }
 
     /// Learned position embeddings.

@@ -2,7 +2,7 @@
 
 use super::scope::{Builder, Scope};
 use crate::llm::step::port;
-use crate::{DType, Tensor};
+use crate::{DType, Result, Tensor};
 
 impl<'g> Scope<'g> {
     /// `(T, 1)`: whether each token is an image's, if the step has images.
@@ -18,6 +18,13 @@ impl<'g> Scope<'g> {
         *parts = (part + 1).max(*parts);
         let shape = [step.tokens, self.sizes().width];
         step.has_images.then(|| graph.input(&port::image_vectors(part), DType::F32, shape))
+    }
+
+    /// DeepStack: the result of each of the first layers gets a further part of the image vectors.
+    pub fn with_deepstack(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        let layers = self.optional_count("n_deepstack_layers")?.unwrap_or(0);
+        let part = (self.index() < layers).then(|| self.image_vectors(self.index() + 1)).flatten();
+        Ok(part.map_or(x, |part| x + self.wanted(part)))
     }
 
     pub(super) fn with_images(self, embeddings: Tensor<'g>) -> Tensor<'g> {

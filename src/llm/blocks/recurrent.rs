@@ -60,7 +60,7 @@ impl<'g> Scope<'g> {
         self.note_width(2 * (inner + keys));
         let [gate, mixed, delta] =
             self.stacked_linear("ssm_in", x, [inner, inner + 2 * keys, heads])?;
-        let mixed = self.causal_convolution(mixed)?.silu();
+        let mixed = self.ssm_convolution(mixed)?.silu();
 
         let [rate, skip] = [self.weight("ssm_a", [heads, 1])?, self.weight("ssm_d", [heads, 1])?];
         let input = mixed.slice(1, ..inner).reshape([1, tokens, heads, head_len]);
@@ -72,9 +72,8 @@ impl<'g> Scope<'g> {
         });
 
         let y = (y + input * skip).reshape([tokens, inner]) * gate.silu();
-        let eps = self.settings().positive("attention.layer_norm_rms_epsilon")?;
         let gain = self.weight("ssm_norm.weight", [groups, inner / groups])?;
-        let y = y.reshape([tokens, groups, inner / groups]).rms_norm(eps) * gain;
+        let y = y.reshape([tokens, groups, inner / groups]).rms_norm(self.rms_epsilon()?) * gain;
         self.linear("ssm_out", y.reshape([tokens, inner]), self.sizes().width)
     }
 
@@ -83,31 +82,87 @@ impl<'g> Scope<'g> {
         let Extents { heads, head_len, key_len, groups } = self.recurrent_extents()?;
         let (tokens, inner, keys) = (x.extent(0), heads * head_len, groups * key_len);
         self.note_width(2 * (inner + keys));
-        let mixed = self.causal_convolution(self.linear("attn_qkv", x, 2 * keys + inner)?)?.silu();
+        let [mixed, gate] = self.delta_net_inputs(x, [keys, inner], groups)?;
+        let mixed = self.ssm_convolution(mixed)?.silu();
 
-        let eps = self.settings().positive("attention.layer_norm_rms_epsilon")?;
+        // Qwen3-Next has the heads that share a key side by side, and one matrix for both rates.
+        let is_grouped = self.has("ssm_ba.weight");
+        let [beta, delta] = if is_grouped {
+            let both = self.linear("ssm_ba", x, 2 * heads)?;
+            let both = both.reshape([tokens, groups, 2, heads / groups]);
+            [0, 1].map(|at| both.slice(2, at..=at).reshape([tokens, heads]))
+        } else {
+            [self.linear("ssm_beta", x, heads)?, self.linear("ssm_alpha", x, heads)?]
+        };
+        let (eps, copies) = (self.rms_epsilon()?, if is_grouped { heads / groups } else { 1 });
         let scale = (key_len as f32).sqrt().recip();
         let [query, key] = [0, keys].map(|at| {
-            let vectors = mixed.slice(1, at..at + keys).reshape([1, tokens, groups, key_len]);
-            vectors.rms_norm(eps / key_len as f32) * scale
+            let vectors = mixed.slice(1, at..at + keys).reshape([tokens, groups, 1, key_len]);
+            let vectors = vectors.broadcast_to([tokens, groups, copies, key_len]);
+            vectors.reshape([1, tokens, groups * copies, key_len]).rms_norm(eps / key_len as f32)
+                * scale
         });
         let value = mixed.slice(1, 2 * keys..).reshape([1, tokens, heads, head_len]);
-        let delta = self.linear("ssm_alpha", x, heads)? + self.weight("ssm_dt.bias", [heads])?;
+        let delta = delta + self.weight("ssm_dt.bias", [heads])?;
         let log_decay = delta.softplus() * self.weight("ssm_a", [heads])?;
         let log_decay = log_decay.reshape([1, tokens, heads, 1]);
-        let beta = self.linear("ssm_beta", x, heads)?.sigmoid();
+        let beta = beta.sigmoid();
         let y = self.recur([heads, head_len, key_len], |recurrence| {
             query.gated_delta_net(key, value, log_decay, beta, scale, recurrence)
         });
 
         let y = self.rms_norm("ssm_norm", y.reshape([tokens, heads, head_len]))?;
-        let y = y.reshape([tokens, inner]) * self.linear("attn_gate", x, inner)?.silu();
+        let y = y.reshape([tokens, inner]) * gate.silu();
         let hadamard = &self.builder.hadamard;
         let y = match hadamard.groups_heads && hadamard.rotates(&self.full_name("ssm_out.weight")) {
             true => y.reshape([tokens, heads / groups, groups, head_len]).transpose(1, 2),
             false => y,
         };
         self.linear("ssm_out", y.reshape([tokens, inner]), self.sizes().width)
+    }
+
+    /// Whether this layer of a hybrid is a delta net. By default, all but every fourth are.
+    pub fn is_delta_net(self) -> Result<bool> {
+        let period = self.optional_count("full_attention_interval")?.unwrap_or(4);
+        Ok(!self.is_mtp()
+            && self.flag("attention.recurrent_layers")?.unwrap_or(!self.ends_group_of(period)))
+    }
+
+    /// The queries, keys and values side by side, and the gate on the result.
+    fn delta_net_inputs(
+        self,
+        x: Tensor<'g>,
+        [keys, inner]: [usize; 2],
+        groups: usize,
+    ) -> Result<[Tensor<'g>; 2]> {
+        if self.has("attn_qkv.weight") || !self.has("ssm_in.weight") {
+            self.pass_over("ssm_in");
+            return Ok([
+                self.linear("attn_qkv", x, 2 * keys + inner)?,
+                self.linear("attn_gate", x, inner)?,
+            ]);
+        }
+        // The first Qwen3-Next files have one matrix, with all four for each group in turn.
+        let (tokens, total) = (x.extent(0), 2 * (keys + inner));
+        let all = self.linear("ssm_in", x, total)?.reshape([tokens, groups, total / groups]);
+        let mut end = 0;
+        let [query, key, value, gate] = [keys, keys, inner, inner].map(|len| {
+            end += len / groups;
+            all.slice(2, end - len / groups..end).reshape([tokens, len])
+        });
+        Ok([x.graph().concat(&[query, key, value], 1), gate])
+    }
+
+    /// LFM2's block: a convolution of a few taps, between two gates.
+    pub fn short_convolution(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        let (width, taps) = (self.sizes().width, self.count("shortconv.l_cache")?);
+        let [before, after, values] = self.stacked_linear("shortconv.in_proj", x, [width; 3])?;
+        let mixed = self.causal_convolution("shortconv.conv", before * values, taps)?;
+        self.linear("shortconv.out_proj", mixed * after, width)
+    }
+
+    fn ssm_convolution(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        self.causal_convolution("ssm_conv1d", x, self.count("ssm.conv_kernel")?)
     }
 
     fn recurrent_extents(self) -> Result<Extents> {
@@ -125,9 +180,9 @@ impl<'g> Scope<'g> {
     }
 
     /// Mixes each channel of `(tokens, channels)` with its own last few values.
-    fn causal_convolution(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
-        let (taps, channels) = (self.settings().count("ssm.conv_kernel")?, x.extent(1));
-        let weight = self.weight("ssm_conv1d.weight", [channels, taps])?;
+    fn causal_convolution(self, name: &str, x: Tensor<'g>, taps: usize) -> Result<Tensor<'g>> {
+        let channels = x.extent(1);
+        let weight = self.weight(&format!("{name}.weight"), [channels, taps])?;
         self.note_width(taps * channels);
         let (graph, runs) = (x.graph(), Runs::new(self.builder));
         let states = self.recurrent_state("conv_state", &[taps, channels]);
@@ -145,7 +200,7 @@ impl<'g> Scope<'g> {
         states.set_rows(runs.targets, windows.get_rows(runs.last));
 
         let y = (windows * weight.transpose(0, 1)).sum(1).reshape(x.shape());
-        Ok(self.optional_weight("ssm_conv1d.bias", [channels])?.map_or(y, |bias| y + bias))
+        Ok(self.optional_weight(&format!("{name}.bias"), [channels])?.map_or(y, |bias| y + bias))
     }
 
     /// Gives `op` the states of the step's sequences, and keeps those that it returns.

@@ -2,9 +2,13 @@
 
 use super::scope::Scope;
 use super::yarn::Yarn;
+use crate::gguf::FromValue;
+use crate::llm::settings::Heads;
 use crate::{Pairing, Result, Rope, Tensor};
 
 const DEFAULT_BASE: f32 = 10_000.0;
+const LEN: &str = "rope.dimension_count";
+const WINDOW_LEN: &str = "rope.dimension_count_swa";
 
 /// How queries and keys are turned by their positions.
 pub(in crate::llm) struct Rotation {
@@ -13,6 +17,8 @@ pub(in crate::llm) struct Rotation {
     /// LongRoPE's for sequences that are longer than the original context, and that length.
     long: Option<(Vec<f32>, usize)>,
     magnitude: f32,
+    /// What DeepSeek's YaRN multiplies the scores by, in place of a magnitude.
+    pub(super) score_gain: f32,
     /// How the pairs are shared out among an image's time, rows and columns.
     grid: Option<([usize; 4], Sections)>,
 }
@@ -20,50 +26,69 @@ pub(in crate::llm) struct Rotation {
 /// The order of the pairs that follow an image's time, rows and columns.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::llm) enum Sections {
-    #[expect(dead_code, reason = "no architecture has it yet")]
     Consecutive,
     Interleaved,
+}
+
+impl Rotation {
+    /// How many elements of a head are rotated.
+    pub(super) fn len(&self) -> usize {
+        2 * self.frequencies.len()
+    }
 }
 
 impl<'g> Scope<'g> {
     /// The rotation that the file asks for.
     pub fn rope(self, pairing: Pairing) -> Result<Rotation> {
-        // The sections share the pairs out among time, height and width, which in text are all
-        // equal. `finetuned` only tells how the model was trained.
-        let sections = ["rope.dimension_sections", "rope.section_order"];
-        for key in sections.into_iter().chain(["rope.freq_base_swa", "rope.scaling.finetuned"]) {
-            self.settings().dismiss(key);
+        let len = self.rope_len(false)?;
+        if self.settings().get(WINDOW_LEN).and_then(usize::from_value) == Some(len) {
+            self.settings().dismiss(WINDOW_LEN);
         }
-        self.scaled_rope(pairing, self.rope_base()?)
+        self.scaled_rope(pairing, len, self.rope_base()?)
     }
 
     /// The same for a model that rotates an image's tokens by their places in it (M-RoPE).
     pub fn grid_rope(self, pairing: Pairing, order: Sections) -> Result<Rotation> {
-        let lens = self.settings().optional::<Vec<usize>>("rope.dimension_sections")?;
-        let lens = lens.map(|lens| std::array::from_fn(|at| lens.get(at).copied().unwrap_or(0)));
-        let grid = lens.filter(|lens| *lens != [0; 4]).map(|lens| (lens, order));
+        let grid = self.rope_sections()?.map(|lens| (lens, order));
         self.builder.findings.borrow_mut().has_grid = grid.is_some();
         Ok(Rotation { grid, ..self.rope(pairing)? })
+    }
+
+    pub fn rope_sections(self) -> Result<Option<[usize; 4]>> {
+        let lens = self.settings().optional::<Vec<usize>>("rope.dimension_sections")?;
+        let lens = lens.map(|lens| std::array::from_fn(|at| lens.get(at).copied().unwrap_or(0)));
+        Ok(lens.filter(|lens| *lens != [0; 4]))
     }
 
     /// The rotation of sliding-window layers that are stretched as the others are.
     pub fn window_rope(self, pairing: Pairing) -> Result<Rotation> {
         let base = self.settings().optional_positive("rope.freq_base_swa")?;
-        self.scaled_rope(pairing, base.unwrap_or(self.rope_base()?))
+        self.scaled_rope(pairing, self.rope_len(true)?, base.unwrap_or(self.rope_base()?))
     }
 
     /// The rotation of sliding-window layers that have their own base and are never stretched.
     pub fn unscaled_window_rope(self, pairing: Pairing) -> Result<Rotation> {
+        self.unscaled_window_rope_at(pairing, DEFAULT_BASE)
+    }
+
+    /// The same with the base for a file that gives them none.
+    pub fn unscaled_window_rope_at(self, pairing: Pairing, usual: f32) -> Result<Rotation> {
         let base = self.settings().optional_positive("rope.freq_base_swa")?;
-        let len = self.rope_len()?;
-        let frequencies =
-            Rope::new(pairing, len, base.unwrap_or(DEFAULT_BASE)).frequencies().into();
-        Ok(Rotation { pairing, frequencies, long: None, magnitude: 1.0, grid: None })
+        let len = self.rope_len(true)?;
+        let frequencies = Rope::new(pairing, len, base.unwrap_or(usual)).frequencies().into();
+        Ok(Rotation {
+            pairing,
+            frequencies,
+            long: None,
+            magnitude: 1.0,
+            score_gain: 1.0,
+            grid: None,
+        })
     }
 
     /// Rotates `(tokens, heads, head length)`.
     pub(super) fn rotate(self, x: Tensor<'g>, rotation: &Rotation) -> Tensor<'g> {
-        let Rotation { pairing, ref frequencies, ref long, magnitude, grid } = *rotation;
+        let Rotation { pairing, ref frequencies, ref long, magnitude, grid, .. } = *rotation;
         let (graph, inputs) = (self.builder.graph, self.builder.inputs);
         self.builder.findings.borrow_mut().rotates = true;
         let frequencies = match (long, inputs.lengths) {
@@ -92,44 +117,54 @@ impl<'g> Scope<'g> {
         x.rope(graph.concat(&[time, rows_and_columns, time], 0), &rope)
     }
 
-    fn rope_base(self) -> Result<f32> {
+    pub fn rope_base(self) -> Result<f32> {
         Ok(self.settings().optional_positive("rope.freq_base")?.unwrap_or(DEFAULT_BASE))
     }
 
-    fn rope_len(self) -> Result<usize> {
-        const KEYS: [&str; 2] = ["rope.dimension_count", "rope.dimension_count_swa"];
-        let (settings, head) = (self.settings(), self.heads()?.key_len);
-        let len = settings.optional_count(KEYS[0])?.unwrap_or(head);
+    /// The context that the model had before it was stretched.
+    pub(super) fn original_context(self) -> Result<usize> {
+        let original = self.settings().optional::<u32>("rope.scaling.original_context_length")?;
+        Ok(original.filter(|&len| len > 0).map_or(self.sizes().trained_context, |len| len as usize))
+    }
+
+    fn rope_len(self, slides: bool) -> Result<usize> {
+        let settings = self.settings();
+        let head = Heads::key_len(settings, self.sizes().width, slides)?;
+        let own = if slides { settings.optional_count(WINDOW_LEN)? } else { None };
+        let len = own.or(settings.optional_count(LEN)?).unwrap_or(head);
         if len > head || !len.is_multiple_of(2) {
             let complaint = format!("is {len}, but must be even and at most a head's {head}");
-            return Err(settings.error(KEYS[0], complaint));
+            return Err(settings.error(if own.is_some() { WINDOW_LEN } else { LEN }, complaint));
         }
-        settings.same_in_all_layers(KEYS[1], len)?;
         Ok(len)
     }
 
-    fn scaled_rope(self, pairing: Pairing, base: f32) -> Result<Rotation> {
-        let (settings, len) = (self.settings(), self.rope_len()?);
-        let original = settings.optional::<u32>("rope.scaling.original_context_length")?;
-        let original = original.filter(|&len| len > 0).map(|len| len as usize);
-        let original = original.unwrap_or(self.sizes().trained_context);
+    fn scaled_rope(self, pairing: Pairing, len: usize, base: f32) -> Result<Rotation> {
+        let (settings, original) = (self.settings(), self.original_context()?);
+        // The sections share the pairs out among time, height and width, which in text are all
+        // equal. `finetuned` only tells how the model was trained.
+        let sections = ["rope.dimension_sections", "rope.section_order"];
+        for key in sections.into_iter().chain(["rope.freq_base_swa", "rope.scaling.finetuned"]) {
+            settings.dismiss(key);
+        }
         let old_factor = settings.optional_positive("rope.scale_linear")?;
         let factor = settings.optional_positive("rope.scaling.factor")?.or(old_factor);
         let factor = factor.unwrap_or(1.0);
         let yarn = Yarn::read(settings)?;
-        let (stretch, gain) = match settings.optional("rope.scaling.type")?.unwrap_or("linear") {
-            "none" => (vec![1.0; len / 2], 1.0),
-            "linear" | "longrope" => (vec![factor.recip(); len / 2], 1.0),
-            "yarn" if factor < 1.0 => {
-                let complaint = format!("is {factor}, but YaRN stretches");
-                return Err(settings.error("rope.scaling.factor", complaint));
-            }
-            "yarn" => (yarn.stretch(len / 2, base, factor, original), yarn.magnitude(factor)),
-            other => {
-                let complaint = format!("is {other:?}, not none, linear, yarn or longrope");
-                return Err(settings.error("rope.scaling.type", complaint));
-            }
-        };
+        let (stretch, [gain, score_gain]) =
+            match settings.optional("rope.scaling.type")?.unwrap_or("linear") {
+                "none" => (vec![1.0; len / 2], [1.0; 2]),
+                "linear" | "longrope" => (vec![factor.recip(); len / 2], [1.0; 2]),
+                "yarn" if factor < 1.0 => {
+                    let complaint = format!("is {factor}, but YaRN stretches");
+                    return Err(settings.error("rope.scaling.factor", complaint));
+                }
+                "yarn" => (yarn.stretch(len / 2, base, factor, original), yarn.gains(factor)),
+                other => {
+                    let complaint = format!("is {other:?}, not none, linear, yarn or longrope");
+                    return Err(settings.error("rope.scaling.type", complaint));
+                }
+            };
 
         // Llama 3 divides each frequency by a number from one list, and LongRoPE has two lists.
         let divided_by = |list: Option<&str>| {
@@ -152,7 +187,14 @@ impl<'g> Scope<'g> {
             (divided_by(Some("rope_freqs.weight").filter(|name| self.has(name)))?, None)
         };
         let magnitude = settings.optional_positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
-        Ok(Rotation { pairing, frequencies, long, magnitude: magnitude * gain, grid: None })
+        Ok(Rotation {
+            pairing,
+            frequencies,
+            long,
+            magnitude: magnitude * gain,
+            score_gain,
+            grid: None,
+        })
     }
 
     fn divisors(self, name: &str, pairs: usize) -> Result<Vec<f32>> {

@@ -8,6 +8,7 @@ use std::ops::Range;
 use super::hadamard::Hadamard;
 use crate::gguf::Gguf;
 use crate::llm::lora::Lora;
+use crate::llm::quirks::is_surplus;
 use crate::llm::settings::{Heads, Settings, Sizes};
 use crate::llm::step::{CacheShape, Inputs, Mtp, Output, Rows, StepShape, port};
 use crate::{DType, Error, Graph, Result, Shape, Tensor, TensorInfo};
@@ -108,7 +109,7 @@ impl<'g> Builder<'g> {
 #[derive(Clone, Copy)]
 pub(in crate::llm) struct Scope<'g> {
     pub(super) builder: &'g Builder<'g>,
-    layer: Option<usize>,
+    pub(super) layer: Option<usize>,
 }
 
 impl<'g> Scope<'g> {
@@ -121,7 +122,21 @@ impl<'g> Scope<'g> {
     }
 
     pub fn heads(self) -> Result<Heads> {
-        Heads::read(self.settings(), self.sizes().width)
+        Heads::read(self.settings(), self.sizes().width, self.layer, false)
+    }
+
+    /// A number of heads or channels, which the file may give for each layer.
+    pub fn count(self, key: &'static str) -> Result<usize> {
+        self.optional_count(key)?.ok_or_else(|| self.settings().error(key, "is missing or 0"))
+    }
+
+    pub fn optional_count(self, key: &'static str) -> Result<Option<usize>> {
+        self.settings().count_of_layer(key, self.layer)
+    }
+
+    /// The layer's number.
+    pub fn index(self) -> usize {
+        self.layer.unwrap_or(0)
     }
 
     pub fn layers(self) -> impl Iterator<Item = Self> {
@@ -140,7 +155,7 @@ impl<'g> Scope<'g> {
 
     /// This layer's element in a list of flags, unless the key holds no list.
     pub fn flag(self, key: &'static str) -> Result<Option<bool>> {
-        self.settings().flag_of_layer(key, self.layer.unwrap_or(0))
+        self.settings().flag_of_layer(key, self.index())
     }
 
     /// In the last layer, drops the tokens whose results nobody wants. Call it after attention or
@@ -157,8 +172,22 @@ impl<'g> Scope<'g> {
         }
     }
 
+    /// The rows of `x` for the tokens that [`keep_wanted`](Self::keep_wanted) has left so far.
+    pub fn wanted(self, x: Tensor<'g>) -> Tensor<'g> {
+        let rows = self.builder.picked_rows().filter(|_| self.builder.picked.get());
+        rows.map_or(x, |rows| x.get_rows(rows))
+    }
+
     pub fn has(self, name: &str) -> bool {
-        self.builder.file.info(&self.full_name(name)).is_ok()
+        let (file, name) = (self.builder.file, self.full_name(name));
+        file.info(&name).is_ok() && !is_surplus(file, self.settings().architecture(), &name)
+    }
+
+    /// Declares that the results do not need this matrix or norm, if the file has it.
+    pub fn pass_over(self, name: &str) {
+        let parts = ["weight", "bias", "scale", "input_scale"].map(|part| format!("{name}.{part}"));
+        let found = parts.iter().filter(|part| self.has(part)).map(|part| self.full_name(part));
+        self.builder.findings.borrow_mut().folded.extend(found);
     }
 
     pub fn weight(self, name: &str, shape: impl Into<Shape>) -> Result<Tensor<'g>> {
@@ -169,7 +198,7 @@ impl<'g> Scope<'g> {
         Ok(if info.shape == shape { weight } else { weight.reshape(shape) })
     }
 
-    pub(super) fn optional_weight(
+    pub fn optional_weight(
         self,
         name: &str,
         shape: impl Into<Shape>,

@@ -13,6 +13,8 @@ pub(super) struct Yarn {
     attention_factor: Option<f32>,
     /// `mscale_all_dim` in transformers.
     log_multiplier: f32,
+    /// With latent attention, files hold a tenth of that, and the gain goes on the whole scores.
+    is_latent: bool,
 }
 
 impl Yarn {
@@ -37,6 +39,7 @@ impl Yarn {
             extrapolation: if is_unset { 1.0 } else { extrapolation },
             attention_factor: attention_factor.filter(|&factor| !(is_unset && factor == 1.0)),
             log_multiplier: number("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0),
+            is_latent: matches!(settings.architecture(), "deepseek2" | "mistral4"),
         })
     }
 
@@ -48,8 +51,15 @@ impl Yarn {
         Rope::with_frequencies(Pairing::Halves, vec![1.0; pairs]).yarn(yarn).frequencies().into()
     }
 
-    /// What the rotated queries and keys are multiplied by.
-    pub fn magnitude(&self, factor: f32) -> f32 {
+    /// What the rotated parts of queries and keys are multiplied by, and what the scores are.
+    pub fn gains(&self, factor: f32) -> [f32; 2] {
+        match self.is_latent && self.log_multiplier > 0.0 {
+            true => [1.0, (1.0 + self.log_multiplier * factor.ln()).powi(2)],
+            false => [self.magnitude(factor), 1.0],
+        }
+    }
+
+    fn magnitude(&self, factor: f32) -> f32 {
         let gain = |multiplier: f32| 1.0 + 0.1 * multiplier * factor.ln();
         match self.attention_factor {
             // The key is also written from `attn_factor`, which multiplies the usual gain.

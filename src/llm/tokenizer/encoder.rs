@@ -78,10 +78,11 @@ impl Tokenizer {
         let vocab = Vocab::read(metadata)?;
         let algorithm = match kind {
             "gpt2" => Algorithm::ByteLevel(ByteLevel::read(metadata, &vocab)?),
-            "llama" => Algorithm::SentencePiece(SentencePiece::read(metadata, &vocab)?),
+            "llama" | "gemma4" => Algorithm::SentencePiece(SentencePiece::read(metadata, &vocab)?),
             "bert" => Algorithm::WordPiece(WordPiece::read(metadata, &vocab)?),
             _ => {
-                let complaint = format!("is {kind:?}; only gpt2, llama and bert are supported");
+                let complaint =
+                    format!("is {kind:?}; only gemma4, gpt2, llama and bert are supported");
                 return Err(metadata.error(MODEL, complaint));
             }
         };
@@ -94,6 +95,8 @@ impl Tokenizer {
         let eos = || added("tokenizer.ggml.add_eos_token", false, vocab.eos);
         let (opening, closing) = match &algorithm {
             Algorithm::ByteLevel(model) => (bos(model.usually_adds_bos())?, eos()?),
+            // The first Gemma 4 files wrongly say that there is no BOS.
+            Algorithm::SentencePiece(_) if kind == "gemma4" => (vocab.bos, eos()?),
             Algorithm::SentencePiece(_) => (bos(true)?, eos()?),
             // BERT's [CLS] and [SEP] are always there, whatever the file says of BOS and EOS.
             Algorithm::WordPiece(_) => (vocab.bos, vocab.eos),

@@ -1,29 +1,42 @@
 //! SentencePiece's BPE, as in Llama 2 and Gemma: characters are merged into the tokens of the
-//! highest score, and what is no token falls back to its bytes.
+//! highest score, and what is no token falls back to its bytes. Gemma 4 lists its merges instead.
 
 use super::merge::Merger;
 use super::normalizer::{Normalizer, Usual};
 use super::token::{Kind, byte_value};
-use super::vocab::{TOKENS, Vocab, per_token};
+use super::vocab::{IndexedStrings, TOKENS, Vocab, per_token};
 use crate::Result;
-use crate::gguf::Metadata;
+use crate::gguf::{Metadata, Strings};
 
 /// How the vocabulary spells a space.
 pub(super) const SPACE: &str = "▁";
 
 pub(super) struct SentencePiece {
     normalizer: Normalizer,
-    /// By token; the highest score has the lowest rank.
-    ranks: Vec<u32>,
+    ranks: Ranks,
     /// The token of each byte, if all have one.
     bytes: Option<Vec<u32>>,
     /// A space goes before the text, so that its first word looks like any other.
     pub adds_space: bool,
 }
 
+enum Ranks {
+    /// The highest score has the lowest rank.
+    OfTokens(Vec<u32>),
+    /// Pairs as `left right`. A pair's position is its rank.
+    OfMerges(IndexedStrings),
+}
+
 impl SentencePiece {
     pub fn read(metadata: &Metadata, vocab: &Vocab) -> Result<Self> {
-        let scores = per_token(metadata, "tokenizer.ggml.scores", vocab.len(), 0.0_f32)?;
+        let lists_merges = metadata.required::<&str>("tokenizer.ggml.model")? == "gemma4";
+        let ranks = if lists_merges {
+            let merges: &Strings = metadata.required("tokenizer.ggml.merges")?;
+            Ranks::OfMerges(IndexedStrings::new(merges.clone(), |_| true))
+        } else {
+            let scores = per_token(metadata, "tokenizer.ggml.scores", vocab.len(), 0.0_f32)?;
+            Ranks::OfTokens(scores.into_iter().map(rank).collect())
+        };
 
         let mut bytes = vec![None; 256];
         for id in vocab.ids_of(Kind::Byte) {
@@ -36,16 +49,25 @@ impl SentencePiece {
         if bytes.is_none() && vocab.unknown.is_none() {
             return Err(metadata.error(TOKENS, "has neither all bytes nor an unknown token"));
         }
-        let adds_space = metadata.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+        let adds_space =
+            metadata.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(!lists_merges);
         let normalizer = Normalizer::read(metadata, Usual::default())?;
-        Ok(Self { normalizer, ranks: scores.into_iter().map(rank).collect(), bytes, adds_space })
+        Ok(Self { normalizer, ranks, bytes, adds_space })
     }
 
     pub fn encode(&self, vocab: &Vocab, text: &str, ids: &mut Vec<u32>) {
         let text = self.normalizer.apply(text);
         let prefix = if self.adds_space && !text.is_empty() { SPACE } else { "" };
         let spelled = format!("{prefix}{}", text.replace(' ', SPACE));
-        let rank = |pair: &str, _| Some(self.ranks[vocab.find(pair)? as usize]);
+        let mut key = String::new();
+        let rank = |pair: &str, middle: usize| match (&self.ranks, vocab.find(pair)?) {
+            (Ranks::OfTokens(ranks), id) => Some(ranks[id as usize]),
+            (Ranks::OfMerges(merges), _) => {
+                key.clear();
+                key.extend([&pair[..middle], " ", &pair[middle..]]);
+                merges.position(&key)
+            }
+        };
         let start = ids.len();
         for part in Merger::default().merge(&spelled, rank) {
             match (vocab.find(part), &self.bytes) {

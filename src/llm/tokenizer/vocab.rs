@@ -35,7 +35,7 @@ impl Vocab {
             return Err(metadata.error(TOKENS, complaint));
         }
         let model: &str = metadata.required("tokenizer.ggml.model")?;
-        let mut kinds = read_kinds(metadata, texts, model == "llama")?;
+        let mut kinds = read_kinds(metadata, texts, matches!(model, "llama" | "gemma4"))?;
 
         // The first of the keys that names a token, or else the one that usually has the role.
         // SentencePiece's have the first three ids, whatever type the file gives them.

@@ -3,6 +3,7 @@
 use vkgraph::TensorInfo;
 
 use super::*;
+use crate::llm::tiny::FAMILIES;
 
 /// An engine whose cache has four pages, which is one context.
 fn cramped(model: &Model, device: &Device, batch: usize) -> Engine {
@@ -81,6 +82,29 @@ fn an_answer_is_the_same_alone_in_a_crowd_from_the_cache_and_after_preemption() 
     let models = ["llama", "gemma2", "mixtral", "qwen35", "mamba2"].map(Tiny::named);
     for (seed, tiny) in (1..).zip(models.into_iter().chain([long_rope])) {
         assert_same_answers(&tiny, &exact(cpu()), seed, [24, 256][seed as usize % 2]);
+    }
+}
+
+#[test]
+fn shared_latent_and_chunked_caches_and_short_convolutions_are_paged_too() {
+    let chunked = Tiny::named("llama4").set("attention.sliding_window", 24_u32);
+    let models = ["gemma4", "deepseek2", "lfm2"].map(Tiny::named);
+    for (seed, tiny) in (1..).zip(models.into_iter().chain([chunked])) {
+        assert_same_answers(&tiny, &exact(cpu()), seed, [24, 256][seed as usize % 2]);
+    }
+}
+
+#[test]
+fn every_family_answers_as_a_session_does() {
+    let prompts = [11, 3].map(|len| Random(len as u64).text(len));
+    let requests = prompts.each_ref().map(|prompt| greedy(prompt, 3));
+    for name in FAMILIES {
+        let engine = engine(name, |it| (it.parallel, it.batch) = (2, 8));
+        let mut session = session(name, &exact(cpu()), |_| ());
+        for (prompt, answer) in prompts.iter().zip(crowd(&engine, &requests)) {
+            let expected = by_session(&mut session, prompt, &requests[0], |_, _| ());
+            assert_eq!(answer.unwrap().tokens, expected, "{name}");
+        }
     }
 }
 
