@@ -61,7 +61,7 @@ pub mod files {
 #[cfg(feature = "tokenizer")]
 pub mod tokenizer {
     pub use crate::llm::chat::{AnswerParser, ChatOptions, Message, Part, ToolCall};
-    pub use crate::llm::tokenizer::{Decoder, EncodeOptions, Tokenizer};
+    pub use crate::llm::tokenizer::{Decoder, EncodeOptions, Query, Tokenizer};
 }
 
 /// Compiles and runs the code in the manual.

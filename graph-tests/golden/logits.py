@@ -28,7 +28,7 @@ def main() -> None:
     programs = Path(sys.argv[1])
     for model in sorted((GOLDEN.parent.parent / "target/tmp/tiny-models").glob("*.gguf")):
         out = GOLDEN / "logits" / f"{model.stem}.npy"
-        if model.stem in ("bert", "llama-bidirectional"):
+        if model.stem in ("bert", "nomic-bert-moe", "llama-bidirectional"):
             options = ["-m", str(model), "-p", TEXT, "-ngl", "0", "--embd-output-format", "array"]
             printed = subprocess.check_output([str(programs / "llama-embedding"), *options])
             np.save(out, np.array(json.loads(printed), dtype="<f4"))

@@ -2,6 +2,7 @@
 //! files from which llama.cpp got the same ids and logits as transformers.
 
 mod definitions;
+pub mod encoders;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -402,7 +403,7 @@ fn a_tokenizer_that_gguf_cannot_express_is_refused() {
         ("llama3", "/pre_tokenizer/pretokenizers/0/pattern/Regex", json!("x+"), "split x+"),
         ("gpt2", "/pre_tokenizer/add_prefix_space", json!(true), "add_prefix_space"),
         ("bert", "/normalizer/lowercase", json!(false), "lowercase"),
-        ("llama", "/model/vocab", json!([["a", 0.0]]), "only BPE and WordPiece"),
+        ("llama", "/model/vocab", json!(["a"]), "no map or list of tokens"),
         ("llama", "/model/vocab/<s>", json!(384), "vocab_size is 384"),
         ("llama", "/model/vocab/<s>", json!(0), "two tokens have the id 0"),
     ] {

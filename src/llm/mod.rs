@@ -28,6 +28,7 @@ mod engine;
 #[cfg(feature = "tokenizer")]
 mod generation;
 mod image_vectors;
+mod lists;
 mod lora;
 mod model;
 mod not_finite;

@@ -57,8 +57,10 @@ pub(super) fn check(settings: &Settings, findings: &Findings, context: usize) ->
 /// `name` is one of transformers' names.
 fn is_own_activation(settings: &Settings, name: &str) -> bool {
     match settings.architecture() {
-        "bert" => name == "gelu",
-        "gemma2" | "gemma3" | "gemma4" | "gpt2" => matches!(name, "gelu_pytorch_tanh" | "gelu_new"),
+        "bert" | "nomic-bert-moe" => name == "gelu",
+        "gemma-embedding" | "gemma2" | "gemma3" | "gemma4" | "gpt2" => {
+            matches!(name, "gelu_pytorch_tanh" | "gelu_new")
+        }
         "nemotron_h" | "nemotron_h_moe" => name == "relu2",
         _ => matches!(name, "silu" | "swish"),
     }

@@ -179,7 +179,7 @@ impl Updates<'_> {
             Event::Finished(Ending::ContextFull) => update.finish = Some(Finish::ContextFull),
             Event::Finished(_) => update.finish = Some(Finish::EndOfTurn),
             Event::Failed(error) => return Err(error.into()),
-            Event::Started { .. } | Event::Embedding(_) => {}
+            Event::Started { .. } | Event::Embedding(_) | Event::Score(_) => {}
         }
 
         if update.finish.is_some() {

@@ -33,6 +33,15 @@ impl ApiError {
         Self { parameter: Some(name.into()), ..Self::invalid(format!("`{name}` {complaint}")) }
     }
 
+    /// Names the parameter that it is about.
+    pub fn at(self, name: &str) -> Self {
+        Self {
+            parameter: Some(name.into()),
+            message: format!("`{name}`: {}", self.message),
+            ..self
+        }
+    }
+
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }

@@ -29,7 +29,9 @@ const EMBEDDINGS_AT_ONCE: usize = 16;
 pub enum Task {
     Done(Json),
     Generate(Box<Job>, Box<dyn Reply>),
-    Embed(Vec<Vec<u32>>, Box<dyn FnOnce(Vec<Vec<f32>>) -> ApiResult<Json> + Send>),
+    /// The parameter that lists the texts, a request for each, and what writes their embeddings or
+    /// scores.
+    Pool(&'static str, Vec<Request>, Box<dyn FnOnce(Vec<Vec<f32>>) -> ApiResult<Json> + Send>),
 }
 
 /// How one API writes an answer.
@@ -74,7 +76,7 @@ impl Task {
                 while updates.next().await?.is_some() {}
                 reply.whole(&updates.answer)
             }
-            Self::Embed(texts, write) => write(embed(&model, &texts, tenant).await?)?,
+            Self::Pool(key, texts, write) => write(pool(&model, key, &texts, tenant).await?)?,
         };
         Ok(json_response(&whole))
     }
@@ -112,23 +114,34 @@ fn stream_answer(
     (headers, Body::from_stream(body.map(Ok::<_, Infallible>))).into_response()
 }
 
-async fn embed(model: &ServedModel, texts: &[Vec<u32>], tenant: u64) -> ApiResult<Vec<Vec<f32>>> {
+async fn pool(
+    model: &ServedModel,
+    key: &str,
+    texts: &[Request],
+    tenant: u64,
+) -> ApiResult<Vec<Vec<f32>>> {
+    let blame = |error: Error, index: usize| match error {
+        Error::QueueFull => error.into(),
+        _ => ApiError::from(error).at(&format!("{key}[{index}]")),
+    };
     let (mut vectors, mut open) = (Vec::new(), VecDeque::new());
     while vectors.len() < texts.len() {
         for text in texts[vectors.len()..].iter().take(EMBEDDINGS_AT_ONCE).skip(open.len()) {
-            let mut request = Request::embed(text.clone());
+            let mut request = text.clone();
             request.tenant = tenant;
             let (sender, events) = mpsc::unbounded_channel();
             match model.engine.submit(request, move |event| drop(sender.send(event))) {
                 Err(Error::QueueFull) if !open.is_empty() => break,
-                ticket => open.push_back((ticket?, events)),
+                Err(error) => return Err(blame(error, vectors.len() + open.len())),
+                Ok(ticket) => open.push_back((ticket, events)),
             }
         }
         let (_ticket, mut events) = open.pop_front().expect("a text was submitted");
         loop {
             match events.recv().await.ok_or_else(ApiError::engine_stopped)? {
                 Event::Embedding(vector) => vectors.push(vector),
-                Event::Failed(error) => return Err(error.into()),
+                Event::Score(score) => vectors.push(vec![score]),
+                Event::Failed(error) => return Err(blame(error, vectors.len())),
                 Event::Finished(_) => break,
                 _ => {}
             }

@@ -13,7 +13,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::api::{chat, completions, embeddings, messages, responses, status, tokenize};
+use super::api::{chat, completions, embeddings, messages, rerank, responses, status, tokenize};
 use super::error::{ApiError, ApiResult, json_response};
 use super::fields::Fields;
 use super::options::{ServedModel, ServerOptions};
@@ -63,6 +63,10 @@ pub fn router(shared: Arc<Shared>) -> Router {
         .route("/v1/embeddings", task(embeddings::read))
         .route("/v1/messages", task(messages::read))
         .route("/v1/messages/count_tokens", task(messages::count_tokens))
+        .route("/v1/rerank", task(rerank::read))
+        // Where Cohere's present client and llama-server's look for it.
+        .route("/v2/rerank", task(rerank::read))
+        .route("/rerank", task(rerank::read))
         .route("/v1/responses", task(responses::read))
         .fallback(refuse(StatusCode::NOT_FOUND, "there is no such path"))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "wrong method"))

@@ -114,6 +114,15 @@ fn lines_are_embedded_in_order_and_an_error_names_its_line() {
 }
 
 #[test]
+fn a_truncated_line_keeps_its_separator() {
+    let folder = Folder::with(&Tiny::named("bert"));
+    let (line, input) = ("embed model -c 5 --device cpu", "a b c d e f\n");
+    assert!(folder.run(line, input).2.contains("--truncate would cut"));
+    let (code, stdout, stderr) = folder.run(&format!("{line} --lines --truncate"), input);
+    assert_eq!((code, stdout), (0, folder.stdout(&format!("{line} -p a+b+c"))), "{stderr}");
+}
+
+#[test]
 fn tokenize_takes_exactly_the_bytes_given() {
     let folder = Folder::with(&Tiny::named("llama"));
     assert_eq!(folder.stdout("tokenize model -p ab</s>"), "[1,3,4,5,2]\n");

@@ -83,16 +83,26 @@ fn a_model_with_experts_runs_on_a_small_device() {
     assert_close(session.feed(&tokens[20..], Logits::Last).unwrap(), last, PEER_TOLERANCE, "step");
 }
 
+/// The text of `golden/logits.py`, in word pieces.
+const PIECES: [u32; 11] = [1, 24, 12, 9, 34, 21, 25, 13, 7, 15, 2];
+
+#[test]
+fn nomic_bert_moe() {
+    let name = "nomic-bert-moe";
+    let model = Model::open(Tiny::named(name).keep_as(name)).unwrap();
+    let mut session = Session::new(&model, &cpu(), &SessionOptions::default()).unwrap();
+    assert_close(&session.embed(&PIECES).unwrap(), &golden(name), 5e-4, "the embedding");
+}
+
 #[test]
 fn bert() {
     let model = Model::open(Tiny::named("bert").keep_as("bert")).unwrap();
-    let text = [1, 24, 12, 9, 34, 21, 25, 13, 7, 15, 2];
     for device in devices() {
         let mut session = Session::new(&model, &device, &SessionOptions::default()).unwrap();
         // The longer text before it must leave no trace.
         session.embed(&[5; 14]).unwrap();
-        assert_close(&session.embed(&text).unwrap(), &golden("bert"), 5e-4, "the embedding");
-        let refusal = session.feed(&text, Logits::Last).unwrap_err();
+        assert_close(&session.embed(&PIECES).unwrap(), &golden("bert"), 5e-4, "the embedding");
+        let refusal = session.feed(&PIECES, Logits::Last).unwrap_err();
         assert!(refusal.to_string().contains("embedding model"), "{refusal}");
     }
 }

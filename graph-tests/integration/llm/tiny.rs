@@ -79,10 +79,11 @@ impl Tiny {
             "gpt-oss-mxfp4" => Self::gpt_oss().with_mxfp4_experts(),
             "mamba2" => Self::mamba2(2),
             "qwen35" => Self::qwen35(),
-            "bert" => Self::bert(),
+            "bert" => Self::bert("bert"),
+            "nomic-bert-moe" => Self::nomic_bert_moe(),
             _ => Self::of_family(name),
         };
-        if name == "bert" { tiny.word_pieces() } else { tiny.letters() }
+        if name.contains("bert") { tiny.word_pieces() } else { tiny.letters() }
     }
 
     fn new(architecture: &'static str, layers: usize, kv_heads: usize, head_len: usize) -> Self {
@@ -212,14 +213,21 @@ impl Tiny {
             .biases("attn_qkv attn_norm ffn_norm")
     }
 
-    fn bert() -> Self {
-        (Self::with_learned_positions("bert", "token_embd_norm"))
+    fn bert(architecture: &'static str) -> Self {
+        (Self::with_learned_positions(architecture, "token_embd_norm"))
             .tensor("token_types.weight", &[2, WIDTH], 0.0, 0.2)
             .matrices("attn_q attn_k attn_v", &[WIDTH, WIDTH])
             .gains("attn_output_norm layer_output_norm", WIDTH)
             .biases("attn_q attn_k attn_v attn_output_norm layer_output_norm")
             .set("attention.causal", false)
             .set("pooling_type", 1_u32)
+    }
+
+    fn nomic_bert_moe() -> Self {
+        (Self::bert("nomic-bert-moe").experts().unset("expert_feed_forward_length"))
+            .without("position_embd ffn_gate_exps blk.0.ffn_gate_inp blk.0.ffn_up_exps")
+            .without("blk.0.ffn_down_exps blk.1.ffn_up. blk.1.ffn_down.")
+            .set("moe_every_n_layers", 2_u32)
     }
 
     fn with_learned_positions(architecture: &'static str, outer_norm: &str) -> Self {

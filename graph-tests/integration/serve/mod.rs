@@ -6,4 +6,5 @@ mod clients;
 mod guards;
 mod harness;
 mod lost_device;
+mod rerank;
 mod structured;

@@ -1,9 +1,7 @@
 //! `vkgraph embed`
 
-use std::collections::VecDeque;
-use std::sync::mpsc::{self, Receiver};
-
-use vkgraph::llm::{Engine, EngineOptions, Event, Request, Ticket};
+use vkgraph::Error;
+use vkgraph::llm::EngineOptions;
 use vkgraph::tokenizer::{EncodeOptions, Tokenizer};
 
 use crate::console::{Failure, Outcome, print_line};
@@ -11,9 +9,6 @@ use crate::engine::{self, EngineFlags};
 use crate::flags::DeviceFlags;
 use crate::source::Source;
 use crate::text::Text;
-
-/// How many lines are submitted ahead of the one that is printed next.
-const LINES_AHEAD: usize = 256;
 
 /// Prints a text's embedding, a unit vector, as a JSON array
 #[derive(clap::Args)]
@@ -25,6 +20,9 @@ pub struct Arguments {
     /// Embeds each line by itself, and prints one array a line
     #[arg(long)]
     lines: bool,
+    /// Cuts the end off a text that is longer than the context
+    #[arg(long)]
+    truncate: bool,
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
@@ -55,41 +53,21 @@ impl Arguments {
         options.max_drafts = 0;
         let engine = engine::start(&model, &self.device.open()?, &options)?;
 
-        let mut unsent = texts.into_iter().map(|tokens| Embedding::submit(&engine, tokens));
-        let mut pending: VecDeque<_> = unsent.by_ref().take(LINES_AHEAD).collect();
-        let mut line = 0;
-        while let Some(embedding) = pending.pop_front() {
-            line += 1;
-            let vector = embedding.and_then(Embedding::wait).map_err(|error| match self.lines {
-                true => Failure::Error(format!("line {line}: {error}")),
-                false => error.into(),
+        let fitted = texts.into_iter().map(|mut tokens| {
+            if self.truncate {
+                tokenizer.truncate(&mut tokens, engine.context());
+            }
+            tokens
+        });
+        for (line, embedding) in (1_usize..).zip(engine.embed(fitted)) {
+            let vector = embedding.map_err(|error| {
+                let place = if self.lines { format!("line {line}: ") } else { String::new() };
+                let is_long = matches!(error, Error::ContextFull { .. });
+                let advice = if is_long { "; --truncate would cut the text" } else { "" };
+                Failure::Error(format!("{place}{error}{advice}"))
             })?;
-            pending.extend(unsent.next());
             print_line(serde_json::to_string(&vector).expect("numbers serialize"))?;
         }
         Ok(())
-    }
-}
-
-struct Embedding {
-    events: Receiver<Event>,
-    _ticket: Ticket,
-}
-
-impl Embedding {
-    fn submit(engine: &Engine, tokens: Vec<u32>) -> vkgraph::Result<Self> {
-        let (sender, events) = mpsc::channel();
-        let _ticket =
-            engine.submit(Request::embed(tokens), move |event| drop(sender.send(event)))?;
-        Ok(Self { events, _ticket })
-    }
-
-    fn wait(self) -> vkgraph::Result<Vec<f32>> {
-        let outcome = self.events.iter().find_map(|event| match event {
-            Event::Embedding(vector) => Some(Ok(vector)),
-            Event::Failed(error) => Some(Err(error)),
-            _ => None,
-        });
-        outcome.unwrap_or(Err(vkgraph::Error::Cancelled))
     }
 }

@@ -1,15 +1,39 @@
-//! BERT: an encoder with a norm after each residual sum.
+//! BERT and Nomic BERT: encoders with a norm after each residual sum. XLM-RoBERTa's files are BERT's.
 
-use crate::llm::blocks::{Scope, SelfAttention};
-use crate::{Result, Tensor};
+use crate::llm::blocks::{Router, Scope, SelfAttention, swiglu};
+use crate::{Pairing, Result, Tensor};
 
 pub(super) fn bert(model: Scope<'_>) -> Result<Tensor<'_>> {
-    let x = model.in_first_sentence(model.token_vectors()?)? + model.position_vectors()?;
+    let x = model.with_token_types(model.token_vectors()?)? + model.position_vectors()?;
+    encoder(model, x, SelfAttention::default(), |layer, x| layer.feed_forward(x, Tensor::gelu_erf))
+}
+
+pub(super) fn nomic_bert(model: Scope<'_>) -> Result<Tensor<'_>> {
+    let (x, rope) = (model.with_token_types(model.token_vectors()?)?, model.rope(Pairing::Halves)?);
+    encoder(model, x, SelfAttention::rotary(&rope), |layer, x| layer.gated_feed_forward(x, swiglu))
+}
+
+/// Every other layer has experts, whose scores are not made to sum to 1.
+pub(super) fn nomic_bert_moe(model: Scope<'_>) -> Result<Tensor<'_>> {
+    let (x, rope) = (model.with_token_types(model.token_vectors()?)?, model.rope(Pairing::Halves)?);
+    let router = Router { normalizes: false, ..Router::SOFTMAX };
+    encoder(model, x, SelfAttention::rotary(&rope), |layer, x| match layer.has_experts() {
+        true => layer.ungated_experts(x, layer.route(x, router)?, Tensor::gelu_erf),
+        false => layer.feed_forward(x, Tensor::gelu_erf),
+    })
+}
+
+fn encoder<'g>(
+    model: Scope<'g>,
+    x: Tensor<'g>,
+    attention: SelfAttention<'_, 'g>,
+    feed_forward: impl Fn(Scope<'g>, Tensor<'g>) -> Result<Tensor<'g>>,
+) -> Result<Tensor<'g>> {
     let mut x = model.layer_norm("token_embd_norm", x)?;
     for layer in model.layers() {
-        x = layer.keep_wanted(x + layer.attention(x, SelfAttention::default())?);
+        x = layer.keep_wanted(x + layer.attention(x, attention)?);
         x = layer.layer_norm("attn_output_norm", x)?;
-        x = layer.layer_norm("layer_output_norm", x + layer.feed_forward(x, Tensor::gelu_erf)?)?;
+        x = layer.layer_norm("layer_output_norm", x + feed_forward(layer, x)?)?;
     }
     Ok(x)
 }

@@ -1,6 +1,6 @@
 //! Gemma 2 and 3: norms on both sides of each block, and a sliding window in most layers.
 
-use crate::llm::blocks::{Norms, Scope, SelfAttention, geglu, soft_cap};
+use crate::llm::blocks::{Norms, Scope, SelfAttention, WindowKind, geglu, soft_cap};
 use crate::{Attention, Pairing, Result, Tensor};
 
 pub(super) fn gemma2(model: Scope<'_>) -> Result<Tensor<'_>> {
@@ -16,6 +16,15 @@ pub(super) fn gemma2(model: Scope<'_>) -> Result<Tensor<'_>> {
 }
 
 pub(super) fn gemma3(model: Scope<'_>) -> Result<Tensor<'_>> {
+    gemma3_with(model, WindowKind::Sliding)
+}
+
+/// Gemma 3 as an encoder.
+pub(super) fn gemma_embedding(model: Scope<'_>) -> Result<Tensor<'_>> {
+    gemma3_with(model, WindowKind::Symmetric)
+}
+
+fn gemma3_with(model: Scope<'_>, window_kind: WindowKind) -> Result<Tensor<'_>> {
     let settings = model.settings();
     let rope = model.rope(Pairing::Halves)?;
     let window_rope = model.unscaled_window_rope(Pairing::Halves)?;
@@ -23,7 +32,8 @@ pub(super) fn gemma3(model: Scope<'_>) -> Result<Tensor<'_>> {
     let global = SelfAttention {
         scores,
         norms: Norms::Heads,
-        sees_whole_images: true,
+        sees_whole_images: window_kind == WindowKind::Sliding,
+        window_kind,
         ..SelfAttention::rotary(&rope)
     };
     let local = match model.window()? {

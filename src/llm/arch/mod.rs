@@ -12,6 +12,7 @@ mod lfm2;
 mod llama;
 mod llama4;
 mod mamba2;
+mod modern_bert;
 mod muse_glimmer;
 mod nemotron_h;
 mod olmo2;
@@ -37,9 +38,17 @@ const fn decoder(
     Architecture { name, build, is_encoder: false }
 }
 
+const fn encoder(
+    name: &'static str,
+    build: for<'g> fn(Scope<'g>) -> Result<Tensor<'g>>,
+) -> Architecture {
+    Architecture { name, build, is_encoder: true }
+}
+
 pub(super) const ARCHITECTURES: &[Architecture] = &[
-    Architecture { name: "bert", build: bert::bert, is_encoder: true },
+    encoder("bert", bert::bert),
     decoder("deepseek2", deepseek2::deepseek2),
+    encoder("gemma-embedding", gemma::gemma_embedding),
     decoder("gemma2", gemma::gemma2),
     decoder("gemma3", gemma::gemma3),
     decoder("gemma4", gemma4::gemma4),
@@ -58,9 +67,12 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     decoder("minimax-m2", llama::minimax_m2),
     decoder("mistral3", llama::mistral3),
     decoder("mistral4", deepseek2::deepseek2),
+    encoder("modern-bert", modern_bert::modern_bert),
     decoder("muse-glimmer", muse_glimmer::muse_glimmer),
     decoder("nemotron_h", nemotron_h::nemotron_h),
     decoder("nemotron_h_moe", nemotron_h::nemotron_h),
+    encoder("nomic-bert", bert::nomic_bert),
+    encoder("nomic-bert-moe", bert::nomic_bert_moe),
     decoder("olmo2", olmo2::olmo2),
     decoder("phi3", phi3::phi3),
     decoder("qwen2", llama::qwen2),

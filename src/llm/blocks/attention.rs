@@ -94,7 +94,10 @@ impl<'g> Scope<'g> {
         x: Tensor<'g>,
         kind: SelfAttention<'_, 'g>,
     ) -> Result<(Tensor<'g>, [Tensor<'g>; 2])> {
-        let window = if kind.window.is_some() && self.slides(0)? { kind.window } else { None };
+        // An encoder picks the layers with a window itself: its periods may start with a global one.
+        let is_picked = kind.window_kind == WindowKind::Symmetric;
+        let slides = kind.window.is_some() && (is_picked || self.slides(0)?);
+        let window = kind.window.filter(|_| slides);
         let heads = Heads::read(self.settings(), self.sizes().width, self.layer, window.is_some())?;
         let reach = window.map_or(self.whole_reach(), |it| self.window_reach(it, kind.window_kind));
         let reach = if kind.sees_whole_images { self.to_ends_of_images(reach) } else { reach };

@@ -16,7 +16,6 @@ pub(in crate::llm) enum WindowKind {
     /// The text is cut into chunks of `n`, and a token sees no earlier chunk.
     Chunked,
     /// An encoder's: a token sees `n / 2` others on each side.
-    #[allow(dead_code, reason = "it is for encoders")]
     Symmetric,
 }
 

@@ -81,9 +81,13 @@ impl<'g> Scope<'g> {
     }
 
     pub fn layer_norm(self, name: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        Ok(self.unbiased_layer_norm(name, x)?
+            + self.weight(&format!("{name}.bias"), [x.extent(-1)])?)
+    }
+
+    pub fn unbiased_layer_norm(self, name: &str, x: Tensor<'g>) -> Result<Tensor<'g>> {
         let eps = self.settings().positive("attention.layer_norm_epsilon")?;
-        let vector = |part| self.weight(&format!("{name}.{part}"), [x.extent(-1)]);
-        Ok(x.layer_norm(eps) * vector("weight")? + vector("bias")?)
+        Ok(x.layer_norm(eps) * self.weight(&format!("{name}.weight"), [x.extent(-1)])?)
     }
 
     /// `down(activation(up(x)))`.

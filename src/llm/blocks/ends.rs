@@ -3,7 +3,7 @@
 use super::scope::Scope;
 use crate::gguf::Array;
 use crate::llm::step::Output;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 const EMBEDDING: &str = "token_embd.weight";
 
@@ -52,10 +52,30 @@ impl<'g> Scope<'g> {
         Ok(table.get_rows(self.builder.inputs.positions))
     }
 
-    /// Adds BERT's vector for the first sentence of a pair, which a lone text counts as.
-    pub fn in_first_sentence(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    /// Adds BERT's vector for each token's text. In a reranker, the second text of a pair starts
+    /// after the first separator. Everything else counts as a first text.
+    pub fn with_token_types(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
         const TYPES: &str = "token_types.weight";
-        Ok(if self.has(TYPES) { x + self.table(TYPES)?.slice(0, ..1) } else { x })
+        if !self.has(TYPES) {
+            return Ok(x);
+        }
+        let (table, builder) = (self.table(TYPES)?, self.builder);
+        let metadata = builder.file.metadata();
+        let reads_pairs = self.has("cls.output.weight")
+            && metadata.optional("tokenizer.ggml.model")? == Some("bert");
+        if !reads_pairs || table.extent(0) == 1 || builder.step.is_cached {
+            return Ok(x + table.slice(0, ..1));
+        }
+        // The format spells "seperator" so.
+        let separator: i32 = match metadata.optional("tokenizer.ggml.seperator_token_id")? {
+            Some(id) => id,
+            None => metadata.required("tokenizer.ggml.eos_token_id")?,
+        };
+        let is_separator = builder.inputs.tokens.equals(separator).cast(DType::I32);
+        let earlier = (is_separator.cumsum(0) - is_separator).unsqueeze(1);
+        let starts = builder.graph.arange(x.extent(0)) - builder.inputs.positions;
+        let is_second = earlier.gt(earlier.get_rows(starts));
+        Ok(x + is_second.select(table.slice(0, 1..2), table.slice(0, ..1)))
     }
 
     pub fn logits(self, x: Tensor<'g>) -> Result<Tensor<'g>> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::config::Config;
 use super::file_type::FileType;
 use super::pooling::Pipeline;
-use super::{architectures, tokenizer};
+use super::{architectures, ranking, tokenizer};
 use crate::files::{Safetensors, check_output};
 use crate::gguf::Writer;
 use crate::{Error, Result, TensorInfo};
@@ -34,15 +34,20 @@ pub fn convert(
     let config = Config::open(&folder.join("config.json"))?;
     let architecture = architectures::find(&config)?;
     let weights = Safetensors::open(folder)?;
-    let pipeline = Pipeline::read(folder)?;
+    let name = model_name(folder);
+    let ranks_by_token = ranking::is_qwen3_reranker(&config, &name);
+    let pipeline = if ranks_by_token { Pipeline::default() } else { Pipeline::read(folder)? };
     let mut model = architecture.describe(&config, Some(&weights), pipeline.pools())?;
     pipeline.describe(&mut model)?;
 
     let metadata = &mut model.metadata;
-    metadata.insert("general.name", model_name(folder));
+    metadata.insert("general.name", name);
     metadata.insert("general.file_type", file_type.gguf_id());
     metadata.insert("general.quantization_version", 2_u32);
     tokenizer::describe(folder, &config, metadata)?;
+    if ranks_by_token {
+        ranking::qwen3_reranker(&mut model)?;
+    }
     config.check_all_read()?;
 
     let tensors: Vec<_> = (model.recipes.iter())

@@ -43,8 +43,12 @@ const INERT: &[&str] = &[
     "task_specific_params",
     "use_cache",
     // Heads for classification.
+    "finetuning_task",
     "id2label",
     "label2id",
+    "problem_type",
+    "sbert_ce_default_activation_function",
+    "sentence_transformers",
     "summary_*",
 ];
 

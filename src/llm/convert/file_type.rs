@@ -71,6 +71,7 @@ impl FileType {
             None => (0, name),
         };
         if tensor.shape.len() == 1
+            || role.starts_with("cls")
             || ["ffn_gate_inp", "position_embd", "token_types", "dense_2", "dense_3"]
                 .contains(&role)
         {

@@ -18,6 +18,7 @@ mod generation;
 mod model;
 mod pooling;
 mod pre_tokenizer;
+mod ranking;
 mod recipe;
 mod rope;
 mod tokenizer;

@@ -150,6 +150,14 @@ impl<'a> Model<'a> {
         self.push(name, shape, Source::Values(values));
     }
 
+    /// A row of one of the checkpoint's matrices, which has been checked.
+    pub(super) fn row(&self, source: &str, row: usize) -> Result<Vec<f32>> {
+        let (Some(weights), name) = (self.weights, self.locate(source)) else { return Ok(vec![]) };
+        let info = weights.info(&name)?;
+        let mut rows = weights.data(&name)?.chunks(info.dtype.bytes(info.shape.row_len()));
+        info.dtype.decode(rows.nth(row).unwrap_or_default())
+    }
+
     /// Adds the matrix that makes the logits, unless it is the table `embeddings` again.
     pub(super) fn output(&mut self, embeddings: &str, shape: &[usize], tied: bool) -> Result<()> {
         const HEAD: &str = "lm_head.weight";

@@ -13,9 +13,13 @@ const TEKKEN: &str = r"split [^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[
 /// A last step: a word that is in the vocabulary is one token, whatever the merges would give.
 pub(super) const WHOLE_WORDS: &str = "ignore_merges";
 
+/// One of the steps that versions of transformers write for `remove_extra_whitespaces`.
+const DROP_SPACES: &str = "drop spaces";
+
 /// The values of `tokenizer.ggml.pre` for byte-level BPE.
 const BYTE_LEVEL: &[(&str, &[&str])] = &[
     ("gpt-2", &["words and bytes"]),
+    ("modern-bert", &["NFC", "words and bytes"]),
     ("smollm", &["digits", "words and bytes"]),
     ("llama-bpe", &[LLAMA3, "bytes", WHOLE_WORDS]),
     ("dbrx", &[LLAMA3, "bytes"]),
@@ -62,6 +66,21 @@ pub(super) fn steps(step: &Value) -> Vec<String> {
                 &["prefix", "mark spaces"]
             }
         }
+        "Metaspace"
+            if is("replacement", "▁")
+                && !is("prepend_scheme", "never")
+                && flag("add_prefix_space", true) =>
+        {
+            &["mark words"]
+        }
+        "Precompiled" => &["character map"],
+        "WhitespaceSplit" | "Strip" => &[DROP_SPACES],
+        "Replace"
+            if step["pattern"]["Regex"] == " {2,}"
+                && (is("content", " ") || is("content", "▁")) =>
+        {
+            &[DROP_SPACES]
+        }
         "BertNormalizer"
             if ["clean_text", "handle_chinese_chars", "strip_accents", "lowercase"]
                 .iter()
@@ -88,6 +107,18 @@ pub(super) fn sentencepiece_prefix(steps: &[&str]) -> Option<bool> {
         ["mark spaces"] | ["mark spaces", "split at spaces"] => Some(false),
         _ => None,
     }
+}
+
+/// If these are the steps before Unigram, whether they drop extra white space.
+pub(super) fn unigram_drops_spaces(steps: &[&str]) -> Option<bool> {
+    let rest = steps.strip_prefix(&["character map"]).unwrap_or(steps);
+    let rest = rest.strip_suffix(&["mark words"])?;
+    rest.iter().all(|&step| step == DROP_SPACES).then_some(!rest.is_empty())
+}
+
+/// The character map of a normalizer that starts with one, in Base64.
+pub(super) fn character_map(normalizer: &Value) -> Option<&str> {
+    normalizer.pointer("/normalizers/0").unwrap_or(normalizer)["precompiled_charsmap"].as_str()
 }
 
 /// Whether these are the steps of an uncased BERT, the only WordPiece that GGUF knows.

@@ -24,6 +24,8 @@ pub(super) enum Change {
     },
     /// Each expert's gate and up matrices are stored as one. This takes the first or the second.
     Half(usize),
+    /// This many of the first rows are left out.
+    SkipRows(usize),
 }
 
 impl Change {
@@ -32,6 +34,7 @@ impl Change {
         match (self, shape) {
             (Self::Transpose, &[rows, columns]) => [columns, rows].into(),
             (Self::Half(_), &[experts, rows, columns]) => [experts, 2 * rows, columns].into(),
+            (Self::SkipRows(count), &[rows, columns]) => [count + rows, columns].into(),
             _ => shape.into(),
         }
     }
@@ -103,6 +106,7 @@ impl Rows<'_> {
                 let within = index % head_len;
                 index - within + within / 2 + within % 2 * (head_len / 2)
             }
+            Change::SkipRows(count) => count + index,
             Change::Half(half) => {
                 let rows = self.shape[1] / 2;
                 (index / rows * 2 + half) * rows + index % rows

@@ -14,6 +14,13 @@ pub(super) fn section(config: &Config) -> Result<Config> {
     config.section(if is_new { "rope_parameters" } else { "rope_scaling" })
 }
 
+/// The base of a rotation that cannot be scaled.
+pub(super) fn plain_base(rope: &Config, usual: f32) -> Result<f32> {
+    rope.assume("rope_type", "default")?;
+    let base = rope.number("rope_theta", Some(usual))?;
+    rope.check_all_read().map(|()| base)
+}
+
 /// What an architecture allows and assumes.
 pub(super) struct Rope {
     pub(super) default_base: f32,

@@ -3,12 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::config::Config;
 use super::generation::{describe_sampling, describe_templates};
 use super::pre_tokenizer::{self, WHOLE_WORDS};
+use super::ranking;
 use crate::formats::read_json_within;
 use crate::gguf::{Metadata, Strings};
 use crate::{Error, Result};
@@ -46,13 +48,14 @@ struct Definition {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Algorithm {
-    /// A map from text to id. Only Unigram, which GGUF's language models do not use, has a list.
+    /// A map from text to id. Unigram has a list of texts with their scores.
     vocab: Json,
     /// Only BPE has these.
     merges: Option<Vec<Merge>>,
     byte_fallback: bool,
     ignore_merges: bool,
     unk_token: Option<String>,
+    unk_id: Option<usize>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
 }
@@ -112,16 +115,31 @@ impl Definition {
         Error::format(&self.path, message)
     }
 
+    /// Unigram's tokens, with their scores.
+    fn pieces(&self) -> Result<Vec<(&str, f32)>> {
+        let wrong =
+            |cause| self.error(format!("the vocabulary is no map or list of tokens: {cause}"));
+        Vec::deserialize(&self.model.vocab).map_err(wrong)
+    }
+
+    fn unknown_token(&self) -> Option<&str> {
+        let Algorithm { unk_token, unk_id, vocab, .. } = &self.model;
+        unk_token.as_deref().or_else(|| vocab[(*unk_id)?][0].as_str())
+    }
+
     fn tokens(&self, count: usize) -> Result<Tokens> {
-        let Some(vocabulary) = self.model.vocab.as_object() else {
-            return Err(self.error("only BPE and WordPiece tokenizers can be converted"));
+        let vocabulary: Vec<(&str, Json)> = match &self.model.vocab {
+            Json::Object(ids) => ids.iter().map(|(text, id)| (&text[..], id.clone())).collect(),
+            _ => (self.pieces()?.into_iter().enumerate())
+                .map(|(id, (text, _))| (text, id.into()))
+                .collect(),
         };
         // Embedding tables are often padded to a round size.
         let mut tokens: Tokens =
             (0..count).map(|id| (format!("[PAD{id}]"), Kind::Unused)).collect();
         for (text, id) in vocabulary {
             match id.as_u64().and_then(|id| tokens.get_mut(usize::try_from(id).ok()?)) {
-                Some(token) if token.1 == Kind::Unused => *token = (text.clone(), Kind::Normal),
+                Some(token) if token.1 == Kind::Unused => *token = (text.to_owned(), Kind::Normal),
                 Some(_) => return Err(self.error(format!("two tokens have the id {id}"))),
                 None => {
                     let message = format!("token {text:?} has id {id}, but vocab_size is {count}");
@@ -141,7 +159,10 @@ impl Definition {
             }
         }
         let has_rules = |added: &&AddedToken| added.lstrip || added.rstrip || added.single_word;
-        if let Some(AddedToken { content, .. }) = self.added_tokens.iter().find(has_rules) {
+        // Unigram drops those spaces anyway.
+        if let Some(AddedToken { content, .. }) = self.added_tokens.iter().find(has_rules)
+            && !self.model.vocab.is_array()
+        {
             tracing::warn!(
                 "GGUF cannot say how tokens such as {content:?} treat spaces round them"
             );
@@ -149,7 +170,7 @@ impl Definition {
         Ok(tokens)
     }
 
-    /// Sets the keys of one of GGUF's three algorithms, and puts `tokens` in the form it wants.
+    /// Sets the keys of one of GGUF's algorithms, and puts `tokens` in the form it wants.
     fn describe_algorithm(&self, tokens: &mut Tokens, metadata: &mut Metadata) -> Result<()> {
         let model = &self.model;
         let steps = [&self.normalizer, &self.pre_tokenizer].map(pre_tokenizer::steps).concat();
@@ -162,6 +183,12 @@ impl Definition {
         let affixes = affixes.map(|affix| affix.as_deref().unwrap_or_default());
 
         let (algorithm, pre) = match (&model.merges, affixes) {
+            (None, ["", ""]) if model.vocab.is_array() => {
+                let drops = pre_tokenizer::unigram_drops_spaces(&steps).ok_or_else(unknown)?;
+                metadata.insert("tokenizer.ggml.remove_extra_whitespaces", drops);
+                self.describe_unigram(tokens, metadata)?;
+                ("t5", "default")
+            }
             (Some(merges), ["", ""]) if model.byte_fallback => {
                 let prefix = pre_tokenizer::sentencepiece_prefix(&steps).ok_or_else(unknown)?;
                 metadata.insert("tokenizer.ggml.add_space_prefix", prefix);
@@ -193,10 +220,42 @@ impl Definition {
         Ok(())
     }
 
+    fn describe_unigram(&self, tokens: &mut Tokens, metadata: &mut Metadata) -> Result<()> {
+        let unknown = self.model.unk_id.and_then(|id| tokens.get_mut(id));
+        let Some((_, kind)) = unknown.filter(|_| !self.model.byte_fallback) else {
+            return Err(self.error("Unigram needs an unk_id, and no byte_fallback"));
+        };
+        *kind = Kind::Unknown;
+        let mut scores = Vec::from_iter(self.pieces()?.into_iter().map(|(_, score)| score));
+        scores.resize(tokens.len(), 0.0);
+        metadata.insert("tokenizer.ggml.scores", scores);
+        metadata.insert("tokenizer.ggml.add_space_prefix", true);
+        if let Some(map) = pre_tokenizer::character_map(&self.normalizer) {
+            let damaged = |cause| self.error(format!("precompiled_charsmap is damaged: {cause}"));
+            let map = BASE64_STANDARD.decode(map).map_err(damaged)?;
+            metadata.insert("tokenizer.ggml.precompiled_charsmap", map);
+        }
+        Ok(())
+    }
+
+    /// How many tokens lie between the texts of a pair, if the post-processor says.
+    fn separators(&self) -> Option<usize> {
+        self.processors().iter().find_map(|step| match step["type"].as_str()? {
+            "BertProcessing" => Some(1),
+            "RobertaProcessing" => Some(2),
+            // The others are the two texts, and a token at each end.
+            _ => Some(step["pair"].as_array()?.len().saturating_sub(4)),
+        })
+    }
+
+    fn processors(&self) -> &[Json] {
+        let only = std::slice::from_ref(&self.post_processor);
+        self.post_processor["processors"].as_array().map_or(only, Vec::as_slice)
+    }
+
     /// The tokens that are put before and after a text, if the post-processor deals with that.
     fn frame(&self) -> Result<Option<[Option<&str>; 2]>> {
-        let only = std::slice::from_ref(&self.post_processor);
-        for step in self.post_processor["processors"].as_array().map_or(only, Vec::as_slice) {
+        for step in self.processors() {
             if let Some(pieces) = step["single"].as_array() {
                 let ids: Vec<_> = pieces.iter().map(|p| p["SpecialToken"]["id"].as_str()).collect();
                 return match ids[..] {
@@ -273,14 +332,15 @@ fn special_tokens(
     let frame = definition.frame()?;
     let [before, after] = frame.unwrap_or_default();
     let ends = ids("eos", after);
+    let ranks = ranking::has_classifier(numbering[0])?;
     let roles = [
         ("bos", ids("bos", before).first().copied()),
         ("eos", ends.first().copied()),
         ("eot", ends.get(1).copied()),
         ("eom", ends.get(2).copied()),
-        ("unknown", ids("unk", definition.model.unk_token.as_deref()).first().copied()),
+        ("unknown", ids("unk", definition.unknown_token()).first().copied()),
         // GGUF's spelling.
-        ("seperator", ids("sep", None).first().copied()),
+        ("seperator", ids("sep", after.filter(|_| ranks)).first().copied()),
         ("padding", ids("pad", None).first().copied()),
         ("mask", ids("mask", None).first().copied()),
     ];
@@ -292,6 +352,14 @@ fn special_tokens(
     if ends.len() > 1 {
         let ends: Vec<_> = ends.iter().map(|&id| id as i32).collect();
         metadata.insert("tokenizer.ggml.eos_token_ids", ends);
+    }
+    if ranks {
+        // Readers join a pair as BERT does, or as RoBERTa does if the separator is RoBERTa's.
+        let is_doubled = after == Some("</s>");
+        if after.is_none() || definition.separators() != Some(1 + usize::from(is_doubled)) {
+            return Err(definition.error("the post_processor joins a pair unlike BERT and RoBERTa"));
+        }
+        metadata.insert("tokenizer.ggml.add_sep_token", is_doubled);
     }
     for (key, token) in [("add_bos_token", before), ("add_eos_token", after)] {
         let adds = if frame.is_some() { token.is_some() } else { settings.flag(key, false)? };

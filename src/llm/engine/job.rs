@@ -50,7 +50,7 @@ impl Job {
         }
         let images = Images::new(std::mem::take(&mut request.images), tokens.len(), placement)?;
         let (task, ending) = if output == Output::Hidden {
-            (Task::Embed(Mean::new(model, tokens.len())?), None)
+            (Task::Embed(Mean::new(model, tokens.len(), request.ranks)?), None)
         } else {
             model.check_gives_logits()?;
             if tokens.is_empty() {
@@ -135,8 +135,10 @@ impl Sequence<Job> {
         let vectors = rows.chunks(model.sizes.width);
         (computed - vectors.len()..).zip(vectors).for_each(|(at, row)| mean.add(at, row));
         if computed == self.tokens.len() {
-            let Some(embedding) = mean.embedding(model) else { return false };
-            events.extend([Event::Embedding(embedding), Event::Finished(Ending::EndToken)]);
+            let Some(values) = mean.result(model) else { return false };
+            let result =
+                if mean.ranks { Event::Score(values[0]) } else { Event::Embedding(values) };
+            events.extend([result, Event::Finished(Ending::EndToken)]);
         }
         true
     }

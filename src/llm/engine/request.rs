@@ -8,11 +8,13 @@ use crate::llm::image_vectors::ImageVectors;
 use crate::llm::sampling::Sampling;
 use crate::llm::step::Output;
 
-/// A prompt to continue, or a text to embed. An embedding has no use for the public fields.
+/// A prompt to continue, a text to embed or a pair to rank. The last two have no use for the
+/// public fields.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     pub(super) tokens: Vec<u32>,
     pub(super) output: Output,
+    pub(super) ranks: bool,
     /// The prompt's images in order, each with the index of its first token. The prompt holds
     /// placeholders in their places.
     pub images: Vec<(usize, Arc<ImageVectors>)>,
@@ -41,6 +43,7 @@ impl Request {
         Self {
             tokens: prompt,
             output: Output::Logits,
+            ranks: false,
             images: Vec::new(),
             sampling: Sampling::default(),
             max_tokens: None,
@@ -56,6 +59,11 @@ impl Request {
     /// Embeds a text, as [`Session::embed`](crate::llm::Session::embed) does.
     pub fn embed(tokens: Vec<u32>) -> Self {
         Self { output: Output::Hidden, ..Self::generate(tokens) }
+    }
+
+    /// Scores a pair, as [`Session::rank`](crate::llm::Session::rank) does.
+    pub fn rank(pair: Vec<u32>) -> Self {
+        Self { ranks: true, ..Self::embed(pair) }
     }
 }
 
@@ -79,6 +87,8 @@ pub enum Event {
     },
     /// The text's unit vector. `Finished(Ending::EndToken)` follows.
     Embedding(Vec<f32>),
+    /// The pair's log-odds. `Finished(Ending::EndToken)` follows.
+    Score(f32),
     /// The answer is whole.
     Finished(Ending),
     /// The request cannot go on.

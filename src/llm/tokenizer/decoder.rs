@@ -58,6 +58,7 @@ impl Tokenizer {
         let drops_space = match &self.algorithm {
             Algorithm::ByteLevel(_) => false,
             Algorithm::SentencePiece(model) => model.adds_space,
+            Algorithm::Unigram(model) => model.adds_space,
             Algorithm::WordPiece(_) => true,
         };
         let (pending, text) = Default::default();

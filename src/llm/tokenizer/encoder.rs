@@ -9,6 +9,7 @@ use super::byte_level::ByteLevel;
 use super::markers::{Markers, Piece};
 use super::sentencepiece::SentencePiece;
 use super::templates::Templates;
+use super::unigram::Unigram;
 use super::vocab::Vocab;
 use super::wordpiece::WordPiece;
 use crate::Result;
@@ -54,7 +55,7 @@ pub struct Tokenizer {
     pub(super) algorithm: Algorithm,
     /// What `add_special` puts before and after a text.
     opening: Option<u32>,
-    closing: Option<u32>,
+    pub(super) closing: Option<u32>,
     /// It is built for the first grammar.
     pub(super) parser_factory: OnceLock<Result<ParserFactory, String>>,
 }
@@ -63,6 +64,7 @@ pub struct Tokenizer {
 pub(super) enum Algorithm {
     ByteLevel(ByteLevel),
     SentencePiece(SentencePiece),
+    Unigram(Unigram),
     WordPiece(WordPiece),
 }
 
@@ -79,10 +81,11 @@ impl Tokenizer {
         let algorithm = match kind {
             "gpt2" => Algorithm::ByteLevel(ByteLevel::read(metadata, &vocab)?),
             "llama" | "gemma4" => Algorithm::SentencePiece(SentencePiece::read(metadata, &vocab)?),
+            "t5" => Algorithm::Unigram(Unigram::read(metadata, &vocab)?),
             "bert" => Algorithm::WordPiece(WordPiece::read(metadata, &vocab)?),
             _ => {
                 let complaint =
-                    format!("is {kind:?}; only gemma4, gpt2, llama and bert are supported");
+                    format!("is {kind:?}; only gemma4, gpt2, llama, t5 and bert are supported");
                 return Err(metadata.error(MODEL, complaint));
             }
         };
@@ -92,12 +95,13 @@ impl Tokenizer {
             wanted => Ok(id.filter(|_| wanted.unwrap_or(usually))),
         };
         let bos = |usually| added("tokenizer.ggml.add_bos_token", usually, vocab.bos);
-        let eos = || added("tokenizer.ggml.add_eos_token", false, vocab.eos);
+        let eos = |usually| added("tokenizer.ggml.add_eos_token", usually, vocab.eos);
         let (opening, closing) = match &algorithm {
-            Algorithm::ByteLevel(model) => (bos(model.usually_adds_bos())?, eos()?),
+            Algorithm::ByteLevel(model) => (bos(model.usually_adds_bos())?, eos(false)?),
             // The first Gemma 4 files wrongly say that there is no BOS.
-            Algorithm::SentencePiece(_) if kind == "gemma4" => (vocab.bos, eos()?),
-            Algorithm::SentencePiece(_) => (bos(true)?, eos()?),
+            Algorithm::SentencePiece(_) if kind == "gemma4" => (vocab.bos, eos(false)?),
+            Algorithm::SentencePiece(_) => (bos(true)?, eos(false)?),
+            Algorithm::Unigram(_) => (bos(true)?, eos(true)?),
             // BERT's [CLS] and [SEP] are always there, whatever the file says of BOS and EOS.
             Algorithm::WordPiece(_) => (vocab.bos, vocab.eos),
         };
@@ -147,6 +151,16 @@ impl Tokenizer {
         ids
     }
 
+    /// Cuts the end off an encoded text, so that it has at most `len` tokens. The EOS that the model
+    /// expects after a text stays.
+    pub fn truncate(&self, ids: &mut Vec<u32>, len: usize) {
+        if ids.len() > len {
+            let closing = self.closing.filter(|id| len > 0 && ids.last() == Some(id));
+            ids.truncate(len - usize::from(closing.is_some()));
+            ids.extend(closing);
+        }
+    }
+
     pub(in crate::llm) fn encode_into(&self, text: &str, parse_special: bool, ids: &mut Vec<u32>) {
         for piece in self.markers.split(&self.vocab, text, parse_special) {
             match (piece, &self.algorithm) {
@@ -155,6 +169,7 @@ impl Tokenizer {
                 (Piece::Text(text), Algorithm::SentencePiece(m)) => {
                     m.encode(&self.vocab, text, ids)
                 }
+                (Piece::Text(text), Algorithm::Unigram(m)) => m.encode(&self.vocab, text, ids),
                 (Piece::Text(text), Algorithm::WordPiece(m)) => m.encode(&self.vocab, text, ids),
             }
         }

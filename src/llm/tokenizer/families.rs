@@ -139,11 +139,11 @@ impl Family {
             ("default", plain(DEFAULT)),
             (
                 "gpt-2 phi-2 a.x-4.0 exaone4 gigachat granite-docling jais jina-de jina-es \
-                 jina-v1-en jina-v2-code jina-v2-de jina-v2-es mellum modern-bert roberta-bpe \
+                 jina-v1-en jina-v2-code jina-v2-de jina-v2-es mellum roberta-bpe \
                  trillion",
                 plain(&[GPT2]),
             ),
-            ("mpt olmo", composed(&[GPT2])),
+            ("modern-bert mpt olmo", composed(&[GPT2])),
             (
                 "smollm starcoder refact codeshell command-r exaone mellum2 minerva-7b",
                 plain(&[DIGIT, GPT2]),

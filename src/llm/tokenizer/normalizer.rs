@@ -5,9 +5,10 @@ use std::borrow::Cow;
 use regex_automata::meta::Regex;
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
+use super::character_map::CharacterMap;
 use super::pre_tokenizer::fixed_regex;
 use crate::Result;
-use crate::gguf::{Array, Metadata};
+use crate::gguf::Metadata;
 
 /// What a kind of tokenizer does where the file does not say.
 #[derive(Default)]
@@ -19,27 +20,25 @@ pub(super) struct Usual {
 }
 
 pub(super) struct Normalizer {
+    character_map: Option<CharacterMap>,
     /// Into Unicode's composed form, NFC.
     composes: bool,
     /// Finds the accents, if they are to go.
     accents: Option<Regex>,
     lowercases: bool,
     /// Runs of spaces become one, and those at the ends go.
-    collapses_spaces: bool,
+    pub collapses_spaces: bool,
 }
 
 impl Normalizer {
     pub fn read(metadata: &Metadata, usual: Usual) -> Result<Self> {
-        const CHARACTER_MAP: &str = "tokenizer.ggml.precompiled_charsmap";
-        if metadata.optional::<&Array>(CHARACTER_MAP)?.is_some_and(|map| !map.is_empty()) {
-            return Err(metadata.error(CHARACTER_MAP, "is a normalizer that is not supported"));
-        }
         let flag = |key, usually| -> Result<bool> {
             Ok(metadata.optional(&format!("tokenizer.ggml.{key}"))?.unwrap_or(usually))
         };
         let lowercases = flag("normalizer.lowercase", usual.lowercases)?;
         let strips = flag("normalizer.strip_accents", usual.strips_with_case && lowercases)?;
         Ok(Self {
+            character_map: CharacterMap::read(metadata)?,
             composes: flag("normalizer.nfc", usual.composes)?,
             accents: strips.then(|| fixed_regex(&[r"\p{Mn}"])),
             lowercases,
@@ -48,7 +47,8 @@ impl Normalizer {
     }
 
     pub fn apply<'t>(&self, text: &'t str) -> Cow<'t, str> {
-        let mut text = Cow::from(text);
+        let mut text =
+            self.character_map.as_ref().map_or(Cow::from(text), |map| map.apply(text).into());
         if self.composes && !is_nfc(&text) {
             text = text.nfc().collect();
         }

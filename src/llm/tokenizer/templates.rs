@@ -42,6 +42,10 @@ impl Templates {
         self.chosen.as_ref().or(for_tools).or(self.default.as_ref()).map(String::as_str)
     }
 
+    pub fn named(&self, name: &str) -> Option<&str> {
+        self.named.get(name).map(String::as_str)
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.named.keys().map(String::as_str)
     }

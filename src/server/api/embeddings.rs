@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Value as Json, json};
 
+use crate::llm::Request;
 use crate::server::error::{ApiError, ApiResult};
 use crate::server::fields::Fields;
 use crate::server::job::read_texts;
@@ -41,7 +42,7 @@ pub fn read(model: &ServedModel, mut fields: Fields) -> ApiResult<Task> {
         let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
         Ok(json!({"object": "list", "data": data.collect::<Json>(), "model": name, "usage": usage}))
     };
-    Ok(Task::Embed(texts, Box::new(write)))
+    Ok(Task::Pool("input", texts.into_iter().map(Request::embed).collect(), Box::new(write)))
 }
 
 /// Keeps the start of a vector, scaled to unit length again.

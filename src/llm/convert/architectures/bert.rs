@@ -1,10 +1,22 @@
-//! BERT, as a model that makes embeddings.
+//! BERT and XLM-RoBERTa, as models that make embeddings or rank pairs.
 
 use crate::Result;
 use crate::llm::convert::model::Model;
+use crate::llm::convert::ranking;
 use crate::llm::convert::recipe::Change;
 
 pub(super) fn describe(model: &mut Model) -> Result<()> {
+    encoder(model, 0, ["pooler.dense", "classifier"])
+}
+
+pub(super) fn xlm_roberta(model: &mut Model) -> Result<()> {
+    // Positions count from after the padding token's id. GGUF leaves the rows before that out.
+    let padding: u16 = model.config.optional("pad_token_id")?.unwrap_or(1);
+    encoder(model, usize::from(padding) + 1, ["classifier.dense", "classifier.out_proj"])
+}
+
+/// `head` names the two layers of a reranker's head.
+fn encoder(model: &mut Model, first_position: usize, head: [&str; 2]) -> Result<()> {
     let config = model.config;
     config.assume("hidden_act", "gelu")?;
     config.assume("position_embedding_type", "absolute")?;
@@ -16,15 +28,20 @@ pub(super) fn describe(model: &mut Model) -> Result<()> {
     model.copy_number("attention.layer_norm_epsilon", "layer_norm_eps", 1e-12)?;
     model.set("attention.causal", false);
     let vocabulary = model.copy_size("vocab_size", "vocab_size")?;
-    let context = model.copy_size("context_length", "max_position_embeddings")?;
+    let context = config.size("max_position_embeddings", None)?.saturating_sub(first_position);
+    if context == 0 {
+        return Err(
+            config.error("max_position_embeddings", "leaves no position after pad_token_id")
+        );
+    }
+    model.set_size("context_length", context);
     let width = model.copy_size("embedding_length", "hidden_size")?;
     let inner = model.copy_size("feed_forward_length", "intermediate_size")?;
-    let token_types = config.size("type_vocab_size", Some(2))?;
-    model.metadata.insert("tokenizer.ggml.token_type_count", token_types as u32);
 
     model.weight("token_embd", "embeddings.word_embeddings", &[vocabulary, width])?;
-    model.weight("position_embd", "embeddings.position_embeddings", &[context, width])?;
-    model.weight("token_types", "embeddings.token_type_embeddings", &[token_types, width])?;
+    let (positions, skip) = ("embeddings.position_embeddings", Change::SkipRows(first_position));
+    model.module("position_embd", positions, &[context, width], skip, false)?;
+    token_types(model, width)?;
     model.module("token_embd_norm", "embeddings.LayerNorm", &[width], Change::None, true)?;
     let modules: [(_, _, &[usize]); 8] = [
         ("attn_q", "attention.self.query", &[width, width]),
@@ -40,11 +57,22 @@ pub(super) fn describe(model: &mut Model) -> Result<()> {
         let add = |(name, source, shape)| model.module(name, source, shape, Change::None, true);
         modules.into_iter().try_for_each(add)
     })?;
+    if ranking::has_classifier(config)? {
+        model.module("cls", head[0], &[width, width], Change::None, true)?;
+        ranking::classifier(model, head[1])?;
+    }
 
     // The heads of pretraining, which embeddings do not pass through, and the numbers 0, 1, 2...
     config.get("tie_word_embeddings");
-    for pattern in ["cls.*", "*pooler.dense.weight", "*pooler.dense.bias", "*.position_ids"] {
+    let pooler = ["*pooler.dense.weight", "*pooler.dense.bias"];
+    for pattern in ["cls.*", "lm_head.*", "*.position_ids"].into_iter().chain(pooler) {
         model.leave_out(pattern);
     }
     Ok(())
+}
+
+pub(super) fn token_types(model: &mut Model, width: usize) -> Result<()> {
+    let count = model.config.size("type_vocab_size", Some(2))?;
+    model.metadata.insert("tokenizer.ggml.token_type_count", count as u32);
+    model.weight("token_types", "embeddings.token_type_embeddings", &[count, width])
 }

@@ -185,6 +185,7 @@ pub(super) fn gemma2(model: &mut Model) -> Result<()> {
         }
         model.copy_number(key, key, default)?;
     }
+    config.assume("use_bidirectional_attention", false)?;
     gemma_attention(model, 2, 46)
 }
 
@@ -192,12 +193,8 @@ pub(super) fn gemma3(model: &mut Model) -> Result<()> {
     let config = model.config;
     // Sliding layers have a base of their own, and no scaling.
     let both = rope::section(config)?;
-    let sliding = both.section("sliding_attention")?;
-    sliding.assume("rope_type", "default")?;
-    let base =
-        sliding.number("rope_theta", Some(config.number("rope_local_base_freq", Some(1e4))?))?;
-    model.set("rope.freq_base_swa", base);
-    sliding.check_all_read()?;
+    let base = config.number("rope_local_base_freq", Some(1e4))?;
+    model.set("rope.freq_base_swa", rope::plain_base(&both.section("sliding_attention")?, base)?);
 
     let rope = Rope { default_base: 1e6, scalings: &["linear"], ..GEMMA.rope };
     let decoder = Decoder { rope, head_norms: true, ..GEMMA };
@@ -209,6 +206,9 @@ pub(super) fn gemma3(model: &mut Model) -> Result<()> {
     }
     if config.get("final_logit_softcapping").is_some() {
         model.set("final_logit_softcapping", config.number("final_logit_softcapping", None)?);
+    }
+    if config.flag("use_bidirectional_attention", false)? {
+        model.set("attention.causal", false);
     }
     gemma_attention(model, 6, 62)
 }
@@ -230,7 +230,6 @@ fn gemma_attention(model: &mut Model, period: usize, layers_of_27b: usize) -> Re
     model.set_size("attention.sliding_window", window);
     config.assume("sliding_window_size", window)?;
     config.assume("hidden_act", GEMMA.activation.1)?;
-    config.assume("use_bidirectional_attention", false)?;
     if let Some(slides) = sliding_layers(model, period)? {
         model.set("attention.sliding_window_pattern", slides);
     }

@@ -5,6 +5,8 @@ mod bert;
 mod decoder;
 mod gpt2;
 mod llama_family;
+mod modern_bert;
+mod nomic_bert;
 
 use super::config::Config;
 use super::model::Model;
@@ -40,11 +42,18 @@ const ARCHITECTURES: &[Architecture] = &[
     row("llama", "llama", "model.", llama_family::llama),
     row("mistral", "llama", "model.", llama_family::mistral),
     row("mixtral", "llama", "model.", llama_family::mixtral),
+    row("modernbert", "modern-bert", "model.", modern_bert::describe),
+    row("nomic_bert", "nomic-bert", "bert.", nomic_bert::describe),
     row("phi3", "phi3", "model.", llama_family::phi3),
     row("qwen2", "qwen2", "model.", llama_family::qwen2),
     row("qwen3", "qwen3", "model.", llama_family::qwen3),
     row("qwen3_moe", "qwen3moe", "model.", llama_family::qwen3_moe),
+    row("xlm-roberta", "bert", "roberta.", bert::xlm_roberta),
 ];
+
+/// Gemma 3, where tokens see those after them.
+const GEMMA_EMBEDDING: Architecture =
+    row("gemma3_text", "gemma-embedding", "model.", llama_family::gemma3);
 
 pub(super) fn find(config: &Config) -> Result<&'static Architecture> {
     if config.get("quantization_config").is_some() {
@@ -52,6 +61,11 @@ pub(super) fn find(config: &Config) -> Result<&'static Architecture> {
         return Err(config.error("quantization_config", complaint));
     }
     let model_type: String = config.required("model_type")?;
+    if model_type == GEMMA_EMBEDDING.model_type
+        && config.flag("use_bidirectional_attention", false)?
+    {
+        return Ok(&GEMMA_EMBEDDING);
+    }
     ARCHITECTURES.iter().find(|known| known.model_type == model_type).ok_or_else(|| {
         let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.model_type).collect();
         config.unsupported("model_type", format!("{model_type:?}"), known.join(", "))
