@@ -60,7 +60,7 @@ pub mod files {
 /// ```
 #[cfg(feature = "tokenizer")]
 pub mod tokenizer {
-    pub use crate::llm::chat::{AnswerParser, ChatOptions, Message, Part, ToolCall};
+    pub use crate::llm::chat::{AnswerParser, ChatOptions, Image, Message, Part, ToolCall};
     pub use crate::llm::tokenizer::{Decoder, EncodeOptions, Query, Tokenizer};
 }
 
@@ -81,6 +81,7 @@ mod manual {
         CustomKernels = "../docs/custom-kernels.md",
         Engine = "../docs/engine.md",
         Hub = "../docs/hub.md",
+        Images = "../docs/images.md",
         Models = "../docs/models.md",
         PyTorch = "../docs/pytorch.md",
         SavedGraphs = "../docs/saved-graphs.md",

@@ -1,6 +1,6 @@
 """Uses the chat page in the Chromium on the path, or in its headless shell.
 
-`serve::clients` of the integration tests starts two servers, with scripted models, and runs this.
+`serve::clients` of the integration tests starts three servers, with tiny models, and runs this.
 """
 
 import re
@@ -9,10 +9,17 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from playwright.sync_api import Browser, Page, Route, expect, sync_playwright
 
 PATIENCE_S = 30
+PICTURE = Path(__file__).parent.parent / "golden/vision/first.png"
+PASTE = """(prompt, bytes) => {
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+    prompt.dispatchEvent(new ClipboardEvent("paste", { clipboardData, cancelable: true }));
+}"""
 
 
 @contextmanager
@@ -45,6 +52,7 @@ def check_answer(page: Page) -> None:
     page.fill("#key", "key")
     ask(page)
     expect(page.locator("#model")).to_have_text("model")
+    expect(page.locator("#attach")).to_be_hidden()
     expect(page.locator("small")).to_have_text(re.compile(r"^7 tokens, \d+\.\d tokens/s$"))
     expect(page.locator(".user")).to_have_text("<i>q</i>")
     for selector, text in [
@@ -89,7 +97,32 @@ def check_streaming_and_stop(page: Page) -> None:
     expect(page.locator("article")).to_have_count(0)
 
 
-def main(scripted: str, endless: str) -> None:
+def check_images(page: Page) -> None:
+    attached = page.locator("#attached img")
+    page.locator("#prompt").evaluate(PASTE, list(b"no image"))
+    expect(attached).to_have_count(1)
+    ask(page)
+    expect(page.locator(".error")).to_contain_text("is no PNG")
+    page.click("#attached button")
+    expect(attached).to_have_count(0)
+    page.click("#clear")
+
+    with page.expect_file_chooser() as chooser:
+        page.click("#attach")
+    chooser.value.set_files(PICTURE)
+    page.locator("#prompt").evaluate(PASTE, list(PICTURE.read_bytes()))
+    expect(attached).to_have_count(2)
+    with page.expect_response("**/chat/completions") as answer:
+        ask(page)
+    assert answer.value.ok
+    (question,) = (answer.value.request.post_data_json or {})["messages"]
+    assert [part["type"] for part in question["content"]] == ["image_url", "image_url", "text"]
+    expect(page.locator(".user img").last).to_have_js_property("naturalWidth", 53)
+    expect(page.locator("#send")).to_be_visible()
+    expect(page.locator("#attached img, .error")).to_have_count(0)
+
+
+def main(scripted: str, endless: str, seeing: str) -> None:
     expect.set_options(timeout=PATIENCE_S * 1000)
     program = shutil.which("chromium-headless-shell") or shutil.which("chromium")
     assert program, "there is no Chromium on the path"
@@ -99,7 +132,9 @@ def main(scripted: str, endless: str) -> None:
             check_answer(page)
         with visit(browser, endless) as page:
             check_streaming_and_stop(page)
+        with visit(browser, seeing) as page:
+            check_images(page)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2])
+    main(*sys.argv[1:])

@@ -40,3 +40,5 @@ mod spectral;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;
 mod training;
+#[cfg(feature = "vision")]
+mod vision;

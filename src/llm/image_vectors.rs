@@ -23,6 +23,11 @@ impl ImageVectors {
         Self { values, grid, digest }
     }
 
+    /// The vectors, one after another.
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
     /// How many tokens of a prompt it stands for.
     pub fn tokens(&self) -> usize {
         self.grid[0].saturating_mul(self.grid[1])

@@ -45,6 +45,8 @@ mod step;
 #[cfg(feature = "tokenizer")]
 pub(crate) mod tokenizer;
 mod unread_keys;
+#[cfg(feature = "vision")]
+mod vision;
 
 #[cfg(feature = "tokenizer")]
 pub use chat::{AnswerConstraint, OutputFormat, ToolChoice};
@@ -61,3 +63,5 @@ pub use placement::{Memory, Placement};
 pub use sampler::Sampler;
 pub use sampling::{Sampling, Stage};
 pub use session::{Feed, Logits, Session};
+#[cfg(feature = "vision")]
+pub use vision::{ImageEncoder, Projector, Prompt};

@@ -4,20 +4,24 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value as Json, json};
 
+use super::body::{MAX_TEXT_BYTES, too_large};
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
 use super::options::ServedModel;
-use crate::llm::{OutputFormat, ToolChoice};
+use crate::llm::{OutputFormat, Prompt, ToolChoice};
 use crate::tokenizer::{ChatOptions, Message, ToolCall};
 
 /// Names are copied into each result, and namespaces into each of their tools.
 pub const MAX_NAME_BYTES: usize = 256;
+/// Each may become thousands of tokens before the prompt is compared with the context.
+const MAX_IMAGES: usize = 1000;
 
 /// Messages, with what the template is given beside them.
 pub struct Conversation {
     messages: Vec<Message>,
     /// The tool of each call's id.
     called: HashMap<String, String>,
+    body_len: usize,
     pub options: ChatOptions,
     pub allows_parallel_calls: bool,
 }
@@ -38,7 +42,13 @@ impl Conversation {
             options = options.reasoning_budget(tokens);
         }
         let (messages, called) = Default::default();
-        Ok(Self { messages, called, options, allows_parallel_calls: true })
+        Ok(Self {
+            messages,
+            called,
+            body_len: fields.body_len,
+            options,
+            allows_parallel_calls: true,
+        })
     }
 
     /// Many templates know no `developer`, and take only one `system` message.
@@ -65,7 +75,7 @@ impl Conversation {
     }
 
     /// Adds a call's result. Some templates show the tool's name, which only the call has.
-    pub fn push_result(&mut self, call_id: &str, content: String) -> ApiResult<()> {
+    pub fn push_result(&mut self, call_id: &str, content: Message) -> ApiResult<()> {
         let name = self.called.get(call_id).ok_or_else(|| {
             ApiError::invalid(format!(
                 "a tool's result is for {call_id:?}, which no call before it has"
@@ -76,7 +86,9 @@ impl Conversation {
                 "a tool's name may have {MAX_NAME_BYTES} bytes"
             )));
         }
-        self.messages.push(Message::tool(&ToolCall::new(call_id, name, Json::Null), content));
+        let mut result = Message::tool(&ToolCall::new(call_id, name, Json::Null), "");
+        result.append("", content);
+        self.messages.push(result);
         Ok(())
     }
 
@@ -92,6 +104,9 @@ impl Conversation {
                     "messages",
                     "ends with a call that has no result",
                 ));
+            }
+            Some(last) if last.images().next().is_some() => {
+                return Err(ApiError::of_parameter("messages", "starts the answer with an image"));
             }
             Some(last) if !last.content.is_empty() => self.change(|it| it.prefill(last.content)),
             _ => {}
@@ -170,17 +185,21 @@ impl Conversation {
 
     /// Agents send system messages between turns, and several messages of the user in a row. If
     /// the template refuses or drops those, it gets each such run as one message of the user.
-    pub fn encode(&self, model: &ServedModel) -> ApiResult<Vec<u32>> {
+    pub fn encode(&self, model: &ServedModel) -> ApiResult<Prompt> {
         let Some((first, later)) = self.messages.split_first() else {
             return Err(ApiError::invalid("the request has no message"));
         };
-        let encode = |messages| model.tokenizer.encode_chat(messages, &self.options);
+        self.check_size()?;
+        let encode = |messages| match &model.images {
+            Some(it) => it.projector().encode_chat(&model.tokenizer, messages, &self.options),
+            None => model.tokenizer.encode_chat(messages, &self.options).map(Prompt::from),
+        };
         let as_given = encode(&self.messages);
         let late_system = later.iter().rfind(|message| message.role == "system");
         let is_whole = match (&as_given, late_system) {
             (Ok(prompt), Some(message)) => {
                 let line = message.content.trim().lines().next().unwrap_or_default();
-                model.tokenizer.decode(prompt)?.contains(line)
+                model.tokenizer.decode(&prompt.tokens)?.contains(line)
             }
             (outcome, _) => outcome.is_ok(),
         };
@@ -196,13 +215,26 @@ impl Conversation {
         }
         Ok(if joined == self.messages { as_given? } else { encode(&joined)? })
     }
+
+    fn check_size(&self) -> ApiResult<()> {
+        let images = self.messages.iter().flat_map(Message::images);
+        let lens = Vec::from_iter(images.map(|image| image.bytes().len()));
+        if lens.len() > MAX_IMAGES {
+            return Err(ApiError::invalid(format!("a request may have {MAX_IMAGES} images")));
+        }
+        // Base64 has 4 bytes for 3, and some writers add line breaks or escapes.
+        match self.body_len.saturating_sub(lens.iter().sum::<usize>() * 7 / 5) > MAX_TEXT_BYTES {
+            true => Err(too_large("the body without its images", MAX_TEXT_BYTES)),
+            false => Ok(()),
+        }
+    }
 }
 
 /// Adds a message, or only its content if both it and the last one have this role.
 fn push_joining(messages: &mut Vec<Message>, message: Message, role: &str) {
     match messages.last_mut() {
         Some(last) if last.role == role && message.role == role => {
-            last.content.extend(["\n\n", &message.content]);
+            last.append("\n\n", message);
         }
         _ => messages.push(message),
     }

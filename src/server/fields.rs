@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 
+use super::body::{MAX_TEXT_BYTES, too_large};
 use super::error::{ApiError, ApiResult};
 
 const MAX_DEPTH: usize = 64;
@@ -14,10 +15,17 @@ const MAX_DEPTH: usize = 64;
 pub struct Fields {
     path: String,
     object: Map<String, Json>,
+    /// The length of the whole request.
+    pub body_len: usize,
 }
 
 impl Fields {
     pub fn parse(body: &[u8]) -> ApiResult<Self> {
+        // A value takes far more memory than its text, so images must not make room for more values.
+        let values = || body.iter().filter(|byte| b",[{".contains(byte)).count();
+        if body.len() > MAX_TEXT_BYTES && values() > MAX_TEXT_BYTES / 2 {
+            return Err(too_large("the body without its images", MAX_TEXT_BYTES));
+        }
         let json: Json = serde_json::from_slice(body)
             .map_err(|cause| ApiError::invalid(format!("the body is not valid JSON: {cause}")))?;
         if depth(&json) > MAX_DEPTH {
@@ -26,13 +34,17 @@ impl Fields {
             )));
         }
         match json {
-            Json::Object(object) => Ok(Self { path: String::new(), object }),
+            Json::Object(object) => Ok(Self { path: String::new(), object, body_len: body.len() }),
             _ => Err(ApiError::invalid("the body is not a JSON object")),
         }
     }
 
     pub fn error(&self, key: &str, complaint: impl Display) -> ApiError {
-        ApiError::of_parameter(&format!("{}{key}", self.path), complaint)
+        ApiError::of_parameter(&self.path_of(key), complaint)
+    }
+
+    pub fn path_of(&self, key: &str) -> String {
+        format!("{}{key}", self.path)
     }
 
     pub fn peek(&self, key: &str) -> &Json {
@@ -66,14 +78,14 @@ impl Fields {
 
     /// The object at `key`, which is empty if it is left out.
     pub fn object(&mut self, key: &str) -> ApiResult<Self> {
-        Ok(Self { object: self.or_default(key)?, path: format!("{}{key}.", self.path) })
+        Ok(Self { object: self.or_default(key)?, path: format!("{}{key}.", self.path), ..*self })
     }
 
     /// The objects that are listed at `key`.
     pub fn objects(&mut self, key: &str) -> ApiResult<Vec<Self>> {
         let objects = self.or_default::<Vec<_>>(key)?.into_iter().enumerate();
         let path = |index| format!("{}{key}[{index}].", self.path);
-        Ok(objects.map(|(index, object)| Self { path: path(index), object }).collect())
+        Ok(objects.map(|(index, object)| Self { path: path(index), object, ..*self }).collect())
     }
 
     /// A string, or a list of parts that are all text.
@@ -93,7 +105,7 @@ impl Fields {
                 Ok(format!("The tool {} is available.", self.required::<String>("tool_name")?))
             }
             kind if kind.ends_with("text") => self.required("text"),
-            kind => Err(self.error("type", format!("is {kind:?}, but only text is supported"))),
+            kind => Err(self.error("type", format!("is {kind:?}, which is not supported here"))),
         }
     }
 

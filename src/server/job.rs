@@ -2,15 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
+use axum::http::StatusCode;
 use serde_json::Value as Json;
+use tokio::sync::Semaphore;
 
 use super::conversation::Conversation;
-use super::error::ApiResult;
+use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
 use super::options::ServedModel;
-use crate::llm::{AnswerConstraint, Request, Sampling};
-use crate::tokenizer::{ChatOptions, EncodeOptions};
+use crate::Error;
+use crate::llm::{AnswerConstraint, ImageEncoder, ImageVectors, Prompt, Request, Sampling};
+use crate::tokenizer::{ChatOptions, EncodeOptions, Image};
 
 pub const MAX_CHOICES: usize = 16;
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -30,6 +34,9 @@ pub struct Job {
     pub ends_after_call: bool,
     pub stop: Vec<String>,
     pub logprobs: Option<usize>,
+    /// The prompt's images, as a [`Prompt`] has them, until they are encoded.
+    images: Vec<(Image, Vec<usize>)>,
+    vectors: Vec<(usize, Arc<ImageVectors>)>,
     sampling: Sampling,
     presence_penalty: f32,
     frequency_penalty: f32,
@@ -66,6 +73,8 @@ impl Job {
             ends_after_call: false,
             stop: Vec::new(),
             logprobs: None,
+            images: Vec::new(),
+            vectors: Vec::new(),
             sampling: read_sampling(model, fields)?,
             presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
             frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
@@ -98,11 +107,42 @@ impl Job {
 
     /// Makes the conversation the prompt, and compiles its grammar.
     pub fn ask(&mut self, model: &ServedModel, conversation: Conversation) -> ApiResult<()> {
-        self.prompts = vec![conversation.encode(model)?];
+        let Prompt { tokens, images } = conversation.encode(model)?;
+        (self.prompts, self.images) = (vec![tokens], images);
         self.constraint =
             model.tokenizer.answer_constraint(&self.prompts[0], &conversation.options)?;
         self.ends_after_call = !conversation.allows_parallel_calls;
         self.chat = Some(conversation.options);
+        Ok(())
+    }
+
+    /// Encodes the images off the I/O thread. Requests take `turns` image by image, and one whose
+    /// client has left is dropped at the next.
+    pub async fn encode_images(
+        &mut self,
+        model: &Arc<ServedModel>,
+        tenant: u64,
+        turns: &Arc<Semaphore>,
+    ) -> ApiResult<()> {
+        for (image, starts) in std::mem::take(&mut self.images) {
+            let (tokens, context) = (self.prompts[0].len(), model.engine.context());
+            if tokens > context {
+                return Err(Error::ContextFull { tokens, context }.into());
+            }
+            let cached = image_task(model, &image, move |it, image| it.cached(image, tenant));
+            let views = match cached.await? {
+                Some(views) => views,
+                None => {
+                    let turn = turns.clone().acquire_owned().await;
+                    let encoded = image_task(model, &image, move |encoder, image| {
+                        let _turn = turn;
+                        encoder.encode(image, tenant)
+                    });
+                    encoded.await??
+                }
+            };
+            self.vectors.extend(starts.into_iter().zip(views));
+        }
         Ok(())
     }
 
@@ -118,12 +158,25 @@ impl Job {
         request.logit_bias.clone_from(&self.logit_bias);
         request.logprobs = self.logprobs;
         request.tenant = tenant;
+        request.images.clone_from(&self.vectors);
         request
     }
 
     pub fn end_tokens<'a>(&self, model: &'a ServedModel) -> &'a [u32] {
         if self.ignores_eos { &[] } else { model.tokenizer.end_tokens() }
     }
+}
+
+async fn image_task<T: Send + 'static>(
+    model: &Arc<ServedModel>,
+    image: &Image,
+    task: impl FnOnce(&ImageEncoder, &Image) -> T + Send + 'static,
+) -> ApiResult<T> {
+    let (model, image) = (model.clone(), image.clone());
+    let done = tokio::task::spawn_blocking(move || Some(task(model.images.as_ref()?, &image)));
+    done.await.ok().flatten().ok_or_else(|| {
+        ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "bug in vkgraph: encoding an image failed")
+    })
 }
 
 fn read_sampling(model: &ServedModel, fields: &mut Fields) -> ApiResult<Sampling> {

@@ -6,7 +6,9 @@
 mod access;
 mod answer;
 mod api;
+mod body;
 mod connections;
+mod content;
 mod conversation;
 mod error;
 mod fields;

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::llm::{Engine, Sampling};
+use crate::llm::{Engine, ImageEncoder, Sampling};
 use crate::tokenizer::{ChatOptions, Tokenizer};
 
 /// Where a [`Server`](super::Server) listens, and whom it answers.
@@ -52,6 +52,9 @@ pub struct ServedModel {
     pub seed: Option<u64>,
     /// What the template is given.
     pub chat: ChatOptions,
+    /// Without one, as by default, images are refused. With one, the engine must
+    /// [take images](crate::llm::EngineOptions::takes_images).
+    pub images: Option<ImageEncoder>,
 }
 
 impl ServedModel {
@@ -61,6 +64,7 @@ impl ServedModel {
     /// Those of [`Sampling::or_from`].
     pub fn new(name: String, engine: Engine, tokenizer: Tokenizer) -> crate::Result<Self> {
         let sampling = Sampling::default().or_from(engine.model().file().metadata())?;
-        Ok(Self { name, engine, tokenizer, sampling, seed: None, chat: ChatOptions::default() })
+        let chat = ChatOptions::default();
+        Ok(Self { name, engine, tokenizer, sampling, seed: None, chat, images: None })
     }
 }

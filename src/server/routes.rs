@@ -2,14 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
-use axum::body::Bytes;
+use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use axum::{Router, body::HttpBody};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
@@ -18,9 +16,10 @@ use super::error::{ApiError, ApiResult, json_response};
 use super::fields::Fields;
 use super::options::{ServedModel, ServerOptions};
 use super::reply::Task;
-use super::{access, page};
+use super::{access, body, page};
 
-const MAX_BODY_BYTES: usize = 8 << 20;
+/// The paths that take a conversation, and so images.
+const CONVERSATION_PATHS: [&str; 3] = ["/v1/chat/completions", "/v1/messages", "/v1/responses"];
 /// How many requests are parsed, rendered and tokenized at once, each on a thread.
 const PARSING_THREADS: usize = 8;
 
@@ -29,11 +28,16 @@ pub struct Shared {
     pub model: OnceLock<Arc<ServedModel>>,
     /// A request waits here, since the runtime's own queue would keep its body after its client left.
     parsers: Arc<Semaphore>,
+    /// Likewise for its turn at the projector.
+    projector: Arc<Semaphore>,
+    room_for_bodies: Arc<Semaphore>,
 }
 
 impl Shared {
     pub fn new(options: ServerOptions) -> Self {
-        Self { options, model: OnceLock::new(), parsers: Semaphore::new(PARSING_THREADS).into() }
+        let [parsers, projector, room_for_bodies] =
+            [PARSING_THREADS, 1, body::SHARED_BYTES].map(|permits| Semaphore::new(permits).into());
+        Self { options, model: OnceLock::new(), parsers, projector, room_for_bodies }
     }
 
     fn model(&self) -> ApiResult<Arc<ServedModel>> {
@@ -119,7 +123,11 @@ fn task(read: Reader) -> MethodRouter<Arc<Shared>> {
 
 async fn run(shared: Arc<Shared>, request: Request, read: Reader) -> ApiResult<Response> {
     let tenant = access::tenant(&shared.options, request.headers())?;
-    let body = read_body(&shared.options, request).await?;
+    let takes_images = shared.model.get().is_none_or(|model| model.images.is_some())
+        && CONVERSATION_PATHS.iter().any(|path| request.uri().path().starts_with(path));
+    let limit = if takes_images { body::MAX_BYTES_WITH_IMAGES } else { body::MAX_TEXT_BYTES };
+    let (room, timeout) = (&shared.room_for_bodies, shared.options.client_timeout);
+    let (body, share) = body::receive(request.into_body(), limit, room, timeout).await?;
     let model = shared.model()?;
     // A long prompt or a grammar takes a while, and the streams of others must not wait for it.
     let permit = shared.parsers.clone().acquire_owned().await;
@@ -130,31 +138,15 @@ async fn run(shared: Arc<Shared>, request: Request, read: Reader) -> ApiResult<R
             read(&model, Fields::parse(&body)?)
         }
     });
-    let task = reading.await.map_err(|_| {
+    let mut task = reading.await.map_err(|_| {
         ApiError::new(
             StatusCode::INTERNAL_SERVER_ERROR,
             "bug in vkgraph: reading the request failed",
         )
     })??;
+    if let Task::Generate(job, _) = &mut task {
+        job.encode_images(&model, tenant, &shared.projector).await?;
+    }
+    drop(share);
     task.run(model, tenant).await
-}
-
-async fn read_body(options: &ServerOptions, request: Request) -> ApiResult<Bytes> {
-    let too_large = || {
-        let message = format!("the body is larger than {} MiB", MAX_BODY_BYTES >> 20);
-        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
-    };
-    if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
-        return Err(too_large());
-    }
-    let body = Limited::new(request.into_body(), MAX_BODY_BYTES).collect();
-    match tokio::time::timeout(options.client_timeout, body).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(cause)) => Err(ApiError::invalid(format!("the body cannot be read: {cause}"))),
-        Err(_) => {
-            let message = format!("the body did not arrive within {:?}", options.client_timeout);
-            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message))
-        }
-    }
 }

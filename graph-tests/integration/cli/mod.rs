@@ -2,6 +2,7 @@
 
 mod chat;
 mod exec;
+mod images;
 mod outputs;
 #[cfg(unix)]
 mod terminal;

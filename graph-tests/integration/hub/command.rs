@@ -87,3 +87,27 @@ fn a_cache_that_takes_no_records_is_still_hashed_only_once() {
     let file = repo_folder(&cache).join("snapshots").join(COMMIT).join(GGUF);
     assert!(file.is_file() && !file.is_symlink());
 }
+
+#[test]
+fn a_model_gets_its_projector_only_for_images() {
+    let golden = |name: &str| fs::read(crate::vision::golden(name)).unwrap();
+    let files = |names: &[&str]| {
+        let file = |name: &&str| (name.to_string(), golden(&format!("idefics3/{name}")));
+        Repo(names.iter().map(file).collect())
+    };
+    let settings =
+        ["config.json", "tokenizer.json", "chat_template.jinja", "preprocessor_config.json"];
+    let checkpoint = files(&[&settings[..], &["model.safetensors"]].concat());
+    for (repo, downloads) in [(files(&["model.gguf", "mmproj.gguf"]), [1, 2]), (checkpoint, [5, 5])]
+    {
+        let (server, cache) = (Server::of(repo), tempdir().unwrap());
+        fs::write(cache.path().join("a.png"), golden("first.png")).unwrap();
+        let counts = ["", " --image a.png"].map(|more| {
+            let line = format!("run owner/repo -p a -n 1 --device cpu{more}");
+            let stderr = run(&server, &cache, &line, &[]);
+            assert!(stderr.contains("answer: 1 tokens"), "{stderr}");
+            server.downloads().len()
+        });
+        assert_eq!(counts, downloads);
+    }
+}

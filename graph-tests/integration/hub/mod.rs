@@ -352,3 +352,29 @@ fn names_from_the_server_stay_inside_the_cache() {
         assert!(names(outer.path()).is_empty());
     }
 }
+
+#[test]
+fn the_projector_is_the_best_type_of_the_models_own() {
+    for (name, paths, expected) in [
+        (
+            "owner/repo",
+            &[GGUF, "mmproj-F32.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf"][..],
+            Some(3),
+        ),
+        ("owner/repo", &["m-Q8_0.gguf", "mmproj-m-Q8_0.gguf", "mmproj-m-f16.gguf"], Some(2)),
+        (
+            "owner/repo:m-7b.gguf",
+            &["m-7b.gguf", "mmproj-m-2b-F16.gguf", "m-7b.mmproj.gguf"],
+            Some(2),
+        ),
+        ("owner/repo", &[GGUF, "mmproj.md"], None),
+    ] {
+        let (server, cache) = (Server::of(Repo::of(paths)), tempdir().unwrap());
+        for offline in [false, true] {
+            let hub = hub(&server, &cache).offline(offline);
+            let path = hub.fetch_projector(&name.parse().unwrap(), |_| {}).unwrap();
+            assert_eq!(path.map(|it| fs::read(it).unwrap()), expected.map(|it| content(paths[it])));
+        }
+        assert_eq!(server.downloads().len(), expected.iter().len());
+    }
+}

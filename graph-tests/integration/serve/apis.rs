@@ -219,7 +219,7 @@ fn what_is_not_obeyed_is_refused() {
         (CHAT, hello(json!({"n": 17})), "from 1 to 16"),
         (CHAT, hello(json!({"temperature": "hot"})), "`temperature` is wrong"),
         (CHAT, hello(json!({"logit_bias": {"9999": 1}})), "9999"),
-        (CHAT, json!({"messages": image}), "only text"),
+        (CHAT, json!({"messages": image}), "is not of the form data:"),
         (CHAT, json!({"messages": []}), "no message"),
         ("/v1/completions", json!({"prompt": "a", "echo": true}), "`echo`"),
         ("/v1/completions", json!({"prompt": [9999]}), "9999"),

@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use super::harness::{Served, agent};
+use super::images::seeing;
 use crate::chat::script::Script;
 
 fn check(script: &str, arguments: impl IntoIterator<Item = String>) {
@@ -38,7 +39,8 @@ fn the_chat_page_works() {
         "</s>",
     ];
     let scripted = Served::script(&Script::new(&[], &says), "--api-key key");
-    check("page.py", [url(&scripted), url(&endless)]);
+    let seeing = seeing("-c 64 --image-tokens 4");
+    check("page.py", [url(&scripted), url(&endless), url(&seeing)]);
 }
 
 #[test]

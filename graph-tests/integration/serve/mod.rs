@@ -5,6 +5,7 @@ mod apis;
 mod clients;
 mod guards;
 mod harness;
+mod images;
 mod lost_device;
 mod rerank;
 mod structured;

@@ -8,6 +8,7 @@ mod embed;
 mod engine;
 mod exec;
 mod flags;
+mod images;
 mod inspect;
 mod logits;
 mod peaks;

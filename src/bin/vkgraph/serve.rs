@@ -4,13 +4,14 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use vkgraph::gguf::Metadata;
-use vkgraph::llm::{EngineOptions, Model};
+use vkgraph::llm::{EngineOptions, ImageEncoder, Model, Projector};
 use vkgraph::server::{ServedModel, Server, ServerOptions};
 use vkgraph::tokenizer::Tokenizer;
 
-use crate::console::{Outcome, note};
+use crate::console::{Failure, Outcome, note};
 use crate::engine::{self, DraftFlags, EngineFlags};
 use crate::flags::{AdapterFlag, DeviceFlags, at_least_one};
+use crate::images::ProjectorFlags;
 use crate::sampling::SamplingFlags;
 use crate::signals;
 use crate::source::Source;
@@ -51,6 +52,11 @@ pub struct Arguments {
     /// How long a client may take to send its headers, to send its body, or to read on
     #[arg(long, value_name = "SECONDS", value_parser = at_least_one(), default_value_t = 30)]
     client_timeout: usize,
+    /// Serves text alone, and leaves out the projector that comes with the model
+    #[arg(long, conflicts_with_all = ["mmproj", "image_tokens"])]
+    no_mmproj: bool,
+    #[command(flatten)]
+    projector: ProjectorFlags,
     #[command(flatten)]
     template: TemplateFlags,
     #[command(flatten)]
@@ -96,7 +102,10 @@ impl Arguments {
         let mut options = self.engine.options(self.parallel);
         options.max_queue = self.max_queue;
         self.drafts.apply(&mut options)?;
-        let engine = engine::start(&model, &self.device.open()?, &options)?;
+        let (projector, device) = (self.projector(&model)?, self.device.open()?);
+        let images = projector.map(|it| ImageEncoder::new(&it, &device)).transpose()?;
+        options.takes_images = images.is_some();
+        let engine = engine::start(&model, &device, &options)?;
 
         let file_name = self.source.model.file_name().unwrap_or(self.source.model.as_os_str());
         let name = self.alias.clone().unwrap_or_else(|| file_name.to_string_lossy().into_owned());
@@ -104,7 +113,22 @@ impl Arguments {
         served.sampling = sampling;
         served.seed = self.sampling.seed;
         served.chat = self.template.options();
+        served.images = images;
         Ok(served)
+    }
+
+    /// A projector that nobody asked for must not keep the model from being served.
+    fn projector(&self, model: &Model) -> Outcome<Option<Projector>> {
+        if self.no_mmproj || model.is_encoder() && !self.projector.are_given() {
+            return Ok(None);
+        }
+        match self.projector.open(&self.source, model) {
+            Err(Failure::Error(cause)) if !self.projector.are_given() => {
+                note(format_args!("notice: images will be refused: {cause}"));
+                Ok(None)
+            }
+            outcome => outcome,
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use vkgraph::convert::{check_config, convert_cached};
+use vkgraph::convert::{check_config, convert_cached, convert_projector_cached, has_projector};
 use vkgraph::files::check_output;
 use vkgraph::gguf::Gguf;
 use vkgraph::hub::{Hub, ModelName, Progress};
@@ -24,21 +24,38 @@ pub struct Source {
 impl Source {
     /// The file or the folder, downloaded if need be.
     fn fetch(&self) -> Outcome<PathBuf> {
-        self.fetch_by(|hub, name, progress| hub.fetch_checked(name, check_convertible, progress))
+        self.fetch_by(self.model.clone(), |hub, name, progress| {
+            hub.fetch_checked(name, check_convertible, progress)
+        })
     }
 
     /// The checkpoint's folder, downloaded if need be.
     pub fn checkpoint(&self) -> Outcome<PathBuf> {
-        self.fetch_by(|hub, name, progress| hub.fetch_checkpoint(name, check_convertible, progress))
+        self.fetch_by(self.model.clone(), |hub, name, progress| {
+            hub.fetch_checkpoint(name, check_convertible, progress)
+        })
     }
 
-    fn fetch_by(
+    /// The projector that comes with a checkpoint or a hub model, downloaded and converted if need be.
+    pub fn projector(&self) -> Outcome<Option<PathBuf>> {
+        let path = self.fetch()?;
+        if !path.is_dir() {
+            return self.fetch_by(None, |hub, name, progress| hub.fetch_projector(name, progress));
+        } else if !has_projector(&path)? {
+            return Ok(None);
+        }
+        let mut bar = ByteProgress::default();
+        let progress = |done, total| bar.report("converting the projector", done, total);
+        Ok(Some(convert_projector_cached(&path, converted_folder()?, progress)?))
+    }
+
+    /// `local` is the result for a model that is not the hub's.
+    fn fetch_by<T>(
         &self,
-        fetch: impl FnOnce(Hub, &ModelName, &mut dyn FnMut(Progress)) -> vkgraph::Result<PathBuf>,
-    ) -> Outcome<PathBuf> {
-        let Some(name) = ModelName::unless_local(&self.model)? else {
-            return Ok(self.model.clone());
-        };
+        local: T,
+        fetch: impl FnOnce(Hub, &ModelName, &mut dyn FnMut(Progress)) -> vkgraph::Result<T>,
+    ) -> Outcome<T> {
+        let Some(name) = ModelName::unless_local(&self.model)? else { return Ok(local) };
         let mut bar = ByteProgress::default();
         let fetched = fetch(Hub::from_env()?, &name, &mut |progress| {
             let Progress { file, done, total, verifying, .. } = progress;
@@ -100,10 +117,14 @@ fn as_gguf(path: PathBuf) -> Outcome<PathBuf> {
     if !path.is_dir() {
         return Ok(path);
     }
+    let mut bar = ByteProgress::default();
+    let progress = |done, total| bar.report("converting to GGUF", done, total);
+    Ok(convert_cached(&path, converted_folder()?, progress)?)
+}
+
+fn converted_folder() -> Outcome<PathBuf> {
     let cache = Cache::Default.folder().ok_or_else(|| {
         Failure::Error("there is no folder for converted models; set VKGRAPH_CACHE_DIR".into())
     })?;
-    let mut bar = ByteProgress::default();
-    let progress = |done, total| bar.report("converting to GGUF", done, total);
-    Ok(convert_cached(&path, cache.join("converted"), progress)?)
+    Ok(cache.join("converted"))
 }

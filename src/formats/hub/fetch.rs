@@ -109,6 +109,21 @@ impl Hub {
         self.get(Wanted { name, format: Format::Checkpoint }, check, &mut progress)
     }
 
+    /// The local path of the `mmproj` file with which a GGUF model sees images, if its repository
+    /// has one. A checkpoint holds its projector itself.
+    ///
+    /// # Errors
+    /// Those of [`fetch`](Self::fetch).
+    pub fn fetch_projector(
+        &self,
+        name: &ModelName,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<Option<PathBuf>> {
+        let path =
+            self.get(Wanted { name, format: Format::Projector }, |_| Ok(()), &mut progress)?;
+        Ok(path.is_file().then_some(path))
+    }
+
     fn get(
         &self,
         wanted: Wanted,

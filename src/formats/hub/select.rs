@@ -1,5 +1,6 @@
 //! Which files of a repository make up the model that was asked for.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -33,6 +34,10 @@ const CHECKPOINT_SETTINGS: [&str; 9] = [
     "embedding_config.json",
     MODULES,
 ];
+/// What it also reads of a checkpoint that sees images.
+const PROCESSOR_SETTINGS: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+/// The types of a projector, the best for its size first.
+const PROJECTOR_TYPES: [&str; 4] = ["F16", "BF16", "Q8_0", "F32"];
 const MODULES: &str = "modules.json";
 const NAMED_TEMPLATES: &str = "additional_chat_templates/";
 
@@ -47,6 +52,8 @@ pub(super) enum Format {
     /// GGUF if there is a model in it, or else the checkpoint.
     Any,
     Checkpoint,
+    /// The `mmproj` file that goes with the GGUF model. Without one, the result is the snapshot.
+    Projector,
 }
 
 /// Calls `provide` for each file of the model, which must put it into `snapshot`, and returns the
@@ -63,6 +70,11 @@ pub(super) fn gather(
         find(path).ok_or_else(|| Error::Invalid(format!("{} lacks the file {path:?}", name.repo)))
     };
 
+    if let Format::Projector = format {
+        let projector = choose_gguf(name, files)?.and_then(|model| choose_projector(model, files));
+        projector.map(provide).transpose()?;
+        return Ok(projector.map_or(snapshot.to_owned(), |file| file.path_in(snapshot)));
+    }
     if let Format::Any = format
         && let Some(gguf) = choose_gguf(name, files)?
     {
@@ -80,7 +92,7 @@ pub(super) fn gather(
     let Some(weights) = find(SINGLE_FILE).or(find(INDEX_FILE)) else {
         let lacks = match format {
             Format::Any => "neither a GGUF file of a model nor a",
-            Format::Checkpoint => "no",
+            Format::Checkpoint | Format::Projector => "no",
         };
         return Err(Error::Unsupported(format!(
             "{} has {lacks} {SINGLE_FILE} checkpoint",
@@ -90,6 +102,10 @@ pub(super) fn gather(
     require("config.json")?;
     let templates = files.iter().filter(|file| file.path.starts_with(NAMED_TEMPLATES));
     CHECKPOINT_SETTINGS.into_iter().filter_map(find).chain(templates).try_for_each(&mut provide)?;
+    let config = read_json::<serde_json::Value>(snapshot.join("config.json"));
+    if config.is_ok_and(|config| config["vision_config"].is_object()) {
+        PROCESSOR_SETTINGS.into_iter().filter_map(find).try_for_each(&mut provide)?;
+    }
     let modules = match find(MODULES) {
         Some(list) => module_folders(&list.path_in(snapshot))?,
         None => Vec::new(),
@@ -169,6 +185,18 @@ fn choose_gguf<'a>(name: &ModelName, files: &'a [RepoFile]) -> Result<Option<&'a
         ))),
         None => Err(Error::Invalid(format!("{name} matches none of {}", list(&models)))),
     }
+}
+
+/// Where a repository has several models, each projector repeats more of its own model's name.
+fn choose_projector<'a>(model: &RepoFile, files: &'a [RepoFile]) -> Option<&'a RepoFile> {
+    let of_types = BTreeSet::from_iter(PROJECTOR_TYPES.into_iter().flat_map(words));
+    let of_model = &BTreeSet::from_iter(words(&model.path)) - &of_types;
+    let is_projector = |path: String| path.contains("mmproj") && path.ends_with(".gguf");
+    files.iter().filter(|file| is_projector(file.path.to_lowercase())).min_by_key(|file| {
+        let shared = words(&file.path).filter(|word| of_model.contains(word)).count();
+        let rank = PROJECTOR_TYPES.iter().take_while(|kind| !has_word(&file.path, kind)).count();
+        (Reverse(shared), rank, file.path.len())
+    })
 }
 
 fn words(name: &str) -> impl Iterator<Item = String> {

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 /// cannot be its own data.
 const MEDIA: [&str; 5] = ["image", "audio", "video", "file", "document"];
 /// Letters, which no filter of a template escapes.
-const TAG: &str = "zqjx";
+pub(super) const TAG: &str = "zqjx";
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Conversation {
@@ -50,7 +50,7 @@ impl Conversation {
         Self { messages: messages.collect(), tools: tools.to_vec() }
     }
 
-    /// A template would put a placeholder for a picture, which nothing here fills.
+    /// A template would put a placeholder for such a part, which nothing fills.
     pub fn check_is_text(&self) -> Result<()> {
         for message in &self.messages {
             let media = if message["role"] == "tool" { &MEDIA[..3] } else { &MEDIA };
@@ -58,7 +58,8 @@ impl Conversation {
             let mut kinds = parts.filter_map(|part| part["type"].as_str());
             if let Some(kind) = kinds.find(|kind| media.iter().any(|one| kind.contains(one))) {
                 return Err(Error::Unsupported(format!(
-                    "a message has content of the type {kind:?}, but only text can be encoded"
+                    "a message has content of the type {kind:?}, but only text and images in data URLs \
+                     can be encoded"
                 )));
             }
         }
@@ -121,7 +122,9 @@ impl Conversation {
             let is_result = message["role"] == "tool";
             match message.get_mut("content") {
                 Some(Json::Array(items)) => {
-                    let is_said = |item: &&mut Json| item.get("thinking").is_none();
+                    let is_said = |item: &&mut Json| {
+                        item.get("thinking").is_none() && item["type"] != "image"
+                    };
                     for item in items.iter_mut().filter(is_said) {
                         tag(
                             "listed texts",

@@ -136,6 +136,12 @@ fn edit_texts(conversation: &mut Conversation, edit: &mut impl FnMut(&str, bool)
 }
 
 impl Tokenizer {
+    /// The control token that is spelled `text`.
+    #[cfg(feature = "vision")]
+    pub(in crate::llm) fn control_token(&self, text: &str) -> Option<u32> {
+        self.control_tokens_in(text).map(|found| found.1).find(|&id| self.vocab.text(id) == text)
+    }
+
     /// The offset and the id of each control token in `text`.
     pub(super) fn control_tokens_in(&self, text: &str) -> impl Iterator<Item = (usize, u32)> {
         self.markers.find(text).filter(|&(_, id)| self.vocab.kind(id) == Kind::Control)

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json, json};
 
+use super::image::Image;
+
 type Object = Map<String, Json>;
 
 /// The keys under which templates look for a message's reasoning, the usual one first.
@@ -11,7 +13,8 @@ pub(super) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "
 /// One turn of a conversation.
 ///
 /// A message that is read from JSON keeps that JSON. A template gets it as it was, with any other
-/// keys and with null or listed content, except for the fields that were changed since.
+/// keys and with null or listed content, except for the fields that were changed since. In JSON,
+/// an image is a part `{"type": "image_url", "image_url": {"url": "data:..."}}` of the content.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "Object", into = "Object")]
 #[non_exhaustive]
@@ -28,6 +31,8 @@ pub struct Message {
     pub tool_call_id: Option<String>,
     /// The name of the tool, or of the speaker.
     pub name: Option<String>,
+    /// Each with the number of bytes of the content that come before it, in that order.
+    images: Vec<(usize, Image)>,
     source: Object,
 }
 
@@ -66,6 +71,7 @@ impl Message {
             tool_calls: Vec::new(),
             tool_call_id: None,
             name: None,
+            images: Vec::new(),
             source: Object::new(),
         }
     }
@@ -94,6 +100,43 @@ impl Message {
         }
     }
 
+    /// The message with one more image before its text, which is where models expect it.
+    pub fn with_image(mut self, image: Image) -> Self {
+        self.images.insert(self.images.partition_point(|(at, _)| *at == 0), (0, image));
+        self
+    }
+
+    /// Adds an image after the content so far. What is added to the content later follows it.
+    pub fn push_image(&mut self, image: Image) {
+        self.images.push((self.content.len(), image));
+    }
+
+    /// Adds the content and the images of `other`. `separator` goes between two texts.
+    pub fn append(&mut self, separator: &str, other: Self) {
+        let ends_with_text = self.content.len() > self.images.last().map_or(0, |(at, _)| *at);
+        if ends_with_text && other.images.first().is_none_or(|(at, _)| *at > 0) {
+            self.content += separator;
+        }
+        let start = self.content.len();
+        self.images.extend(other.images.into_iter().map(|(at, image)| (start + at, image)));
+        self.content += &other.content;
+    }
+
+    /// Its images, in their order.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.images.iter().map(|(_, image)| image)
+    }
+
+    /// Each image with the text before it, and then the rest of the text.
+    pub(super) fn pieces(&self) -> impl Iterator<Item = (&str, Option<&Image>)> {
+        let images = self.images.iter().map(|(at, image)| (*at, Some(image)));
+        images.chain([(usize::MAX, None)]).scan(0, |done, (at, image)| {
+            // The content may have been changed since.
+            let end = self.content.floor_char_boundary(at).max(*done);
+            Some((&self.content[std::mem::replace(done, end)..end], image))
+        })
+    }
+
     /// The source, with each field that differs from it written over it.
     pub(super) fn to_json(&self, reasoning_key: &str) -> Object {
         let old = Self::read(&self.source).ok();
@@ -107,7 +150,7 @@ impl Message {
         if is_new || self.role != old.role {
             write("role", Some(json!(self.role)));
         }
-        if is_new || self.content != old.content {
+        if is_new || self.content != old.content || !self.images.is_empty() {
             write("content", Some(json!(self.content)));
         }
         if self.reasoning != old.reasoning {
@@ -179,23 +222,58 @@ fn text_at(json: &Object, key: &str) -> Result<Option<String>, String> {
     }
 }
 
+/// Listed content as a message, if it has images in data URLs and nothing else but texts.
+fn with_images(parts: &[Json]) -> Result<Option<Message>, String> {
+    fn url(part: &Json) -> Option<&str> {
+        part["image_url"]["url"].as_str().filter(|url| url.starts_with("data:"))
+    }
+    let is_known = |part| url(part).is_some() || part["text"].is_string();
+    if !parts.iter().any(|part| url(part).is_some()) || !parts.iter().all(is_known) {
+        return Ok(None);
+    }
+    let mut said = Message::user("");
+    for part in parts {
+        match url(part).map(|url| Image::from_data_url("an image of a message", url)) {
+            Some(image) => said.push_image(image.map_err(|cause| cause.to_string())?),
+            None => said.append("\n", Message::user(part["text"].as_str().unwrap_or_default())),
+        }
+    }
+    Ok(Some(said))
+}
+
 impl TryFrom<Object> for Message {
     type Error = String;
 
-    fn try_from(source: Object) -> Result<Self, String> {
-        Self::read(&source).map(|message| Self { source, ..message })
+    fn try_from(mut source: Object) -> Result<Self, String> {
+        let said = source.get("content").and_then(Json::as_array).map(|it| with_images(it));
+        let said = said.transpose()?.flatten();
+        if let Some(said) = &said {
+            source["content"] = said.content.as_str().into();
+        }
+        let images = said.map(|said| said.images).unwrap_or_default();
+        Self::read(&source).map(|message| Self { source, images, ..message })
     }
 }
 
 impl From<Message> for Object {
     fn from(message: Message) -> Self {
-        message.to_json(REASONING_KEYS[0])
+        let mut json = message.to_json(REASONING_KEYS[0]);
+        if !message.images.is_empty() {
+            let parts = message.pieces().flat_map(|(text, image)| {
+                let url = image.map(|image| json!({"url": image.to_data_url()}));
+                let text = (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
+                [text, url.map(|url| json!({"type": "image_url", "image_url": url}))]
+            });
+            json.insert("content".into(), parts.flatten().collect());
+        }
+        json
     }
 }
 
 impl PartialEq for Message {
     fn eq(&self, other: &Self) -> bool {
         self.to_json(REASONING_KEYS[0]) == other.to_json(REASONING_KEYS[0])
+            && self.images == other.images
     }
 }
 

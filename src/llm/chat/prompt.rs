@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use minijinja::Value;
 
 use super::answer::Format;
-use super::conversation::{Conversation, Form};
+use super::conversation::{Conversation, Form, TAG};
 use super::disguise::Disguise;
+use super::image_markers::{ImageTokens, Listed, Segment};
 use super::jinja;
 use super::message::{Message, REASONING_KEYS};
 use super::options::{ChatOptions, EFFORT, THINKING_SWITCHES};
@@ -50,9 +51,26 @@ impl Tokenizer {
     ///
     /// # Errors
     /// Those of [`Self::render_chat`], and [`Error::Unsupported`] for content that is not text, or
-    /// if the template would leave out tools, calls or results in every form.
+    /// if the template would leave out tools, calls or results in every form. Images need
+    /// `Projector::encode_chat`.
     pub fn encode_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
-        Prompter::new(self, options)?.tokens(messages)
+        if messages.iter().flat_map(Message::images).next().is_some() {
+            return Err(Error::Unsupported(
+                "a message has an image, but the model has no projector, and takes only text"
+                    .into(),
+            ));
+        }
+        Ok(self.encode_with_images(messages, options, None)?.0)
+    }
+
+    /// The ids, and for each image the indices at which its runs of placeholders start.
+    pub(in crate::llm) fn encode_with_images(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+        images: Option<&ImageTokens>,
+    ) -> Result<(Vec<u32>, Vec<Vec<usize>>)> {
+        Prompter { images, ..Prompter::new(self, options)? }.tokens(messages)
     }
 }
 
@@ -62,6 +80,7 @@ struct Prompter<'a> {
     options: &'a ChatOptions,
     source: Cow<'a, str>,
     reasoning_key: &'static str,
+    images: Option<&'a ImageTokens<'a>>,
 }
 
 impl<'a> Prompter<'a> {
@@ -74,17 +93,20 @@ impl<'a> Prompter<'a> {
         }
         let reasoning_key = REASONING_KEYS.into_iter().find(|key| reads_key(&source, key));
         let reasoning_key = reasoning_key.unwrap_or(REASONING_KEYS[0]);
-        Ok(Self { tokenizer, options, source, reasoning_key })
+        Ok(Self { tokenizer, options, source, reasoning_key, images: None })
     }
 
     fn text(&self, messages: &[Message]) -> Result<String> {
-        self.render(&Conversation::new(messages, &self.options.tools, self.reasoning_key))
+        let mut given = Conversation::new(messages, &self.options.tools, self.reasoning_key);
+        given.note_images(messages);
+        self.render(&given.with_images(self.listings(true)[0], ""))
     }
 
-    fn tokens(&self, messages: &[Message]) -> Result<Vec<u32>> {
+    fn tokens(&self, messages: &[Message]) -> Result<(Vec<u32>, Vec<Vec<usize>>)> {
         let tokenizer = self.tokenizer;
-        let given = Conversation::new(messages, &self.options.tools, self.reasoning_key);
+        let mut given = Conversation::new(messages, &self.options.tools, self.reasoning_key);
         given.check_is_text()?;
+        given.note_images(messages);
         // Reading arguments that are text can bring out a marker, so that comes before hiding.
         let plain = given.clone().in_form(Form::Plain, self.reasoning_key);
         let disguise = Disguise::new(tokenizer, [&given, &plain], &self.source)?;
@@ -95,45 +117,89 @@ impl<'a> Prompter<'a> {
         };
 
         // Hiding only whole markers leaves the template free to look for, say, `</think>`.
-        let (form, mut prompt) =
+        let (form, listed, mut prompt) =
             self.first_complete(|form| in_form(form, &|c| disguise.hide_markers(c)))?;
         // But a template that joins or edits messages might assemble a marker from harmless parts.
         // It cannot once every first character is hidden, so the two prompts must agree.
         if !disguise.is_empty() {
-            let cautious = self.render(&in_form(form, &|c| disguise.hide_all(c)))?;
+            let hidden = in_form(form, &|c| disguise.hide_all(c));
+            let cautious = self.render(&self.with_images(hidden, listed))?;
             let ids = |text| tokenizer.control_tokens_in(text).map(|found| found.1);
             if !ids(&prompt).eq(ids(&cautious)) {
+                self.check_has_images(&cautious)?;
                 prompt = cautious;
             }
         }
+        let order = self.images.map(|_| in_form(form, &|_| ()).image_order());
+        Ok(self.cut(&prompt, &disguise, &order.unwrap_or_default()))
+    }
 
+    /// The ids of a rendered prompt, and where the runs of each image start. `order` has the number
+    /// of the image that each marker stands for.
+    fn cut(
+        &self,
+        prompt: &str,
+        disguise: &Disguise,
+        order: &[usize],
+    ) -> (Vec<u32>, Vec<Vec<usize>>) {
+        let tokenizer = self.tokenizer;
+        let split = |text| tokenizer.markers.split(&tokenizer.vocab, text, true);
         let (mut ids, mut text) = (Vec::new(), String::new());
-        for piece in tokenizer.markers.split(&tokenizer.vocab, &prompt, true) {
-            match piece {
+        // Takes a piece, and gives the number of ids so far.
+        let mut push = |piece: &Piece| {
+            match *piece {
                 Piece::Text(more) => text += &disguise.reveal(more),
                 Piece::Marker(id) => {
                     tokenizer.encode_into(&std::mem::take(&mut text), false, &mut ids);
                     ids.push(id);
                 }
             }
+            ids.len()
+        };
+        let (mut starts, mut order) = (vec![Vec::new(); order.len()], order.iter());
+        for piece in split(prompt) {
+            let is_marker =
+                |it: &&ImageTokens| matches!(piece, Piece::Marker(id) if id == it.marker);
+            let image = self.images.filter(is_marker).and_then(|it| Some((it, *order.next()?)));
+            let Some((images, number)) = image else {
+                push(&piece);
+                continue;
+            };
+            for segment in &images.expansions[number] {
+                match segment {
+                    Segment::Text(text) => split(text).iter().for_each(|piece| _ = push(piece)),
+                    Segment::Run(len) => {
+                        let ends = (0..*len).map(|_| push(&Piece::Marker(images.placeholder)));
+                        starts[number].extend(ends.max().map(|end| end - len));
+                    }
+                }
+            }
         }
         tokenizer.encode_into(&(text + &self.options.prefill), false, &mut ids);
+        let len = ids.len();
         tokenizer.add_bos(&mut ids);
-        Ok(ids)
+        starts.iter_mut().flatten().for_each(|start| *start += ids.len() - len);
+        (ids, starts)
     }
 
     /// The first form of a conversation that the template renders without a loss, and its prompt.
-    fn first_complete(&self, in_form: impl Fn(Form) -> Conversation) -> Result<(Form, String)> {
+    fn first_complete(
+        &self,
+        in_form: impl Fn(Form) -> Conversation,
+    ) -> Result<(Form, Listed, String)> {
         let (mut tried, mut error) = (Vec::new(), None);
         let marker = Format::of(self.tokenizer, &self.source).marker_of_calls_in_content();
-        for form in Form::COMMON.into_iter().chain(marker.map(Form::CallsInContent)) {
-            let conversation = in_form(form);
+        let listings = self.listings(self.images.is_some());
+        let forms = Form::COMMON.into_iter().chain(marker.map(Form::CallsInContent));
+        for (form, &listed) in forms.flat_map(|form| listings.iter().map(move |it| (form, it))) {
+            let conversation = self.with_images(in_form(form), listed);
             if tried.contains(&conversation) {
                 continue;
             }
             let outcome = self.render(&conversation).and_then(|prompt| {
                 conversation.check_is_in(&prompt, |changed| self.render(changed).ok())?;
-                Ok((form, prompt))
+                self.check_has_images(&prompt)?;
+                Ok((form, listed, prompt))
             });
             match outcome {
                 Ok(found) => return Ok(found),
@@ -144,6 +210,37 @@ impl<'a> Prompter<'a> {
             tried.push(conversation);
         }
         Err(error.expect("the given form was tried"))
+    }
+
+    /// The ways of listing content that are worth a try, the template's own first.
+    fn listings(&self, has_images: bool) -> &'static [Listed] {
+        let shows = |listed| {
+            let probe = Conversation::new(&[Message::user(TAG)], &[], self.reasoning_key);
+            self.render(&probe.with_images(listed, "")).is_ok_and(|prompt| prompt.contains(TAG))
+        };
+        if self.source.contains("image") && !shows(Listed::None) && shows(Listed::All) {
+            &[Listed::All, Listed::OfUser]
+        } else if has_images {
+            &[Listed::WithImages, Listed::OfUserWithImages, Listed::None]
+        } else {
+            &[Listed::None]
+        }
+    }
+
+    fn with_images(&self, conversation: Conversation, listed: Listed) -> Conversation {
+        conversation.with_images(listed, self.images.map_or("", |images| images.in_text))
+    }
+
+    fn check_has_images(&self, prompt: &str) -> Result<()> {
+        let Some(ImageTokens { marker, expansions, .. }) = self.images else { return Ok(()) };
+        let markers = self.tokenizer.control_tokens_in(prompt).filter(|found| found.1 == *marker);
+        match markers.count() {
+            count if count == expansions.len() => Ok(()),
+            count => Err(Error::Unsupported(format!(
+                "the chat template has places for {count} images, but the messages have {}",
+                expansions.len()
+            ))),
+        }
     }
 
     fn render(&self, conversation: &Conversation) -> Result<String> {

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use super::config::Config;
 use super::file_type::FileType;
+use super::model::Model;
 use super::pooling::Pipeline;
-use super::{architectures, ranking, tokenizer};
+use super::{architectures, nested, projector, ranking, tokenizer};
 use crate::files::{Safetensors, check_output};
 use crate::gguf::Writer;
 use crate::{Error, Result, TensorInfo};
@@ -23,7 +24,7 @@ pub fn convert(
     checkpoint: impl AsRef<Path>,
     out: impl AsRef<Path>,
     file_type: FileType,
-    mut progress: impl FnMut(u64, u64),
+    progress: impl FnMut(u64, u64),
 ) -> Result<()> {
     let folder = checkpoint.as_ref();
     if !folder.metadata().map_err(Error::io(folder))?.is_dir() {
@@ -31,7 +32,7 @@ pub fn convert(
         return Err(Error::format(folder, message));
     }
     check_output(out.as_ref(), [folder])?;
-    let config = Config::open(&folder.join("config.json"))?;
+    let config = nested::language_model(Config::open(&folder.join("config.json"))?)?;
     let architecture = architectures::find(&config)?;
     let weights = Safetensors::open(folder)?;
     let name = model_name(folder);
@@ -42,14 +43,51 @@ pub fn convert(
 
     let metadata = &mut model.metadata;
     metadata.insert("general.name", name);
-    metadata.insert("general.file_type", file_type.gguf_id());
-    metadata.insert("general.quantization_version", 2_u32);
     tokenizer::describe(folder, &config, metadata)?;
     if ranks_by_token {
         ranking::qwen3_reranker(&mut model)?;
     }
     config.check_all_read()?;
+    write(model, &weights, out.as_ref(), file_type, progress)
+}
 
+/// Whether the model in the folder `checkpoint` has a vision tower.
+///
+/// # Errors
+/// If its `config.json` cannot be read.
+pub fn has_projector(checkpoint: impl AsRef<Path>) -> Result<bool> {
+    Ok(Config::open(&checkpoint.as_ref().join("config.json"))?.get("vision_config").is_some())
+}
+
+/// Like [`convert`], for the checkpoint's vision tower, which becomes an `mmproj` file. The folder
+/// also needs the settings of the image processor. A quantized `file_type` gives `F16`.
+///
+/// # Errors
+/// As for [`convert`].
+pub fn convert_projector(
+    checkpoint: impl AsRef<Path>,
+    out: impl AsRef<Path>,
+    file_type: FileType,
+    progress: impl FnMut(u64, u64),
+) -> Result<()> {
+    let folder = checkpoint.as_ref();
+    check_output(out.as_ref(), [folder])?;
+    let config = Config::open(&folder.join("config.json"))?;
+    let (tower, weights) = (nested::vision_tower(&config)?, Safetensors::open(folder)?);
+    let mut model = projector::describe(folder, &config, &tower, &weights)?;
+    model.metadata.insert("general.name", model_name(folder));
+    write(model, &weights, out.as_ref(), file_type.of_projector(), progress)
+}
+
+fn write(
+    mut model: Model,
+    weights: &Safetensors,
+    out: &Path,
+    file_type: FileType,
+    mut progress: impl FnMut(u64, u64),
+) -> Result<()> {
+    model.metadata.insert("general.file_type", file_type.gguf_id());
+    model.metadata.insert("general.quantization_version", 2_u32);
     let tensors: Vec<_> = (model.recipes.iter())
         .map(|recipe| {
             TensorInfo::new(&recipe.name, file_type.choose(recipe, &model), &recipe.shape)
@@ -59,7 +97,7 @@ pub fn convert(
     let mut writer = Writer::create(out, &model.metadata, &tensors)?;
     let mut done = 0;
     for (recipe, tensor) in model.recipes.iter().zip(&tensors) {
-        recipe.encode(&weights, tensor.dtype, |bytes| {
+        recipe.encode(weights, tensor.dtype, |bytes| {
             writer.write(bytes)?;
             done += bytes.len() as u64;
             progress(done, total);
@@ -75,7 +113,7 @@ pub fn convert(
 /// # Errors
 /// For an unknown architecture, quantized weights, or a setting that GGUF cannot express.
 pub fn check_config(path: impl AsRef<Path>) -> Result<()> {
-    let config = Config::open(path.as_ref())?;
+    let config = nested::language_model(Config::open(path.as_ref())?)?;
     architectures::find(&config)?.describe(&config, None, false)?;
     tokenizer::dismiss_ids(&config);
     config.check_all_read()

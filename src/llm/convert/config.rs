@@ -84,8 +84,16 @@ impl Config {
 
     /// The object under `key`, which has no settings if it is absent.
     pub(super) fn section(&self, key: &str) -> Result<Self> {
-        let settings = self.optional(key)?.unwrap_or_default();
-        Ok(Self::new(&self.path, format!("{}{key}.", self.prefix), settings))
+        Ok(self.section_with(key, self.optional(key)?.unwrap_or_default()))
+    }
+
+    /// These settings, which errors say to be under `key`.
+    pub(super) fn section_with(&self, key: &str, settings: Map<String, Value>) -> Self {
+        Self::new(&self.path, format!("{}{key}.", self.prefix), settings)
+    }
+
+    pub(super) fn is_section(&self) -> bool {
+        !self.prefix.is_empty()
     }
 
     /// Whether the key is there, even if it is `null`.

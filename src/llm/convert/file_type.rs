@@ -64,6 +64,11 @@ impl FileType {
         self.facts().0
     }
 
+    /// A projector is small and sensitive, so it is never quantized.
+    pub(super) fn of_projector(self) -> Self {
+        if self.facts().1.is_quantized() { Self::F16 } else { self }
+    }
+
     pub(super) fn choose(self, tensor: &Recipe, model: &Model) -> DType {
         let name = tensor.name.trim_end_matches(".weight");
         let (layer, role) = match name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) {
@@ -72,6 +77,8 @@ impl FileType {
         };
         if tensor.shape.len() == 1
             || role.starts_with("cls")
+            || name.starts_with("v.patch_embd")
+            || name == "v.position_embd"
             || ["ffn_gate_inp", "position_embd", "token_types", "dense_2", "dense_3"]
                 .contains(&role)
         {

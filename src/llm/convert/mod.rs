@@ -16,13 +16,15 @@ mod config;
 mod file_type;
 mod generation;
 mod model;
+mod nested;
 mod pooling;
 mod pre_tokenizer;
+mod projector;
 mod ranking;
 mod recipe;
 mod rope;
 mod tokenizer;
 
-pub use cache::convert_cached;
-pub use checkpoint::{check_config, convert};
+pub use cache::{convert_cached, convert_projector_cached};
+pub use checkpoint::{check_config, convert, convert_projector, has_projector};
 pub use file_type::FileType;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::config::{Config, matches};
+use super::nested::BODY_PREFIXES;
 use super::recipe::{Change, Recipe, Source};
 use crate::files::Safetensors;
 use crate::gguf::{Metadata, Value};
@@ -145,6 +146,13 @@ impl<'a> Model<'a> {
         Ok(())
     }
 
+    /// The values of a small tensor that is to be rearranged.
+    pub(super) fn read(&mut self, source: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let name = self.claim(source, &shape.into())?;
+        let Some(weights) = self.weights else { return Ok(Vec::new()) };
+        weights.info(&name)?.dtype.decode(weights.data(&name)?)
+    }
+
     /// Adds a tensor that is not among the checkpoint's weights.
     pub(super) fn values(&mut self, name: &str, shape: &[usize], values: Vec<f32>) {
         self.push(name, shape, Source::Values(values));
@@ -163,7 +171,7 @@ impl<'a> Model<'a> {
         const HEAD: &str = "lm_head.weight";
         let tied = self.config.flag("tie_word_embeddings", tied)?;
         if tied && (!self.has(HEAD) || self.are_equal(HEAD, embeddings)) {
-            self.leave_out(HEAD);
+            self.used.insert(self.locate(HEAD));
             return Ok(());
         }
         if self.pools && !self.has(HEAD) {
@@ -181,7 +189,11 @@ impl<'a> Model<'a> {
 
     /// Declares that the tensors which match, if any, are rightly left out.
     pub(super) fn leave_out(&mut self, pattern: &str) {
-        let found = self.names().filter(|name| matches(pattern, name));
+        self.leave_out_if(|name| matches(pattern, name));
+    }
+
+    pub(super) fn leave_out_if(&mut self, is_left_out: impl Fn(&str) -> bool) {
+        let found = self.names().filter(|name| is_left_out(name));
         self.used.extend(found.map(str::to_owned));
     }
 
@@ -202,10 +214,11 @@ impl<'a> Model<'a> {
     fn locate(&self, source: &str) -> String {
         let usual = format!("{}{source}", self.scope.1);
         let old = OLD_NAMES.iter().fold(usual.clone(), |name, (new, old)| name.replace(new, old));
-        let candidates = [self.body_prefix, ""]
-            .map(|prefix| [&usual, &old].map(|name| format!("{prefix}{name}")));
+        let prefixes = [self.body_prefix, ""].into_iter().chain(BODY_PREFIXES);
+        let candidates =
+            prefixes.map(|prefix| [&usual, &old].map(|name| format!("{prefix}{name}")));
         let is_there = |name: &String| self.weights.is_some_and(|weights| weights.contains(name));
-        candidates.into_iter().flatten().find(is_there).unwrap_or(usual)
+        candidates.flatten().find(is_there).unwrap_or_else(|| usual.clone())
     }
 
     /// Finds a tensor, checks it against the settings, and notes that it is used.

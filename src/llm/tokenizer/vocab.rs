@@ -133,6 +133,7 @@ fn is_turn_marker(text: &str) -> bool {
     let name = between("<|", "|>").or_else(|| between("<｜", "｜>"));
     name.is_some_and(|name| name.contains(char::is_alphabetic))
         || matches!(text, "<start_of_turn>" | "<end_of_turn>")
+        || matches!(text, "<start_of_image>" | "<end_of_image>" | "<|image>" | "<image|>")
 }
 
 /// Strings that can be found by their text. Building it allocates nothing per string, which is

@@ -4,13 +4,14 @@ use serde_json::{Value as Json, json};
 
 use super::choices::{Envelope, finish_reason, finite};
 use crate::server::answer::{Answer, Logprobs, Update};
+use crate::server::content;
 use crate::server::conversation::{Conversation, read_format, read_function};
 use crate::server::error::ApiResult;
 use crate::server::fields::Fields;
 use crate::server::job::{Job, MAX_TOP_LOGPROBS};
 use crate::server::options::ServedModel;
 use crate::server::reply::{Events, Reply, Task};
-use crate::tokenizer::{Message, Part};
+use crate::tokenizer::Part;
 
 pub fn read(model: &ServedModel, mut fields: Fields) -> ApiResult<Task> {
     let mut conversation = read_conversation(model, &mut fields)?;
@@ -43,10 +44,9 @@ pub(super) fn read_conversation(
         if !ROLES.contains(&role.as_str()) {
             return Err(given.error("role", format!("is not one of {}", ROLES.join(", "))));
         }
-        let mut message = Message::new(role, given.text("content")?);
+        let mut message = content::read(&role, &mut given, "content")?;
         if message.role == "tool" {
-            conversation
-                .push_result(&given.required::<String>("tool_call_id")?, message.content)?;
+            conversation.push_result(&given.required::<String>("tool_call_id")?, message)?;
             continue;
         }
         let reasoning = given.optional("reasoning_content")?.or(given.optional("reasoning")?);

@@ -7,6 +7,7 @@ use serde_json::{Value as Json, json};
 
 use crate::llm::ToolChoice;
 use crate::server::answer::{Answer, Finish, Update};
+use crate::server::content;
 use crate::server::conversation::{Conversation, read_format, read_function};
 use crate::server::error::{ApiError, ApiResult};
 use crate::server::fields::Fields;
@@ -37,7 +38,7 @@ pub fn count_tokens(model: &ServedModel, mut fields: Fields) -> ApiResult<Task> 
     fields.skip(&["model", "metadata"]);
     let (conversation, _) = read_conversation(model, &mut fields, None)?;
     fields.finish()?;
-    Ok(Task::Done(json!({"input_tokens": conversation.encode(model)?.len()})))
+    Ok(Task::Done(json!({"input_tokens": conversation.encode(model)?.tokens.len()})))
 }
 
 /// The conversation, and whether the thinking is to be hidden.
@@ -125,9 +126,9 @@ fn read_message(mut fields: Fields, conversation: &mut Conversation) -> ApiResul
     if !["user", "assistant", "system"].contains(&message.role.as_str()) {
         return Err(fields.error("role", "is not user, assistant or system"));
     }
-    let (mut texts, mut has_results) = (Vec::new(), false);
+    let (mut has_content, mut has_results) = (false, false);
     if !fields.peek("content").is_array() {
-        texts.push(fields.required("content")?);
+        message.content = fields.required("content")?;
     }
     for mut block in fields.objects("content")? {
         match block.peek("type").as_str() {
@@ -147,15 +148,18 @@ fn read_message(mut fields: Fields, conversation: &mut Conversation) -> ApiResul
             )),
             Some("tool_result") => {
                 let lead = if block.or_default("is_error")? { "Error: " } else { "" };
-                let content = format!("{lead}{}", block.text("content")?);
+                let mut content = Message::user(lead);
+                content.append("", content::read("tool", &mut block, "content")?);
                 conversation.push_result(&block.required::<String>("tool_use_id")?, content)?;
                 has_results = true;
             }
-            _ => texts.push(block.text_part()?),
+            _ => {
+                content::push_part(&mut message, block)?;
+                has_content = true;
+            }
         }
     }
-    if !has_results || !texts.is_empty() {
-        message.content = texts.join("\n");
+    if !has_results || has_content {
         conversation.push(message);
     }
     Ok(())

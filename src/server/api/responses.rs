@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value as Json, json};
 
 use crate::server::answer::{Answer, Finish, Update};
+use crate::server::content;
 use crate::server::conversation::{Conversation, MAX_NAME_BYTES, read_format, read_function};
 use crate::server::error::{ApiError, ApiResult, CONTEXT_EXCEEDED};
 use crate::server::fields::Fields;
@@ -131,7 +132,7 @@ fn read_item(mut item: Fields, conversation: &mut Conversation) -> ApiResult<()>
                 append(&mut conversation.assistant_turn().content, item.text("content")?)
             }
             role @ ("user" | "system" | "developer") => {
-                conversation.push(Message::new(role, item.text("content")?));
+                conversation.push(content::read(role, &mut item, "content")?);
             }
             _ => return Err(item.error("role", "is not user, assistant, system or developer")),
         },
@@ -145,7 +146,8 @@ fn read_item(mut item: Fields, conversation: &mut Conversation) -> ApiResult<()>
             conversation.push_call(ToolCall::new(id, name, item.required("arguments")?));
         }
         "function_call_output" => {
-            conversation.push_result(&item.required::<String>("call_id")?, item.text("output")?)?;
+            let output = content::read("tool", &mut item, "output")?;
+            conversation.push_result(&item.required::<String>("call_id")?, output)?;
         }
         kind => return Err(item.error("type", format!("is {kind:?}, which is not supported"))),
     }

@@ -25,6 +25,7 @@ fn describe(model: &ServedModel) -> Json {
         "type": "model", "display_name": model.name, "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active", "max_model_len": model.engine.context(),
         "max_input_tokens": model.engine.context(),
+        "input_modalities": if model.images.is_some() { &["text", "image"][..] } else { &["text"] },
     })
 }
 

@@ -23,7 +23,7 @@ pub fn read(model: &ServedModel, mut fields: Fields) -> ApiResult<Task> {
             .parse_special(fields.optional("parse_special")?.unwrap_or(true));
         model.tokenizer.encode(&text, options)
     } else {
-        read_conversation(model, &mut fields)?.encode(model)?
+        read_conversation(model, &mut fields)?.encode(model)?.tokens
     };
     fields.finish()?;
     let context = model.engine.context();

@@ -1,8 +1,7 @@
 import { element, markdown } from "./markdown.js";
 
-const [model, key, clear, log, prompt, send, stop] = "model key clear log prompt send stop"
-  .split(" ")
-  .map((id) => document.getElementById(id));
+const [model, key, clear, log, attached, attach, files, prompt, send, stop] =
+  "model key clear log attached attach files prompt send stop".split(" ").map((id) => document.getElementById(id));
 let messages = [];
 let running = null;
 
@@ -16,10 +15,36 @@ async function call(path, options = {}) {
 
 async function showModel() {
   try {
-    model.textContent = (await (await call("v1/models")).json()).data[0].id;
+    const [served] = (await (await call("v1/models")).json()).data;
+    model.textContent = served.id;
+    attach.hidden = !served.input_modalities?.includes("image");
   } catch (error) {
     model.textContent = `vkgraph: ${error.message}`;
   }
+}
+
+function showAttached(url) {
+  const button = element("button", [element("img", [], { src: url, alt: "Remove the image" })], { title: "Remove" });
+  button.onclick = () => button.remove();
+  attached.append(button);
+}
+
+async function attachAll(chosen) {
+  for (const file of chosen) {
+    const reader = new FileReader();
+    reader.readAsDataURL(file);
+    await new Promise((resolve) => (reader.onloadend = resolve));
+    if (reader.result) showAttached(reader.result);
+    else log.append(element("p", [`${file.name} cannot be read`], { className: "error" }));
+  }
+}
+
+// Takes the images of a paste or a drop, unless it also has text, as a copied table does.
+function takeImages(event, data) {
+  const images = [...data.files].filter((file) => file.type.startsWith("image/"));
+  if (!images.length || (data.types.includes("text/plain") && data.types.includes("text/html"))) return;
+  event.preventDefault();
+  attachAll(images);
 }
 
 async function* chunks(response) {
@@ -61,14 +86,18 @@ function show(answer) {
 
 async function ask() {
   const text = prompt.value;
-  if (running || !text.trim()) return;
+  const urls = [...attached.querySelectorAll("img")].map((image) => image.src);
+  if (running || !(text.trim() || urls.length)) return;
   running = new AbortController();
   [prompt.value, send.hidden, stop.hidden] = ["", true, false];
-  log.append(element("article", [text], { className: "user" }));
+  attached.replaceChildren();
+  const images = urls.map((src) => element("img", [], { src, alt: "An attached image" }));
+  log.append(element("article", [...images, text], { className: "user" }));
   log.scrollTop = log.scrollHeight;
 
   const history = messages;
-  const question = { role: "user", content: text };
+  const parts = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  const question = { role: "user", content: urls.length ? [...parts, { type: "text", text }] : text };
   const answer = { role: "assistant", content: "", reasoning_content: "" };
   const [article, redraw] = show(answer);
   try {
@@ -91,6 +120,7 @@ async function ask() {
     const isStopped = running.signal.aborted;
     article.append(isStopped ? element("small", ["Stopped"]) : element("p", [error.message], { className: "error" }));
     if (!isStopped) prompt.value ||= text;
+    if (!isStopped && !attached.children.length) urls.forEach(showAttached);
   }
   if (answer.content || answer.reasoning_content) history.push(question, answer);
   [running, send.hidden, stop.hidden] = [null, false, true];
@@ -100,6 +130,13 @@ async function ask() {
 
 send.onclick = ask;
 stop.onclick = () => running?.abort();
+attach.onclick = () => files.click();
+files.onchange = () => {
+  attachAll([...files.files]);
+  files.value = "";
+};
+prompt.onpaste = (event) => takeImages(event, event.clipboardData);
+prompt.ondrop = (event) => takeImages(event, event.dataTransfer);
 key.onchange = showModel;
 clear.onclick = () => {
   running?.abort();

@@ -4,7 +4,10 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Instant;
 
-use vkgraph::llm::{Ending, Engine, Event, GenerateOptions, OutputFormat, Request, Ticket};
+use vkgraph::llm::{
+    Ending, Engine, Event, GenerateOptions, ImageEncoder, OutputFormat, Projector, Prompt, Request,
+    Ticket,
+};
 use vkgraph::tokenizer::{ChatOptions, Message, Part, Tokenizer};
 
 use crate::console::{Outcome, escape_text, note, print};
@@ -23,9 +26,22 @@ pub fn interrupt() -> bool {
     ticket().take().is_some()
 }
 
+pub fn encode_chat(
+    tokenizer: &Tokenizer,
+    projector: Option<&Projector>,
+    messages: &[Message],
+    chat: &ChatOptions,
+) -> Outcome<Prompt> {
+    Ok(match projector {
+        Some(projector) => projector.encode_chat(tokenizer, messages, chat)?,
+        None => tokenizer.encode_chat(messages, chat)?.into(),
+    })
+}
+
 pub struct Answerer {
     pub engine: Engine,
     pub tokenizer: Tokenizer,
+    pub images: Option<ImageEncoder>,
     pub chat: ChatOptions,
     pub options: GenerateOptions,
     /// What `chat` asks for too, but for a text that is continued.
@@ -33,7 +49,8 @@ pub struct Answerer {
 }
 
 impl Answerer {
-    pub fn answer(&self, prompt: &[u32]) -> Outcome<Message> {
+    pub fn answer(&self, prompt: &Prompt) -> Outcome<Message> {
+        let (request, prompt) = (self.request(prompt)?, &prompt.tokens);
         let Self { tokenizer, chat, options, .. } = self;
         let parser = match options.continues_text {
             true => tokenizer.completion_parser(),
@@ -43,7 +60,7 @@ impl Answerer {
         let (mut timing, mut printer) = (Timing::start(prompt.len()), Printer::default());
         let (mut ending, before) = (None, self.engine.stats());
         // The engine runs ahead of a slow reader, so events may be left after an interrupt.
-        for event in self.submit(prompt)?.into_iter().take_while(|_| ticket().is_some()) {
+        for event in self.submit(request, prompt)?.into_iter().take_while(|_| ticket().is_some()) {
             match event {
                 Event::Started { cached_tokens } => timing.cached_tokens = cached_tokens,
                 Event::Token { id, .. } => {
@@ -97,8 +114,15 @@ impl Answerer {
         Ok(message.clone())
     }
 
-    fn submit(&self, prompt: &[u32]) -> Outcome<mpsc::Receiver<Event>> {
-        let mut request = Request::generate(prompt.to_vec());
+    fn request(&self, prompt: &Prompt) -> Outcome<Request> {
+        // The engine refuses a prompt that is too long, so its images are not worth encoding.
+        match self.images.as_ref().filter(|_| prompt.tokens.len() <= self.engine.context()) {
+            Some(images) => Ok(images.request(prompt)?),
+            None => Ok(Request::generate(prompt.tokens.clone())),
+        }
+    }
+
+    fn submit(&self, mut request: Request, prompt: &[u32]) -> Outcome<mpsc::Receiver<Event>> {
         request.sampling = self.options.sampling.clone();
         request.max_tokens = self.options.max_tokens;
         request.end_tokens = self.tokenizer.end_tokens().to_vec();

@@ -1,13 +1,16 @@
 //! A conversation of many turns.
 
-use vkgraph::tokenizer::Message;
+use vkgraph::llm::{ImageEncoder, Prompt};
+use vkgraph::tokenizer::{Image, Message};
 
-use super::answer::{self, ANSWER_TOKENS, Answerer};
+use super::answer::{self, ANSWER_TOKENS, Answerer, encode_chat};
+use super::conversation::question;
 use super::input::{Input, Line};
 use crate::console::{Failure, Outcome, note};
 
 /// Answers each turn. `opening` is what `/clear` and a full context leave of the conversation.
-pub fn run(mut answerer: Answerer, opening: Vec<Message>) -> Outcome {
+/// The `images` go with the first message.
+pub fn run(mut answerer: Answerer, opening: Vec<Message>, mut images: Vec<Image>) -> Outcome {
     let mut input = Input::new()?;
     // The editor has a terminal to restore, so it reports Ctrl-C between answers itself.
     let exits = !input.is_edited();
@@ -36,10 +39,11 @@ pub fn run(mut answerer: Answerer, opening: Vec<Message>) -> Outcome {
                 note("notice: the conversation is forgotten");
             }
             _ => {
-                let asked = [&messages[..], &[Message::user(text)]].concat();
+                let asked = [&messages[..], &[question(&text, &images)]].concat();
                 match fit(&answerer, asked, opening.len()) {
                     Ok((kept, prompt)) => {
                         messages = kept;
+                        images.clear();
                         messages.push(answerer.answer(&prompt)?);
                         let seed = &mut answerer.options.sampling.seed;
                         *seed = seed.wrapping_add(1);
@@ -57,17 +61,18 @@ fn fit(
     answerer: &Answerer,
     mut messages: Vec<Message>,
     kept: usize,
-) -> Outcome<(Vec<Message>, Vec<u32>)> {
+) -> Outcome<(Vec<Message>, Prompt)> {
     let (context, count) = (answerer.engine.context(), messages.len());
     loop {
-        let prompt = answerer.tokenizer.encode_chat(&messages, &answerer.chat)?;
-        if prompt.len() + ANSWER_TOKENS.min(context / 4) > context && messages.len() > kept + 1 {
+        let projector = answerer.images.as_ref().map(ImageEncoder::projector);
+        let prompt = encode_chat(&answerer.tokenizer, projector, &messages, &answerer.chat)?;
+        let len = prompt.tokens.len();
+        if len + ANSWER_TOKENS.min(context / 4) > context && messages.len() > kept + 1 {
             messages.drain(kept..kept + 2);
-        } else if prompt.len() > context {
+        } else if len > context {
             return Err(Failure::Error(format!(
-                "this message is skipped: {} tokens are more than the context of {context}; \
-                 shorten it, or ask for a larger context with -c",
-                prompt.len()
+                "this message is skipped: {len} tokens are more than the context of {context}; \
+                 shorten it, or ask for a larger context with -c"
             )));
         } else {
             for _ in 0..(count - messages.len()) / 2 {

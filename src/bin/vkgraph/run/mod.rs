@@ -9,18 +9,19 @@ mod schema;
 use std::thread;
 
 use vkgraph::gguf::Metadata;
-use vkgraph::llm::{GenerateOptions, Model};
-use vkgraph::tokenizer::{ChatOptions, EncodeOptions, Message, Tokenizer};
+use vkgraph::llm::{GenerateOptions, ImageEncoder, Model, Projector, Prompt};
+use vkgraph::tokenizer::{ChatOptions, EncodeOptions, Image, Tokenizer};
 
-use crate::console::{Outcome, note};
+use crate::console::{Failure, Outcome, note};
 use crate::engine::{self, DraftFlags, EngineFlags};
 use crate::flags::{AdapterFlag, DeviceFlags, join};
+use crate::images::ProjectorFlags;
 use crate::sampling::SamplingFlags;
 use crate::source::Source;
 use crate::template::TemplateFlags;
 use crate::text::Text;
-use answer::{ANSWER_TOKENS, Answerer};
-use conversation::ConversationFlags;
+use answer::{ANSWER_TOKENS, Answerer, encode_chat};
+use conversation::{ConversationFlags, question};
 
 /// Answers a prompt or, without one, chats
 #[derive(clap::Args)]
@@ -44,6 +45,8 @@ pub struct Arguments {
     #[command(flatten)]
     conversation: ConversationFlags,
     #[command(flatten)]
+    projector: ProjectorFlags,
+    #[command(flatten)]
     template: TemplateFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
@@ -65,10 +68,11 @@ impl Arguments {
         options.max_tokens = self.max_tokens;
         options.stop = self.stop.clone();
         let text = (self.text.is_given() || self.raw).then(|| self.text.content()).transpose()?;
-        let (answerer, prompt) = self.start(text.as_deref(), options)?;
+        let images = self.conversation.images()?;
+        let (answerer, prompt) = self.start(text.as_deref(), &images, options)?;
         match text {
             Some(_) => answerer.answer(&prompt).map(drop),
-            None => chat::run(answerer, self.conversation.opening()),
+            None => chat::run(answerer, self.conversation.opening(), images),
         }
     }
 
@@ -77,8 +81,9 @@ impl Arguments {
     fn start(
         &self,
         text: Option<&str>,
+        images: &[Image],
         mut options: GenerateOptions,
-    ) -> Outcome<(Answerer, Vec<u32>)> {
+    ) -> Outcome<(Answerer, Prompt)> {
         let mut chat = self.conversation.offer_tools(self.template.options())?;
         let format = self.json_schema.as_deref().map(schema::read).transpose()?;
         if let Some(format) = &format {
@@ -93,24 +98,36 @@ impl Arguments {
                 // A bad schema should not wait for the weights.
                 tokenizer.completion_constraint(format)?;
             }
-            Ok((self.encode(&tokenizer, text, &chat)?, tokenizer, model))
+            let projector = (!images.is_empty()).then(|| self.projector(&model)).transpose()?;
+            let prompt = self.encode(&tokenizer, projector.as_ref(), text, images, &chat)?;
+            Ok((prompt, tokenizer, projector, model))
         };
         let (encoded, device) = thread::scope(|scope| {
             let opening = scope.spawn(|| self.device.open());
             (read(), join(opening))
         });
-        let (prompt, tokenizer, model) = encoded?;
+        let (prompt, tokenizer, projector, model) = encoded?;
         options.sampling = self.sampling.sampling(model.file().metadata())?;
         options.continues_text = self.completes(&tokenizer);
 
         let mut sizes = self.engine.options(1);
         sizes.compiles_ahead = false;
-        sizes.first_prompt_len = prompt.len();
+        sizes.first_prompt_len = prompt.tokens.len();
         sizes.expected_tokens =
-            prompt.len().saturating_add(self.max_tokens.unwrap_or(ANSWER_TOKENS));
+            prompt.tokens.len().saturating_add(self.max_tokens.unwrap_or(ANSWER_TOKENS));
         self.drafts.apply(&mut sizes)?;
-        let engine = engine::start(&model, &device?, &sizes)?;
-        Ok((Answerer { engine, tokenizer, chat, options, format }, prompt))
+        let device = device?;
+        let images = projector.map(|it| ImageEncoder::new(&it, &device)).transpose()?;
+        sizes.takes_images = images.is_some();
+        let engine = engine::start(&model, &device, &sizes)?;
+        Ok((Answerer { engine, tokenizer, images, chat, options, format }, prompt))
+    }
+
+    fn projector(&self, model: &Model) -> Outcome<Projector> {
+        self.projector.open(&self.source, model)?.ok_or_else(|| {
+            let remedy = "if it has one, name its mmproj file with --mmproj";
+            Failure::Error(format!("--image needs a model with a projector; {remedy}"))
+        })
     }
 
     fn completes(&self, tokenizer: &Tokenizer) -> bool {
@@ -122,17 +139,19 @@ impl Arguments {
     fn encode(
         &self,
         tokenizer: &Tokenizer,
+        projector: Option<&Projector>,
         text: Option<&str>,
+        images: &[Image],
         chat: &ChatOptions,
-    ) -> Outcome<Vec<u32>> {
+    ) -> Outcome<Prompt> {
         if let Some(text) = text.filter(|_| self.completes(tokenizer)) {
             if !self.raw {
                 note("notice: the model has no chat template, so it continues the text");
             }
-            return Ok(tokenizer.encode(text, EncodeOptions::default()));
+            return Ok(tokenizer.encode(text, EncodeOptions::default()).into());
         }
         let mut messages = self.conversation.opening();
-        messages.push(Message::user(text.unwrap_or("Hello")));
-        Ok(tokenizer.encode_chat(&messages, chat)?)
+        messages.push(question(text.unwrap_or("Hello"), images));
+        encode_chat(tokenizer, projector, &messages, chat)
     }
 }

@@ -10,6 +10,7 @@ mod nomic_bert;
 
 use super::config::Config;
 use super::model::Model;
+use super::nested;
 use crate::Result;
 use crate::files::Safetensors;
 
@@ -83,6 +84,7 @@ impl Architecture {
         let mut model = Model::new(self.name, self.body_prefix, config, weights);
         model.pools = pools;
         (self.describe)(&mut model)?;
+        model.leave_out_if(|name| config.is_section() && nested::is_of_a_tower(name));
         model.check_all_used()?;
         Ok(model)
     }
