@@ -179,3 +179,34 @@ fn vulkan_drafts_with_an_mtp_layer() {
     );
     assert!(engine.stats().drafted_tokens > 0);
 }
+
+/// Allows only the tokens of one answer.
+struct Forced(std::vec::IntoIter<u32>, [u32; 2]);
+
+impl Constraint for Forced {
+    fn allowed(&mut self) -> vkgraph::Result<Option<&[u32]>> {
+        let Some(token) = self.0.next() else { return Ok(None) };
+        self.1 = [0; 2];
+        self.1[token as usize / 32] = 1 << (token % 32);
+        Ok(Some(&self.1))
+    }
+
+    fn accept(&mut self, _: u32) -> vkgraph::Result<()> {
+        Ok(())
+    }
+}
+
+/// Each line of the golden file has a prompt, the first token of its answer, and three drafts.
+#[test]
+fn an_mtp_layer_drafts_what_it_does_in_llama_cpp() {
+    let tiny = Tiny::named("qwen35").with_mtp();
+    tiny.keep_as("qwen35-mtp");
+    let golden = concat!(env!("CARGO_MANIFEST_DIR"), "/graph-tests/golden/mtp_drafts.txt");
+    let engine = drafting(&tiny, &cpu(), |it| it.batch = 8);
+    for line in std::fs::read_to_string(golden).unwrap().lines() {
+        let mut prompt: Vec<u32> = line.split(' ').map(|id| id.parse().unwrap()).collect();
+        let forced = Box::new(Forced(prompt.split_off(prompt.len() - 4).into_iter(), [0; 2]));
+        submit_constrained(&engine, greedy(&prompt, 5), Some(forced)).unwrap().wait().unwrap();
+    }
+    assert_eq!((engine.stats().accepted_tokens, engine.stats().drafted_tokens), (18, 18));
+}
