@@ -32,6 +32,8 @@ pub struct Options {
     /// Set from the weights: whether some might decode to more than f16 can hold. Guarding the
     /// tiled product against that costs 4% of its time.
     pub(crate) has_large_scales: bool,
+    /// Set by a group, whose many stages share the memory of their inputs and outputs.
+    pub(crate) is_stage: bool,
 }
 
 impl Default for Options {
@@ -45,6 +47,7 @@ impl Default for Options {
             tuning: Tuning::default(),
             specialization: Specialization::default(),
             has_large_scales: false,
+            is_stage: false,
         }
     }
 }

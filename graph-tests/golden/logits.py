@@ -28,6 +28,8 @@ def main() -> None:
     programs = Path(sys.argv[1])
     for model in sorted((GOLDEN.parent.parent / "target/tmp/tiny-models").glob("*.gguf")):
         out = GOLDEN / "logits" / f"{model.stem}.npy"
+        if model.stem.endswith("-mtp"):
+            continue
         if model.stem in ("bert", "nomic-bert-moe", "llama-bidirectional"):
             options = ["-m", str(model), "-p", TEXT, "-ngl", "0", "--embd-output-format", "array"]
             printed = subprocess.check_output([str(programs / "llama-embedding"), *options])

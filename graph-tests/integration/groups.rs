@@ -70,3 +70,33 @@ fn a_model_too_large_for_one_device_runs_on_two_and_the_cpu() {
     assert_close(session.feed(prompt, Logits::All).unwrap(), of_prompt, PEER_TOLERANCE, "prompt");
     assert_close(session.feed(&[*last], Logits::Last).unwrap(), of_last, PEER_TOLERANCE, "step");
 }
+
+#[test]
+fn experts_go_to_the_cpu_first_and_are_streamed_for_many_tokens() {
+    // gpt-oss has biases beside its experts, which must go with them.
+    let (model, mut options) = (Tiny::named("gpt-oss").open().unwrap(), SessionOptions::default());
+    (options.context, options.batch) = (Some(256), 256);
+    let whole = Placement::new(&model, &vulkan(), &options).unwrap().memory();
+    let of_experts = |info: &&TensorInfo| info.name.contains("_exps");
+    let experts: u64 =
+        model.file().tensors().iter().filter(of_experts).map(|it| it.bytes() as u64).sum();
+    // There is room for the slots of one layer, but not for another layer beside those.
+    let gpu = reopened(whole.needed() - experts / 4);
+    let placement =
+        Placement::new(&model, &Device::group(&[gpu.clone(), cpu()]).unwrap(), &options).unwrap();
+    let (shares, table) =
+        (placement.device().shares(), model.file().info("token_embd.weight").unwrap());
+    assert_eq!(
+        (placement.device().offloaded_layers(), shares[1].1),
+        (2, experts + table.bytes() as u64)
+    );
+
+    let (mut session, expected) = (placement.load().unwrap(), golden("gpt-oss"));
+    let first = session.feed(&tokens()[..1], Logits::All).unwrap();
+    assert_close(first, &expected[..VOCABULARY], PEER_TOLERANCE, "on the CPU");
+    let (free, long) = (gpu.free_memory(), tokens().repeat(12));
+    let streamed = session.feed(&long[1..], Logits::All).unwrap();
+    assert_close(&streamed[..20 * VOCABULARY], &expected[VOCABULARY..], PEER_TOLERANCE, "streamed");
+    // With more threads, the CPU is the faster one even here.
+    assert_eq!(free - gpu.free_memory() > experts / 2, rayon::current_num_threads() < 11);
+}

@@ -84,6 +84,15 @@ impl Placement {
         Self::within(model, device, options, device.free_memory())
     }
 
+    /// Whether the model fits with the whole context that the options ask for.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if an option is out of its range.
+    pub fn fits(model: &Model, device: &Device, options: &SessionOptions) -> Result<bool> {
+        let (cache, free) = (model.cache_shape(options)?, Memory::nothing(device.free_memory()));
+        Ok(Self::measure(model, device, cache, options.batch, free)?.fits)
+    }
+
     pub(super) fn within(
         model: &Model,
         device: &Device,

@@ -5,9 +5,12 @@ use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::backend::{Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource};
+use super::backend::{
+    Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource, unresolved,
+};
 use super::host_memory::HostMemory;
 use super::info::{DeviceId, DeviceInfo};
+use super::weights::Weights;
 use crate::backend::cpu::CpuProgram;
 use crate::backend::memory_budget::{MemoryBudget, Reservation, size};
 use crate::compiler::passes::simplify;
@@ -158,10 +161,24 @@ struct HostWeights {
     _reservation: Vec<Reservation>,
 }
 
-struct HostWeight {
+pub(super) struct HostWeight {
     set: Arc<HostWeights>,
     position: usize,
     name: Arc<str>,
+}
+
+impl HostWeight {
+    /// From sets that were loaded on the CPU.
+    pub fn find(sets: &[&Weights], name: &str) -> Result<Self> {
+        let found = sets.iter().find_map(|set| set.memory_of(name));
+        let (memory, position) = found.ok_or_else(|| unresolved(name))?;
+        let set = memory.clone().downcast().map_err(|_| unresolved(name))?;
+        Ok(Self { set, position, name: name.into() })
+    }
+
+    pub fn bytes(&self) -> Result<&[u8]> {
+        self.set.source.data(self.position, &self.name)
+    }
 }
 
 struct HostState {
@@ -228,9 +245,7 @@ impl Executable for HostProgram {
 
     fn submit(&mut self, _: Run) -> Result<()> {
         let inputs: Vec<_> = self.inputs.iter().map(Vec::as_slice).collect();
-        let weights =
-            self.weights.iter().map(|each| each.set.source.data(each.position, &each.name));
-        let weights = weights.collect::<Result<Vec<_>>>()?;
+        let weights = self.weights.iter().map(HostWeight::bytes).collect::<Result<Vec<_>>>()?;
         let mut tensors = self.state.lock();
         let mut all: Vec<_> = tensors.iter_mut().map(Vec::as_mut_slice).collect();
         let declared = self.state_positions.iter().map(|&at| std::mem::take(&mut all[at]));

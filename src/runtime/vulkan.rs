@@ -128,6 +128,7 @@ impl Backend for Gpu {
             weights: plan.weights.iter().map(weight).collect::<Result<_>>()?,
             state: plan.state.iter().map(tensor).collect::<Result<_>>()?,
             arena: &state.arena,
+            shares_ports: options.is_stage,
         };
         Ok(Box::new(GpuProgram {
             inputs: find_ports(job.inputs, &plan.inputs)?,

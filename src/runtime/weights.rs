@@ -71,6 +71,12 @@ impl Weights {
         device.check_owns(&set.device, format_args!("weight {name:?}"))?;
         Ok((&set.memory, set.catalog.find_declared(declared)?))
     }
+
+    /// The memory that holds a weight, and its place there.
+    pub(super) fn memory_of(&self, name: &str) -> Option<(&WeightMemory, usize)> {
+        let set = self.0.as_ref()?;
+        Some((&set.memory, set.catalog.position(name)?))
+    }
 }
 
 impl fmt::Debug for Weights {

@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::arena::HostBuffer;
+use super::instance::lock;
 use super::linked::Linked;
-use super::memory::{Mapped, Region};
+use super::memory::Region;
 use super::program::Program;
 use super::transfers::{Contents, Transfer};
 use crate::compiler::plan::{BufferKind, PortShard, Shard};
@@ -15,12 +17,15 @@ impl Program {
     /// Fills an input from GGUF's layout. Waits for a run in flight first.
     pub fn set(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
         self.wait_until_idle()?;
-        for port @ PortShard { shard, buffer, .. } in self.linked.plan.inputs[input].filled_shards()
+        for port @ PortShard { shard, buffer, offset } in
+            self.linked.plan.inputs[input].filled_shards()
         {
             let Shard { info, gguf, .. } = shard;
-            let mapped =
-                self.linked.memory.mapped[*buffer].as_mut().ok_or_else(|| unmapped(port))?;
-            mapped.write(range(port), |to| {
+            let host = self.linked.memory.host[*buffer].as_ref().ok_or_else(|| unmapped(port))?;
+            lock(&host.mapped).write(*offset..offset + shard.bytes(), |to| {
+                // Kernels may load the padding after an input.
+                let (to, padding) = to.split_at_mut((range(port).end - offset) as usize);
+                padding.fill(0);
                 planar::pack(info.dtype, info.shape.row_len(), &bytes[gguf.clone()], to);
             })?;
         }
@@ -34,8 +39,8 @@ impl Program {
             self.linked.plan.outputs[output].filled_shards()
         {
             let Shard { info, gguf, .. } = shard;
-            let mapped =
-                self.linked.memory.mapped[*buffer].as_ref().ok_or_else(|| unmapped(port))?;
+            let host = self.linked.memory.host[*buffer].as_ref().ok_or_else(|| unmapped(port))?;
+            let mapped = lock(&host.mapped);
             let from = mapped.read(range(port))?;
             planar::unpack(info.dtype, info.shape.row_len(), from, &mut bytes[gguf.clone()]);
         }
@@ -68,11 +73,10 @@ impl Linked {
     }
 
     /// Each of the plan's buffers, with its staging buffer if it has one.
-    fn buffers(&self) -> impl Iterator<Item = (&BufferKind, &Region, Option<&Mapped>)> {
-        let memory = self.memory.buffers.iter().zip(&self.memory.mapped);
-        self.plan.buffers.iter().zip(memory).map(|(buffer, (region, mapped))| {
-            let staging =
-                mapped.as_ref().filter(|mapped| !Arc::ptr_eq(&mapped.buffer, &region.buffer));
+    fn buffers(&self) -> impl Iterator<Item = (&BufferKind, &Region, Option<&HostBuffer>)> {
+        let memory = self.memory.buffers.iter().zip(&self.memory.host);
+        self.plan.buffers.iter().zip(memory).map(|(buffer, (region, host))| {
+            let staging = host.as_ref().filter(|host| !Arc::ptr_eq(&host.buffer, &region.buffer));
             (&buffer.kind, region, staging)
         })
     }

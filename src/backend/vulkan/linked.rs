@@ -1,13 +1,13 @@
 //! A plan with the memory, pipelines and descriptors that its commands use.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ash::vk;
 
+use super::arena::{Arena, HostBuffer, Purpose};
 use super::choice::Usage;
 use super::context::{Context, Owned};
-use super::instance::lock;
 use super::memory::{Buffer, Mapped, Region};
 use super::pipelines::{Pipeline, Pipelines};
 use super::quota::SetQuota;
@@ -20,40 +20,6 @@ use crate::limits::Limits;
 /// Inputs up to this size are written straight into device memory, which saves a copy in each run.
 const DIRECT_INPUT_BYTES: u64 = 64 << 10;
 
-/// Scratch memory that is shared by programs which never run at the same time.
-#[derive(Default)]
-pub(crate) struct Arena(Mutex<Vec<Option<Region>>>);
-
-impl Arena {
-    /// The arena's buffer number `index`. One that is too small is replaced by a larger one, and
-    /// lives on only as long as the programs that use it.
-    fn region(
-        &self,
-        context: &Arc<Context>,
-        index: usize,
-        bytes: u64,
-        limits: &Limits,
-    ) -> Result<Region> {
-        let mut regions = lock(&self.0);
-        if regions.len() <= index {
-            regions.resize(index + 1, None);
-        }
-        let region = match regions[index].take().filter(|region| region.bytes >= bytes) {
-            Some(region) => region,
-            None => {
-                let _reservation = Arc::new(context.reserve("the arena", bytes, limits)?);
-                Region {
-                    buffer: Arc::new(Buffer::new(context, bytes)?),
-                    offset: 0,
-                    bytes,
-                    _reservation,
-                }
-            }
-        };
-        Ok(Region { bytes, ..regions[index].insert(region).clone() })
-    }
-}
-
 /// The memory that a program uses but does not own.
 pub(crate) struct Operands<'a> {
     /// One for each of the plan's weights.
@@ -62,6 +28,9 @@ pub(crate) struct Operands<'a> {
     pub state: Vec<Region>,
     /// The caller keeps the runs of its programs from being submitted at the same time.
     pub arena: &'a Arena,
+    /// Whether inputs and outputs are in the arena too. Then the caller sets the inputs, runs the
+    /// program and gets its outputs before any other program's turn.
+    pub shares_ports: bool,
 }
 
 /// The memory of every `Place`.
@@ -69,9 +38,8 @@ pub(super) struct Memory {
     pub buffers: Vec<Region>,
     pub weights: Vec<Region>,
     pub state: Vec<Region>,
-    /// For each of `buffers` that holds inputs or outputs, what the host accesses: a staging
-    /// buffer, or the buffer itself.
-    pub mapped: Vec<Option<Mapped>>,
+    /// For each of `buffers` that holds inputs or outputs.
+    pub host: Vec<Option<HostBuffer>>,
     /// Receives the plan's guards, one after another.
     pub guards: Option<Mapped>,
 }
@@ -171,8 +139,16 @@ fn allocate(
     operands: Operands,
     limits: &Limits,
 ) -> Result<Memory> {
+    let shared_as = |&plan::Buffer { ref kind, bytes }| {
+        let shares = operands.shares_ports && bytes > DIRECT_INPUT_BYTES;
+        match kind {
+            BufferKind::Arena => Some(Purpose::Scratch),
+            BufferKind::Inputs if shares => Some(Purpose::Inputs),
+            BufferKind::Outputs if shares => Some(Purpose::Outputs),
+            _ => None,
+        }
+    };
     let reserved_bytes = |&plan::Buffer { ref kind, bytes }| match kind {
-        BufferKind::Arena => 0,
         // With unified memory, a large staging buffer counts against the same budget.
         BufferKind::Inputs | BufferKind::Outputs
             if context.allocator.is_unified() && bytes > DIRECT_INPUT_BYTES =>
@@ -181,38 +157,31 @@ fn allocate(
         }
         _ => bytes,
     };
-    let own_bytes = plan.buffers.iter().map(reserved_bytes).sum();
+    let own_bytes =
+        plan.buffers.iter().filter(|it| shared_as(it).is_none()).map(reserved_bytes).sum();
     let reservation =
         Arc::new(context.reserve("inputs, outputs and constants", own_bytes, limits)?);
-    let (mut buffers, mut mapped, mut arenas) = (Vec::new(), Vec::new(), 0);
-    for &plan::Buffer { ref kind, bytes } in &plan.buffers {
+    let (mut buffers, mut host) = (Vec::new(), Vec::new());
+    for (index, buffer @ &plan::Buffer { ref kind, bytes }) in plan.buffers.iter().enumerate() {
+        if let Some(purpose) = shared_as(buffer) {
+            let key = (purpose, plan.buffers[..index].iter().filter(|it| it.kind == *kind).count());
+            buffers.push(operands.arena.region(context, key, bytes, limits)?);
+            let staging = || operands.arena.staging(context, key, bytes);
+            host.push((purpose != Purpose::Scratch).then(staging).transpose()?);
+            continue;
+        }
         let is_direct = *kind == BufferKind::Inputs
             && bytes <= DIRECT_INPUT_BYTES
             && context.allocator.direct.is_some();
-        let host = match kind {
-            BufferKind::Inputs => {
-                let mut host = Mapped::new(
-                    context,
-                    bytes,
-                    if is_direct { Usage::Direct } else { Usage::Host },
-                )?;
-                // Kernels may load the padding between inputs.
-                host.write(0..bytes, |all| all.fill(0))?;
-                Some(host)
-            }
-            BufferKind::Outputs => Some(Mapped::new(context, bytes, Usage::Host)?),
-            _ => None,
+        let usage = if is_direct { Usage::Direct } else { Usage::Host };
+        let is_port = matches!(kind, BufferKind::Inputs | BufferKind::Outputs);
+        let own = is_port.then(|| HostBuffer::new(context, bytes, usage)).transpose()?;
+        let buffer = match &own {
+            Some(own) if is_direct => own.buffer.clone(),
+            _ => Arc::new(Buffer::new(context, bytes)?),
         };
-        let own = |buffer| Region { buffer, offset: 0, bytes, _reservation: reservation.clone() };
-        buffers.push(match &host {
-            Some(host) if is_direct => own(host.buffer.clone()),
-            _ if *kind == BufferKind::Arena => {
-                arenas += 1;
-                operands.arena.region(context, arenas - 1, bytes, limits)?
-            }
-            _ => own(Arc::new(Buffer::new(context, bytes)?)),
-        });
-        mapped.push(host);
+        buffers.push(Region { buffer, offset: 0, bytes, _reservation: reservation.clone() });
+        host.push(own);
     }
 
     let constants =
@@ -222,10 +191,14 @@ fn allocate(
             }
             _ => None,
         });
-    staging::upload(context, &constants.collect::<Vec<_>>(), &|_| ())?;
+    staging::upload(
+        context,
+        &constants.collect::<Vec<_>>(),
+        staging::Source::State(&mut Vec::new()),
+    )?;
     let guard_bytes: u64 =
         plan.guards.iter().map(|guard| guard.bytes.end - guard.bytes.start).sum();
     let guards =
         (guard_bytes > 0).then(|| Mapped::new(context, guard_bytes, Usage::Host)).transpose()?;
-    Ok(Memory { buffers, weights: operands.weights, state: operands.state, mapped, guards })
+    Ok(Memory { buffers, weights: operands.weights, state: operands.state, host, guards })
 }

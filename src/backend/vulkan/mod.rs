@@ -6,6 +6,7 @@
 
 mod adapter;
 mod allocator;
+mod arena;
 mod cache;
 mod choice;
 mod commands;
@@ -33,10 +34,11 @@ mod timestamps;
 mod transfers;
 
 pub(crate) use adapter::Adapter;
+pub(crate) use arena::Arena;
 pub(crate) use choice::by_preference;
 pub(crate) use context::Context;
 pub(crate) use instance::Instance;
-pub(crate) use linked::{Arena, Operands};
+pub(crate) use linked::Operands;
 pub(crate) use pipelines::Pipelines;
 pub(crate) use program::Program;
 pub(crate) use queue::{HostQueue, Semaphores};

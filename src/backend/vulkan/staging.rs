@@ -65,18 +65,40 @@ fn batches<'a>(uploads: &'a [Upload<'a>]) -> Vec<Vec<Chunk<'a>>> {
     batches
 }
 
-/// While the device copies one slot, the host packs the next. Returns whether there were
-/// [large scales](blocks::has_large_scales).
+/// What an upload's bytes are.
+pub(super) enum Source<'a> {
+    /// They are uploaded once. The function is told of each part that is no longer needed.
+    Weights(&'a dyn Fn(&[u8])),
+    /// More may follow, so staging memory of the full size is kept here, as it is slow to allocate.
+    State(&'a mut Vec<Mapped>),
+}
+
+/// Tells whether any weight has [large scales](blocks::has_large_scales).
 pub(super) fn upload(
     context: &Arc<Context>,
     uploads: &[Upload],
-    release: &dyn Fn(&[u8]),
+    mut source: Source,
 ) -> Result<bool> {
     let batches = batches(uploads);
     let len = |batch: &Vec<Chunk>| batch.iter().map(|chunk| chunk.device_bytes as u64).sum::<u64>();
     let Some(slot_bytes) = batches.iter().map(len).max() else { return Ok(false) };
-    let ring = (0..SLOTS.min(batches.len())).map(|_| Mapped::new(context, slot_bytes, Usage::Host));
-    let mut ring = ring.collect::<Result<Vec<_>>>()?;
+    let allocate = |count: usize, bytes| -> Result<Vec<_>> {
+        (0..count).map(|_| Mapped::new(context, bytes, Usage::Host)).collect()
+    };
+    let (mut own, mut release) = (Vec::new(), None);
+    let ring = match &mut source {
+        Source::State(kept) if batches.len() >= SLOTS && slot_bytes <= SLOT_BYTES as u64 => {
+            if kept.is_empty() {
+                **kept = allocate(SLOTS, SLOT_BYTES as u64)?;
+            }
+            kept
+        }
+        source => {
+            release = if let Source::Weights(release) = source { Some(*release) } else { None };
+            own.extend(allocate(SLOTS.min(batches.len()), slot_bytes)?);
+            &mut own
+        }
+    };
     let mut commands = Commands::new(context, ring.len())?;
     let mut has_large_scales = false;
     for (slot, batch) in (0..ring.len()).cycle().zip(&batches) {
@@ -92,12 +114,15 @@ pub(super) fn upload(
             }
         })?;
         commands.submit(slot)?;
+        let Some(release) = release else { continue };
         has_large_scales |=
             batch.par_iter().any(|it| blocks::has_large_scales(it.upload.dtype, it.bytes));
         batch.iter().for_each(|chunk| release(chunk.bytes));
     }
     // Reading a mapped page maps its neighbours too, and some of those were released before.
-    uploads.iter().for_each(|upload| release(upload.bytes));
+    if let Some(release) = release {
+        uploads.iter().for_each(|upload| release(upload.bytes));
+    }
     commands.wait_for_all().map(|_| has_large_scales)
 }
 

@@ -1,14 +1,14 @@
 //! Weights and state: tensors side by side in a few large buffers.
 
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use ash::vk;
 
 use super::commands::{BarrierScope, Commands};
 use super::context::Context;
-use super::memory::{Buffer, Region};
-use super::staging::{self, Upload};
+use super::memory::{Buffer, Mapped, Region};
+use super::staging::{self, Source, Upload};
 use super::transfers::{self, Contents, Transfer};
 use crate::backend::memory_budget::size;
 use crate::compiler::plan::{Shard, shards};
@@ -33,6 +33,7 @@ pub(crate) struct Tensors {
     tensors: Vec<Vec<(Shard, Region)>>,
     /// For weights: whether some might decode to more than f16 can hold.
     pub has_large_scales: bool,
+    staging: Mutex<Vec<Mapped>>,
 }
 
 impl Tensors {
@@ -72,7 +73,8 @@ impl Tensors {
         };
         let tensors =
             places.into_iter().map(|shards| shards.into_iter().map(with_region).collect());
-        Ok(Self { context: context.clone(), tensors: tensors.collect(), has_large_scales: false })
+        let (has_large_scales, staging) = Default::default();
+        Ok(Self { context: context.clone(), tensors: tensors.collect(), has_large_scales, staging })
     }
 
     /// Adds a tensor that lies in an application's buffer.
@@ -165,7 +167,12 @@ impl Tensors {
 
     /// Replaces tensors, given by position, with bytes in GGUF's layout.
     pub fn write<'a>(&self, tensors: impl IntoIterator<Item = (usize, &'a [u8])>) -> Result<()> {
-        self.write_releasing(tensors, &|_| ()).map(drop)
+        // No lock is held meanwhile, as this thread may take up a caller's other work while it waits.
+        let kept = || self.staging.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut staging = std::mem::take(&mut *kept());
+        self.upload(tensors, Source::State(&mut staging))?;
+        *kept() = staging;
+        Ok(())
     }
 
     /// The same, calling `release` with each part of the bytes as soon as it has been read.
@@ -173,6 +180,14 @@ impl Tensors {
         &self,
         tensors: impl IntoIterator<Item = (usize, &'a [u8])>,
         release: &dyn Fn(&[u8]),
+    ) -> Result<bool> {
+        self.upload(tensors, Source::Weights(release))
+    }
+
+    fn upload<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = (usize, &'a [u8])>,
+        source: Source,
     ) -> Result<bool> {
         let uploads = tensors.into_iter().filter(|(_, bytes)| !bytes.is_empty()).flat_map(
             |(tensor, bytes)| {
@@ -182,7 +197,7 @@ impl Tensors {
                 })
             },
         );
-        staging::upload(&self.context, &uploads.collect::<Vec<_>>(), release)
+        staging::upload(&self.context, &uploads.collect::<Vec<_>>(), source)
     }
 
     /// Reads a tensor into GGUF's layout.

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use vkgraph::Device;
-use vkgraph::llm::{Engine, EngineOptions, Model};
+use vkgraph::llm::{Engine, EngineOptions, Model, SessionOptions};
 
 use crate::console::Outcome;
-use crate::flags::{SessionFlags, note_memory};
+use crate::flags::{SessionFlags, note_memory, offloading};
 use crate::source::Source;
 
 #[derive(clap::Args)]
@@ -64,7 +64,10 @@ impl EngineFlags {
 
 /// Loads the model, and says what it takes once its cache has grown.
 pub fn start(model: &Model, device: &Device, options: &EngineOptions) -> Outcome<Engine> {
-    let engine = Engine::new(model, device, options)?;
+    let mut one = SessionOptions::default();
+    (one.context, one.expected_tokens) = (options.context, options.first_prompt_len);
+    (one.batch, one.cache_type) = (options.batch, options.cache_type);
+    let engine = offloading(model, device, &one, |device| Engine::new(model, device, options))?;
     note_memory(engine.context(), format_args!("up to {}", engine.memory()), engine.device());
     Ok(engine)
 }

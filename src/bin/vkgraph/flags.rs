@@ -7,9 +7,12 @@ use std::thread::{self, ScopedJoinHandle};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use vkgraph::llm::{Model, Placement, Session, SessionOptions};
-use vkgraph::{DType, Device, DeviceId, DeviceOptions, Limits, Options};
+use vkgraph::{DType, Device, DeviceId, DeviceOptions, Error, Limits, Options};
 
 use crate::console::{Outcome, note};
+
+/// A GPU with no room for this many tokens beside the weights gets the CPU's help.
+const LEAST_CONTEXT: usize = 4096;
 
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
@@ -119,15 +122,44 @@ pub fn load(
 }
 
 pub fn place(model: &Model, device: &Device, options: &SessionOptions) -> Outcome<Placement> {
-    let placement = Placement::new(model, device, options)?;
+    let placement =
+        offloading(model, device, options, |device| Placement::new(model, device, options))?;
     note_memory(placement.context(), placement.memory(), placement.device());
     Ok(placement)
+}
+
+/// Calls `load` with the device, or with it and the CPU if it is a GPU that the model does not fit.
+pub fn offloading<T>(
+    model: &Model,
+    device: &Device,
+    options: &SessionOptions,
+    load: impl Fn(&Device) -> vkgraph::Result<T>,
+) -> vkgraph::Result<T> {
+    if !matches!(device.info().id, DeviceId::Vulkan(_)) {
+        return load(device);
+    }
+    let mut useful = options.clone();
+    let least = LEAST_CONTEXT.max(options.expected_tokens).min(model.trained_context());
+    useful.context = options.context.or(Some(least));
+    let fits = Placement::fits(model, device, &useful)?;
+    match fits.then(|| load(device)) {
+        None | Some(Err(Error::OutOfMemory(_))) => {}
+        Some(loaded) => return loaded,
+    }
+    let id = device.info().id;
+    note(format_args!(
+        "notice: the model and its cache do not fit {id}, so a part runs on the CPU"
+    ));
+    load(&Device::group(&[device.clone(), Device::open(DeviceId::Cpu)?])?)
 }
 
 pub fn note_memory(context: usize, memory: impl Display, device: &Device) {
     note(format_args!("context: {context} tokens; memory: {memory}"));
     for (member, bytes) in device.shares() {
         note(format_args!("{} holds {}", member.info().id, indicatif::HumanBytes(bytes)));
+    }
+    if let count @ 1.. = device.offloaded_layers() {
+        note(format_args!("the experts of {count} layer(s) are on the CPU"));
     }
 }
 

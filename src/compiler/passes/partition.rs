@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
-use crate::graph::ir::{Ir, Node, NodeId, Operand, Value};
-use crate::graph::prim::Leaf;
+use crate::graph::ir::{Ir, Node, NodeId, Operand, Role, Value};
+use crate::graph::prim::{Leaf, Op};
 
 /// The device of each weight and state tensor.
 pub(crate) type Homes = HashMap<Leaf, usize>;
@@ -51,14 +51,54 @@ pub(crate) fn bundles(ir: &Ir) -> Vec<Vec<(Leaf, TensorInfo)>> {
     bundles.into_iter().map(|bundle| bundle.into_iter().map(describe).collect()).collect()
 }
 
+/// Weights of which a run reads only the parts that the same ids choose: a table of embeddings, or
+/// the experts of one layer with their biases.
+pub(crate) struct Sparse {
+    pub weights: Vec<TensorInfo>,
+    /// For experts, the arithmetic of their products. For a table it is 0.
+    pub flops: f64,
+}
+
+/// In the order of their first use.
+pub(crate) fn sparse_weights(ir: &Ir) -> Vec<Sparse> {
+    let storage = ir.storage();
+    let mut sets: Vec<(Vec<NodeId>, f64)> = Vec::new();
+    let mut set_of_ids: HashMap<Value, usize> = HashMap::new();
+    // `None` for one that is also read in another way.
+    let mut set_of: HashMap<NodeId, Option<usize>> = HashMap::new();
+    for (_, node) in ir.nodes() {
+        let ids = node.input(Role::Ids).filter(|_| matches!(node.op, Op::Matmul | Op::Gather));
+        for id in residents(ir, &storage, node) {
+            let set = ids.map(|ids| {
+                *set_of_ids.entry(ids.value).or_insert_with(|| {
+                    sets.push(Default::default());
+                    sets.len() - 1
+                })
+            });
+            let known = set_of.entry(id).or_insert(set);
+            *known = known.filter(|_| *known == set);
+            let Some((members, flops)) = set.map(|set| &mut sets[set]) else { continue };
+            members.extend((!members.contains(&id)).then_some(id));
+            let depth = node.input(Role::Weight).map_or(0, |weight| weight.shape().row_len());
+            *flops += 2.0 * node.output().shape.elements() as f64 * depth as f64;
+        }
+    }
+    let weight = |id: NodeId| match ir[id].leaf() {
+        Some(Leaf::Weight(name)) if set_of[&id].is_some() => Some(ir[id].info(name)),
+        _ => None,
+    };
+    let sparse = |(members, flops): (Vec<NodeId>, f64)| {
+        Some(Sparse { weights: members.into_iter().map(weight).collect::<Option<_>>()?, flops })
+    };
+    sets.into_iter().filter_map(sparse).collect()
+}
+
 /// Consecutive nodes that run on one device. A value that leaves it is an output under its
 /// [`port_name`], and an input of that name wherever it is read.
 #[derive(Default)]
 pub(crate) struct Stage {
     pub device: usize,
     pub ir: Ir,
-    /// Each value that it takes from an earlier stage, with that stage's number.
-    pub receives: Vec<(usize, Value)>,
     /// What it has for the original's values.
     local: HashMap<Value, Value>,
 }
@@ -81,9 +121,8 @@ impl Stage {
     }
 }
 
-/// The stages, and for each output of the graph the stage that has it. A node runs where its
-/// weights and state are, and one that has none where the node before it ran.
-pub(crate) fn partition(ir: &Ir, homes: &Homes) -> Result<(Vec<Stage>, Vec<usize>)> {
+/// A node runs where its weights and state are, and one that has none where the node before it ran.
+pub(crate) fn partition(ir: &Ir, homes: &Homes) -> Result<Vec<Stage>> {
     let storage = ir.storage();
     let mut stages = vec![Stage::default()];
     let mut stage_of = vec![0; ir.id_bound()];
@@ -115,7 +154,6 @@ pub(crate) fn partition(ir: &Ir, homes: &Homes) -> Result<(Vec<Stage>, Vec<usize
                     ir[original.node].clone()
                 } else {
                     earlier[stage_of[original.node]].export(original);
-                    stage.receives.push((stage_of[original.node], original));
                     let input = Leaf::Input(port_name(original).into());
                     Node::new(input, Vec::new(), ir.value_type(original).clone(), node.location)
                 };
@@ -134,5 +172,5 @@ pub(crate) fn partition(ir: &Ir, homes: &Homes) -> Result<(Vec<Stage>, Vec<usize
     for (_, value) in &ir.outputs {
         stages[stage_of[value.node]].export(*value);
     }
-    Ok((stages, ir.outputs.iter().map(|(_, value)| stage_of[value.node]).collect()))
+    Ok(stages)
 }

@@ -21,7 +21,12 @@ fn session(rig: &Rig) -> Result<()> {
     // A costly plan is warmed up, timed and recorded twice.
     claim_cost(&mut plan, &rig.limits, 1e3, 1e4);
     let limits = Limits { compute_units: 2, ..rig.limits.clone() };
-    let operands = Operands { weights: Vec::new(), state: Vec::new(), arena: &Arena::default() };
+    let operands = Operands {
+        shares_ports: false,
+        weights: Vec::new(),
+        state: Vec::new(),
+        arena: &Arena::default(),
+    };
     let mut program = Program::new(&rig.context, &rig.pipelines, plan, operands, &limits)?;
     assert_eq!(run(&mut program, &input)?, expected);
     program.submit_timed()?;

@@ -56,7 +56,8 @@ impl Rig {
     }
 
     fn link_in(&self, plan: &Plan, arena: &Arena) -> Result<Program> {
-        let operands = Operands { weights: Vec::new(), state: Vec::new(), arena };
+        let operands =
+            Operands { shares_ports: false, weights: Vec::new(), state: Vec::new(), arena };
         Program::new(&self.context, &self.pipelines, plan.clone(), operands, &self.limits)
     }
 

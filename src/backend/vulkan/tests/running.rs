@@ -41,6 +41,7 @@ fn constants_weights_and_state_are_bound_at_their_offsets() {
     }
     let link = |plan: &Plan| {
         let operands = Operands {
+            shares_ports: false,
             weights: vec![weights.region(1, &whole(&infos[1]))?],
             state: vec![state.region(1, &whole(&infos[1]))?],
             arena: &rig.arena,

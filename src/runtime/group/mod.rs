@@ -1,19 +1,19 @@
 //! Several devices as one, for a graph that is larger than any of them.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+mod placement;
+mod staged;
+mod streaming;
 
-use super::backend::{
-    Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource, unresolved,
-};
+use std::sync::Arc;
+
+use super::backend::{Backend, Executable, Job, StateMemory, WeightMemory, WeightSource};
 use super::catalog::Catalog;
+use super::cpu::HostWeight;
 use super::device::{Device, Opened};
 use super::info::{DeviceId, DeviceInfo};
-use super::program::Program;
 use super::state::State;
 use super::weights::Weights;
-use crate::backend::memory_budget::size;
-use crate::compiler::passes::partition::{Homes, Stage, bundles, partition, port_name};
+use crate::compiler::passes::partition::{Stage, partition, port_name, sparse_weights};
 use crate::compiler::passes::simplify;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
@@ -22,6 +22,9 @@ use crate::graph::ir::Ir;
 use crate::graph::prim::Leaf;
 use crate::limits::Limits;
 use crate::options::Options;
+use placement::Placement;
+use staged::StagedProgram;
+use streaming::{Upload, is_faster_streamed, read_from_slots};
 
 #[derive(Clone)]
 pub(super) struct Group {
@@ -30,11 +33,11 @@ pub(super) struct Group {
     placement: Option<Placement>,
 }
 
-#[derive(Clone)]
-struct Placement {
-    homes: Homes,
-    /// What each member holds.
-    bytes: Vec<u64>,
+/// A graph in stages.
+struct Staging {
+    ir: Ir,
+    /// Each with the names of the weights that it streams, and of their slots.
+    stages: Vec<(Stage, Vec<[String; 2]>)>,
 }
 
 impl Device {
@@ -54,7 +57,8 @@ impl Device {
 
     /// Decides which member of a group holds each of `graph`'s weights and state tensors. They
     /// fill the members in order, as the graph first uses them, and leave `reserve` bytes on each
-    /// for intermediate results.
+    /// for intermediate results. If the last member is the CPU and the others cannot hold
+    /// everything, it first gets tables of embeddings and then experts, of which a run reads little.
     ///
     /// Load weights and state on the device that is returned. Any graph that is compiled on it
     /// runs in stages where its tensors are, and hands values on through the host. Tensors that
@@ -69,32 +73,8 @@ impl Device {
         let Some(Group { members, placement: None }) = self.backend_as() else {
             return Ok(self.clone());
         };
-        let mut free: Vec<u64> =
-            members.iter().map(|member| member.free_memory().saturating_sub(reserve)).collect();
-        let mut placement = Placement { homes: Homes::new(), bytes: vec![0; members.len()] };
-        let mut owner = 0;
-        for bundle in bundles(&simplify(graph.to_ir()?)) {
-            let need = |owner: usize| {
-                bundle.iter().map(|(_, info)| members[owner].footprint(info)).sum::<u64>()
-            };
-            let taken = |owner: usize| {
-                let is_paged =
-                    |op| matches!(op, &Leaf::Weight(_)) && members[owner].pages_weights();
-                let allocated = bundle.iter().filter(|(op, _)| !is_paged(op));
-                allocated.map(|(_, info)| members[owner].footprint(info)).sum::<u64>()
-            };
-            let has_room = |&owner: &usize| taken(owner) <= free[owner];
-            owner = (owner..members.len()).find(has_room).ok_or_else(|| {
-                let (name, full) = (&bundle[0].1.name, size(placement.bytes.iter().sum()));
-                Error::OutOfMemory(format!(
-                    "{} is full with {full}, before {name:?} has a place",
-                    self.info().name
-                ))
-            })?;
-            free[owner] -= taken(owner);
-            placement.bytes[owner] += need(owner);
-            placement.homes.extend(bundle.iter().map(|(op, _)| (op.clone(), owner)));
-        }
+        let placement =
+            Placement::new(&self.info().name, members, &simplify(graph.to_ir()?), reserve)?;
         let group = Group { members: members.clone(), placement: Some(placement) };
         Ok(group.into_device().with_options(self.options().clone()))
     }
@@ -107,6 +87,12 @@ impl Device {
             }
             _ => Vec::new(),
         }
+    }
+
+    /// For a placed group, the number of layers whose experts were left on the CPU.
+    pub fn offloaded_layers(&self) -> usize {
+        let group = self.backend_as::<Group>();
+        group.and_then(|group| group.placement.as_ref()).map_or(0, |placed| placed.offloaded)
     }
 }
 
@@ -131,18 +117,33 @@ impl Group {
             .unwrap_or(0)
     }
 
-    fn stages(&self, graph: &Graph) -> Result<(Ir, Vec<Stage>, Vec<usize>)> {
+    fn stages(&self, graph: &Graph) -> Result<Staging> {
         let ir = simplify(graph.to_ir()?);
-        let unplaced = Homes::new();
-        let (stages, output_stages) =
-            partition(&ir, self.placement.as_ref().map_or(&unplaced, |placed| &placed.homes))?;
-        Ok((ir, stages, output_stages))
+        let Placement { mut homes, slots, .. } = self.placement.clone().unwrap_or_default();
+        let leaf = |info: &TensorInfo| Leaf::Weight(info.name.as_str().into());
+        let (count, mut streamed) = (self.members.len(), sparse_weights(&ir));
+        streamed.retain(|set| {
+            let is_on_host = set.weights.iter().all(|info| self.owner(&leaf(info)) == count - 1);
+            is_on_host && slots.take(&set.weights) && is_faster_streamed(set)
+        });
+        // Each set counts as a further member, so that it gets stages of its own.
+        for (member, set) in (count..).zip(&streamed) {
+            homes.extend(set.weights.iter().map(|info| (leaf(info), member)));
+        }
+        let stages = partition(&ir, &homes)?.into_iter().map(|mut stage| {
+            let Some(set) = stage.device.checked_sub(count) else { return (stage, Vec::new()) };
+            let names = read_from_slots(&mut stage.ir, &streamed[set].weights);
+            stage.device = 0;
+            (stage, names)
+        });
+        Ok(Staging { stages: stages.collect(), ir })
     }
 
     /// A member with the group's options, but its own tuning.
     fn member(&self, index: usize, options: &Options) -> Device {
         let member = &self.members[index];
-        member.with_options(Options { tuning: member.options().tuning.clone(), ..options.clone() })
+        let tuning = member.options().tuning.clone();
+        member.with_options(Options { tuning, is_stage: true, ..options.clone() })
     }
 }
 
@@ -201,8 +202,7 @@ impl Backend for Group {
     }
 
     fn prepare(&self, graph: &Graph, _: &Limits, options: &Options) -> Result<()> {
-        let (_, stages, _) = self.stages(graph)?;
-        stages.into_iter().try_for_each(|stage| {
+        self.stages(graph)?.stages.into_iter().try_for_each(|(stage, _)| {
             self.member(stage.device, options).prepare(&Graph::from_ir(stage.ir))
         })
     }
@@ -216,29 +216,32 @@ impl Backend for Group {
             }
         }
         let state = job.state::<GroupState>()?;
-        let (ir, stages, output_stages) = self.stages(job.graph)?;
-        let mut staged = StagedProgram {
-            inputs: job.inputs.iter().map(|info| info.name.clone()).collect(),
-            outputs: output_stages
-                .into_iter()
-                .zip(&ir.outputs)
-                .map(|(stage, (_, value))| (stage, port_name(*value)))
-                .collect(),
-            stages: Vec::new(),
-            handoff: Vec::new(),
-        };
-        for stage in stages {
-            let weights: Vec<&Weights> = sets.iter().map(|set| &set[stage.device]).collect();
-            let member = self.member(stage.device, job.options);
+        let Staging { ir, stages } = self.stages(job.graph)?;
+        let mut programs = Vec::new();
+        let weights_on = |member: usize| Vec::from_iter(sets.iter().map(|set| &set[member]));
+        for (stage, streamed) in stages {
+            let (member, mut state) =
+                (self.member(stage.device, job.options), state.parts[stage.device].clone());
+            let mut upload = None;
+            if let Some(Placement { slots, .. }) =
+                self.placement.as_ref().filter(|_| !streamed.is_empty())
+            {
+                let on_host = weights_on(self.members.len() - 1);
+                let find =
+                    |[name, slot]: [String; 2]| Ok((HostWeight::find(&on_host, &name)?, slot));
+                let weights = streamed.into_iter().map(find).collect::<Result<_>>()?;
+                (state, upload) =
+                    (slots.state(&member)?, Some(Upload { slots: slots.clone(), weights }));
+            }
             let program = member.compile_with(
                 &Graph::from_ir(stage.ir),
-                &weights,
-                &state.parts[stage.device],
+                &weights_on(stage.device),
+                &state,
             )?;
-            let receives = stage.receives.into_iter().map(|(from, value)| (from, port_name(value)));
-            staged.stages.push((program, receives.collect()));
+            programs.push((program, upload));
         }
-        Ok(Box::new(staged))
+        let outputs = ir.outputs.iter().map(|(_, value)| port_name(*value));
+        Ok(Box::new(StagedProgram::new(programs, job.inputs, outputs.collect())))
     }
 }
 
@@ -267,60 +270,5 @@ impl StateMemory for GroupState {
 
     fn resize(&mut self, tensor: usize, [_, new]: [&TensorInfo; 2], _: &Limits) -> Result<()> {
         self.parts[self.tensors[tensor].0].resize(&new.name, new.shape[0])
-    }
-}
-
-/// A stage's number, and the name of one of its outputs.
-type StageOutput = (usize, String);
-
-/// Runs the stages one after another.
-struct StagedProgram {
-    inputs: Vec<String>,
-    outputs: Vec<StageOutput>,
-    /// Each with the outputs of earlier stages that are its inputs.
-    stages: Vec<(Program, Vec<StageOutput>)>,
-    /// Holds a value on its way from one stage to another.
-    handoff: Vec<u8>,
-}
-
-impl Executable for StagedProgram {
-    fn set(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
-        let name = &self.inputs[input];
-        let programs = self.stages.iter_mut().map(|(program, _)| program);
-        let mut readers =
-            programs.filter(|program| program.inputs().iter().any(|info| info.name == *name));
-        readers.try_for_each(|program| program.set_bytes(name, bytes))
-    }
-
-    fn submit(&mut self, run: Run) -> Result<()> {
-        for index in 0..self.stages.len() {
-            if matches!(run, Run::Until(is_cancelled) if is_cancelled.swap(false, Ordering::Relaxed))
-            {
-                return Err(Error::Cancelled);
-            }
-            let (earlier, later) = self.stages.split_at_mut(index);
-            let (program, receives) = &mut later[0];
-            for (from, name) in receives.iter() {
-                let info = program
-                    .inputs()
-                    .iter()
-                    .find(|info| info.name == *name)
-                    .ok_or_else(|| unresolved(name))?;
-                self.handoff.resize(info.bytes(), 0);
-                earlier[*from].0.get_bytes_into(name, &mut self.handoff)?;
-                program.set_bytes(name, &self.handoff)?;
-            }
-            program.start(run)?;
-        }
-        Ok(())
-    }
-
-    fn wait(&mut self) -> Result<()> {
-        self.stages.iter_mut().try_for_each(|(program, _)| program.wait())
-    }
-
-    fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()> {
-        let (stage, name) = &self.outputs[output];
-        self.stages[*stage].0.get_bytes_into(name, bytes)
     }
 }
