@@ -150,10 +150,9 @@ class Race:
     def put_load(self, name: str, server: Server) -> None:
         # A server may build pipelines at its first step of each size, and an idle GPU is slow.
         warm_up = load.Sizes(shared=self.args.shared, turns=2, words=self.args.words, answer=8)
-        for users in self.args.users:
-            load.crowd(server.url, warm_up, users)
         sizes = [f"--{size.name}={getattr(self.args, size.name)}" for size in fields(load.Sizes)]
         for users in self.args.users:
+            load.crowd(server.url, warm_up, users)
             command = [sys.executable, self.args.load, server.url, f"--users={users}", *sizes]
             result = load.Result(**json.loads(self.execute(command).stdout))
             self.results[name, users] = result

@@ -139,11 +139,12 @@ fn allocate(
     operands: Operands,
     limits: &Limits,
 ) -> Result<Memory> {
+    let is_direct = |bytes| bytes <= DIRECT_INPUT_BYTES && context.allocator.direct.is_some();
     let shared_as = |&plan::Buffer { ref kind, bytes }| {
-        let shares = operands.shares_ports && bytes > DIRECT_INPUT_BYTES;
+        let shares = operands.shares_ports;
         match kind {
             BufferKind::Arena => Some(Purpose::Scratch),
-            BufferKind::Inputs if shares => Some(Purpose::Inputs),
+            BufferKind::Inputs if shares && !is_direct(bytes) => Some(Purpose::Inputs),
             BufferKind::Outputs if shares => Some(Purpose::Outputs),
             _ => None,
         }
@@ -170,9 +171,7 @@ fn allocate(
             host.push((purpose != Purpose::Scratch).then(staging).transpose()?);
             continue;
         }
-        let is_direct = *kind == BufferKind::Inputs
-            && bytes <= DIRECT_INPUT_BYTES
-            && context.allocator.direct.is_some();
+        let is_direct = *kind == BufferKind::Inputs && is_direct(bytes);
         let usage = if is_direct { Usage::Direct } else { Usage::Host };
         let is_port = matches!(kind, BufferKind::Inputs | BufferKind::Outputs);
         let own = is_port.then(|| HostBuffer::new(context, bytes, usage)).transpose()?;

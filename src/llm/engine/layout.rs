@@ -177,6 +177,7 @@ fn rules(target: &Placement, snapshots: usize, max_drafts: usize) -> Rules {
         snapshots,
         short_rope_context: model.findings.short_rope_context,
         context: cache.context,
+        avoids_padding: buckets.fine && cache.pages.is_some(),
         has_grid: model.findings.has_grid,
         sees_whole_images: model.findings.sees_whole_images,
         max_drafts,

@@ -19,6 +19,8 @@ pub(in crate::llm::engine) struct Rules {
     /// With LongRoPE, the longest sequence that takes the short factors.
     pub short_rope_context: Option<usize>,
     pub context: usize,
+    /// Whether padding costs more than another step would, as it does on a CPU.
+    pub avoids_padding: bool,
     /// As in the model's findings.
     pub has_grid: bool,
     pub sees_whole_images: bool,

@@ -14,7 +14,7 @@ pub(super) use cache::Rules;
 pub(super) use sequence::Sequence;
 pub(super) use step::{Chunk, StateCopy, Step};
 
-/// A step with more padding than this is cut in two instead.
+/// Where padding is avoided, a step with more than this is cut in two instead.
 const MAX_PADDING: usize = 64;
 
 /// The sizes that steps are padded to, in ascending order.
@@ -198,7 +198,7 @@ impl<J> Scheduler<J> {
         let is_close = |size| (budget..=budget + MAX_PADDING).contains(&size);
         let has_images =
             members().any(|(_, one)| one.images.are_in(one.computed..one.tokens.len()));
-        if pages.is_some() && !has_images && !step_sizes(*batch).any(is_close) {
+        if rules.avoids_padding && !has_images && !step_sizes(*batch).any(is_close) {
             budget = step_sizes(*batch).filter(|&size| size < budget).fold(decoding, usize::max);
         }
         let mut left = budget - decoding;

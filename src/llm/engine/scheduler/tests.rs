@@ -12,6 +12,7 @@ const RULES: Rules = Rules {
     snapshots: 0,
     short_rope_context: Some(150),
     context: 6 * PAGE,
+    avoids_padding: true,
     has_grid: false,
     sees_whole_images: false,
     max_drafts: 0,
