@@ -303,3 +303,25 @@ fn ctrl_c_stops_the_answer_and_not_the_chat() {
     drop(input);
     assert!(chat.wait().unwrap().success());
 }
+
+#[test]
+fn a_model_that_does_not_fit_the_gpu_runs_anyway_and_says_where() {
+    let folder = Folder::with(&Tiny::named("mixtral"));
+    let run = "run model --raw -p a -n 3 --temp 0 -b 2 -c 16";
+    let gpu =
+        format!("--device {} --limits memory_bytes=600000", crate::devices::vulkan().info().id);
+    let (code, stdout, stderr) = folder.run(&format!("{run} {gpu}"), "");
+    assert_eq!((code, stdout), (0, folder.stdout(&format!("{run} --device cpu"))), "{stderr}");
+    assert!(stderr.contains("a part runs on the CPU"), "{stderr}");
+    assert!(stderr.contains("the experts of 2 layer(s) are on the CPU"), "{stderr}");
+}
+
+#[test]
+fn run_says_how_many_drafts_were_accepted() {
+    let folder = Folder::with(&Tiny::named("llama"));
+    let run = "run model --raw -p abc -n 9 --seed 5 --device cpu";
+    let flags = "--draft model --max-drafts 3 --always-draft --no-lookup";
+    let (code, stdout, stderr) = folder.run(&format!("{run} {flags}"), "");
+    assert_eq!((code, stdout), (0, folder.stdout(&format!("{run} --max-drafts 0"))), "{stderr}");
+    assert!(stderr.contains("drafts: 6 of 6 tokens accepted (100%)"), "{stderr}");
+}
