@@ -88,7 +88,10 @@ pub(crate) fn sparse_weights(ir: &Ir) -> Vec<Sparse> {
         _ => None,
     };
     let sparse = |(members, flops): (Vec<NodeId>, f64)| {
-        Some(Sparse { weights: members.into_iter().map(weight).collect::<Option<_>>()?, flops })
+        let weights: Vec<_> = members.iter().copied().filter_map(weight).collect();
+        // Tables can part, as where one of them is also the output's matrix. Experts cannot.
+        let is_whole = flops == 0.0 || weights.len() == members.len();
+        (is_whole && !weights.is_empty()).then_some(Sparse { weights, flops })
     };
     sets.into_iter().filter_map(sparse).collect()
 }
