@@ -15,23 +15,26 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers as tf
+import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 Json = dict[str, Any]
+# Its annotations refuse the dictionaries that it takes.
+tf: Any = transformers
 
 GOLDEN = Path(__file__).resolve().parent / "vision"
 WEIGHTS = "model.safetensors"
 # As [height, width]. Of the first two there are pixels, and of the others only counts of tokens.
 SIZES = [[37, 53], [100, 70], [1, 1], [3, 500], [640, 9], [84, 92], [601, 803], [333, 333]]
-SPECIAL = (
-    "<pad> <end_of_utterance> <image> <fake_token_around_image> <global-img> <row_1_col_1> "
-    "<row_1_col_2> <start_of_image> <end_of_image> <image_soft_token> <|vision_start|> "
-    "<|vision_end|> <|image_pad|> <|video_pad|> <|image> <image|> <|image|>"
-).split()
+SPECIAL = [
+    "<pad>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>",
+    "<row_1_col_1>", "<row_1_col_2>", "<start_of_image>", "<end_of_image>", "<image_soft_token>",
+    "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>", "<|image>", "<image|>",
+    "<|image|>",
+]  # fmt: skip
 ID = {text: 257 + index for index, text in enumerate(SPECIAL)}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] + ':\\n' }}{% if m.content is string %}{{ m.content }}"
@@ -74,7 +77,7 @@ DELTA_NET = {
     "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }  # fmt: skip
-COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.4, 0.5]}
+COLOURS: Json = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.4, 0.5]}
 
 
 def cases() -> dict[str, tuple[Any, Any, str]]:
@@ -85,7 +88,7 @@ def cases() -> dict[str, tuple[Any, Any, str]]:
         image_token_id=ID["<image>"],
         pad_token_id=ID["<pad>"],
     )
-    tiles = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 16}}
+    tiles: Json = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 16}}
     gemma3 = tf.Gemma3Config(
         text_config=TEXT | {"query_pre_attn_scalar": 16, "sliding_window": 12},
         vision_config=TOWER | {"image_size": 24, "vision_use_head": False},

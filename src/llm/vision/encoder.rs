@@ -8,7 +8,8 @@ use super::picture::Picture;
 use super::projector::{OUTPUT, Projector, Prompt};
 use super::tower::INPUT;
 use crate::llm::chat::Image;
-use crate::llm::{ImageVectors, Request};
+use crate::llm::engine::Request;
+use crate::llm::image_vectors::ImageVectors;
 use crate::{Device, Error, Program, Result, Weights};
 
 /// The host memory for the files and the vectors of recent images.
