@@ -1,9 +1,10 @@
 """Checks `vkgraph convert` on a tiny checkpoint of each architecture, and writes checkpoints.json.
 
-Usage: checkpoints.py VKGRAPH LLAMA_CPP_BIN
+Usage: checkpoints.py VKGRAPH LLAMA_CPP_BIN [CASE ...]
 
 transformers saves each checkpoint, and vkgraph converts it. llama.cpp must then give the ids of
-the checkpoint's tokenizer, and the logits or the embedding of transformers. The golden file
+the checkpoint's tokenizer, and the logits or the embedding of transformers, and vkgraph
+those logits too. If cases are named, the others are kept as they are. The golden file
 holds what the integration tests need to build the same checkpoints, and what the files that
 passed contain. LLAMA_CPP_BIN holds llama-tokenize, llama-embedding and llama-logits, a program
 that takes MODEL OUT.npy GPU_LAYERS BATCH ID,ID,... and saves the logits.
@@ -37,6 +38,7 @@ Json = dict[str, Any]
 TEXT = "The rain in Spain doesn't stay: 3333+777 CamelCase größe,  plainly!\n\n  They'RE <eot>✓"
 VOCABULARY = 384
 TOLERANCE = 0.005
+GAINS = ("weight", "scale", "scalar")
 
 WORD = r"[^\r\n\p{L}\p{N}]?"
 SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -48,6 +50,7 @@ GPT_4O = (
     + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
     + SPACE
 )
+QWEN35 = SUFFIX + "|" + WORD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + SPACE
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
@@ -67,6 +70,7 @@ TOKENIZERS: dict[str, tuple[str, Json]] = {
     "llama-bpe": ("bytes", split(LLAMA3) | WHOLE_WORDS),
     "dbrx": ("bytes", split(LLAMA3)),
     "qwen2": ("bytes", split(LLAMA3.replace("{1,3}", "")) | {"/normalizer": {"type": "NFC"}}),
+    "qwen35": ("bytes", split(QWEN35) | {"/normalizer": {"type": "NFC"}}),
     "gpt-4o": ("bytes", split(GPT_4O)),
     "tekken": ("bytes", split(GPT_4O.replace(SUFFIX + "?", "").replace("{1,3}", "")) | WHOLE_WORDS),
     "llama": ("pieces", {}),
@@ -77,6 +81,7 @@ TOKENIZERS: dict[str, tuple[str, Json]] = {
     ),
     "bert": ("words", {}),
 }
+TOKENIZERS["gemma4"] = ("lines", TOKENIZERS["gemma"][1])
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
 SIZES |= {"intermediate_size": 96, "max_position_embeddings": 256}
@@ -89,6 +94,29 @@ GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
+GEMMA4 = {"num_hidden_layers": 4, "head_dim": 16, "global_head_dim": 32, "sliding_window": 8}
+GEMMA4_SMALL = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "final_logit_softcapping": 4.0,
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "head_dim": 32,
+}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN_EXPERTS |= {"shared_expert_intermediate_size": 48}
+SECTIONS = {"rope_parameters": {"rope_theta": 500.0, "mrope_section": [2, 1, 1]}}
 
 
 def rope(kind: str, **settings: Any) -> Json:
@@ -124,6 +152,11 @@ CASES: dict[str, tuple[str, str, Json]] = {
         "gemma",
         GEMMA | {"num_hidden_layers": 6, "rope_parameters": GEMMA3_ROPE},
     ),
+    "gemma4": ("gemma4_text", "gemma4", GEMMA4 | GEMMA4_SMALL),
+    "gemma4-moe": ("gemma4_text", "gemma4", GEMMA4 | GEMMA4_EXPERTS),
+    "qwen35": ("qwen3_5_text", "qwen35", DELTA_NET | SECTIONS),
+    "qwen35moe": ("qwen3_5_moe_text", "qwen35", DELTA_NET | SECTIONS | QWEN_EXPERTS),
+    "qwen3next": ("qwen3_next", "qwen2", DELTA_NET | QWEN_EXPERTS),
     # llama.cpp takes any model with phi3 in its name to have Phi-3's vocabulary.
     "fused": ("phi3", "llama", {}),
     "longrope": ("phi3", "gpt-4o", LONG_ROPE | {"original_max_position_embeddings": 64}),
@@ -160,6 +193,9 @@ def base_tokenizers() -> dict[str, Json]:
     )
     pieces.train_from_iterator(corpus, trainer)
     pieces.post_processor = begin
+    # llama.cpp relies on Gemma 4 having no token that mixes line breaks with other characters.
+    lines = Tokenizer.from_str(pieces.to_str())
+    lines.train_from_iterator(corpus[0].split("\n"), trainer)
 
     parts = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "they", "rain", "in", "spa", "##in"]
     parts += ["stay", "33", "##33", "+", ":", "!", "plain", "##ly"]
@@ -171,9 +207,10 @@ def base_tokenizers() -> dict[str, Json]:
     words.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     words.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
 
-    bases = {"bytes": by_bytes, "pieces": pieces, "words": words}
+    bases = {"bytes": by_bytes, "pieces": pieces, "words": words, "lines": lines}
     result = {name: json.loads(base.to_str()) for name, base in bases.items()}
-    result["pieces"]["added_tokens"] = result["pieces"]["added_tokens"][: len(special)]
+    for name in ["pieces", "lines"]:
+        result[name]["added_tokens"] = result[name]["added_tokens"][: len(special)]
     return result
 
 
@@ -186,14 +223,24 @@ def patched(base: Json, changes: Json) -> Json:
 
 
 def seeded(shapes: dict[str, list[int]]) -> dict[str, NDArray[np.float32]]:
-    """Consecutive runs of one random stream: round 1 for the weights of norms, else round 0."""
+    """Consecutive runs of one random stream: round 1 for gains, else round 0."""
     sizes = [int(np.prod(shape)) for shape in shapes.values()]
     stream = splitmix(sum(sizes)).astype(np.int8).astype(np.float32) / np.float32(512)
     runs = zip(shapes.items(), np.split(stream, np.cumsum(sizes)[:-1]), strict=True)
     return {
-        name: run.reshape(shape) + np.float32(len(shape) == 1 and name.endswith("weight"))
+        name: run.reshape(shape) + np.float32(len(shape) == 1 and name.endswith(GAINS))
         for (name, shape), run in runs
     }
+
+
+def with_mtp(shapes: dict[str, list[int]]) -> dict[str, list[int]]:
+    """Published checkpoints have an MTP layer like the last one, which transformers drops."""
+    width = shapes["lm_head.weight"][1]
+    layer = {key.partition("layers.1.")[2]: it for key, it in shapes.items() if "layers.1." in key}
+    added = {f"mtp.layers.0.{key}": shape for key, shape in layer.items()}
+    for norm in ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]:
+        added[f"mtp.{norm}.weight"] = [width]
+    return dict(sorted((shapes | added | {"mtp.fc.weight": [width, 2 * width]}).items()))
 
 
 def run(*command: object) -> str:
@@ -203,8 +250,8 @@ def run(*command: object) -> str:
     return done.stdout
 
 
-def check(folder: Path, file: Path, llama: Path, is_bert: bool) -> float:
-    """How far llama.cpp is from transformers, as a share of the output's spread."""
+def check(folder: Path, file: Path, vkgraph: str, llama: Path, is_bert: bool) -> float:
+    """How far llama.cpp or vkgraph is from transformers, as a share of the output's spread."""
     ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
     theirs = json.loads(run(llama / "llama-tokenize", "-m", file, "-p", TEXT, "--ids"))
     assert theirs == ids, (theirs, ids)
@@ -223,7 +270,11 @@ def check(folder: Path, file: Path, llama: Path, is_bert: bool) -> float:
         expected = model(torch.tensor([ids])).logits[0].numpy()
         run(llama / "llama-logits", file, folder / "out.npy", 0, len(ids), ",".join(map(str, ids)))
         actual = np.load(folder / "out.npy")
-    return float(np.sqrt(np.mean((actual - expected) ** 2)) / expected.std())
+        options = ["--tokens", ",".join(map(str, ids)), "-o", folder / "out.npy", "--device", "cpu"]
+        run(vkgraph, "logits", file, *options)
+        actual = np.stack([actual, np.load(folder / "out.npy")])
+    errors = np.mean((actual - expected).reshape(-1, expected.size) ** 2, axis=1)
+    return float(np.sqrt(errors.max()) / expected.std())
 
 
 def contents(file: Path) -> Json:
@@ -256,6 +307,7 @@ def make_case(name: str, folder: Path, bases: dict[str, Json], vkgraph: str, lla
 
     weights = folder / "model.safetensors"
     shapes = {key: list(tensor.shape) for key, tensor in sorted(load_file(weights).items())}
+    shapes = with_mtp(shapes) if "linear_key_head_dim" in settings else shapes
     save_file(seeded(shapes), weights, {"format": "pt"})
     files = {"config.json": json.loads((folder / "config.json").read_text())}
     if is_bert:
@@ -267,7 +319,7 @@ def make_case(name: str, folder: Path, bases: dict[str, Json], vkgraph: str, lla
 
     file = folder / "model.gguf"
     run(vkgraph, "convert", folder, "-o", file, "--type", "F32")
-    error = check(folder, file, llama, is_bert)
+    error = check(folder, file, vkgraph, llama, is_bert)
     print(f"{name}: {error:.5f}", flush=True)
     assert error < TOLERANCE
     source = {"files": files, "shapes": shapes, "tokenizer": base, "tokenizer_changes": changes}
@@ -277,16 +329,18 @@ def make_case(name: str, folder: Path, bases: dict[str, Json], vkgraph: str, lla
 def main() -> None:
     torch.set_grad_enabled(False)
     bases = base_tokenizers()
+    golden, named = Path(__file__).with_suffix(".json"), sys.argv[3:]
+    cases = json.loads(golden.read_text(encoding="utf-8"))["cases"] if named else {}
     with tempfile.TemporaryDirectory() as root:
         tools = sys.argv[1], Path(sys.argv[2])
-        cases = {name: make_case(name, Path(root, name), bases, *tools) for name in CASES}
+        cases |= {name: make_case(name, Path(root, name), bases, *tools) for name in named or CASES}
 
     def lines(entries: dict[str, Json]) -> str:
         compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
         return ",\n".join(f'"{name}":{compact.encode(value)}' for name, value in entries.items())
 
     text = f'{{"tokenizers":{{\n{lines(bases)}\n}},"cases":{{\n{lines(cases)}\n}}}}\n'
-    Path(__file__).with_suffix(".json").write_text(text, encoding="utf-8")
+    golden.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

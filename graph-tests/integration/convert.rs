@@ -37,7 +37,8 @@ type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 fn seeded(shapes: BTreeMap<String, Vec<usize>>) -> Tensors {
     let mut stream = (0..).map(|i| f32::from(splitmix(i) as i8) / 512.0);
     let tensor = |(name, shape): (String, Vec<usize>)| {
-        let centre = f32::from(shape.len() == 1 && name.ends_with("weight"));
+        let is_gain = ["weight", "scale", "scalar"].iter().any(|end| name.ends_with(end));
+        let centre = f32::from(shape.len() == 1 && is_gain);
         let values = stream.by_ref().take(shape.iter().product()).map(|value| value + centre);
         (name, (shape, values.collect()))
     };
@@ -147,7 +148,9 @@ fn agrees(metadata: &Metadata, key: &str, expected: &Json) -> Result<bool> {
     Ok(match metadata.get(key) {
         Some(Value::Array(_)) => {
             let items = metadata.required::<Vec<String>>(key).or_else(|_| {
-                let numbers = metadata.required::<Vec<f64>>(key);
+                let flags = metadata.required::<Vec<bool>>(key);
+                let numbers = flags.map(|flags| flags.into_iter().map(f64::from).collect());
+                let numbers = numbers.or_else(|_| metadata.required::<Vec<f64>>(key));
                 numbers.map(|numbers| numbers.iter().map(|&n| (n as i64).to_string()).collect())
             })?;
             *expected == digest(items.join("\n").bytes().map(u64::from))
@@ -178,8 +181,17 @@ fn digest_of_tensors(file: &Gguf) -> String {
 #[test]
 fn every_architecture_gives_the_file_that_llama_cpp_ran() {
     let cases = GOLDEN["cases"].as_object().unwrap();
-    assert_eq!(cases.len(), 16);
+    assert_eq!(cases.len(), 21);
     cases.keys().for_each(|name| Checkpoint::new(name).assert_golden());
+}
+
+#[test]
+fn a_converted_mtp_layer_is_kept() {
+    for name in ["qwen35", "qwen35moe", "qwen3next"] {
+        let file = Checkpoint::new(name).convert(FileType::F16).unwrap();
+        file.info("blk.2.nextn.eh_proj.weight").unwrap();
+        vkgraph::llm::Model::from_gguf(file).unwrap();
+    }
 }
 
 #[test]
@@ -224,6 +236,11 @@ fn settings_as_transformers_4_wrote_them_give_the_same_file() {
 
     let qwen = Checkpoint::new("qwen3moe").without("num_local_experts");
     qwen.with("num_experts", json!(4)).assert_golden();
+
+    (Checkpoint::new("gemma4-moe").without("per_layer_config"))
+        .with("global_head_dim", json!(32))
+        .with("num_global_key_value_heads", json!(1))
+        .assert_golden();
 }
 
 #[test]
@@ -370,6 +387,9 @@ fn a_setting_that_would_be_ignored_or_contradicts_the_tensors_is_named() {
         ("qwen2", "use_sliding_window", json!(true), "use_sliding_window"),
         ("qwen3moe", "norm_topk_prob", json!(false), "norm_topk_prob"),
         ("gemma2", "query_pre_attn_scalar", json!(144), "query_pre_attn_scalar"),
+        ("gemma4", "use_bidirectional_attention", json!("all"), "use_bidirectional_attention"),
+        ("qwen35", "attn_output_gate", json!(false), "attn_output_gate"),
+        ("qwen3next", "linear_num_key_heads", json!(4), "linear_num_key_heads"),
         ("gemma3", "attn_logit_softcapping", json!(50), "attn_logit_softcapping"),
     ] {
         Checkpoint::new(name).with(key, value).assert_refused(expected);

@@ -54,9 +54,11 @@ impl Pooling {
             len = dense.bias.len();
             steps.push(Dense { activation: activation(settings, key, "identity")?, ..dense });
         }
+        // With several residual streams, the key gives the length of them all.
+        let streams = settings.optional_count("hyper_connection.count")?.unwrap_or(1);
         let key = "embedding_length_out";
         match settings.optional_count(key)? {
-            Some(claim) if claim != len && claim != width => {
+            Some(claim) if claim != len && claim != streams * width => {
                 Err(settings.error(key, format!("is {claim}, but an embedding has {len} values")))
             }
             _ => Ok(Self { steps, head: Head::read(file, settings, width)? }),

@@ -9,10 +9,10 @@ use crate::gguf::Gguf;
 /// The starts of the names of the matrices whose scales llama.cpp does not apply.
 fn unscaled(architecture: &str) -> &'static [&'static str] {
     match architecture {
-        "deepseek2" | "gemma2" | "gemma3" | "glm4" | "glm4moe" | "gpt-oss" | "gpt2" | "granite"
-        | "granitehybrid" | "granitemoe" | "lfm2" | "lfm2moe" | "llama4" | "minimax-m2"
-        | "mistral4" | "olmo2" | "phi3" | "qwen2" | "qwen2moe" | "qwen2vl" | "qwen3vl"
-        | "qwen3vlmoe" | "smollm3" => &["ffn_"],
+        "deepseek2" | "deepseek4" | "gemma2" | "gemma3" | "glm4" | "glm4moe" | "gpt-oss"
+        | "gpt2" | "granite" | "granitehybrid" | "granitemoe" | "lfm2" | "lfm2moe" | "llama4"
+        | "minimax-m2" | "mistral4" | "olmo2" | "phi3" | "qwen2" | "qwen2moe" | "qwen2vl"
+        | "qwen3vl" | "qwen3vlmoe" | "smollm3" => &["ffn_"],
         "muse-glimmer" => &["ffn_", "attn_gate"],
         "qwen3next" => &["attn_qkv", "attn_gate", "ssm_out"],
         _ => &[],
@@ -22,7 +22,9 @@ fn unscaled(architecture: &str) -> &'static [&'static str] {
 /// Whether the tensor has no effect.
 pub(super) fn is_surplus(file: &Gguf, architecture: &str, name: &str) -> bool {
     let Some(matrix) = name.strip_suffix(".scale") else {
-        return (architecture, name) == ("qwen2vl", "output.bias");
+        let biases = [".attn_q.bias", ".attn_k.bias", ".attn_v.bias"];
+        return (architecture, name) == ("qwen2vl", "output.bias")
+            || architecture == "qwen4exp" && biases.iter().any(|bias| name.ends_with(bias));
     };
     let in_layer = matrix.splitn(3, '.').nth(2).unwrap_or_default();
     unscaled(architecture).iter().any(|start| in_layer.starts_with(start))

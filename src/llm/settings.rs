@@ -80,6 +80,16 @@ impl<'m> Settings<'m> {
         }
     }
 
+    /// A positive number that may be a list with one for each layer.
+    pub fn number_of_layer(&self, key: &'static str, layer: usize) -> Result<Option<f32>> {
+        let Ok(Some(list)) = self.optional::<Vec<f32>>(key) else {
+            return self.optional_positive(key);
+        };
+        let number = list.get(layer).filter(|&&number| number >= 0.0);
+        let missing = || self.error(key, format!("has no positive number for layer {layer}"));
+        Ok(Some(*number.ok_or_else(missing)?).filter(|&number| number > 0.0))
+    }
+
     /// A layer's element in a list of flags or of numbers, unless the key holds no list.
     pub fn flag_of_layer(&self, key: &'static str, layer: usize) -> Result<Option<bool>> {
         self.dismiss(key);

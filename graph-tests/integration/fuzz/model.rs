@@ -12,7 +12,9 @@ use crate::llm::tiny::Tiny;
 
 const MODELS: &str = "llama llama-factors llama-yarn mixtral qwen2 qwen3moe granitemoe-shared \
                       gemma2 gemma3 phi3-long gpt2 gpt-oss-mxfp4 mamba2 qwen35 bert \
-                      gemma3-pattern mixtral-scales mixtral-hadamard qwen35-hadamard";
+                      gemma3-pattern mixtral-scales mixtral-hadamard qwen35-hadamard \
+                      gemma4 gemma4-moe qwen3next-stacked deepseek2 deepseek2-lite llama4 lfm2moe \
+                      nemotron-h-moe qwen4exp deepseek4";
 
 /// What the tiny models leave out.
 const OTHER_KEYS: &str = "nextn_predict_layers vocab_size pooling_type expert_count \

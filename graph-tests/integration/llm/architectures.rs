@@ -45,7 +45,7 @@ architectures! {
     granitemoe_shared gemma2 gemma3 phi3 gpt2 gpt_oss mamba2 qwen35
     gemma2_27b gemma3_27b gemma3_pattern qwen2_tied_bias llama_scales mixtral_scales
     mixtral_hadamard qwen35_hadamard qwen35_layers mamba2_one_group granite_unrotated
-    gemma4 gemma4_moe qwen3next deepseek2 lfm2moe
+    gemma4 gemma4_moe qwen3next deepseek2 lfm2moe qwen4exp deepseek4
 }
 
 /// Those that are not named above have no op or fusion of their own.

@@ -464,6 +464,7 @@ impl Tiny {
             let values: Vec<_> = values.collect();
             let bytes = match info.dtype {
                 DType::MXFP4 => values.chunks(32).flat_map(|one| mxfp4(one, *deviation)).collect(),
+                DType::I32 => values.iter().flat_map(|&it| (it as i32).to_le_bytes()).collect(),
                 dtype => dtype.encode(&values).unwrap(),
             };
             writer.write(&bytes).unwrap();

@@ -53,6 +53,20 @@ fn normalizers_give_the_ids_of_tokenizers() {
 }
 
 #[test]
+fn gemma_4_merges_in_the_listed_order_and_always_starts_with_bos() {
+    let tokens = ["<unk>", "<bos>", "a", "b", "c", "▁", "ab", "bc", "▁a"];
+    let mut metadata = Metadata::default();
+    metadata.insert("tokenizer.ggml.tokens", tokens.to_vec());
+    metadata.insert("tokenizer.ggml.token_type", vec![2, 3, 1, 1, 1, 1, 1, 1, 1]);
+    let metadata = with(with(metadata, "model", "gemma4"), "add_bos_token", false);
+    for (merges, expected) in [(["a b", "b c"], [1, 6, 4, 5, 2]), (["b c", "a b"], [1, 2, 7, 5, 2])]
+    {
+        let tokenizer = load(&with(metadata.clone(), "merges", merges.to_vec()));
+        assert_eq!(tokenizer.encode("abc a", EncodeOptions::default()), expected);
+    }
+}
+
+#[test]
 fn extra_spaces_are_removed_if_the_file_says_so() {
     let tidy = load(&sentencepiece(0)).encode("Hello world!", EncodeOptions::PLAIN);
     let tokenizer = load(&with(sentencepiece(0), "remove_extra_whitespaces", true));

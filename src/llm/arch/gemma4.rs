@@ -37,7 +37,11 @@ pub(super) fn gemma4(model: Scope<'_>) -> Result<Tensor<'_>> {
         let h = layer.rms_norm("attn_norm", x)?;
         let (attended, cache) = layer.attention_and_cache(h, attention)?;
         *latest = Some(cache);
-        x = layer.keep_wanted(x + layer.rms_norm("post_attention_norm", attended)?);
+        x = x + layer.rms_norm("post_attention_norm", attended)?;
+        // Once the last cache is written, no token has a bearing on another.
+        if layer.index() + 1 + sharing == model.sizes().layers {
+            x = layer.drop_unwanted(x);
+        }
         x = x + layer.rms_norm("post_ffw_norm", feed_forward(layer, x)?)?;
         if let Some(inputs) = layer_inputs {
             let own = layer.wanted(inputs.slice(1, layer.index()..=layer.index()).squeeze(1));
@@ -69,9 +73,12 @@ fn feed_forward<'g>(layer: Scope<'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
         return Ok(dense);
     }
     let (count, width) = (layer.count("expert_count")?, x.extent(1));
-    let h = layer.plain_rms_norm(x)? * layer.weight("ffn_gate_inp.scale", [width])?;
-    let logits = h.linear(layer.weight("ffn_gate_inp.weight", [count, width])?);
+    // Three norms of one view would be merged, and then none could join the product after it.
+    let [for_router, for_experts] = [x.unsqueeze(1).unsqueeze(1), x.unsqueeze(1)];
+    let h = layer.plain_rms_norm(for_router)? * layer.weight("ffn_gate_inp.scale", [width])?;
+    let logits = h.reshape(x.shape()).linear(layer.weight("ffn_gate_inp.weight", [count, width])?);
     let choice = layer.choose(logits / (width as f32).sqrt(), Router::SOFTMAX)?;
-    let mixed = layer.chosen_experts(layer.rms_norm("pre_ffw_norm_2", x)?, choice, geglu)?;
+    let h = layer.rms_norm("pre_ffw_norm_2", for_experts)?.squeeze(1);
+    let mixed = layer.chosen_experts(h, choice, geglu)?;
     Ok(layer.rms_norm("post_ffw_norm_1", dense)? + layer.rms_norm("post_ffw_norm_2", mixed)?)
 }

@@ -29,7 +29,8 @@ pub(super) fn smollm3<'g>(model: Scope<'g>) -> Result<Tensor<'g>> {
 pub(super) fn minimax_m2(model: Scope<'_>) -> Result<Tensor<'_>> {
     let rope = model.rope(Pairing::Halves)?;
     let attention = SelfAttention { norms: Norms::Whole, ..SelfAttention::rotary(&rope) };
-    decoder(model, |_| attention, Router { normalizes: true, ..model.router()? })
+    let router = model.layers().next().unwrap_or(model).router()?;
+    decoder(model, |_| attention, Router { normalizes: true, ..router })
 }
 
 /// Also Qwen2-VL, and Qwen2 with experts.

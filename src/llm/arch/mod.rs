@@ -2,6 +2,7 @@
 
 mod bert;
 mod deepseek2;
+mod deepseek4;
 mod gemma;
 mod gemma4;
 mod glm4;
@@ -18,6 +19,7 @@ mod nemotron_h;
 mod olmo2;
 mod phi3;
 mod qwen35;
+mod qwen4exp;
 
 use super::blocks::Scope;
 use crate::{Result, Tensor};
@@ -48,6 +50,7 @@ const fn encoder(
 pub(super) const ARCHITECTURES: &[Architecture] = &[
     encoder("bert", bert::bert),
     decoder("deepseek2", deepseek2::deepseek2),
+    decoder("deepseek4", deepseek4::deepseek4),
     encoder("gemma-embedding", gemma::gemma_embedding),
     decoder("gemma2", gemma::gemma2),
     decoder("gemma3", gemma::gemma3),
@@ -85,5 +88,6 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     decoder("qwen3next", qwen35::qwen35),
     decoder("qwen3vl", llama::qwen3),
     decoder("qwen3vlmoe", llama::qwen3),
+    decoder("qwen4exp", qwen4exp::qwen4exp),
     decoder("smollm3", llama::smollm3),
 ];

@@ -11,7 +11,7 @@ pub(super) fn qwen35(model: Scope<'_>) -> Result<Tensor<'_>> {
     for layer in model.layers() {
         let h = layer.rms_norm("attn_norm", x)?;
         let mixed = match layer.is_delta_net()? {
-            true => layer.gated_delta_net(h)?,
+            true => layer.gated_delta_net(h, Tensor::silu)?,
             false => layer.attention(h, attention)?,
         };
         x = layer.keep_wanted(x + mixed);

@@ -22,6 +22,8 @@ pub(in crate::llm) struct SelfAttention<'a, 'g> {
     pub temperature: Option<Temperature>,
     /// An earlier layer's keys and values, which this one reads in place of its own.
     pub shared_cache: Option<[Tensor<'g>; 2]>,
+    /// `(T, n)`: the only tokens of its sequence that each token sees, by their numbers.
+    pub places: Option<Tensor<'g>>,
     /// The soft cap, the sinks, and the scale unless the file gives one.
     pub scores: Attention<'g>,
 }
@@ -117,7 +119,10 @@ impl<'g> Scope<'g> {
 
         let scale = self.settings().optional_positive("attention.scale")?;
         let scores = scale.map_or(kind.scores, |scale| kind.scores.scale(scale));
-        let mixed = self.attend([queries, keys, values], scores, reach);
+        let mixed = match kind.places {
+            None => self.attend([queries, keys, values], scores, reach),
+            Some(places) => self.attend_at([queries, keys, values], scores, places, reach),
+        };
         let len = heads.count * heads.value_len;
         let gate = match kind.gate {
             None => None,

@@ -86,8 +86,9 @@ impl<'g> Scope<'g> {
         Reach { ranges, max_keys, pool, .. }: Reach<'g>,
     ) -> Tensor<'g> {
         let scores = pool.map_or(scores, |(_, table)| scores.pages(table)).max_keys(max_keys);
-        let Some(decoding) = self.builder.inputs.decoding else {
-            return queries.attention(keys, values, scores.ranges(ranges));
+        let Some(decoding) = self.builder.inputs.decoding.filter(|_| !self.builder.picked.get())
+        else {
+            return queries.attention(keys, values, scores.ranges(self.wanted(ranges)));
         };
         // A tile would walk the sequences of tokens that decode one after another, so each of those
         // is a batch of its own. A query with an empty range costs nothing and gives zeros.
@@ -112,6 +113,25 @@ impl<'g> Scope<'g> {
         if !self.builder.step.is_cached {
             return Ok(heads.cast(shape.dtype));
         }
+        let pages = reach.pool.map(|(pages, _)| pages);
+        let cache = self.written(
+            name,
+            pages.map_or(shape.cells(), |pages| pages * PAGE),
+            reach.cells,
+            heads,
+        )?;
+        Ok(pages.map_or(cache, |pages| cache.reshape([pages, PAGE, heads.extent(1), len])))
+    }
+
+    /// A state of `count` rows in the cache's type, with `heads` written to `rows`.
+    pub(super) fn written(
+        self,
+        name: &str,
+        count: usize,
+        rows: Tensor<'g>,
+        heads: Tensor<'g>,
+    ) -> Result<Tensor<'g>> {
+        let (shape, len) = (self.builder.cache, heads.extent(-1));
         if !len.is_multiple_of(shape.dtype.block_len()) {
             return Err(Error::Invalid(format!(
                 "a {} cache needs heads whose length is a multiple of {}, and this model's is \
@@ -120,16 +140,47 @@ impl<'g> Scope<'g> {
                 shape.dtype.block_len()
             )));
         }
-        let pages = reach.pool.map(|(pages, _)| pages);
-        let cells = pages.map_or(shape.cells(), |pages| pages * PAGE);
-        let cache = self.state(name, shape.dtype, [cells, heads.extent(1), len]);
+        let extents =
+            Vec::from_iter([count].into_iter().chain(heads.shape().iter().skip(1).copied()));
+        let cache = self.state(name, shape.dtype, extents);
         // A softmax hides an infinite key, and some drivers round to the largest finite value.
         // NaN always reaches the logits, where it is noticed.
         let heads = match shape.dtype {
             DType::F16 => heads.abs().lt(F16_OVERFLOW).select(heads, f32::NAN),
             _ => heads,
         };
-        cache.set_rows(reach.cells, heads);
-        Ok(pages.map_or(cache, |pages| cache.reshape([pages, PAGE, heads.extent(1), len])))
+        cache.set_rows(rows, heads);
+        Ok(cache)
+    }
+
+    /// The cells of the tokens with these `(T, n)` numbers in each token's sequence. -1 gives -1.
+    pub(super) fn cells_at(self, places: Tensor<'g>, reach: Reach<'g>) -> Tensor<'g> {
+        let exists = places.ge(0);
+        let keys = exists.select(self.builder.inputs.ranges.slice(1, ..1) + places, -1);
+        reach.pool.map_or(keys, |(_, table)| {
+            let pages = table.get_rows(keys.floor_div(PAGE as i32));
+            exists.select(pages * PAGE as i32 + keys.remainder(PAGE as i32), -1)
+        })
+    }
+
+    /// Attention over the tokens with these `(T, n)` numbers alone.
+    pub(super) fn attend_at(
+        self,
+        [queries, keys, values]: [Tensor<'g>; 3],
+        scores: Attention<'g>,
+        places: Tensor<'g>,
+        reach: Reach<'g>,
+    ) -> Tensor<'g> {
+        let [keys, values] = [keys, values].map(|pool| {
+            pool.reshape([pool.shape().rows() / pool.extent(-2), pool.extent(-2), pool.extent(-1)])
+        });
+        let (graph, shape) = (self.builder.graph, [queries.extent(0), keys.extent(0)]);
+        self.note_width(keys.extent(0) / 2);
+        let mask = graph.full(shape, f32::NEG_INFINITY).scatter(
+            1,
+            self.cells_at(places, reach),
+            graph.full(places.shape(), 0.0),
+        );
+        queries.attention(keys, values, scores.mask(mask.unsqueeze(1)))
     }
 }

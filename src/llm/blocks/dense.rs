@@ -5,7 +5,12 @@ use crate::llm::quirks::scales_bias;
 use crate::{Result, Tensor};
 
 /// Joins a feed-forward network's `gate` and `up` projections.
-pub(in crate::llm) type Gating<'g> = fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>;
+pub(in crate::llm) trait Gating<'g>:
+    Fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g> + Copy
+{
+}
+
+impl<'g, F: Fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g> + Copy> Gating<'g> for F {}
 
 pub(in crate::llm) fn swiglu<'g>(gate: Tensor<'g>, up: Tensor<'g>) -> Tensor<'g> {
     gate.silu() * up
@@ -73,9 +78,12 @@ impl<'g> Scope<'g> {
 
     pub(super) fn rms_epsilon(self) -> Result<f32> {
         const KEY: &str = "attention.layer_norm_rms_epsilon";
+        const OTHER: &str = "attention.layer_norm_epsilon";
         match self.settings().optional::<f32>(KEY)? {
             // A padding token's vector is 0, and must not turn into NaN.
             Some(0.0) => Ok(1e-20),
+            // Nemotron's converter may write only the other key.
+            None if self.settings().get(OTHER).is_some() => self.settings().positive(OTHER),
             _ => self.settings().positive(KEY),
         }
     }
@@ -112,12 +120,16 @@ impl<'g> Scope<'g> {
     }
 
     /// `down(gating(gate(x), up(x)))`.
-    pub fn gated_feed_forward(self, x: Tensor<'g>, gating: Gating<'g>) -> Result<Tensor<'g>> {
+    pub fn gated_feed_forward(self, x: Tensor<'g>, gating: impl Gating<'g>) -> Result<Tensor<'g>> {
         self.gated("", x, self.count("feed_forward_length")?, gating)
     }
 
     /// The same, where `ffn_up` holds the gate's rows and then its own.
-    pub fn stacked_feed_forward(self, x: Tensor<'g>, gating: Gating<'g>) -> Result<Tensor<'g>> {
+    pub fn stacked_feed_forward(
+        self,
+        x: Tensor<'g>,
+        gating: impl Gating<'g>,
+    ) -> Result<Tensor<'g>> {
         let inner = self.count("feed_forward_length")?;
         self.note_width(inner);
         let [gate, up] = self.stacked_linear("ffn_up", x, [inner; 2])?;
@@ -129,7 +141,7 @@ impl<'g> Scope<'g> {
         suffix: &str,
         x: Tensor<'g>,
         inner: usize,
-        gating: Gating<'g>,
+        gating: impl Gating<'g>,
     ) -> Result<Tensor<'g>> {
         self.note_width(inner);
         let gate = self.linear(&format!("ffn_gate{suffix}"), x, inner)?;

@@ -22,6 +22,17 @@ impl<'g> Scope<'g> {
         self.mtp_input(self.with_images(self.embeddings()? * scale))
     }
 
+    /// `(tokens, streams, width)`: a copy of each token's vector for each residual stream.
+    pub fn token_streams(self) -> Result<Tensor<'g>> {
+        const KEY: &str = "hyper_connection.count";
+        if self.is_mtp() {
+            return Err(self.settings().error(KEY, "is not supported in an MTP layer"));
+        }
+        let (x, count) = (self.token_vectors()?, self.count(KEY)?);
+        self.note_width(count * x.extent(1));
+        Ok(x.unsqueeze(1).broadcast_to([x.extent(0), count, x.extent(1)]))
+    }
+
     fn embeddings(self) -> Result<Tensor<'g>> {
         let table = self.table(EMBEDDING)?;
         let vocabulary = table.extent(0);
@@ -37,7 +48,7 @@ impl<'g> Scope<'g> {
 
     /// The tokens' rows of a further table. An image's tokens take the padding token's.
     pub fn further_embeddings(self, name: &str, len: usize) -> Result<Tensor<'g>> {
-        let (vocabulary, tokens) = (self.table(EMBEDDING)?.extent(0), self.builder.inputs.tokens);
+        let (vocabulary, tokens) = (self.vocabulary(), self.builder.inputs.tokens);
         let padding =
             self.builder.file.metadata().optional::<u32>("tokenizer.ggml.padding_token_id")?;
         let padding = padding.filter(|&id| (id as usize) < vocabulary).unwrap_or(0) as i32;

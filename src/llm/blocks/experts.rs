@@ -19,16 +19,23 @@ impl<'g> Scope<'g> {
     }
 
     /// The weighted sum of each token's experts, and the shared one if there is one.
-    pub fn experts(self, x: Tensor<'g>, router: Router, gating: Gating<'g>) -> Result<Tensor<'g>> {
+    pub fn experts(
+        self,
+        x: Tensor<'g>,
+        router: Router,
+        gating: impl Gating<'g>,
+    ) -> Result<Tensor<'g>> {
+        // It comes first, so that it runs beside the router and is added by the experts' product.
+        let shared = self.shared_expert(x, gating)?;
         let mixed = self.chosen_experts(x, self.route(x, router)?, gating)?;
-        Ok(self.shared_expert(x, gating)?.map_or(mixed, |shared| mixed + shared))
+        Ok(shared.map_or(mixed, |shared| mixed + shared))
     }
 
     pub fn chosen_experts(
         self,
         x: Tensor<'g>,
         choice: Choice<'g>,
-        gating: Gating<'g>,
+        gating: impl Gating<'g>,
     ) -> Result<Tensor<'g>> {
         Ok(choice.mix(self.gated_experts(x.unsqueeze(1), choice.ids, gating)?))
     }
@@ -38,7 +45,7 @@ impl<'g> Scope<'g> {
         self,
         x: Tensor<'g>,
         ids: Tensor<'g>,
-        gating: Gating<'g>,
+        gating: impl Gating<'g>,
     ) -> Result<Tensor<'g>> {
         let inner = self.expert_len()?;
         let [gate, up] = if self.has("ffn_gate_up_exps.weight") {
@@ -67,7 +74,11 @@ impl<'g> Scope<'g> {
     }
 
     /// The expert that every token goes to, which a sigmoid may gate.
-    pub fn shared_expert(self, x: Tensor<'g>, gating: Gating<'g>) -> Result<Option<Tensor<'g>>> {
+    pub fn shared_expert(
+        self,
+        x: Tensor<'g>,
+        gating: impl Gating<'g>,
+    ) -> Result<Option<Tensor<'g>>> {
         let several = self.optional_count("expert_shared_count")?;
         let inner = match self.optional_count("expert_shared_feed_forward_length")? {
             Some(inner) => inner,

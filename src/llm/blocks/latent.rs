@@ -63,8 +63,9 @@ impl<'g> Scope<'g> {
     }
 
     /// Multiplies each head of `(tokens, heads, length)` by a matrix of its own.
-    fn by_head(self, name: &str, x: Tensor<'g>, outputs: usize) -> Result<Tensor<'g>> {
-        let weight = self.weight(&format!("{name}.weight"), [x.extent(1), outputs, x.extent(2)])?;
+    pub(super) fn by_head(self, name: &str, x: Tensor<'g>, outputs: usize) -> Result<Tensor<'g>> {
+        let weight =
+            self.reshaped_weight(&format!("{name}.weight"), &[x.extent(1), outputs, x.extent(2)])?;
         Ok(x.transpose(0, 1).linear(weight).transpose(0, 1))
     }
 }

@@ -3,6 +3,7 @@
 
 mod attention;
 mod cache;
+mod compressed;
 mod dense;
 mod ends;
 mod experts;
@@ -10,10 +11,12 @@ mod hadamard;
 mod images;
 mod latent;
 mod mtp;
+mod ngrams;
 mod recurrent;
 mod rope;
 mod router;
 mod scope;
+mod sparse;
 mod temperature;
 mod yarn;
 

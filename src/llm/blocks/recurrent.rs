@@ -78,7 +78,12 @@ impl<'g> Scope<'g> {
     }
 
     /// The gated delta net: `S` decays, is corrected by `β·(v − S·k) ⊗ k`, and gives `y = S·q`.
-    pub fn gated_delta_net(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    /// `activation` is that of the gate on the result.
+    pub fn gated_delta_net(
+        self,
+        x: Tensor<'g>,
+        activation: fn(Tensor<'g>) -> Tensor<'g>,
+    ) -> Result<Tensor<'g>> {
         let Extents { heads, head_len, key_len, groups } = self.recurrent_extents()?;
         let (tokens, inner, keys) = (x.extent(0), heads * head_len, groups * key_len);
         self.note_width(2 * (inner + keys));
@@ -112,7 +117,7 @@ impl<'g> Scope<'g> {
         });
 
         let y = self.rms_norm("ssm_norm", y.reshape([tokens, heads, head_len]))?;
-        let y = y.reshape([tokens, inner]) * gate.silu();
+        let y = y.reshape([tokens, inner]) * activation(gate);
         let hadamard = &self.builder.hadamard;
         let y = match hadamard.groups_heads && hadamard.rotates(&self.full_name("ssm_out.weight")) {
             true => y.reshape([tokens, heads / groups, groups, head_len]).transpose(1, 2),
@@ -157,12 +162,12 @@ impl<'g> Scope<'g> {
     pub fn short_convolution(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
         let (width, taps) = (self.sizes().width, self.count("shortconv.l_cache")?);
         let [before, after, values] = self.stacked_linear("shortconv.in_proj", x, [width; 3])?;
-        let mixed = self.causal_convolution("shortconv.conv", before * values, taps)?;
+        let mixed = self.causal_convolution("shortconv.conv", before * values, [taps, 1])?;
         self.linear("shortconv.out_proj", mixed * after, width)
     }
 
     fn ssm_convolution(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
-        self.causal_convolution("ssm_conv1d", x, self.count("ssm.conv_kernel")?)
+        self.causal_convolution("ssm_conv1d", x, [self.count("ssm.conv_kernel")?, 1])
     }
 
     fn recurrent_extents(self) -> Result<Extents> {
@@ -180,27 +185,45 @@ impl<'g> Scope<'g> {
     }
 
     /// Mixes each channel of `(tokens, channels)` with its own last few values.
-    fn causal_convolution(self, name: &str, x: Tensor<'g>, taps: usize) -> Result<Tensor<'g>> {
+    pub fn causal_convolution(
+        self,
+        name: &str,
+        x: Tensor<'g>,
+        [taps, dilation]: [usize; 2],
+    ) -> Result<Tensor<'g>> {
         let channels = x.extent(1);
         let weight = self.weight(&format!("{name}.weight"), [channels, taps])?;
+        let earlier = self.earlier_rows(&format!("{name}_state"), x, (taps - 1) * dilation);
+        let weight = weight.transpose(0, 1);
+        let y = (earlier.slice_by(1, .., dilation) * weight.slice(0, ..taps - 1)).sum(1);
+        let y = y.reshape(x.shape()) + x * weight.slice(0, taps - 1..);
+        Ok(self.optional_weight(&format!("{name}.bias"), [channels])?.map_or(y, |bias| y + bias))
+    }
+
+    /// `(tokens, count, channels)`: the rows of `x` before each token's, with zeros before a text.
+    pub(super) fn earlier_rows(self, state: &str, x: Tensor<'g>, count: usize) -> Tensor<'g> {
+        let taps = count + 1;
+        let (graph, runs, channels) = (x.graph(), Runs::new(self.builder), x.extent(1));
         self.note_width(taps * channels);
-        let (graph, runs) = (x.graph(), Runs::new(self.builder));
-        let states = self.recurrent_state("conv_state", &[taps, channels]);
+        let states = self.recurrent_state(state, &[taps, channels]);
+
+        if x.extent(0) == 1 {
+            let earlier = states.get_rows(runs.sources).slice(1, 1..);
+            states.set_rows(runs.targets, graph.concat(&[earlier, x.unsqueeze(1)], 1));
+            return earlier;
+        }
 
         // A token's window reaches back through its own run, and then into that run's history.
-        let earlier_rows = runs.sources.extent(0) * taps;
-        let history = states.get_rows(runs.sources).reshape([earlier_rows, channels]);
+        let kept_rows = runs.sources.extent(0) * taps;
+        let history = states.get_rows(runs.sources).reshape([kept_rows, channels]);
         let run = runs.of_tokens.unsqueeze(-1);
         let place =
             graph.arange(x.extent(0)).unsqueeze(-1) + graph.arange(taps) - (taps as i32 - 1);
         let in_run = place - runs.first.get_rows(run);
-        let rows =
-            in_run.ge(0).select(place + earlier_rows as i32, (run + 1) * taps as i32 + in_run);
+        let rows = in_run.ge(0).select(place + kept_rows as i32, (run + 1) * taps as i32 + in_run);
         let windows = graph.concat(&[history, x], 0).get_rows(rows);
         states.set_rows(runs.targets, windows.get_rows(runs.last));
-
-        let y = (windows * weight.transpose(0, 1)).sum(1).reshape(x.shape());
-        Ok(self.optional_weight(&format!("{name}.bias"), [channels])?.map_or(y, |bias| y + bias))
+        windows.slice(1, ..count)
     }
 
     /// Gives `op` the states of the step's sequences, and keeps those that it returns.

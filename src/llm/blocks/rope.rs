@@ -35,16 +35,27 @@ impl Rotation {
     pub(super) fn len(&self) -> usize {
         2 * self.frequencies.len()
     }
+
+    /// Rotates the last elements of each head of `(tokens, heads, length)`, and keeps their length.
+    pub(super) fn turn_tail<'g>(&self, x: Tensor<'g>, positions: Tensor<'g>) -> Tensor<'g> {
+        let rope = Rope::with_frequencies(self.pairing, self.frequencies.clone());
+        x.rope(positions, &rope.offset(x.extent(-1).saturating_sub(self.len())))
+    }
 }
 
 impl<'g> Scope<'g> {
     /// The rotation that the file asks for.
     pub fn rope(self, pairing: Pairing) -> Result<Rotation> {
+        self.rope_at(pairing, self.rope_base()?)
+    }
+
+    /// The same with another base.
+    pub fn rope_at(self, pairing: Pairing, base: f32) -> Result<Rotation> {
         let len = self.rope_len(false)?;
         if self.settings().get(WINDOW_LEN).and_then(usize::from_value) == Some(len) {
             self.settings().dismiss(WINDOW_LEN);
         }
-        self.scaled_rope(pairing, len, self.rope_base()?)
+        self.scaled_rope(pairing, len, base)
     }
 
     /// The same for a model that rotates an image's tokens by their places in it (M-RoPE).
@@ -106,7 +117,7 @@ impl<'g> Scope<'g> {
         };
         let rope = Rope::with_frequencies(pairing, frequencies.clone()).magnitude(magnitude);
         let Some(((lens, order), places)) = grid.zip(self.image_places()) else {
-            return x.rope(inputs.positions, &rope);
+            return x.rope(self.wanted(inputs.positions), &rope);
         };
         let time = inputs.positions.unsqueeze(0);
         let rows_and_columns = time + places.slice(1, ..2).maximum(0).transpose(0, 1);

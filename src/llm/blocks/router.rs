@@ -35,6 +35,8 @@ pub(in crate::llm) struct Choice<'g> {
 
 /// It counts when experts are chosen, and not in their weights.
 const SELECTION_BIAS: &str = "exp_probs_b.bias";
+/// The experts of each token of the vocabulary, in a layer that does not choose them.
+const FIXED_EXPERTS: &str = "ffn_gate_tid2eid.weight";
 
 impl<'g> Scope<'g> {
     /// The router that the file describes. If it names no function, a selection bias tells:
@@ -79,6 +81,13 @@ impl<'g> Scope<'g> {
         let biased = self.optional_weight(SELECTION_BIAS, [count])?.map(|bias| scores + bias);
         let grouped = self.in_best_groups(biased.unwrap_or(scores), used, router.scoring)?;
         let (weights, ids) = match grouped.or(biased) {
+            _ if self.has(FIXED_EXPERTS) => {
+                let table = self.ids(FIXED_EXPERTS, [self.vocabulary(), used])?;
+                // A step does not check its indices.
+                let ids = table.get_rows(self.wanted(self.builder.inputs.tokens));
+                let ids = ids.maximum(0).minimum(count as i32 - 1);
+                (normalized(scores.gather(-1, ids)), ids)
+            }
             Some(ranks) => {
                 let (_, ids) = ranks.top_k(used);
                 (normalized(scores.gather(-1, ids)), ids)

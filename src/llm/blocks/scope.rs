@@ -161,10 +161,14 @@ impl<'g> Scope<'g> {
     /// In the last layer, drops the tokens whose results nobody wants. Call it after attention or
     /// a recurrence: the last place where one token has a bearing on another.
     pub fn keep_wanted(self, x: Tensor<'g>) -> Tensor<'g> {
-        let is_last = self.layer == self.layer_numbers().last();
+        if self.layer == self.layer_numbers().last() { self.drop_unwanted(x) } else { x }
+    }
+
+    /// The same in any layer. Those after it can only read the caches of earlier ones.
+    pub fn drop_unwanted(self, x: Tensor<'g>) -> Tensor<'g> {
         match self.builder.picked_rows() {
             // An MTP layer needs the vectors of all tokens.
-            Some(rows) if is_last && self.builder.step.mtp != Mtp::Feeds => {
+            Some(rows) if self.builder.step.mtp != Mtp::Feeds => {
                 self.builder.picked.set(true);
                 x.get_rows(rows)
             }
@@ -198,6 +202,23 @@ impl<'g> Scope<'g> {
         Ok(if info.shape == shape { weight } else { weight.reshape(shape) })
     }
 
+    /// A weight of which the file may have merged the first two axes.
+    pub fn reshaped_weight(self, name: &str, shape: &[usize]) -> Result<Tensor<'g>> {
+        let merged = [&[shape[0] * shape[1]], &shape[2..]].concat();
+        let is_merged = is_same_shape(&self.info(name)?.shape, &merged);
+        Ok(self.weight(name, if is_merged { &merged[..] } else { shape })?.reshape(shape))
+    }
+
+    /// A table of `I32`s.
+    pub(super) fn ids(self, name: &str, shape: [usize; 2]) -> Result<Tensor<'g>> {
+        let info = self.info(name)?;
+        if info.dtype != DType::I32 || info.shape[..] != shape {
+            return Err(self.error(name, format!("must be I32 with the shape {shape:?}")));
+        }
+        self.builder.findings.borrow_mut().weights.insert(info.name.clone());
+        Ok(self.builder.graph.weight(info))
+    }
+
     pub fn optional_weight(
         self,
         name: &str,
@@ -215,8 +236,17 @@ impl<'g> Scope<'g> {
 
     /// A table of vectors of the model's width, with as many rows as the file has.
     pub(super) fn table(self, name: &str) -> Result<Tensor<'g>> {
+        self.rows(name, self.sizes().width)
+    }
+
+    pub(super) fn rows(self, name: &str, len: usize) -> Result<Tensor<'g>> {
         let rows = self.info(name)?.shape.iter().rev().nth(1).copied().unwrap_or(1);
-        self.weight(name, [rows, self.sizes().width])
+        self.weight(name, [rows, len])
+    }
+
+    /// It is known once the tokens have been looked up.
+    pub(super) fn vocabulary(self) -> usize {
+        self.builder.findings.borrow().vocabulary
     }
 
     pub(super) fn state(self, name: &str, dtype: DType, shape: impl Into<Shape>) -> Tensor<'g> {

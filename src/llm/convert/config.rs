@@ -142,6 +142,16 @@ impl Config {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
+    /// Which layers are of this kind rather than `full_attention`, if the settings list them.
+    pub(super) fn layer_kinds(&self, layers: usize, kind: &str) -> Result<Option<Vec<bool>>> {
+        let Some(kinds) = self.optional::<Vec<String>>("layer_types")? else { return Ok(None) };
+        if kinds.len() != layers || kinds.iter().any(|it| it != kind && it != "full_attention") {
+            let complaint = format!("must be {layers} of {kind} or full_attention");
+            return Err(self.error("layer_types", complaint));
+        }
+        Ok(Some(kinds.iter().map(|it| it == kind).collect()))
+    }
+
     /// For what GGUF has no key for: the setting must be absent, or have the value that readers
     /// assume.
     pub(super) fn assume(&self, key: &str, assumed: impl Into<Value>) -> Result<()> {

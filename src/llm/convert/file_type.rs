@@ -79,7 +79,7 @@ impl FileType {
             || role.starts_with("cls")
             || name.starts_with("v.patch_embd")
             || name == "v.position_embd"
-            || ["ffn_gate_inp", "position_embd", "token_types", "dense_2", "dense_3"]
+            || ["ffn_gate_inp", "ssm_conv1d", "position_embd", "token_types", "dense_2", "dense_3"]
                 .contains(&role)
         {
             return DType::F32;

@@ -1,6 +1,7 @@
 //! The keys and tensors of the file to be written, as an architecture lists them.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
 use super::config::{Config, matches};
 use super::nested::BODY_PREFIXES;
@@ -85,13 +86,26 @@ impl<'a> Model<'a> {
         list: &str,
         describe: impl Fn(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        let count = if self.weights.is_some() { self.size("block_count") } else { 0 };
-        for layer in 0..count {
-            self.scope = (format!("blk.{layer}."), format!("{list}.{layer}."));
-            describe(self)?;
-        }
+        self.layer_numbers()
+            .try_for_each(|layer| self.in_layer(layer, &format!("{list}.{layer}"), &describe))
+    }
+
+    /// There are none if only the settings are being checked.
+    pub(super) fn layer_numbers(&self) -> Range<usize> {
+        0..if self.weights.is_some() { self.size("block_count") } else { 0 }
+    }
+
+    /// Calls `describe` with tensors' names relative to a block, which the checkpoint calls `source`.
+    pub(super) fn in_layer(
+        &mut self,
+        layer: usize,
+        source: &str,
+        describe: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.scope = (format!("blk.{layer}."), format!("{source}."));
+        let result = describe(self);
         self.scope = Default::default();
-        Ok(())
+        result
     }
 
     /// Whether the checkpoint has this tensor.
@@ -146,6 +160,21 @@ impl<'a> Model<'a> {
         Ok(())
     }
 
+    /// Adds a matrix whose rows and columns come from these places in a tensor of the checkpoint.
+    pub(super) fn reordered(
+        &mut self,
+        name: &str,
+        (source, source_shape): (&str, &[usize]),
+        shape: [usize; 2],
+        row: impl Fn(usize) -> usize,
+        column: impl Fn(usize) -> usize,
+    ) -> Result<()> {
+        let source = self.claim(source, &source_shape.into())?;
+        let order = [(0..shape[0]).map(row).collect(), (0..shape[1]).map(column).collect()];
+        self.push(name, &shape, Source::Reordered(source, order));
+        Ok(())
+    }
+
     /// The values of a small tensor that is to be rearranged.
     pub(super) fn read(&mut self, source: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let name = self.claim(source, &shape.into())?;
@@ -195,6 +224,11 @@ impl<'a> Model<'a> {
     pub(super) fn leave_out_if(&mut self, is_left_out: impl Fn(&str) -> bool) {
         let found = self.names().filter(|name| is_left_out(name));
         self.used.extend(found.map(str::to_owned));
+    }
+
+    /// The same for one tensor of the current block.
+    pub(super) fn leave_out_own(&mut self, source: &str) {
+        self.used.insert(self.locate(source));
     }
 
     /// Fails if the conversion would ignore a tensor.

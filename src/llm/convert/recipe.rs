@@ -43,6 +43,8 @@ impl Change {
 pub(super) enum Source {
     /// Tensors of the checkpoint, one after another. Their shapes have been checked.
     Tensors(Vec<String>, Change),
+    /// One of its tensors, and where each row and each column is in that.
+    Reordered(String, [Vec<usize>; 2]),
     /// Numbers that come from the settings, or from a small file beside them.
     Values(Vec<f32>),
 }
@@ -61,9 +63,12 @@ impl Recipe {
         dtype: DType,
         mut write: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        let (names, change) = match &self.source {
+        let (names, change, order) = match &self.source {
             Source::Values(values) => return write(&dtype.encode(values)?),
-            Source::Tensors(names, change) => (names, *change),
+            Source::Tensors(names, change) => (&names[..], *change, None),
+            Source::Reordered(name, order) => {
+                (std::slice::from_ref(name), Change::None, Some(order))
+            }
         };
         // A bias goes with its matrix's rows, so a vector is taken as a column.
         let row_len = if self.shape.len() == 1 { 1 } else { self.shape.row_len() };
@@ -73,8 +78,14 @@ impl Recipe {
         for name in names {
             let (info, data) = (weights.info(name)?, weights.data(name)?);
             let source = Rows { dtype: info.dtype, shape: &info.shape, data, change, row_len };
-            let encode_row = |index| {
-                let values = source.read(index)?;
+            let encode_row = |index: usize| {
+                let values = match order {
+                    None => source.read(index)?,
+                    Some([rows, columns]) => {
+                        let row = source.read(rows[index])?;
+                        columns.iter().map(|&column| row[column]).collect()
+                    }
+                };
                 check_range(&values, dtype).map_err(|reason| {
                     Error::format(weights.path(), format!("tensor {name:?} {reason}"))
                 })?;

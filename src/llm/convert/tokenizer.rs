@@ -18,6 +18,17 @@ use crate::{Error, Result};
 /// The largest real `tokenizer.json` files have about 35 MB.
 const MAX_BYTES: usize = 128 << 20;
 
+/// llama.cpp reads Gemma 4's thoughts and calls from its text, where these must therefore appear.
+const GEMMA4_SHOWN: [&str; 7] = [
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
+];
+
 /// The values of `tokenizer.ggml.token_type`.
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -194,11 +205,18 @@ impl Definition {
                 metadata.insert("tokenizer.ggml.add_space_prefix", prefix);
                 metadata.insert("tokenizer.ggml.scores", scores(tokens, merges));
                 mark_sentencepiece_kinds(tokens, model.unk_token.as_deref());
-                ("llama", "default")
+                if metadata.optional("general.architecture")? == Some("gemma4") {
+                    metadata.insert("tokenizer.ggml.merges", spaced(merges));
+                    let shown =
+                        tokens.iter_mut().filter(|it| GEMMA4_SHOWN.contains(&it.0.as_str()));
+                    shown.for_each(|token| token.1 = Kind::UserDefined);
+                    ("gemma4", "gemma4")
+                } else {
+                    ("llama", "default")
+                }
             }
             (Some(merges), ["", ""]) => {
-                let spaced = merges.iter().map(Merge::halves).map(|(a, b)| format!("{a} {b}"));
-                metadata.insert("tokenizer.ggml.merges", Strings::from_iter(spaced));
+                metadata.insert("tokenizer.ggml.merges", spaced(merges));
                 ("gpt2", pre_tokenizer::byte_level_name(&steps).ok_or_else(unknown)?)
             }
             (None, ["##", ""]) => {
@@ -271,6 +289,10 @@ impl Definition {
         }
         Ok(None)
     }
+}
+
+fn spaced(merges: &[Merge]) -> Strings {
+    merges.iter().map(Merge::halves).map(|(left, right)| format!("{left} {right}")).collect()
 }
 
 /// SentencePiece joins the neighbours that make the token of the highest score, where BPE joins

@@ -86,9 +86,9 @@ fn an_answer_is_the_same_alone_in_a_crowd_from_the_cache_and_after_preemption() 
 }
 
 #[test]
-fn shared_latent_and_chunked_caches_and_short_convolutions_are_paged_too() {
+fn other_kinds_of_cache_are_paged_too() {
     let chunked = Tiny::named("llama4").set("attention.sliding_window", 24_u32);
-    let models = ["gemma4", "deepseek2", "lfm2"].map(Tiny::named);
+    let models = ["gemma4", "deepseek2", "lfm2", "qwen4exp", "deepseek4"].map(Tiny::named);
     for (seed, tiny) in (1..).zip(models.into_iter().chain([chunked])) {
         assert_same_answers(&tiny, &exact(cpu()), seed, [24, 256][seed as usize % 2]);
     }

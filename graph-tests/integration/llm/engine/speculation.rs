@@ -94,6 +94,17 @@ fn an_mtp_layer_or_a_lookup_leaves_answers_as_they_were() {
 }
 
 #[test]
+fn mtp_layers_with_experts_or_latent_attention_draft() {
+    for name in ["deepseek2", "glm4moe", "qwen3next"] {
+        let (tiny, request) = (Tiny::named(name), greedy(&[1, 2, 3], 6));
+        let expected = ask(&drafting(&tiny, &cpu(), |_| ()), request.clone()).tokens;
+        let engine = drafting(&tiny.with_mtp(), &cpu(), |_| ());
+        assert_eq!(ask(&engine, request).tokens, expected, "{name}");
+        assert!(engine.stats().drafted_tokens > 0, "{name}");
+    }
+}
+
+#[test]
 fn drafts_keep_to_a_constraint() {
     let (tiny, request) = (Tiny::named("llama"), greedy(&tokens(), 40));
     let [plain, with_drafts] =

@@ -1,8 +1,12 @@
 //! Tiny models whose layers differ, or which have routers or attention of their own.
 
+use vkgraph::{DType, TensorInfo};
+
 use super::{EXPERTS, HEADS, INNER, Tiny, VOCABULARY, WIDTH};
 
-pub const FAMILIES: [&str; 25] = [
+const STREAMS: usize = 4;
+
+pub const FAMILIES: [&str; 27] = [
     "gemma4",
     "gemma4-moe",
     "qwen3next",
@@ -28,6 +32,8 @@ pub const FAMILIES: [&str; 25] = [
     "smollm3",
     "llama4",
     "olmo2",
+    "qwen4exp",
+    "deepseek4",
 ];
 
 impl Tiny {
@@ -117,6 +123,8 @@ impl Tiny {
                 .gains("attn_q_norm", HEADS * 16)
                 .gains("attn_k_norm", 2 * 16)
                 .set("attention.sliding_window", 5_u32),
+            "qwen4exp" => Self::qwen4exp(),
+            "deepseek4" => Self::deepseek4(),
             _ => panic!("there is no tiny model {name}"),
         }
     }
@@ -190,6 +198,105 @@ impl Tiny {
             .set("attention.value_length", 32_u32)
             .set("attention.key_length_mla", 24_u32)
             .set("attention.value_length_mla", 16_u32)
+    }
+
+    /// A token sees two blocks of four, and its own unfinished one.
+    fn qwen4exp() -> Self {
+        let all = STREAMS * WIDTH;
+        let multipliers = vec![23_703_573_157_769_u64, 20_109_073_645_365, 8_052_911_324_071];
+        (Self::of_family("qwen35moe").renamed("qwen4exp").head())
+            .without(".attn_norm post_attention_norm output_norm")
+            .weights("hc_attn_norm hc_ffn_norm", &[all], 1.0, 0.2)
+            .matrices("hc_attn_down hc_ffn_down", &[8, all])
+            .weights("hc_attn_up hc_ffn_up", &[all, 8], 0.0, 2.0)
+            .weights("hc_attn_inject hc_ffn_inject", &[STREAMS, all], 0.0, 0.2)
+            .tensor("output_hc_norm.weight", &[all], 1.5, 0.3)
+            .tensor("output_hc_down.weight", &[8, all], 0.0, 0.1)
+            .tensor("output_hc_up.weight", &[all, 8], 0.0, 1.0)
+            .tensor("per_layer_token_embd.weight", &[128, 16], 0.0, 0.3)
+            .at(&[0], |tiny| {
+                (tiny.matrices("ple_key", &[all, WIDTH]).matrices("ple_value", &[WIDTH, WIDTH]))
+                    .gains("ple_norm_key ple_norm_query ple_norm_conv", all)
+                    .matrices("ple_conv1d", &[all, 4])
+            })
+            .at(&[1], |tiny| {
+                (tiny.indexer().matrices("indexer.q_proj", &[8 * 128, WIDTH]))
+                    .matrices("indexer.k_proj", &[128, WIDTH])
+                    .gains("indexer.q_norm indexer.k_norm", 128)
+            })
+            .set("attention.indexer.top_k", 8_u32)
+            .set("attention.compress_ratios", vec![0, 4])
+            .set("hyper_connection.low_rank", 8_u32)
+            .set("embedding_length_per_layer_input", 16_u32)
+            .set("ple.layers", vec![0])
+            .set("ple.ngram_size", 3_u32)
+            .set("ple.heads_per_ngram", 2_u32)
+            .set("ple.conv_kernel", 4_u32)
+            .set("ple.eos_token_id", 11_u32)
+            .set("ple.layer_multipliers", multipliers)
+            .set("ple.head_offsets", vec![0_u64, 23, 52, 83])
+            .set("ple.head_vocab_sizes", vec![23_u64, 29, 31, 37])
+    }
+
+    /// A layer with a window alone and fixed experts, one that picks two short blocks, and one
+    /// with long blocks.
+    fn deepseek4() -> Self {
+        let (all, mixes) = (STREAMS * WIDTH, (2 + STREAMS) * STREAMS);
+        let compressor = |tiny: Self, name: &str, ratio, width, len| {
+            (tiny.matrices(&format!("{name}_kv {name}_gate"), &[width, WIDTH]))
+                .weights(&format!("{name}_ape"), &[ratio, width], 0.0, 1.0)
+                .gains(&format!("{name}_norm"), len)
+        };
+        let mut tiny = (Self::new("deepseek4", 3, 1, 64).decoder().scaled("yarn").head())
+            .without("attn_q. attn_k. attn_v. attn_output")
+            .matrices("attn_q_a", &[32, WIDTH])
+            .gains("attn_q_a_norm", 32)
+            .matrices("attn_q_b", &[HEADS * 64, 32])
+            .matrices("attn_kv", &[64, WIDTH])
+            .weights("attn_kv_a_norm", &[64], 0.7, 0.2)
+            .weights("attn_sinks", &[HEADS], 1.0, 1.0)
+            .matrices("attn_output_a", &[2 * 16, HEADS * 32])
+            .matrices("attn_output_b", &[WIDTH, 2 * 16])
+            .matrices("hc_attn_fn hc_ffn_fn", &[mixes, all])
+            .weights("hc_attn_base hc_ffn_base", &[mixes], 0.0, 0.5)
+            .gains("hc_attn_scale hc_ffn_scale", 3)
+            .tensor("output_hc_fn.weight", &[STREAMS, all], 0.0, 0.1)
+            .tensor("output_hc_base.weight", &[STREAMS], 0.0, 0.5)
+            .tensor("output_hc_scale.weight", &[1], 1.0, 0.2)
+            .experts()
+            .shared_experts(1)
+            .sigmoid_router(&[1, 2])
+            .at(&[1], |tiny| {
+                let tiny = compressor(tiny.indexer(), "attn_compressor", 4, 128, 64);
+                (compressor(tiny, "indexer_compressor", 4, 256, 128))
+                    .matrices("indexer.attn_q_b", &[8 * 128, 32])
+                    .matrices("indexer.proj", &[8, WIDTH])
+            })
+            .at(&[2], |tiny| compressor(tiny, "attn_compressor", 128, 64, 64))
+            .set("expert_gating_func", 4_u32)
+            .set("hash_layer_count", 1_u32)
+            .set("swiglu_clamp_exp", vec![1.0_f32; 3])
+            .set("swiglu_clamp_shexp", vec![1.5_f32; 3])
+            .set("rope.dimension_count", 16_u32)
+            .set("attention.q_lora_rank", 32_u32)
+            .set("attention.sliding_window", 5_u32)
+            .set("attention.indexer.top_k", 2_u32)
+            .set("attention.compress_ratios", vec![0, 4, 128])
+            .set("attention.compress_rope_freq_base", 2000.0_f32)
+            .set("attention.output_group_count", 2_u32)
+            .set("attention.output_lora_rank", 16_u32)
+            .set("hyper_connection.sinkhorn_iterations", 3_u32)
+            .set("hyper_connection.epsilon", 1e-6_f32);
+        let fixed = TensorInfo::new("blk.0.ffn_gate_tid2eid.weight", DType::I32, [VOCABULARY, 2]);
+        tiny.tensors.push((fixed, 3.0, 1.7));
+        tiny
+    }
+
+    /// What both models with several residual streams have.
+    fn indexer(self) -> Self {
+        (self.set("hyper_connection.count", STREAMS as u32))
+            .set("attention.indexer.head_count", 8_u32)
+            .set("attention.indexer.key_length", 128_u32)
     }
 
     /// Mamba-2, attention, and room for a feed-forward network.

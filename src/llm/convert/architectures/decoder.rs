@@ -37,6 +37,8 @@ pub(super) struct Decoder {
     pub(super) output_bias: bool,
     /// Whether each head of the queries and keys has a norm.
     pub(super) head_norms: bool,
+    /// Whether each query head is followed by a gate of the same length.
+    pub(super) gated_queries: bool,
     /// A block's norms, as GGUF and the checkpoint call them.
     pub(super) norms: &'static [(&'static str, &'static str)],
     pub(super) norm_change: Change,
@@ -55,6 +57,7 @@ pub(super) const PLAIN: Decoder = Decoder {
     qkv_bias: false,
     output_bias: false,
     head_norms: false,
+    gated_queries: false,
     norms: &[("attn_norm", "input_layernorm"), ("ffn_norm", "post_attention_layernorm")],
     norm_change: Change::None,
     feed_forward: FeedForward::Gated { bias: false },
@@ -63,14 +66,15 @@ pub(super) const PLAIN: Decoder = Decoder {
     default_tied: false,
 };
 
-struct Sizes {
-    width: usize,
-    heads: usize,
-    kv_heads: usize,
-    head_len: usize,
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    pub(super) width: usize,
+    pub(super) heads: usize,
+    pub(super) kv_heads: usize,
+    pub(super) head_len: usize,
     /// The width inside the feed-forward network, or inside one expert.
-    inner: usize,
-    experts: usize,
+    pub(super) inner: usize,
+    pub(super) experts: usize,
 }
 
 impl Decoder {
@@ -79,6 +83,17 @@ impl Decoder {
     }
 
     pub(super) fn describe_with_rope(&self, model: &mut Model, rope: &Config) -> Result<()> {
+        let sizes = self.describe_ends(model)?;
+        model.layers("layers", |model| {
+            self.layer_norms(model, &sizes)?;
+            self.attention(model, &sizes)?;
+            self.feed_forward.describe(model, &sizes)
+        })?;
+        self.rope.describe(model, rope, sizes.head_len)
+    }
+
+    /// All but the layers' tensors and the rotation.
+    pub(super) fn describe_ends(&self, model: &mut Model) -> Result<Sizes> {
         let config = model.config;
         config.assume(self.activation.0, self.activation.1)?;
         config.assume("attention_bias", self.qkv_bias)?;
@@ -93,19 +108,18 @@ impl Decoder {
 
         let table = [model.copy_size("vocab_size", "vocab_size")?, sizes.width];
         model.weight("token_embd", "embed_tokens", &table)?;
-        model.layers("layers", |model| {
-            for (name, source) in self.norms {
-                model.module(name, source, &[sizes.width], self.norm_change, false)?;
-            }
-            self.attention(model, &sizes)?;
-            self.feed_forward.describe(model, &sizes)
-        })?;
         model.module("output_norm", "norm", &[sizes.width], self.norm_change, false)?;
         model.output("embed_tokens.weight", &table, self.default_tied)?;
 
         // Old checkpoints saved these frequencies, which follow from the settings.
         model.leave_out("*.rotary_emb.inv_freq");
-        self.rope.describe(model, rope, sizes.head_len)
+        Ok(sizes)
+    }
+
+    pub(super) fn layer_norms(&self, model: &mut Model, sizes: &Sizes) -> Result<()> {
+        self.norms.iter().try_for_each(|(name, source)| {
+            model.module(name, source, &[sizes.width], self.norm_change, false)
+        })
     }
 
     fn sizes(&self, model: &mut Model) -> Result<Sizes> {
@@ -113,7 +127,11 @@ impl Decoder {
         model.copy_size("block_count", "num_hidden_layers")?;
         model.copy_size("context_length", "max_position_embeddings")?;
         let width = model.copy_size("embedding_length", "hidden_size")?;
-        let mut inner = model.copy_size("feed_forward_length", "intermediate_size")?;
+        let setting = match self.feed_forward {
+            FeedForward::Experts { width, .. } if !config.mentions("intermediate_size") => width,
+            _ => "intermediate_size",
+        };
+        let mut inner = model.copy_size("feed_forward_length", setting)?;
         let heads = model.copy_size("attention.head_count", "num_attention_heads")?;
         let kv_heads = config.size("num_key_value_heads", Some(heads))?;
         if !heads.is_multiple_of(kv_heads) {
@@ -140,16 +158,17 @@ impl Decoder {
         Ok(Sizes { width, heads, kv_heads, head_len, inner, experts })
     }
 
-    fn attention(&self, model: &mut Model, sizes: &Sizes) -> Result<()> {
+    pub(super) fn attention(&self, model: &mut Model, sizes: &Sizes) -> Result<()> {
         let &Sizes { width, head_len, .. } = sizes;
         let (queries, keys) = (sizes.heads * head_len, sizes.kv_heads * head_len);
         if self.fused_qkv {
             model.weight("attn_qkv", "self_attn.qkv_proj", &[queries + 2 * keys, width])?;
         } else {
             let interleave = Change::InterleaveHalves { head_len };
+            let with_gates = if self.gated_queries { 2 * queries } else { queries };
             let rotated = if self.rotates_neighbours { interleave } else { Change::None };
             for (letter, rows, change) in
-                [("q", queries, rotated), ("k", keys, rotated), ("v", keys, Change::None)]
+                [("q", with_gates, rotated), ("k", keys, rotated), ("v", keys, Change::None)]
             {
                 let (name, source) = (format!("attn_{letter}"), format!("self_attn.{letter}_proj"));
                 model.module(&name, &source, &[rows, width], change, self.qkv_bias)?;
@@ -166,7 +185,7 @@ impl Decoder {
 }
 
 impl FeedForward {
-    fn describe(&self, model: &mut Model, sizes: &Sizes) -> Result<()> {
+    pub(super) fn describe(&self, model: &mut Model, sizes: &Sizes) -> Result<()> {
         let &Sizes { width, inner, experts, .. } = sizes;
         match *self {
             Self::Gated { bias } => {

@@ -17,7 +17,7 @@ const LLAMA: Decoder = Decoder {
 
 const QWEN3: Decoder = Decoder { head_norms: true, ..PLAIN };
 
-const GEMMA: Decoder = Decoder {
+pub(super) const GEMMA: Decoder = Decoder {
     activation: ("hidden_activation", "gelu_pytorch_tanh"),
     norms: &[
         ("attn_norm", "input_layernorm"),
@@ -32,6 +32,14 @@ const GEMMA: Decoder = Decoder {
 };
 
 const MERGED_EXPERTS: [&str; 2] = ["experts.gate_up_proj", "experts.down_proj"];
+
+pub(super) const QWEN_EXPERTS: FeedForward = FeedForward::Experts {
+    width: "moe_intermediate_size",
+    module: "mlp",
+    router: "gate",
+    separate: ["gate_proj", "up_proj", "down_proj"],
+    merged: MERGED_EXPERTS,
+};
 
 /// Llama with the biases that the settings ask for.
 fn biased_llama(config: &Config) -> Result<Decoder> {
@@ -115,14 +123,7 @@ pub(super) fn qwen3_moe(model: &mut Model) -> Result<()> {
     if !config.flag("norm_topk_prob", false)? {
         return Err(config.unsupported("norm_topk_prob", false, true));
     }
-    let feed_forward = FeedForward::Experts {
-        width: "moe_intermediate_size",
-        module: "mlp",
-        router: "gate",
-        separate: ["gate_proj", "up_proj", "down_proj"],
-        merged: MERGED_EXPERTS,
-    };
-    Decoder { feed_forward, ..QWEN3 }.describe(model)?;
+    Decoder { feed_forward: QWEN_EXPERTS, ..QWEN3 }.describe(model)?;
     qwen_has_no_window(model)
 }
 
@@ -143,17 +144,8 @@ fn sliding_layers(model: &Model, usual: usize) -> Result<Option<Vec<bool>>> {
     let every = |period: usize| (1..=layers).map(move |layer| !layer.is_multiple_of(period));
     let period = config.size("_sliding_window_pattern", Some(usual))?;
     let period = config.size("sliding_window_pattern", Some(period))?;
-    let slides: Vec<bool> = match config.optional::<Vec<String>>("layer_types")? {
-        None => every(period).collect(),
-        Some(kinds) => {
-            let is_known = |kind: &String| kind == "sliding_attention" || kind == "full_attention";
-            if kinds.len() != layers || !kinds.iter().all(is_known) {
-                let complaint = format!("must be {layers} of sliding_attention or full_attention");
-                return Err(config.error("layer_types", complaint));
-            }
-            kinds.iter().map(|kind| kind == "sliding_attention").collect()
-        }
-    };
+    let listed = config.layer_kinds(layers, "sliding_attention")?;
+    let slides = listed.unwrap_or_else(|| every(period).collect());
     Ok((!slides.iter().copied().eq(every(usual))).then_some(slides))
 }
 

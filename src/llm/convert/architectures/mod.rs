@@ -3,10 +3,12 @@
 
 mod bert;
 mod decoder;
+mod gemma4;
 mod gpt2;
 mod llama_family;
 mod modern_bert;
 mod nomic_bert;
+mod qwen35;
 
 use super::config::Config;
 use super::model::Model;
@@ -37,6 +39,7 @@ const ARCHITECTURES: &[Architecture] = &[
     row("bert", "bert", "bert.", bert::describe),
     row("gemma2", "gemma2", "model.", llama_family::gemma2),
     row("gemma3_text", "gemma3", "model.", llama_family::gemma3),
+    row("gemma4_text", "gemma4", "model.", gemma4::describe),
     row("gpt2", "gpt2", "transformer.", gpt2::describe),
     row("granite", "granite", "model.", llama_family::granite),
     row("granitemoe", "granitemoe", "model.", llama_family::granite_moe),
@@ -48,7 +51,10 @@ const ARCHITECTURES: &[Architecture] = &[
     row("phi3", "phi3", "model.", llama_family::phi3),
     row("qwen2", "qwen2", "model.", llama_family::qwen2),
     row("qwen3", "qwen3", "model.", llama_family::qwen3),
+    row("qwen3_5_moe_text", "qwen35moe", "model.", qwen35::sparse),
+    row("qwen3_5_text", "qwen35", "model.", qwen35::dense),
     row("qwen3_moe", "qwen3moe", "model.", llama_family::qwen3_moe),
+    row("qwen3_next", "qwen3next", "model.", qwen35::next),
     row("xlm-roberta", "bert", "roberta.", bert::xlm_roberta),
 ];
 
