@@ -34,8 +34,8 @@ pub use ops::{
 };
 pub use options::{Cache, Options, Precision, Specialization, Tuning};
 pub use runtime::{
-    Canceller, Device, DeviceId, DeviceInfo, DeviceOptions, DispatchTime, Divergence, Profile,
-    Program, State, TuningResult, Weights, interop,
+    Canceller, Device, DeviceId, DeviceInfo, DeviceOptions, DispatchTime, Divergence, Peaks,
+    Profile, Program, State, TuningResult, Weights, interop,
 };
 
 /// Safetensors, text and JSON files, and writing a file so that nothing is lost.

@@ -1,16 +1,10 @@
-// Merges the workgroups that share a query, with no barrier between dispatches and no waiting:
-// each publishes its part and counts itself, and the one that arrives last does the rest. It adds
-// the parts in the order of their keys, so the result does not depend on who that is.
+// Merges the workgroups that share a query, in the order of their keys.
 
-@uses attention/vector;
-@requires const PARTS_BINDING, ARRIVALS_BINDING, HEADS: u32;
-@intrinsic fn device_fence();
+@uses attention/vector, common/arrivals;
+@requires const PARTS_BINDING, HEADS: u32;
 
 // For each split and head: its output quads, then its largest score and its total.
 @group(0) @binding(PARTS_BINDING) @coherent var<storage, read_write> parts: array<vec4<f32>>;
-@group(0) @binding(ARRIVALS_BINDING) var<storage, read_write> arrivals: array<atomic<u32>>;
-
-var<workgroup> arrived_before: u32;
 
 fn part_start(split: u32, item: u32) -> u32 {
     return ((first_row + item / VALUE_QUADS) * SPLITS + split) * (VALUE_QUADS + 1u);
@@ -24,17 +18,9 @@ fn merge_splits(job: u32, split: u32, busy_splits: u32) {
             parts[part_start(split, item) + VALUE_QUADS] = vec4(part.largest, part.total, 0.0, 0.0);
         }
     }
-    device_fence();
-    workgroupBarrier();
-    if thread == 0u {
-        arrived_before = atomicAdd(&arrivals[job], 1u);
-        device_fence();
-    }
-    workgroupBarrier();
-    if arrived_before + 1u < busy_splits {
+    if !arrives_last(job, busy_splits) {
         return;
     }
-    device_fence();
 
     // Loading several parts at once hides the latency of the uncached reads.
     const BURST = 8u;

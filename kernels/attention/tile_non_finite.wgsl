@@ -9,7 +9,7 @@
 @requires fn values_start(row: u32) -> u32;
 @requires fn values_fetch(start: u32, run: u32) -> values_Packed;
 @requires fn values_octet(packed: values_Packed, run: u32, octet: u32) -> mat2x4<f32>;
-@requires fn values_halves(packed: values_Packed, run: u32, octet: u32) -> vec4<u32>;
+@requires fn tile_line(cell: u32) -> u32;
 @requires fn mask(index: u32) -> f32;
 
 // The keys that are in the range of every row.
@@ -18,7 +18,7 @@ var<private> common_range: vec2<u32>;
 var<private> tainted: vec2<u32>;
 
 fn watch_for_non_finite() {
-    common_range = vec2(group_max(range.x), group_min(range.y));
+    common_range = subgroupBroadcastFirst(vec2(group_max(spoken_range().x), group_min(spoken_range().y)));
     tainted = vec2(NOWHERE, 0u);
 }
 
@@ -30,9 +30,7 @@ fn is_partly_hidden(base: u32) -> bool {
 fn has_non_finite() -> bool {
     var marks = vec4(0u);
     @unroll for (var i = 0u; i < VALUE_LOADS; i++) {
-        let column = (i * THREADS + thread) * 8u % VALUE_LEN;
-        let halves = values_halves(values_in_flight[i], column / values_RUN, column % values_RUN / 8u);
-        marks |= mark_non_finite(halves);
+        marks |= mark_non_finite(loaded_values(i));
     }
     return any(marks != vec4(0u));
 }
@@ -40,7 +38,7 @@ fn has_non_finite() -> bool {
 fn zero_non_finite(base: u32) {
     for (var octet = thread; octet < TILE_KEYS * VALUE_LEN / 8u; octet += THREADS) {
         let cell = octet / (VALUE_LEN / 8u);
-        let at = cell * VALUE_PITCH + octet % (VALUE_LEN / 8u);
+        let at = tile_line(cell) * VALUE_PITCH + octet % (VALUE_LEN / 8u);
         let halves = bitcast<vec4<u32>>(value_tile[at]);
         let marks = mark_non_finite(halves);
         if any(marks != vec4(0u)) {
@@ -50,22 +48,23 @@ fn zero_non_finite(base: u32) {
     }
 }
 
-// Narrows `tainted` to what this lane's row may see, of all that the workgroup found.
+// Widens `tainted` to all that the workgroup found.
 fn settle_tainted() {
-    tainted = vec2(max(group_min(tainted.x), range.x), min(group_max(tainted.y), range.y));
+    tainted = vec2(group_min(tainted.x), group_max(tainted.y));
 }
 
 // Four results of a row, plus the Inf and NaN that it sees in their columns.
-fn with_non_finite(results: vec4<f32>, row: u32, column: u32) -> vec4<f32> {
+fn with_non_finite(results: vec4<f32>, row: Row, column: u32) -> vec4<f32> {
     var sums = results;
+    let end = min(tainted.y, row.range.y);
     // NaN is final, which keeps this short where every value is one.
-    for (var cell = tainted.x; cell < tainted.y && !all(are_nan(sums)); cell++) {
+    for (var cell = max(tainted.x, row.range.x); cell < end && !all(are_nan(sums)); cell++) {
         let run = column / values_RUN;
-        let page = page_of(cell, tainted.y);
+        let page = page_of(cell, end);
         let packed = values_fetch(values_start(row_in_page(page, cell)), run);
         let octet = values_octet(packed, run, column % values_RUN / 8u);
         let quad = select(octet[0], octet[1], column % 8u == 4u);
-        if is_in_pool(page) && bitcast<u32>(mask(row * CELLS + cell)) != MINUS_INFINITY_BITS {
+        if is_in_pool(page) && bitcast<u32>(mask(row.index * CELLS + cell)) != MINUS_INFINITY_BITS {
             sums += select(quad, vec4(0.0), are_finite(quad));
         }
     }

@@ -37,10 +37,21 @@ fn div_ceil(count: u32, size: u32) -> u32 {
 // An index that names nothing.
 const NOWHERE = 0xffffffffu;
 
+// A zero that no compiler can take for a constant.
+fn opaque_zero() -> u32 {
+    return u32(groups.start > groups.end);
+}
+
+// True, but no compiler can tell. NVIDIA's moves a load down to shortly before its use, and keeps
+// it above work that stands under this condition.
+fn opaque_true() -> bool {
+    return groups.start != NOWHERE;
+}
+
 // The same number, which no compiler can take for a constant. Even in a `@precise` function, NVIDIA's
 // driver folds `0 / x` to zero, and lavapipe any product or quotient with a constant zero.
 fn opaque(x: f32) -> f32 {
-    return bitcast<f32>(bitcast<u32>(x) | u32(groups.start > groups.end));
+    return bitcast<f32>(bitcast<u32>(x) | opaque_zero());
 }
 
 // Drivers round differently when they fold a constant. So whatever a shared pipeline may read at run

@@ -6,3 +6,11 @@
 @requires alias LeftBits, Left, RightBits, Right;
 @intrinsic fn left_from_bits(load: LeftBits) -> Left;
 @intrinsic fn right_from_bits(load: RightBits) -> Right;
+
+fn as_halves(word: u32) -> vec2<f16> {
+    return bitcast<vec2<f16>>(word);
+}
+
+fn as_word(halves: vec2<f16>) -> u32 {
+    return bitcast<u32>(halves);
+}

@@ -25,7 +25,17 @@ fn row_runs() -> u32 {
 
 // Rows past the end repeat the last, so that loads need no branch. Their results are dropped.
 fn weights_start(which: u32, id: u32, row: u32) -> u32 {
-    let at = min(id, MATRIX_COUNT - 1u) * OUTPUTS + min(row, OUTPUTS - 1u);
+    return matrix_row_start(which, id, min(row, OUTPUTS - 1u));
+}
+
+// The same in tiles of `size` rows. Where those come out even, a thread's rows lie at constant
+// distances, and need no register each.
+fn tile_row_start(which: u32, id: u32, row: u32, size: u32) -> u32 {
+    return matrix_row_start(which, id, select(min(row, OUTPUTS - 1u), row, OUTPUTS % size == 0u));
+}
+
+fn matrix_row_start(which: u32, id: u32, row: u32) -> u32 {
+    let at = min(id, MATRIX_COUNT - 1u) * OUTPUTS + row;
     if MATRICES == 2u && which == 1u {
         return second_weight_start(at);
     }

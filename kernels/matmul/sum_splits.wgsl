@@ -4,6 +4,9 @@
 @requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>, r1: vec4<f32>);
 
 @varying override SPLITS: u32;
+// The parts hold rows of PART_LEN results, which belong after the first SKIPPED of each row.
+@varying override PART_LEN: u32;
+@varying override SKIPPED: u32;
 
 fn run(group: u32) {
     let index = (group * THREADS + thread) * 4u;
@@ -18,5 +21,5 @@ fn run(group: u32) {
             second = select(second, second + second_parts_quad(split, index), base + i < SPLITS);
         }
     }
-    emit_quad(0u, index, first, second);
+    emit_quad(0u, index + (index / PART_LEN + 1u) * SKIPPED, first, second);
 }

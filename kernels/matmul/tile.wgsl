@@ -5,14 +5,18 @@
 
 @uses matmul/product;
 @requires const TILE_ROWS, MATRICES, TILE_DEPTH, WEIGHT_LOADS: u32;
+@requires fn has_token(place: u32) -> bool;
 @requires fn token_at(place: u32) -> u32;
 @requires fn tile_matrix() -> u32;
-@requires fn loaded_matrix, loaded_row(i: u32) -> u32;
+@requires fn loaded_matrix, loaded_output(i: u32) -> u32;
 @requires fn multiply_tile(first_step: u32, end_step: u32);
 
 @varying override TOKEN_TILES: u32;
 @varying override ALL_TOKENS: u32;
 @varying override SPLITS: u32;
+// The rows before these are another launch's. Results are stored as if there were no others.
+@varying override FIRST_ROW: u32;
+@varying override LAUNCH_ROWS: u32;
 
 // The tile's weight rows are OUT_ROWS of the first matrix, then as many of the second.
 const OUT_ROWS = TILE_ROWS / MATRICES;
@@ -25,17 +29,17 @@ var<private> weight_starts: array<u32, WEIGHT_LOADS>;
 var<private> weights_in_flight: array<Packed, WEIGHT_LOADS>;
 
 fn run(group: u32) {
-    let row_tiles = div_ceil(OUTPUTS, OUT_ROWS);
+    let row_tiles = div_ceil(LAUNCH_ROWS, OUT_ROWS);
     // Neighbouring workgroups share weights, which are then read from memory only once.
     token_tile = group % TOKEN_TILES;
-    first_row = group / TOKEN_TILES % row_tiles * OUT_ROWS;
+    first_row = FIRST_ROW + group / TOKEN_TILES % row_tiles * OUT_ROWS;
     split = group / TOKEN_TILES / row_tiles;
-    if token_at(0u) == NOWHERE {
+    if !has_token(0u) {
         return;
     }
     let id = tile_matrix();
     @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
-        weight_starts[i] = weights_start(loaded_matrix(i), id, first_row + loaded_row(i) % OUT_ROWS);
+        weight_starts[i] = tile_row_start(loaded_matrix(i), id, first_row + loaded_output(i), OUT_ROWS);
     }
     let steps = select(0u, div_ceil(DEPTH, TILE_DEPTH), id < MATRIX_COUNT);
     multiply_tile(steps * split / SPLITS, steps * (split + 1u) / SPLITS);
@@ -62,6 +66,5 @@ fn request_weights(step: u32) {
 
 // An empty place in the tile repeats its first token.
 fn x_row_at(place: u32) -> u32 {
-    let token = token_at(place);
-    return select(token, token_at(0u), token == NOWHERE) / X_SHARE;
+    return select(token_at(0u), token_at(place), has_token(place)) / X_SHARE;
 }

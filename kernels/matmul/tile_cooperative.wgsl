@@ -4,9 +4,9 @@
 // The subgroups form a grid of ROW_GROUPS × TOKEN_GROUPS over the tile. With two BUFFERS, one
 // subgroup can decode the next step while another still multiplies.
 
-@uses common/matrices, matmul/tile;
+@uses common/matrices, matmul/product, matmul/tile;
 @requires const TILE_DEPTH, TILE_TOKENS, ROW_GROUPS, TILE_ROWS, SIDE, MATRICES, BUFFERS: u32;
-@requires const SHARED_ROWS: u32;
+@requires const SHARED_ROWS, PATCH_SIZE: u32;
 @requires alias Sums, Right, LeftBits;
 @requires var x_quads: array<vec4<u32>>;
 @requires fn commit_weights(step: u32, buffer: u32);
@@ -14,10 +14,12 @@
 @requires fn weight_fragment(step: u32, buffer: u32, r: u32, k: u32) -> Right;
 @requires fn find_row_factors();
 @requires fn redo_in_f32(first_step: u32, end_step: u32);
+@requires fn lane_results(first: Sums, second: Sums) -> LaneResults;
+@requires fn has_token(place: u32) -> bool;
 @requires fn token_at(place: u32) -> u32;
 @requires fn x_factors(row: u32) -> f32;
 @requires fn inverse_row_factors(row: u32) -> vec4<f32>;
-@requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>, r1: vec4<f32>);
+@requires fn emit_quad, emit_inner_quad(row: u32, column: u32, r0: vec4<f32>, r1: vec4<f32>);
 
 @varying override X_PITCH: u32; // octets in a staged row
 
@@ -30,15 +32,17 @@ const TOKEN_GROUPS = THREADS / SUBGROUP / ROW_GROUPS;
 // A subgroup's fragments along each axis. Those along the rows alternate between the matrices.
 const ROW_FRAGMENTS = TILE_ROWS / ROW_GROUPS / SIDE;
 const TOKEN_FRAGMENTS = TILE_TOKENS / TOKEN_GROUPS / SIDE;
-// On the way out, each subgroup passes its sums through a patch of the same memory.
-const PATCH_PITCH = SIDE / 4u + 1u;
-const PATCH_SIZE = MATRICES * SIDE * PATCH_PITCH;
+// A patch is the results of one fragment of tokens and one of each matrix's rows.
 const PATCHES = TOKEN_FRAGMENTS * ROW_FRAGMENTS / MATRICES;
 const PATCH_QUADS = SIDE * SIDE / 4u;
 const LANE_QUADS = (PATCH_QUADS + SUBGROUP - 1u) / SUBGROUP;
 
+// A lane's quads of a patch, each for the first matrix and for the second.
+alias LaneResults = array<mat2x4<f32>, LANE_QUADS>;
+
 var<workgroup> tiles: array<vec4<f32>, max(BUFFERS * BUFFER_SIZE, THREADS / SUBGROUP * PATCH_SIZE)>;
 
+var<private> sums: array<Sums, TOKEN_FRAGMENTS * ROW_FRAGMENTS>;
 var<private> x_starts: array<u32, X_LOADS>;
 var<private> x_in_flight: array<vec4<u32>, X_LOADS>;
 
@@ -69,20 +73,41 @@ fn commit(step: u32, buffer: u32) {
 
 // Where this subgroup's fragment `r` starts among the tile's weight rows.
 fn fragment_row(r: u32) -> u32 {
-    let row = subgroup % ROW_GROUPS * (OUT_ROWS / ROW_GROUPS) + r / MATRICES * SIDE;
-    return r % MATRICES * OUT_ROWS + row;
+    return r % MATRICES * OUT_ROWS + fragment_output(r);
+}
+
+// The same among the rows of its matrix.
+fn fragment_output(r: u32) -> u32 {
+    return subgroup % ROW_GROUPS * (OUT_ROWS / ROW_GROUPS) + r / MATRICES * SIDE;
 }
 
 fn fragment_place(t: u32) -> u32 {
     return (subgroup / ROW_GROUPS * TOKEN_FRAGMENTS + t) * SIDE;
 }
 
+fn multiply_step(step: u32, buffer: u32) {
+    @unroll for (var k = 0u; k < TILE_DEPTH / SIDE; k++) {
+        let column = buffer + k * (SIDE / 8u);
+        var weights: array<Right, ROW_FRAGMENTS>;
+        @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
+            weights[r] = weight_fragment(step, buffer, r, k);
+        }
+        @unroll for (var t = 0u; t < TOKEN_FRAGMENTS; t++) {
+            let corner = column + (SHARED_ROWS + fragment_place(t)) * PITCH;
+            let tokens = left_from_bits(coopLoadT<LeftBits>(&tiles[corner], PITCH));
+            @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
+                let i = t * ROW_FRAGMENTS + r;
+                sums[i] = coopMultiplyAdd(tokens, weights[r], sums[i]);
+            }
+        }
+    }
+}
+
 fn multiply_tile(first_step: u32, end_step: u32) {
     @unroll for (var i = 0u; i < X_LOADS; i++) {
-        let row = x_row_at(min(loaded_place(i), TILE_TOKENS - 1u));
+        let row = x_row_at(select(0u, loaded_place(i), loads_x(i)));
         x_starts[i] = row * X_PITCH + octet_at(thread % STEP_OCTETS);
     }
-    var sums: array<Sums, TOKEN_FRAGMENTS * ROW_FRAGMENTS>;
 
     request(first_step);
     find_row_factors();
@@ -91,20 +116,9 @@ fn multiply_tile(first_step: u32, end_step: u32) {
         commit(step, buffer);
         workgroupBarrier();
         request(min(step + 1u, end_step - 1u));
-        @unroll for (var k = 0u; k < TILE_DEPTH / SIDE; k++) {
-            let column = buffer + k * (SIDE / 8u);
-            var weights: array<Right, ROW_FRAGMENTS>;
-            @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
-                weights[r] = weight_fragment(step, buffer, r, k);
-            }
-            @unroll for (var t = 0u; t < TOKEN_FRAGMENTS; t++) {
-                let corner = column + (SHARED_ROWS + fragment_place(t)) * PITCH;
-                let tokens = left_from_bits(coopLoadT<LeftBits>(&tiles[corner], PITCH));
-                @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {
-                    let i = t * ROW_FRAGMENTS + r;
-                    sums[i] = coopMultiplyAdd(tokens, weights[r], sums[i]);
-                }
-            }
+        // A short step must have its loads early, while a long one needs their registers.
+        if TILE_TOKENS > 64u || SHARED_ROWS > 0u || opaque_true() {
+            multiply_step(step, buffer);
         }
         if BUFFERS == 1u {
             workgroupBarrier();
@@ -112,24 +126,22 @@ fn multiply_tile(first_step: u32, end_step: u32) {
     }
 
     workgroupBarrier();
-    let pitch = PATCH_PITCH;
     var probe = vec4(0.0);
     @unroll for (var i = 0u; i < PATCHES; i++) {
-        @unroll for (var which = 0u; which < MATRICES; which++) {
-            let corner = &tiles[subgroup * PATCH_SIZE + which * SIDE * PATCH_PITCH];
-            let fragment = sums[i * MATRICES + which];
-            coopStoreT(fragment, corner, pitch);
-        }
-        subgroupBarrier();
+        let results = lane_results(sums[i * MATRICES], sums[i * MATRICES + MATRICES - 1u]);
         // A weight that overflows spoils the sum of every token, so one token's sums will show it.
         if i < ROW_FRAGMENTS / MATRICES {
-            let at = result_quad(i, 0u).in_patch;
-            probe += tiles[at] + tiles[at + PATCH_SIZE - SIDE * PATCH_PITCH];
+            probe += results[0][0] + results[0][1];
         }
         @unroll for (var j = 0u; j < LANE_QUADS; j++) {
-            emit_from_patch(result_quad(i, j));
+            let quad = result_quad(i, j);
+            let factor = x_factors(quad.x_row);
+            let first = results[j][0] * (factor * inverse_row_factors(quad.row));
+            let second = results[j][1] * (factor * inverse_row_factors(TILE_ROWS - OUT_ROWS + quad.row));
+            if quad.exists {
+                emit_results(quad, first, second);
+            }
         }
-        subgroupBarrier();
     }
     if !is_finite(sum4(probe)) {
         redo_in_f32(first_step, end_step);
@@ -138,37 +150,33 @@ fn multiply_tile(first_step: u32, end_step: u32) {
 
 // Four results of one token.
 struct ResultQuad {
-    token: u32, // NOWHERE if the lane has no such quad
+    exists: bool,
+    token: u32,
     x_row: u32,
     row: u32, // among the tile's
-    in_patch: u32,
+}
+
+// Where a lane's quad `j` lies in a patch: its token's line, and its place in that.
+fn in_patch(j: u32) -> vec2<u32> {
+    let quad = j * SUBGROUP + thread % SUBGROUP;
+    return vec2(quad / (SIDE / 4u) % SIDE, quad % (SIDE / 4u));
 }
 
 // This lane's quad `j` of the subgroup's patch number `i`.
 fn result_quad(i: u32, j: u32) -> ResultQuad {
-    let quad = j * SUBGROUP + thread % SUBGROUP;
-    let line = quad / (SIDE / 4u) % SIDE;
-    let column = quad % (SIDE / 4u);
-    let place = fragment_place(i * MATRICES / ROW_FRAGMENTS) + line;
-    return ResultQuad(
-        select(NOWHERE, token_at(place), quad < PATCH_QUADS),
-        x_row_at(place),
-        fragment_row(i * MATRICES % ROW_FRAGMENTS) + column * 4u,
-        subgroup * PATCH_SIZE + line * PATCH_PITCH + column,
-    );
+    let place = fragment_place(i * MATRICES / ROW_FRAGMENTS) + in_patch(j).x;
+    let has_quad = PATCH_QUADS % SUBGROUP == 0u || j * SUBGROUP + thread % SUBGROUP < PATCH_QUADS;
+    let row = fragment_row(i * MATRICES % ROW_FRAGMENTS) + in_patch(j).y * 4u;
+    return ResultQuad(has_quad && has_token(place), token_at(place), x_row_at(place), row);
 }
 
-fn emit_from_patch(quad: ResultQuad) {
-    let factor = x_factors(quad.x_row);
-    let first_factors = factor * inverse_row_factors(quad.row);
-    let second_factors = factor * inverse_row_factors(TILE_ROWS - OUT_ROWS + quad.row);
-    if quad.token != NOWHERE {
-        let first = tiles[quad.in_patch];
-        let second = tiles[quad.in_patch + PATCH_SIZE - SIDE * PATCH_PITCH];
-        emit_results(quad, first * first_factors, second * second_factors);
-    }
-}
-
+// Whole tiles have no condition, so that the epilogue's loads can be in flight together.
 fn emit_results(quad: ResultQuad, first: vec4<f32>, second: vec4<f32>) {
-    emit_quad(split * ALL_TOKENS + quad.token, first_row + quad.row, first, second);
+    let row = split * ALL_TOKENS + quad.token;
+    let column = first_row - FIRST_ROW + quad.row;
+    if OUTPUTS % OUT_ROWS == 0u {
+        emit_inner_quad(row, column, first, second);
+    } else {
+        emit_quad(row, column, first, second);
+    }
 }

@@ -1,33 +1,25 @@
-// The tiled product in f32, for any device. A thread sums THREAD_TOKENS × THREAD_ROWS results,
-// whose rows are ROW_LANES apart so that neighbouring threads read and write neighbouring rows.
+// The tiled product in f32, for any device.
 
-@uses matmul/product, matmul/tile, matmul/weights_in_turn;
-@requires const TILE_DEPTH, TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS, MATRICES: u32;
+@uses matmul/product, matmul/tile, matmul/tile_threads, matmul/weights_in_turn;
+@requires const TILE_DEPTH, TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS: u32;
 @requires fn x_quad(row: u32, column: u32) -> vec4<f32>;
 @requires fn weight_octet(packed: Packed, run: u32, octet: u32) -> mat2x4<f32>;
-@requires fn token_at(place: u32) -> u32;
-@requires fn emit(index: u32, r0: f32, r1: f32);
 
 const STEP_QUADS = TILE_DEPTH / 4u;
 // One quad of padding puts neighbouring rows in different banks.
 const PITCH = STEP_QUADS + 1u;
-const ROW_LANES = TILE_ROWS / THREAD_ROWS;
-const TOKEN_LANES = TILE_TOKENS / THREAD_TOKENS;
 const X_LOADS = TILE_TOKENS * STEP_QUADS / THREADS;
 
 var<workgroup> weight_tile: array<vec4<f32>, TILE_ROWS * PITCH>;
 var<workgroup> x_tile: array<vec4<f32>, TILE_TOKENS * PITCH>;
 
-var<private> x_rows: array<u32, X_LOADS>;
 var<private> x_in_flight: array<vec4<f32>, X_LOADS>;
-var<private> sums: array<array<f32, THREAD_ROWS>, THREAD_TOKENS>;
 
 fn loaded_place(i: u32) -> u32 {
     return (i * THREADS + thread) / STEP_QUADS;
 }
 
-fn request(step: u32) {
-    request_weights(step);
+fn request_x(step: u32) {
     @unroll for (var i = 0u; i < X_LOADS; i++) {
         x_in_flight[i] = x_quad(x_rows[i], step * TILE_DEPTH + thread % STEP_QUADS * 4u);
     }
@@ -53,38 +45,12 @@ fn accumulate() {
     for (var quad = 0u; quad < STEP_QUADS; quad++) {
         var weights: array<vec4<f32>, THREAD_ROWS>;
         @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
-            weights[r] = weight_tile[(r * ROW_LANES + thread % ROW_LANES) * PITCH + quad];
+            weights[r] = weight_tile[own_row(r) * PITCH + quad];
         }
         @unroll for (var t = 0u; t < THREAD_TOKENS; t++) {
-            let v = x_tile[(t * TOKEN_LANES + thread / ROW_LANES) * PITCH + quad];
+            let v = x_tile[own_place(t) * PITCH + quad];
             @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
                 sums[t][r] = add_dot(sums[t][r], v, weights[r]);
-            }
-        }
-    }
-}
-
-fn multiply_tile(first_step: u32, end_step: u32) {
-    @unroll for (var i = 0u; i < X_LOADS; i++) {
-        x_rows[i] = x_row_at(loaded_place(i));
-    }
-    request(first_step);
-    for (var step = first_step; step < end_step; step++) {
-        commit(step);
-        workgroupBarrier();
-        request(min(step + 1u, end_step - 1u));
-        accumulate();
-        workgroupBarrier();
-    }
-
-    const OWN_ROWS = THREAD_ROWS / MATRICES;
-    @unroll for (var t = 0u; t < THREAD_TOKENS; t++) {
-        let token = token_at(t * TOKEN_LANES + thread / ROW_LANES);
-        @unroll for (var r = 0u; r < OWN_ROWS; r++) {
-            let row = first_row + r * ROW_LANES + thread % ROW_LANES;
-            if token != NOWHERE && row < OUTPUTS {
-                let index = (split * ALL_TOKENS + token) * OUTPUTS + row;
-                emit(index, sums[t][r], sums[t][r + THREAD_ROWS - OWN_ROWS]);
             }
         }
     }

@@ -22,7 +22,7 @@ fn redo_in_f32(first_step: u32, end_step: u32) {
     }
     for (var i = 0u; i < PATCHES * LANE_QUADS; i++) {
         let quad = result_quad(i / LANE_QUADS, i % LANE_QUADS);
-        if quad.token != NOWHERE {
+        if quad.exists {
             var sums: mat2x4<f32>;
             for (var k = 0u; k < 4u * MATRICES; k++) {
                 let sum = dot_in_f32(k / 4u, start_of(quad, k), quad.x_row, runs) * x_factors(quad.x_row);

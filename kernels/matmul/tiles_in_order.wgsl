@@ -11,7 +11,10 @@ fn tile_matrix() -> u32 {
     return token_tile / batch_tiles();
 }
 
+fn has_token(place: u32) -> bool {
+    return BATCH_TOKENS % TILE_TOKENS == 0u || token_tile % batch_tiles() * TILE_TOKENS + place < BATCH_TOKENS;
+}
+
 fn token_at(place: u32) -> u32 {
-    let token = token_tile % batch_tiles() * TILE_TOKENS + place;
-    return select(NOWHERE, tile_matrix() * BATCH_TOKENS + token, token < BATCH_TOKENS);
+    return tile_matrix() * BATCH_TOKENS + token_tile % batch_tiles() * TILE_TOKENS + place;
 }

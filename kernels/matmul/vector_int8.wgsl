@@ -1,7 +1,7 @@
 // The integer products of `vector.wgsl`: activations are rounded to 8 bits, with one scale for
 // each 16, and meet the weights' quants in packed dot products.
 
-@uses formats/chunk, matmul/product, matmul/vector;
+@uses formats/chunk, matmul/bytes, matmul/product, matmul/vector;
 @requires const PANEL_RUNS, TOKENS: u32;
 @requires fn weight_decode(packed: Packed, chunk: u32) -> Chunk;
 
@@ -12,16 +12,11 @@ var<workgroup> staged_scales: array<array<vec4<f32>, PANEL_RUNS>, TOKENS>;
 
 // Two neighbouring lanes bring the 16 values that share a scale.
 fn stage_octet(token: u32, octet: u32, values: mat2x4<f32>, stores: bool) {
-    // Compared as integers, so that a NaN reaches the scale.
-    let bits = max(bitcast<vec4<u32>>(abs(values[0])), bitcast<vec4<u32>>(abs(values[1])));
-    let own_largest = max(max(bits.x, bits.y), max(bits.z, bits.w));
+    let own_largest = max(largest_magnitude_bits(values[0]), largest_magnitude_bits(values[1]));
     let largest = bitcast<f32>(max(own_largest, subgroupShuffleXor(own_largest, 1u)));
     let scale = largest * (1.0 / 127.0);
-    // Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
-    const ROUNDER = vec4(12582912f);
-    let inverse = vec4(127.0 / max(largest, 1e-35));
-    let first = pack_bytes(bitcast<vec4<i32>>(fma(values[0], inverse, ROUNDER)));
-    let second = pack_bytes(bitcast<vec4<i32>>(fma(values[1], inverse, ROUNDER)));
+    let first = round_to_bytes(values[0], largest);
+    let second = round_to_bytes(values[1], largest);
     let own_sum = dot4I8Packed(first, 0x01010101u) + dot4I8Packed(second, 0x01010101u);
     let sum = own_sum + subgroupShuffleXor(own_sum, 1u);
 
@@ -33,11 +28,6 @@ fn stage_octet(token: u32, octet: u32, values: mat2x4<f32>, stores: bool) {
         staged_quants[token * 2u + half][run][lane * 2u + 1u] = second;
         staged_scales[token][run][lane * 2u + half] = select(scale, scale * f32(sum), lane == 1u);
     }
-}
-
-fn dot16(a: vec4<u32>, b: vec4<u32>) -> f32 {
-    let first_eight = dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y);
-    return f32(first_eight + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w));
 }
 
 // Quantized weights are finite, so the zeros that stand-ins meet silence them.
@@ -52,7 +42,7 @@ fn accumulate(buffer: u32, run: u32, staged_run: u32, is_real: bool) {
         let scales = staged_scales[token][staged_run];
         @unroll for (var row = 0u; row < LANE_ROWS; row++) {
             let chunk = chunks[row];
-            let dots = vec2(dot16(chunk.low, low), dot16(chunk.high, high)) * scales.xy;
+            let dots = vec2<f32>(vec2(dot16(chunk.low, low), dot16(chunk.high, high))) * scales.xy;
             sums[row][token] = add_dot(sums[row][token], vec4(chunk.bias, chunk.scale), vec4(scales.zw, dots));
         }
     }

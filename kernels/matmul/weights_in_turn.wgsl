@@ -18,3 +18,7 @@ fn loaded_matrix(i: u32) -> u32 {
     const ROWS_AT_ONCE = THREADS / STEP_RUNS;
     return select(loaded_row(i), i * ROWS_AT_ONCE, OUT_ROWS % ROWS_AT_ONCE == 0u) / OUT_ROWS % MATRICES;
 }
+
+fn loaded_output(i: u32) -> u32 {
+    return loaded_row(i) % OUT_ROWS;
+}

@@ -24,6 +24,7 @@ pub struct DispatchTime {
     pub duration: Duration,
     /// The plan's estimate of its arithmetic.
     pub flops: f64,
-    /// The plan's estimate of its memory traffic.
+    /// The plan's estimate of its memory traffic. What it reads more than once counts once, since a
+    /// cache serves that.
     pub bytes: f64,
 }

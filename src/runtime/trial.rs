@@ -1,7 +1,7 @@
 //! Confirms `Limits::known_matrix_layout` when a device is opened.
 //!
-//! Vulkan does not say which lane holds which element of a cooperative matrix. The fastest kernel
-//! for quantized products assumes NVIDIA's layout, so it is run once on data with a known answer.
+//! Vulkan does not say which lane holds which element of a cooperative matrix. The fastest kernels
+//! assume NVIDIA's layout, so two products that rely on it run once on data with a known answer.
 
 use super::device::Device;
 use crate::dtype::{DType, TensorInfo};
@@ -10,6 +10,9 @@ use crate::graph::Graph;
 
 const SIDE: usize = 16;
 const DEPTH: usize = 128;
+/// The tiled product takes them all, and the skinny one the first `SIDE`. Between them they fill or
+/// read each kind of matrix by lanes, and one factor comes from memory in Vulkan's own order.
+const TOKENS: usize = 2 * SIDE;
 
 /// Returns the device, without `known_matrix_layout` if it claims that and fails the trial.
 pub(super) fn confirm_matrix_layout(device: Device) -> Result<Device> {
@@ -27,18 +30,20 @@ pub(super) fn confirm_matrix_layout(device: Device) -> Result<Device> {
     device.with_limits("no_matrix_layout")
 }
 
-/// Whether a product that relies on `Limits::known_matrix_layout` is exact on small integers.
+/// Whether products that rely on `Limits::known_matrix_layout` are exact on small integers.
 /// Any other layout would pair weights with the wrong activations, or swap rows.
 fn matrix_layout_holds(device: &Device) -> Result<bool> {
-    let scrambled = |seed: usize| -> Vec<f32> {
+    let scrambled = |seed: usize, rows: usize| -> Vec<f32> {
         let value = |i: usize| ((i + seed) as u32).wrapping_pow(2).wrapping_mul(0x9e37_79b9) >> 25;
         // A 127 in every block makes its Q8_0 scale 1.
-        (0..SIDE * DEPTH).map(|i| if i % 32 == 0 { 127.0 } else { value(i) as f32 }).collect()
+        (0..rows * DEPTH).map(|i| if i % 32 == 0 { 127.0 } else { value(i) as f32 }).collect()
     };
-    let (weights, x) = (scrambled(0), scrambled(SIDE * DEPTH));
+    let (weights, x) = (scrambled(0, SIDE), scrambled(SIDE * DEPTH, TOKENS));
     let info = TensorInfo::new("weight", DType::Q8_0, [SIDE, DEPTH]);
     let graph = Graph::new();
-    graph.output("y", graph.constant(&x, [SIDE, DEPTH]).linear(graph.weight(&info)));
+    let (tokens, weight) = (graph.constant(&x, [TOKENS, DEPTH]), graph.weight(&info));
+    graph.output("all", tokens.linear(weight));
+    graph.output("first", tokens.slice(0, ..SIDE).linear(weight));
 
     let loaded = device.load_slices([(info, &DType::Q8_0.encode(&weights)?[..])])?;
     let mut program = device.compile(&graph, &loaded)?;
@@ -46,7 +51,8 @@ fn matrix_layout_holds(device: &Device) -> Result<bool> {
     let dot = |token: &[f32], row: &[f32]| token.iter().zip(row).map(|(a, b)| a * b).sum::<f32>();
     let exact =
         x.chunks(DEPTH).flat_map(|token| weights.chunks(DEPTH).map(move |row| dot(token, row)));
-    Ok(exact.eq(program.get::<f32>("y")?))
+    let exact = Vec::from_iter(exact);
+    Ok(program.get::<f32>("all")? == exact && program.get::<f32>("first")? == exact[..SIDE * SIDE])
 }
 
 #[cfg(test)]

@@ -226,7 +226,7 @@ impl Executable for GpuProgram {
             start: time.start,
             duration: time.end.saturating_sub(time.start),
             flops: dispatch.cost.flops,
-            bytes: dispatch.cost.bytes,
+            bytes: dispatch.distinct_bytes(),
         });
         Profile { dispatches: dispatches.collect() }
     }

@@ -19,6 +19,7 @@ pub fn add(suite: &mut Suite) {
     experts(suite);
     norms(suite);
     ropes(suite);
+    projected_ropes(suite);
 }
 
 type Build = fn(&Scene);
@@ -299,6 +300,33 @@ fn norms(suite: &mut Suite) {
     ];
     for (name, build) in near {
         suite.case("rms_norm", format!("unfusable: {name}"), build).sums();
+    }
+}
+
+/// A norm, a product and rope into a cache, with rows long enough to be split along k.
+fn projected_ropes(suite: &mut Suite) {
+    const LEN: usize = 2304;
+    let kinds =
+        [(Adjacent, 48, false), (Halves, 64, false), (Halves, 128, true), (Halves, 32, true)];
+    for (pairing, len, has_norm) in kinds {
+        for (tokens, dtype) in [(1, Q4_K), (3, Q6_K), (7, Q4_K), (13, Q8_0)] {
+            let name = format!("projected {dtype} {pairing:?} {tokens}x3x{len} norm={has_norm}");
+            let case = suite.case("rope", name, move |s| {
+                let gain = s.weight_of(F32, [LEN], Fill::uniform(0.01..0.03));
+                let x = s.floats([tokens, LEN]).rms_norm(1e-5) * gain;
+                let heads = x.linear(s.weight(dtype, [3 * len, LEN])).reshape([tokens, 3, len]);
+                let heads = if has_norm {
+                    heads.rms_norm(1e-6) * s.weight_of(F32, [len], Fill::uniform(0.8..1.2))
+                } else {
+                    heads
+                };
+                let positions = s.ints([tokens], Fill::ids(99));
+                let cells = s.ints([tokens], Fill::distinct_ids(tokens, 20));
+                let rotated = heads.rope(positions, &Rope::new(pairing, len, 1e4));
+                s.state(F16, [20, 3, len]).set_rows(cells, rotated);
+            });
+            case.factors(dtype).full();
+        }
     }
 }
 

@@ -6,8 +6,8 @@ use super::{COMMON_TYPES, FLOAT_TYPES, NAN, dims, weight_types, whole_blocks};
 use crate::case::{Case, Suite};
 use crate::data::Fill;
 
-/// Either side of each point at which another kernel may take over.
-const TOKENS: &[usize] = &[1, 2, 3, 4, 5, 8, 17, 64, 130];
+/// Either side of each point at which another kernel may take over. The last is not in the quick set.
+const TOKENS: &[usize] = &[1, 2, 3, 4, 5, 8, 17, 64, 130, 13];
 
 /// Rows and their length, before that is rounded up to whole blocks.
 const SIZES: &[[usize; 2]] = &[[67, 1283], [33, 1], [130, 512], [7, 16_640], [1, 96], [256, 2048]];
@@ -38,6 +38,8 @@ pub fn add(suite: &mut Suite) {
     plain(suite, Q8_0, 1, 49_152, 576).full();
     plain(suite, Q4_0, 512, 2048, 2048).full();
     plain(suite, F16, 512, 1536, 576).full();
+    // On an H100, only the last rows of this one are split along k.
+    plain(suite, Q4_K, 256, 18_420, 2048).full();
     batches(suite);
     views(suite);
     outliers(suite);
@@ -139,8 +141,8 @@ fn views(suite: &mut Suite) {
 }
 
 fn outliers(suite: &mut Suite) {
-    for tokens in [1, 40, 4] {
-        let quick = tokens != 4;
+    for tokens in [1, 40, 4, 13] {
+        let quick = matches!(tokens, 1 | 40);
         suite
             .case("mul_mat", format!("q4_0 sums beyond f16 tokens={tokens}"), move |s| {
                 let x = s.input(F32, [tokens, 256], Fill::cycle(&[512.0]));

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use super::arena::HostBuffer;
 use super::instance::lock;
 use super::linked::Linked;
@@ -12,6 +14,9 @@ use super::transfers::{Contents, Transfer};
 use crate::compiler::plan::{BufferKind, PortShard, Shard};
 use crate::dtype::planar;
 use crate::error::{Error, Result};
+
+/// One core takes milliseconds to copy the logits of a few dozen tokens, so several share that.
+const COPY_TASK_BYTES: usize = 1 << 20;
 
 impl Program {
     /// Fills an input from GGUF's layout. Waits for a run in flight first.
@@ -42,7 +47,16 @@ impl Program {
             let host = self.linked.memory.host[*buffer].as_ref().ok_or_else(|| unmapped(port))?;
             let mapped = lock(&host.mapped);
             let from = mapped.read(range(port))?;
-            planar::unpack(info.dtype, info.shape.row_len(), from, &mut bytes[gguf.clone()]);
+            let to = &mut bytes[gguf.clone()];
+            // A thread of the pool could take up other work that waits for this lock.
+            let is_in_pool = || rayon::current_thread_index().is_some();
+            if info.dtype.is_quantized() || to.len() < 4 * COPY_TASK_BYTES || is_in_pool() {
+                planar::unpack(info.dtype, info.shape.row_len(), from, to);
+            } else {
+                let tasks =
+                    to.par_chunks_mut(COPY_TASK_BYTES).zip(from.par_chunks(COPY_TASK_BYTES));
+                tasks.for_each(|(to, from)| to.copy_from_slice(&from[..to.len()]));
+            }
         }
         Ok(())
     }

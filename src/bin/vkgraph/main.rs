@@ -11,7 +11,6 @@ mod flags;
 mod images;
 mod inspect;
 mod logits;
-mod peaks;
 mod perplexity;
 mod plan;
 mod profile;

@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use vkgraph::files::write_atomically;
-use vkgraph::{DispatchTime, Profile, Result};
+use vkgraph::{DispatchTime, Peaks, Profile, Result};
 
 use crate::console::{Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, at_least_one, load};
-use crate::peaks::Peaks;
 use crate::random_text::run_step;
 use crate::source::Source;
 
-/// The fastest of this many runs is shown.
+/// The fastest of at least this many runs is shown.
 const RUNS: usize = 5;
+/// An idle GPU takes up to this long to raise its clock.
+const WARM_UP: Duration = Duration::from_secs(1);
 
 /// Shows the GPU's time for each kernel and dispatch of one step
 #[derive(clap::Args)]
@@ -46,10 +47,13 @@ impl Arguments {
             None => self.source.open()?,
         };
         let device = self.device.open()?;
-        let peaks = Peaks::measure(&device)?;
+        let peaks = device.peaks()?;
         let mut session = load(&model, &device, &options, self.tokens)?;
         run_step(&mut session, self.tokens, self.depth)?;
-        let runs = (0..RUNS).map(|_| session.profile_last_step()).collect::<Result<Vec<_>>>()?;
+        let (start, mut runs) = (Instant::now(), Vec::new());
+        while runs.len() < RUNS || start.elapsed() < WARM_UP {
+            runs.push(session.profile_last_step()?);
+        }
         let measured = runs.into_iter().min_by_key(total_time).unwrap_or_default();
         if let Some(path) = &self.trace {
             write_trace(&measured, path)?;
@@ -69,7 +73,7 @@ fn report(profile: &Profile, peaks: &Peaks) -> String {
     let (count, total) = (profile.dispatches.len(), micros(total_time(profile)));
     format!(
         "{by_kernel}\n{by_work}\n{count} dispatches, {total:.1} µs with a barrier after each\n\
-         measured peaks: {} GB/s in a sum or a copy, {} TFLOP/s in an F16 product",
+         measured peaks: {} GB/s in a sum or a copy, {} TFLOP/s in arithmetic alone",
         three_digits(peaks.bytes_per_second / 1e9),
         three_digits(peaks.flops_per_second / 1e12),
     )

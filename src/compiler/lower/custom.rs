@@ -78,7 +78,8 @@ fn workgroup_max(value: f32) -> f32 {{ return value; }}\n"
         splice!(kernel.include(wgsl!("custom/output")), "alias Number = {ty};");
         interface += &format!("fn emit(index: u32, value: {ty}) {{}}\n");
         interface += &format!("fn emit_4(index: u32, values: vec4<{ty}>) {{}}\n");
-        kernel.add_user_kernel(custom.name, UserKernel { wgsl: custom.wgsl.clone(), interface });
+        let (wgsl, has_matrices) = (custom.wgsl.clone(), custom.has_matrices);
+        kernel.add_user_kernel(custom.name, UserKernel { wgsl, interface, has_matrices });
 
         let operands = || node.inputs.iter().map(|(_, operand)| operand);
         let touched: f64 = operands().map(|operand| operand.shape().elements() as f64).sum();

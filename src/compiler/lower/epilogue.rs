@@ -6,6 +6,7 @@
 //! |---|---|
 //! | `emit(index, results...)` | one element |
 //! | `emit_quad(row, column, results...)` | four, as far as they lie within the row |
+//! | `emit_inner_quad(row, column, results...)` | the same, where `column` is known to lie within it |
 //! | `finish(fetch_args(index), results...)` | `emit` in two steps, so that loads can be early |
 
 use super::expression::{Results, Scope, without_first_comma};
@@ -69,6 +70,7 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
     fn define_emit_quad(&mut self, results: Results, len: usize, whole_quad: Option<&String>) {
         let vectors = results.list(|r, ty| format!("r{r}: vec4<{ty}>"));
         let components = results.list(|r, _| format!("r{r}[k]"));
+        let passed = results.list(|r, _| format!("r{r}"));
         let by_element = || {
             format!(
                 "@unroll for (var k = 0u; k < 4u; k++) {{
@@ -80,10 +82,12 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
         self.declare("EMIT_LEN", "u32", len);
         splice!(
             self,
-            "fn emit_quad(row: u32, column: u32{vectors}) {{
-    if column >= EMIT_LEN {{ return; }}
+            "fn emit_inner_quad(row: u32, column: u32{vectors}) {{
     let index = row * EMIT_LEN + column;
     {body}
+}}
+fn emit_quad(row: u32, column: u32{vectors}) {{
+    if column < EMIT_LEN {{ emit_inner_quad(row, column{passed}); }}
 }}"
         );
     }

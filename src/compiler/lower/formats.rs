@@ -66,6 +66,12 @@ pub(super) fn has_wide_range(dtype: DType) -> bool {
     dtype == DType::MXFP4
 }
 
+/// Whether both halves of every chunk have the same scale and bias.
+pub(super) fn has_one_scale(dtype: DType) -> bool {
+    use DType::{IQ4_NL, IQ4_XS, MXFP4, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q8_0};
+    matches!(dtype, Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | Q4_K | Q5_K | IQ4_NL | IQ4_XS | MXFP4)
+}
+
 /// An array of words in shared memory.
 struct Codebook {
     /// Of the array.
@@ -176,6 +182,14 @@ impl Kernel<'_> {
             "fn {name}_decode(packed: {dtype}, chunk: u32) -> Chunk {{ return {decode}(packed, chunk); }}"
         );
         self
+    }
+
+    /// Includes `matmul/chunk_halves.wgsl`, for weights of this type.
+    pub fn decode_to_halves(&mut self, dtype: DType) -> &mut Self {
+        self.include(wgsl!("matmul/chunk_halves")).include(match dtype {
+            DType::Q4_0 | DType::Q4_1 | DType::Q4_K => wgsl!("matmul/eighths_from_nibbles"),
+            _ => wgsl!("matmul/eighths_from_bytes"),
+        })
     }
 
     /// Keeps the weights of a cooperative tile within f16's range, where their type does not.

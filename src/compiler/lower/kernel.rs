@@ -15,7 +15,7 @@ use crate::compiler::fused::Node;
 use crate::compiler::shader::{Module, Pipeline, UserKernel};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::Role;
+use crate::graph::ir::{Operand, Role};
 use crate::graph::prim::Op;
 use crate::limits::Limits;
 
@@ -188,6 +188,12 @@ impl<'a> Kernel<'a> {
         ] {
             splice!(self, "alias {name} = coop_mat{side}x{side}<{parameters}>;");
         }
+    }
+
+    /// Includes `common/arrivals.wgsl`, and binds the `parts` that it guards at `PARTS_BINDING`.
+    pub fn count_arrivals(&mut self, parts: &Operand, arrivals: &Operand) -> &mut Self {
+        self.include(wgsl!("common/arrivals"));
+        self.bind_scratch("PARTS_BINDING", parts).bind_scratch("ARRIVALS_BINDING", arrivals)
     }
 
     /// States the shared memory by which the variant was chosen, for `shader` to check against the

@@ -59,6 +59,10 @@ impl<'a> Lowerer<'a> {
         operand
     }
 
+    pub fn is_weight(&self, operand: &Operand) -> bool {
+        matches!(self.ir.get(operand.value.node).and_then(Node::leaf), Some(Leaf::Weight(_)))
+    }
+
     /// Whether it takes no memory, since each element is its own position.
     pub fn is_iota(&self, operand: &Operand) -> bool {
         let leaf = self.ir.get(operand.value.node).and_then(Node::leaf);

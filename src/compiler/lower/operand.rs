@@ -243,6 +243,7 @@ impl Kernel<'_> {
             return self.read_rows(name, operand, len);
         }
         splice!(self, "fn {name}(index: u32) -> {ty} {{ return {otherwise}; }}");
+        splice!(self, "fn {name}_4(index: u32) -> vec4<{ty}> {{ return vec4({name}(0u)); }}");
         splice!(
             self,
             "fn {name}_quad(row: u32, column: u32) -> vec4<{ty}> {{ return vec4({name}(0u)); }}"

@@ -99,7 +99,7 @@ impl Lowerer<'_> {
             });
             let mut view = Operand { value: Value::first(number), ..operand.clone() };
             view.layout.offset = view.layout.offset.wrapping_sub(first_elements[number]);
-            (role, view, is_iota)
+            (role, view, [is_iota, operand.dtype.is_quantized() && self.is_weight(operand)])
         });
         let operands = operands.collect();
         let (op, outputs) = (node.op.clone(), node.outputs.clone());

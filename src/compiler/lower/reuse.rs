@@ -22,8 +22,8 @@ pub(super) struct Form {
     pub op: Fused,
     pub outputs: SmallVec<[ValueType; 1]>,
     pub location: Origin,
-    /// Each with whether it is an `Iota`.
-    pub operands: Vec<(Option<Role>, Operand, bool)>,
+    /// Each with whether it is an `Iota`, and whether it is a quantized weight, whose scales are known.
+    pub operands: Vec<(Option<Role>, Operand, [bool; 2])>,
 }
 
 /// What a form leaves out: each value, and the byte from which the form's views of it count.
@@ -61,12 +61,13 @@ pub(super) struct Activations {
 pub(super) struct Preparations {
     pub normalized: HashMap<Activations, Operand, RandomState>,
     pub halves: HashMap<(Activations, Order), (Operand, Operand), RandomState>,
+    pub bytes: HashMap<Activations, Operand, RandomState>,
     pub groupings: HashMap<(Operand, usize, usize), Operand, RandomState>,
 }
 
 impl Preparations {
     pub fn count(&self) -> usize {
-        let Self { normalized, halves, groupings } = self;
-        normalized.len() + halves.len() + groupings.len()
+        let Self { normalized, halves, bytes, groupings } = self;
+        normalized.len() + halves.len() + bytes.len() + groupings.len()
     }
 }

@@ -127,6 +127,18 @@ pub(crate) struct Dispatch {
     pub tunable: Option<Tunable>,
 }
 
+impl Dispatch {
+    /// The estimate of its traffic, which counts repeated reads, as far as its bindings hold as much.
+    pub fn distinct_bytes(&self) -> f64 {
+        self.cost.bytes.min(
+            self.bindings
+                .iter()
+                .map(|binding| (binding.bytes.end - binding.bytes.start) as f64)
+                .sum(),
+        )
+    }
+}
+
 /// The dispatches of one submission, unless the watchdog cuts it further.
 #[derive(Clone, Debug)]
 pub(crate) struct Segment {

@@ -40,7 +40,7 @@ pub(super) fn finish(
     let locals = functions.flat_map(|function| function.local_variables.iter());
     mark_read_only_tables(spirv, locals.filter(|(_, it)| is(&it.name, READ_ONLY_MARKER)).count())?;
     order_shared_memory_in_subgroup_barriers(spirv);
-    share_workgroup_accesses(spirv);
+    mark_shared_accesses(spirv);
     mark_aliases(spirv);
     layouts::remove_forbidden(spirv)?;
     spirv.code.retain(|each| !matches!(each.op, Op::Name | Op::MemberName));
@@ -138,32 +138,39 @@ fn order_shared_memory_in_subgroup_barriers(spirv: &mut Spirv) {
 }
 
 /// Cooperative matrices bring the Vulkan memory model, under which a barrier orders only those
-/// accesses that say that other invocations take part. naga's do not say so.
-fn share_workgroup_accesses(spirv: &mut Spirv) {
+/// accesses that say that other invocations take part. naga's do not say so, neither in shared
+/// memory nor in `@coherent` buffers, whose decoration that model forbids.
+fn mark_shared_accesses(spirv: &mut Spirv) {
     if !spirv.capabilities().contains(&Capability::VulkanMemoryModel) {
         return;
     }
     spirv.require(Capability::VulkanMemoryModelDeviceScope);
-    let scope = spirv.constant(Scope::Workgroup as u32);
-    let shared_types =
-        spirv.all(Op::TypePointer).filter(|p| p[1] == StorageClass::Workgroup as u32);
-    let shared_types: HashSet<Id> = shared_types.map(|pointer| pointer[0]).collect();
-    let mut pointers = HashSet::new();
+    let [workgroup, device] = [Scope::Workgroup, Scope::Device].map(|it| spirv.constant(it as u32));
+    let shared = spirv.all(Op::Variable).filter(|it| it[2] == StorageClass::Workgroup as u32);
+    // For each pointer, the scope of those who share its target.
+    let mut scopes: HashMap<Id, Id> = shared.map(|variable| (variable[1], workgroup)).collect();
+    spirv.code.retain(|Instruction { op, operands }| {
+        let is_coherent = *op == Op::Decorate && operands[1] == Decoration::Coherent as u32;
+        scopes.extend(is_coherent.then(|| (operands[0], device)));
+        !is_coherent
+    });
     for Instruction { op, operands } in &mut spirv.code {
-        let access = match op {
-            Op::Variable | Op::AccessChain if shared_types.contains(&operands[0]) => {
-                pointers.insert(operands[1]);
+        let (pointer, access) = match op {
+            Op::AccessChain => {
+                scopes.extend(scopes.get(&operands[2]).map(|&scope| (operands[1], scope)));
                 continue;
             }
-            Op::Load | Op::CooperativeMatrixLoadKHR if pointers.contains(&operands[2]) => {
-                MemoryAccess::MAKE_POINTER_VISIBLE
+            Op::Load | Op::CooperativeMatrixLoadKHR => {
+                (operands[2], MemoryAccess::MAKE_POINTER_VISIBLE)
             }
-            Op::Store | Op::CooperativeMatrixStoreKHR if pointers.contains(&operands[0]) => {
-                MemoryAccess::MAKE_POINTER_AVAILABLE
+            Op::Store | Op::CooperativeMatrixStoreKHR => {
+                (operands[0], MemoryAccess::MAKE_POINTER_AVAILABLE)
             }
             _ => continue,
         };
-        operands.extend([(access | MemoryAccess::NON_PRIVATE_POINTER).bits(), scope]);
+        if let Some(&scope) = scopes.get(&pointer) {
+            operands.extend([(access | MemoryAccess::NON_PRIVATE_POINTER).bits(), scope]);
+        }
     }
 }
 

@@ -16,10 +16,13 @@ struct Call {
     arguments: Vec<Id>,
 }
 
-static ALL: [Intrinsic; 5] = [
+static ALL: [Intrinsic; 8] = [
     Intrinsic { name: "device_fence", replace: device_fence },
     Intrinsic { name: "multiply_elements", replace: multiply_elements },
-    Intrinsic { name: "with_element", replace: with_element },
+    Intrinsic { name: "with_left", replace: with_element },
+    Intrinsic { name: "with_right", replace: with_element },
+    Intrinsic { name: "with_sum", replace: with_element },
+    Intrinsic { name: "sum_at", replace: element_at },
     Intrinsic { name: "left_from_bits", replace: matrix_from_bits },
     Intrinsic { name: "right_from_bits", replace: matrix_from_bits },
 ];
@@ -59,11 +62,19 @@ fn multiply_elements(_: &mut Spirv, call: &Call) -> Result<Instruction, &'static
     Ok(Instruction::new(Op::FMul, &[call.kind, call.id, a, b]))
 }
 
-/// `fn with_element(matrix: M, index: u32, value: f16) -> M`: sets one of the lane's own elements.
+/// `fn with_left(matrix: M, index: u32, value: T) -> M`: sets one of the lane's own elements. WGSL has
+/// no overloads, so each type of matrix has a name for it.
 fn with_element(spirv: &mut Spirv, call: &Call) -> Result<Instruction, &'static str> {
     let [matrix, index, value] = call.arguments[..] else { return Err("takes three arguments") };
     let index = spirv.constant_value(index).ok_or("needs a literal index")?;
     Ok(Instruction::new(Op::CompositeInsert, &[call.kind, call.id, value, matrix, index]))
+}
+
+/// `fn sum_at(matrix: M, index: u32) -> f32`: one of the lane's own elements.
+fn element_at(spirv: &mut Spirv, call: &Call) -> Result<Instruction, &'static str> {
+    let [matrix, index] = call.arguments[..] else { return Err("takes two arguments") };
+    let index = spirv.constant_value(index).ok_or("needs a literal index")?;
+    Ok(Instruction::new(Op::CompositeExtract, &[call.kind, call.id, matrix, index]))
 }
 
 /// `fn left_from_bits(load: Bits) -> M`: the f16 matrix whose elements lie where `load` reads.

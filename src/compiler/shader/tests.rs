@@ -98,7 +98,7 @@ fn a_construct_of_the_dialect_that_cannot_be_resolved_is_an_error() {
     const MATRICES: &str = "alias Bits = coop_mat8x8<f32, A>; alias Left = coop_mat8x8<f16, A>;
         var<workgroup> tile: array<vec4f, 8>;
         @intrinsic fn left_from_bits(load: Bits) -> Left;
-        @intrinsic fn with_element(matrix: Left, index: u32, value: f16) -> Left;";
+        @intrinsic fn with_left(matrix: Left, index: u32, value: f16) -> Left;";
     for (declarations, body, expected) in [
         ("", "device_fence();", "no definition in scope"),
         ("@intrinsic fn device_fense();", "device_fense();", "no such intrinsic"),
@@ -108,7 +108,7 @@ fn a_construct_of_the_dialect_that_cannot_be_resolved_is_an_error() {
         ("", "@read_only var table = array(0.0, 1.0);\ntable[1] = 2.0;", "assigned to"),
         (MATRICES, "var m = coopLoad<Bits>(&tile[0], 1u);", "is f32"),
         (MATRICES, "var bits: Bits; var m = left_from_bits(bits);", "`coopLoad` itself"),
-        (MATRICES, "var m: Left; m = with_element(m, u32(out[0]), 1h);", "literal index"),
+        (MATRICES, "var m: Left; m = with_left(m, u32(out[0]), 1h);", "literal index"),
     ] {
         let source = format!(
             "enable f16; enable wgpu_cooperative_matrix;\n{HEAD}{declarations}
@@ -280,18 +280,30 @@ fn the_kernels_for_a_known_matrix_layout_compile() {
         known_matrix_layout: true,
         max_shared_bytes: 49_152,
         max_workgroup_size: 1024,
+        max_bindings: 16,
+        compute_units: 132,
         ..Limits::default()
     };
     let g = crate::graph::Graph::new();
     let weight = g.weight(&TensorInfo::new("w", DType::Q4_K, [4096, 4096]));
-    g.output("y", g.input("x", DType::F32, [8, 4096]).linear(weight));
-    // One token, whose rope is fused.
+    let cache = g.state("cache", DType::F16, [1024, 8, 128]);
     let rope = crate::Rope::new(crate::Pairing::Adjacent, 128, 1e4);
-    let heads = g.input("token", DType::F32, [1, 4096]).linear(weight).reshape([1, 32, 128]);
-    g.output("queries", heads.rope(g.input("position", DType::I32, [1]), &rope));
+    for tokens in [1, 4, 16, 512] {
+        let x = g.input(&format!("x{tokens}"), DType::F32, [tokens, 4096]);
+        let queries = x.linear(weight).reshape([tokens, 32, 128]).rope(g.arange(tokens), &rope);
+        g.output(&format!("y{tokens}"), queries.attention(cache, cache, crate::Attention::new()));
+    }
     let plan = crate::compiler::plan::Plan::new(&g, &limits, &Default::default()).unwrap();
-    assert!(plan.modules.iter().any(|module| module.source.contains("vector_rope_tail")));
-    assert!(plan.modules.iter().any(|module| module.source.contains("with_element")));
+    for files in [
+        &["matmul/vector ", "matmul/rope_tail"][..],
+        &["matmul/skinny ", "matmul/rope_tail", "matmul/skinny_splits"],
+        &["matmul/fragments_in_registers"],
+        &["attention/scores_in_registers"],
+    ] {
+        let has_all =
+            |it: &Module| files.iter().all(|file| it.source.contains(&format!("@file {file}")));
+        assert!(plan.modules.iter().any(has_all), "{files:?}");
+    }
     for pipeline in &plan.pipelines {
         compile(&plan.modules[pipeline.module]).unwrap().specialize(pipeline, &limits).unwrap();
     }

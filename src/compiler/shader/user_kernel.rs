@@ -22,6 +22,8 @@ pub(crate) struct UserKernel {
     pub wgsl: String,
     /// Declares all that `wgsl` may use, one on a line, and an entry point that calls its `run`.
     pub interface: String,
+    /// Whether it may use cooperative matrices.
+    pub has_matrices: bool,
 }
 
 impl UserKernel {
@@ -35,18 +37,18 @@ impl UserKernel {
         if !declared(&own).any(|name| name == "run") {
             return Err("it must define `fn run`".to_owned());
         }
-        check(&self.wgsl, &self.interface, path)?;
+        check(&self.wgsl, &self.interface, path, self.has_matrices)?;
 
         // The finishing pass knows one local variable by its name.
         let names = declared(&own).chain(declared(&offered)).chain([READ_ONLY_MARKER]).collect();
         let [wgsl, interface] = [own, offered].map(|tokens| prefixed(&tokens, &names));
         // Safety rests on this second check, and not on the renaming.
-        check(&wgsl, &interface, path)?;
+        check(&wgsl, &interface, path, self.has_matrices)?;
         Ok(wgsl)
     }
 }
 
-fn check(wgsl: &str, interface: &str, path: &str) -> Result<(), String> {
+fn check(wgsl: &str, interface: &str, path: &str, has_matrices: bool) -> Result<(), String> {
     let text = format!("{}\n// What vkgraph provides:\n{interface}", without_hints(wgsl));
     let module = parse(&text, path)?;
     let refusal = |span: naga::Span, reason: &str| {
@@ -68,8 +70,9 @@ fn check(wgsl: &str, interface: &str, path: &str) -> Result<(), String> {
         return Err("a kernel has no entry point of its own; it defines `fn run`".to_owned());
     }
 
-    let capabilities =
+    let mut capabilities =
         Capabilities::SUBGROUP | Capabilities::SUBGROUP_BARRIER | Capabilities::SHADER_FLOAT16;
+    capabilities.set(Capabilities::COOPERATIVE_MATRIX, has_matrices);
     Validator::new(ValidationFlags::all(), capabilities)
         .validate(&module)
         .map_err(|error| error.emit_to_string_with_path(&text, path))?;

@@ -70,6 +70,8 @@ pub(crate) struct Custom {
     /// `None` for one invocation for each element of the output.
     pub grid: Option<Grid>,
     pub flops: Option<f64>,
+    /// Whether the kernel may use cooperative matrices, whose loads and shapes nothing checks.
+    pub has_matrices: bool,
     pub cpu: Option<Box<CpuVersion>>,
     pub gradient: Option<Box<Gradient>>,
 }
@@ -116,6 +118,7 @@ impl<'g> CustomOp<'g> {
             constants: Vec::new(),
             grid: None,
             flops: None,
+            has_matrices: false,
             cpu: None,
             gradient: None,
         };
@@ -161,6 +164,12 @@ impl<'g> CustomOp<'g> {
     /// The default is a few for each element of the inputs and the output.
     pub fn flops(mut self, flops: f64) -> Self {
         self.custom.flops = Some(flops);
+        self
+    }
+
+    /// Only for vkgraph's own kernels.
+    pub(crate) fn with_matrices(mut self) -> Self {
+        self.custom.has_matrices = true;
         self
     }
 

@@ -27,25 +27,34 @@ const MAX_SPLITS: u32 = 32;
 impl Problem<'_> {
     fn tile_shared_bytes(&self, side: u32, [subgroups, keys]: [u32; 2]) -> u32 {
         let cache_tiles = keys * (2 * (self.key_len + self.value_len) + 32);
-        cache_tiles + subgroups * side * (4 * keys + 16) + 256
+        let patch_columns = if self.limits.known_matrix_layout { side } else { keys };
+        cache_tiles + subgroups * side * (4 * patch_columns + 16) + 256
     }
 
     /// Of `[subgroups, keys]`: how far a tile is from the best, or `None` if it cannot run.
     fn tile_penalty(&self, side: u32, [subgroups, keys]: [u32; 2]) -> Option<f64> {
         let subgroup = subgroup_size(self.limits);
-        let row_lanes = subgroup / side;
+        let row_lanes = if self.limits.known_matrix_layout { 4 } else { subgroup / side };
         let can_run = row_lanes >= 1
             && keys >= side.max(8 * row_lanes)
             && self.tiles_lie_in_pages(keys)
-            // One word tells which keys of a tile a mask shows.
-            && (keys <= u32::BITS || !self.node.has(Role::Mask))
             && self.key_len.is_multiple_of(side.max(4 * row_lanes))
             && self.value_len.is_multiple_of(side)
             && subgroups * subgroup <= self.limits.max_workgroup_size
             && self.tile_shared_bytes(side, [subgroups, keys]) <= self.limits.max_shared_bytes;
         let tiles = self.rows() as f64 / f64::from(subgroups * side);
-        let starved = (2.0 * f64::from(self.limits.compute_units) / tiles).log2().max(0.0);
-        can_run.then(|| distance(subgroups, 4) + distance(keys, 32) + 0.5 * starved)
+        let cores = self.limits.compute_units;
+        let starved = (2.0 * f64::from(cores) / tiles).log2().max(0.0);
+        // Without scores in shared memory, a tile can be larger. That pays over many keys.
+        let is_long = self.limits.known_matrix_layout && self.expected_keys >= 2048;
+        // With a mask or a table of pages, four subgroups were measured to be faster than eight.
+        let is_plain = !self.node.has(Role::Mask) && self.pool.is_none();
+        let best_subgroups =
+            if is_long && is_plain && self.rows() >= 96 * cores as usize { 8 } else { 4 };
+        let best_keys = if is_long { 64 } else { 32 };
+        can_run.then(|| {
+            distance(subgroups, best_subgroups) + distance(keys, best_keys) + 0.5 * starved
+        })
     }
 
     /// The lanes that share a key: eight elements each, as far as a subgroup reaches.
@@ -137,6 +146,12 @@ impl Lowerer<'_> {
             .assume_shared_bytes(problem.tile_shared_bytes(side, [subgroups, keys]))
             .tunable(tunable);
         kernel.use_coopmat(side);
+        if self.limits.known_matrix_layout {
+            kernel.include(wgsl!("common/known_layout"));
+            kernel.include(wgsl!("attention/scores_in_registers"));
+        } else {
+            kernel.include(wgsl!("attention/scores_in_patches"));
+        }
         kernel.size("TILE_KEYS", keys).find_spans(threads);
         kernel.include(wgsl!("attention/tile_mask")).team("group_or", threads, Combine::Or, "u32");
         kernel.include(wgsl!("attention/tile_non_finite"));
@@ -191,8 +206,7 @@ impl Lowerer<'_> {
         problem.read_queries_and_cache(&mut kernel)?;
         problem.declare(&mut kernel)?;
         if let Some((parts, arrivals)) = &scratch {
-            kernel.include(wgsl!("attention/splits"));
-            kernel.bind_scratch("PARTS_BINDING", parts).bind_scratch("ARRIVALS_BINDING", arrivals);
+            kernel.include(wgsl!("attention/splits")).count_arrivals(parts, arrivals);
         } else {
             splice!(kernel, "fn merge_splits(job: u32, split: u32, busy_splits: u32) {{}}");
         }

@@ -1,7 +1,9 @@
-//! Matrix products: `vector` where reading the weights is the cost, `tile` where arithmetic is.
+//! Matrix products: `vector` where reading the weights is the cost, `tile` where arithmetic is, and
+//! `skinny` between them.
 
 mod prepare;
 mod product;
+mod skinny;
 mod tile;
 mod tile_choice;
 mod vector;
@@ -23,6 +25,9 @@ pub(super) fn can_run(
     options: &Options,
 ) -> bool {
     let product = Product::of(node);
+    if skinny::suits(&product, limits, options) {
+        return product.rope.is_none() || skinny::can_rotate(&product, limits, options);
+    }
     if product.is_tiled(limits, options) {
         // Staging adds the rows' factors, and grouping the places of the tokens.
         let extra_bindings = 1 + usize::from(product.has_experts);
@@ -34,7 +39,9 @@ pub(super) fn can_run(
 impl Lowerer<'_> {
     pub(super) fn matmul(&mut self, node: &Node) -> Result<()> {
         let product = Product::of(node);
-        if product.is_tiled(self.limits, self.options) {
+        if skinny::suits(&product, self.limits, self.options) {
+            self.skinny_product(node, &product)
+        } else if product.is_tiled(self.limits, self.options) {
             self.tiled_product(node, &product)
         } else {
             self.vector_product(node, &product)

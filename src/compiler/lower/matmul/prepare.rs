@@ -1,6 +1,6 @@
 //! What tiled products need made first. Products with the same input share it, as Q, K and V do.
 
-use super::product::{Product, expert_tiles, half_pitch};
+use super::product::{Product, byte_pitch, expert_tiles, half_pitch};
 use crate::compiler::fused::Node;
 use crate::compiler::lower::kernel::{Kernel, threads_up_to};
 use crate::compiler::lower::launch::Cost;
@@ -82,6 +82,27 @@ impl Lowerer<'_> {
         }
         self.preparations.halves.insert(key, (halves.clone(), factors.clone()));
         Ok((halves, factors))
+    }
+
+    /// The same as chunks of bytes with their scales, in rows of `byte_pitch` quads.
+    pub(super) fn bytes(&mut self, node: &Node, product: &Product) -> Result<Operand> {
+        let key = Activations::of(node, product);
+        if let Some(known) = self.preparations.bytes.get(&key) {
+            return Ok(known.clone());
+        }
+        let x = self.normalized(node, product)?;
+        let (rows, pitch) = (product.x_rows(), byte_pitch(product.depth));
+        let bytes = self.scratch(DType::I32, [rows, 4 * pitch]);
+        let (chunks, threads) = (rows * pitch / 3, threads_up_to(128, self.limits));
+        let mut kernel = Kernel::new(self, wgsl!("matmul/stage_bytes"), threads);
+        kernel.include(wgsl!("matmul/bytes")).set("ROWS", rows).set("ROW_CHUNKS", pitch / 3);
+        kernel.read_rows("x", &x, product.depth)?.bind_scratch("BYTES_BINDING", &bytes);
+        let elements = (rows * product.depth) as f64;
+        let cost = Cost { flops: 4.0 * elements, bytes: 5.5 * elements };
+        let draft = kernel.finish(chunks.div_ceil(threads as usize), cost);
+        self.launch(&helper(Expr::copy(), Vec::new(), &bytes, node), draft)?;
+        self.preparations.bytes.insert(key, bytes.clone());
+        Ok(bytes)
     }
 
     /// For each place in each tile of one expert's tokens, the token, or -1.

@@ -1,7 +1,8 @@
 //! The sizes of a matrix product, and of what is prepared for it.
 
 use crate::compiler::fused::{HeadRope, Node};
-use crate::compiler::lower::kernel::{Kernel, splice};
+use crate::compiler::lower::expression::Results;
+use crate::compiler::lower::kernel::{Combine, Kernel, splice};
 use crate::compiler::lower::launch::Cost;
 use crate::compiler::lower::operand::{self, device_bytes};
 use crate::compiler::lower::recipe::wgsl;
@@ -10,6 +11,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::Real;
 use crate::graph::ir::{Operand, Role, Value, ValueType};
+use crate::graph::prim::Pairing;
 use crate::limits::Limits;
 use crate::options::{Options, Precision};
 
@@ -109,16 +111,25 @@ impl Product {
         self.tokens * self.slots / self.x_share
     }
 
+    /// Whether rope needs a whole head in each workgroup, rather than whole pairs.
+    pub fn has_whole_heads(&self) -> bool {
+        self.rope.is_some_and(|rope| rope.norm.is_some() || rope.pairing == Pairing::Halves)
+    }
+
     /// The side of the cooperative matrices, if this product may use them.
     pub fn cooperative_side(&self, limits: &Limits, options: &Options) -> Option<u32> {
         let allows_f16 = self.dtype == DType::F16 || self.dtype.is_encoded();
         limits.coopmat.filter(|_| allows_f16 && options.precision != Precision::Exact)
     }
 
+    /// Whether activations may be rounded to 8 bits, for packed dot products.
+    pub fn may_use_bytes(&self, limits: &Limits, options: &Options) -> bool {
+        limits.int_dot && self.dtype.is_quantized() && options.precision != Precision::Exact
+    }
+
     /// Whether each matrix meets enough tokens for tiles to pay.
     pub fn is_tiled(&self, limits: &Limits, options: &Options) -> bool {
         let few = match self.cooperative_side(limits, options) {
-            Some(_) if limits.known_matrix_layout && self.dtype.is_quantized() => 3,
             Some(_) => 4,
             None => 8,
         };
@@ -142,8 +153,11 @@ impl Product {
     pub fn describe(&self) -> String {
         let Self { dtype, outputs, depth, tokens, matrices, matrix_count, slots, .. } = self;
         let kind = if self.has_experts { "experts" } else { "batch" };
+        let heads = self.rope.map_or(String::new(), |HeadRope { head_len, pairing, norm }| {
+            format!(" rope={pairing:?}{head_len}{}", if norm.is_some() { "+norm" } else { "" })
+        });
         format!(
-            "{dtype} {matrices}x{outputs}x{depth} {kind}={matrix_count} slots={slots} tokens={tokens}"
+            "{dtype} {matrices}x{outputs}x{depth} {kind}={matrix_count} slots={slots} tokens={tokens}{heads}"
         )
     }
 
@@ -184,6 +198,26 @@ impl Product {
         };
         Ok(())
     }
+
+    /// Binds x and the gain, for a kernel that applies the norm itself.
+    pub fn declare_norm(&self, kernel: &mut Kernel<'_>, node: &Node) -> Result<()> {
+        kernel.set("NORM", self.norm.is_some()).set("EPS", self.norm.map_or(0.0, Real::get));
+        kernel.read_rows("x", &node[Role::X], self.depth)?;
+        kernel.read_or("gain", node.input(Role::Gain), self.depth, ("f32", "1.0")).map(drop)
+    }
+
+    /// Defines `prepare_tail` and `finish_tail`: the rope if there is one, and the epilogue.
+    pub fn declare_tail(&self, kernel: &mut Kernel<'_>, node: &Node) -> Result<()> {
+        if let Some(HeadRope { head_len, pairing, norm }) = self.rope {
+            let team = if norm.is_some() { head_len as u32 } else { 1 };
+            kernel.include(wgsl!("matmul/rope_tail")).set("HEAD_LEN", head_len);
+            kernel.team("head_sum", team, Combine::Sum, "f32");
+            kernel.rotation(node, head_len, pairing, norm)?;
+        } else {
+            kernel.include(wgsl!("matmul/plain_tail"));
+        }
+        kernel.emit(node, Results::floats(2), self.outputs).map(drop)
+    }
 }
 
 /// Grouping keeps two counters for each expert in the baseline's shared memory.
@@ -194,6 +228,11 @@ pub(super) const MAX_EXPERT_TILE: usize = 128;
 /// The length of a staged row: a whole number of steps for every tile depth.
 pub(in crate::compiler::lower) fn half_pitch(depth: usize) -> usize {
     depth.next_multiple_of(256)
+}
+
+/// The same for bytes, in units of 16: three for each chunk of 32.
+pub(super) fn byte_pitch(depth: usize) -> usize {
+    half_pitch(depth) / 32 * 3
 }
 
 /// The most tiles that the tokens can need. Each expert in use may leave one partly empty, and

@@ -1,9 +1,12 @@
-//! Tiled products, on cooperative matrices or in plain f32.
+//! Tiled products, on cooperative matrices, by integer dot products or in plain f32.
 
-use super::product::{Product, half_pitch};
+use std::ops::Range;
+
+use super::product::{Product, byte_pitch, half_pitch};
 use super::tile_choice::{Method, Problem, Variant};
 use crate::compiler::fused::Node;
 use crate::compiler::lower::expression::Results;
+use crate::compiler::lower::formats::has_one_scale;
 use crate::compiler::lower::kernel::{Kernel, threads_up_to};
 use crate::compiler::lower::launch::{Cost, Tunable};
 use crate::compiler::lower::lowerer::Lowerer;
@@ -12,7 +15,6 @@ use crate::compiler::lower::reuse::Order;
 use crate::dtype::{DType, blocks};
 use crate::error::{Error, Result};
 use crate::graph::ir::{Operand, Role};
-use crate::graph::prim::Leaf;
 
 impl Kernel<'_> {
     /// Includes the parts that multiply a tile by this method.
@@ -20,12 +22,20 @@ impl Kernel<'_> {
         let Variant { rows, part_rows, part_tokens, buffers, .. } = variant;
         match method {
             Method::Float => self.include(wgsl!("matmul/weights_in_turn")),
+            Method::Integer => self
+                .include(wgsl!("matmul/weights_in_turn"))
+                .include(wgsl!("matmul/bytes"))
+                .set("X_PITCH", byte_pitch(product.depth))
+                .set("HAS_ONE_SCALE", has_one_scale(product.dtype)),
             Method::Shared(_) => self
                 .include(wgsl!("matmul/weights_in_turn"))
                 .include(wgsl!("matmul/fragments_from_shared")),
-            Method::Registers => self.include(wgsl!("matmul/fragments_in_registers")),
+            Method::Registers => self
+                .include(wgsl!("common/known_layout"))
+                .include(wgsl!("matmul/fragments_in_registers")),
         };
         let Some(side) = method.side() else {
+            self.include(wgsl!("matmul/tile_threads"));
             self.size("THREAD_ROWS", part_rows).size("THREAD_TOKENS", part_tokens);
             return;
         };
@@ -33,7 +43,7 @@ impl Kernel<'_> {
         self.size("ROW_GROUPS", rows / part_rows).size("BUFFERS", buffers);
         self.set("X_PITCH", half_pitch(product.depth) / 8);
         if product.dtype.is_quantized() {
-            self.include(wgsl!("matmul/chunk_halves")).include(wgsl!("matmul/tile_overflow"));
+            self.decode_to_halves(product.dtype).include(wgsl!("matmul/tile_overflow"));
         } else {
             self.include(wgsl!("matmul/plain_halves"));
         }
@@ -66,6 +76,7 @@ impl Lowerer<'_> {
 
     pub(super) fn tiled_product(&mut self, node: &Node, product: &Product) -> Result<()> {
         let (method, order) = match product.cooperative_side(self.limits, self.options) {
+            None if product.may_use_bytes(self.limits, self.options) => (Method::Integer, None),
             None => (Method::Float, None),
             Some(side) if !product.dtype.is_quantized() => {
                 (Method::Shared(side), Some(Order::Plain))
@@ -80,6 +91,7 @@ impl Lowerer<'_> {
             Some(order) => {
                 self.halves(node, product, order).map(|(x, factors)| (x, Some(factors)))?
             }
+            None if method == Method::Integer => (self.bytes(node, product)?, None),
             None => (self.normalized(node, product)?, None),
         };
         let grouping = product
@@ -87,10 +99,8 @@ impl Lowerer<'_> {
             .then(|| self.grouping(node, product, tiling.variant.tokens as usize))
             .transpose()?;
         let prepared = [&x].into_iter().chain(&factors).chain(&grouping);
-        let may_overflow = self.may_overflow(&node[Role::Weight])
-            || node.input(Role::SecondWeight).is_some_and(|it| self.may_overflow(it));
-        let part = if may_overflow { "guarded tiles" } else { "tiles" };
-        let Some(recording) = self.repeat_or_record(part, node, prepared) else { return Ok(()) };
+        let Some(recording) = self.repeat_or_record("tiles", node, prepared) else { return Ok(()) };
+        let may_overflow = self.may_overflow(node);
         let cost = product.cost(node, product.matrix_count.min(product.tokens));
         self.multiply_tiles(node, product, tiling, cost, |kernel| {
             product.declare(kernel, node)?;
@@ -108,6 +118,7 @@ impl Lowerer<'_> {
                     kernel.staged_order(order).scale_rows(product.dtype, product.matrices);
                     kernel.read("x", &x)?.read("x_factors", factors)?
                 }
+                None if method == Method::Integer => kernel.read("x", &x)?,
                 None => kernel.read_rows("x", &x, product.depth)?,
             };
             Ok(())
@@ -116,12 +127,14 @@ impl Lowerer<'_> {
         Ok(())
     }
 
-    /// Whether a matrix might decode to more than f16 can hold. Only weights are looked at beforehand.
-    fn may_overflow(&self, matrix: &Operand) -> bool {
-        let leaf = self.ir.get(matrix.value.node).and_then(Node::leaf);
+    /// Whether a product's matrices might decode to more than f16 can hold. Only weights are looked
+    /// at beforehand.
+    pub(super) fn may_overflow(&self, node: &Node) -> bool {
         let is_known =
-            matches!(leaf, Some(Leaf::Weight(_))) && blocks::has_plain_scales(matrix.dtype);
-        self.options.has_large_scales || !is_known
+            |matrix: &Operand| self.is_weight(matrix) && blocks::has_plain_scales(matrix.dtype);
+        let mut matrices =
+            [Role::Weight, Role::SecondWeight].into_iter().filter_map(|role| node.input(role));
+        self.options.has_large_scales || !matrices.all(is_known)
     }
 
     /// `bind` defines the factors, and the order of the tokens.
@@ -129,44 +142,81 @@ impl Lowerer<'_> {
         &mut self,
         node: &Node,
         product: &Product,
-        Tiling { method, variant, tunable }: Tiling,
+        tiling: Tiling,
         cost: Cost,
-        bind: impl FnOnce(&mut Kernel<'_>) -> Result<()>,
+        bind: impl Fn(&mut Kernel<'_>) -> Result<()>,
     ) -> Result<()> {
-        let problem = Problem { product, limits: self.limits, method };
-        let Variant { rows, tokens, depth, splits, .. } = variant;
-        let part_shape = [splits as usize, product.tokens * product.outputs];
-        let part_count = if splits > 1 { product.matrices } else { 0 };
-        let parts: Vec<Operand> =
-            (0..part_count).map(|_| self.scratch(DType::F32, part_shape)).collect();
+        let problem = Problem { product, limits: self.limits, method: tiling.method };
+        let whole_rows = problem.whole_rows(tiling.variant);
+        let share = |rows: usize| {
+            let share = rows as f64 / product.outputs as f64;
+            Cost { flops: share * cost.flops, bytes: share * cost.bytes }
+        };
+        if whole_rows > 0 {
+            let (mut kernel, groups) = self.tile_kernel(product, &tiling, 0..whole_rows, 1);
+            bind(&mut kernel)?;
+            kernel.emit(node, Results::floats(2), product.outputs)?;
+            let draft = kernel.finish(groups, share(whole_rows));
+            self.launch(node, draft)?;
+        }
+        let (rows, splits) = (whole_rows..product.outputs, tiling.variant.splits);
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let shape = [splits as usize, product.tokens * rows.len()];
+        let parts = Vec::from_iter((0..product.matrices).map(|_| self.scratch(DType::F32, shape)));
+        let (mut kernel, groups) = self.tile_kernel(product, &tiling, rows.clone(), splits);
+        bind(&mut kernel)?;
+        kernel.emit_to_scratch(&parts, rows.len());
+        let draft = kernel.finish(groups, share(rows.len()));
+        self.launch(node, draft)?;
+        self.sum_splits(node, &parts, rows, tiling.tunable)
+    }
 
-        let file =
-            method.side().map_or(wgsl!("matmul/tile_float"), |_| wgsl!("matmul/tile_cooperative"));
+    /// The kernel for these rows of each matrix, and its workgroups.
+    fn tile_kernel(
+        &self,
+        product: &Product,
+        Tiling { method, variant, tunable }: &Tiling,
+        outputs: Range<usize>,
+        splits: u32,
+    ) -> (Kernel<'_>, usize) {
+        let (method, variant) = (*method, *variant);
+        let problem = Problem { product, limits: self.limits, method };
+        let Variant { rows, tokens, depth, .. } = variant;
+        let file = match method {
+            Method::Float => wgsl!("matmul/tile_float"),
+            Method::Integer => wgsl!("matmul/tile_int8"),
+            Method::Shared(_) | Method::Registers => wgsl!("matmul/tile_cooperative"),
+        };
         let mut kernel = Kernel::new(self, file, problem.threads(variant));
-        kernel.assume_shared_bytes(problem.shared_bytes(variant)).tunable(tunable.clone());
+        kernel
+            .assume_shared_bytes(problem.shared_bytes(variant))
+            .tunable(Tunable { is_follow_up: outputs.start > 0, ..tunable.clone() });
         kernel.include(wgsl!("matmul/tile")).multiply_by(method, variant, product);
         kernel.size("TILE_ROWS", rows).size("TILE_TOKENS", tokens).size("TILE_DEPTH", depth);
         kernel.set("TOKEN_TILES", problem.token_tiles(variant));
         kernel.set("ALL_TOKENS", product.tokens).set("SPLITS", splits);
-        bind(&mut kernel)?;
-        if parts.is_empty() {
-            kernel.emit(node, Results::floats(2), product.outputs)?;
-        } else {
-            kernel.emit_to_scratch(&parts, product.outputs);
-        }
-        let draft = kernel.finish(problem.groups(variant), cost);
-        self.launch(node, draft)?;
-        if parts.is_empty() { Ok(()) } else { self.sum_splits(node, &parts, tunable) }
+        kernel.set("FIRST_ROW", outputs.start).set("LAUNCH_ROWS", outputs.len());
+        (kernel, problem.tiles(variant, outputs.len()) * splits as usize)
     }
 
-    fn sum_splits(&mut self, node: &Node, parts: &[Operand], tunable: Tunable) -> Result<()> {
+    /// `parts` hold the last `rows` of each token's results.
+    fn sum_splits(
+        &mut self,
+        node: &Node,
+        parts: &[Operand],
+        rows: Range<usize>,
+        tunable: Tunable,
+    ) -> Result<()> {
         let (splits, count) = (parts[0].shape()[0], parts[0].shape()[1]);
         let threads = threads_up_to(256, self.limits);
         let mut kernel = Kernel::new(self, wgsl!("matmul/sum_splits"), threads);
         kernel.tunable(Tunable { is_follow_up: true, ..tunable });
         kernel.set("SPLITS", splits).read_rows("parts", &parts[0], count)?;
         kernel.read_or("second_parts", parts.get(1), count, ("f32", "0.0"))?;
-        kernel.emit(node, Results::floats(2), count)?;
+        kernel.set("PART_LEN", rows.len()).set("SKIPPED", rows.start);
+        kernel.emit(node, Results::floats(2), count / rows.len() * rows.end)?;
         let sums = (splits * parts.len() * count) as f64;
         let cost = Cost { flops: sums, bytes: 4.0 * (sums + count as f64) };
         let draft = kernel.finish(count.div_ceil(4 * threads as usize), cost);

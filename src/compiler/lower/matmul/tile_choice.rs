@@ -38,6 +38,8 @@ impl Variant {
 pub(in crate::compiler::lower) enum Method {
     /// In f32, by single threads.
     Float,
+    /// By single threads too, with the activations rounded to 8 bits.
+    Integer,
     /// On cooperative matrices of this side, with the weights in shared memory.
     Shared(u32),
     /// The same with a side of 16, and the weights decoded straight into the matrices.
@@ -47,7 +49,7 @@ pub(in crate::compiler::lower) enum Method {
 impl Method {
     pub fn side(self) -> Option<u32> {
         match self {
-            Self::Float => None,
+            Self::Float | Self::Integer => None,
             Self::Shared(side) => Some(side),
             Self::Registers => Some(16),
         }
@@ -62,7 +64,7 @@ impl Method {
                 activation: 4.0,
                 latency: 14e5,
                 alone: 115.0,
-                partial_sum: 250.0,
+                partial_sum: 380.0,
             },
             _ => Costs {
                 fragment: f64::from(self.side().unwrap_or(8)) / 2.2,
@@ -116,17 +118,37 @@ impl Problem<'_> {
         }
     }
 
-    pub fn groups(&self, variant: Variant) -> usize {
-        let row_tiles =
-            (self.product.outputs * self.product.matrices).div_ceil(variant.rows as usize);
-        self.token_tiles(variant) * row_tiles * variant.splits as usize
+    /// For this many rows of each matrix.
+    pub fn tiles(&self, variant: Variant, outputs: usize) -> usize {
+        self.token_tiles(variant)
+            * (outputs * self.product.matrices).div_ceil(variant.rows as usize)
+    }
+
+    /// The first rows of each matrix, which are not split along k: all of them if the variant has no
+    /// splits, and else as many as keep every core busy.
+    pub fn whole_rows(&self, variant: Variant) -> usize {
+        let Product { outputs, matrices, has_experts, .. } = *self.product;
+        if variant.splits == 1 {
+            return outputs;
+        }
+        // The parts are added up four results at a time.
+        if has_experts || !outputs.is_multiple_of(4) {
+            return 0;
+        }
+        let wave = self.limits.compute_units as usize * self.resident(variant) as usize;
+        let row_tiles = self.tiles(variant, outputs) / wave * wave / self.token_tiles(variant);
+        outputs.min(row_tiles * variant.rows as usize / matrices)
     }
 
     pub fn shared_bytes(&self, variant: Variant) -> u32 {
         let Variant { rows, tokens, depth, buffers, .. } = variant;
-        let Some(side) = self.method.side() else { return (rows + tokens) * (4 * depth + 16) };
+        let Some(side) = self.method.side() else {
+            let quads = if self.method == Method::Integer { depth / 32 * 3 } else { depth / 4 };
+            return (rows + tokens) * 16 * (quads | 1);
+        };
         let patches = variant.parts() * self.product.matrices as u32 * side * (4 * side + 16);
-        let rows = if self.method == Method::Registers { 0 } else { rows };
+        let (rows, patches) =
+            if self.method == Method::Registers { (0, 0) } else { (rows, patches) };
         patches.max(buffers * (rows + tokens) * (2 * depth + 16))
     }
 
@@ -146,51 +168,70 @@ impl Problem<'_> {
             && (splits == 1 || split_bytes < limits.max_binding_bytes.min(1 << 30))
     }
 
-    /// The workgroups that have work. An expert's last tile is half full on average.
-    fn busy_groups(&self, variant: Variant) -> f64 {
+    /// The share of the tiles that have work. An expert's last tile is half full on average.
+    fn busy_share(&self, variant: Variant) -> f64 {
         let Product { has_experts, tokens, matrix_count, .. } = *self.product;
         let busy_tiles = (tokens / variant.tokens as usize + matrix_count / 2).max(matrix_count);
-        let share =
-            if has_experts { busy_tiles as f64 / self.token_tiles(variant) as f64 } else { 1.0 };
-        self.groups(variant) as f64 * share.min(1.0)
+        let share = busy_tiles as f64 / self.token_tiles(variant) as f64;
+        if has_experts { share.min(1.0) } else { 1.0 }
+    }
+
+    /// For each k, the weights that a workgroup decodes, and those that it reads from shared memory.
+    /// Each subgroup that needs a weight reads it from there, or else decodes it itself.
+    fn weight_uses(&self, variant: Variant) -> (f64, f64) {
+        let uses = f64::from(variant.rows * variant.tokens / variant.part_tokens);
+        if self.method == Method::Registers { (uses, 0.0) } else { (variant.rows.into(), uses) }
+    }
+
+    /// A thread's loads of 16 bytes in each step, and its sums.
+    fn loads_and_sums(&self, variant: Variant) -> (f64, f64) {
+        let [rows, tokens, depth] = [variant.rows, variant.tokens, variant.depth].map(f64::from);
+        let (threads, (decoded, _)) = (f64::from(self.threads(variant)), self.weight_uses(variant));
+        ((tokens + decoded / 3.0) * depth / 8.0 / threads, rows * tokens / threads)
+    }
+
+    /// The workgroups that a core holds at once.
+    fn resident(&self, variant: Variant) -> f64 {
+        let (threads, (loads, sums)) =
+            (f64::from(self.threads(variant)), self.loads_and_sums(variant));
+        let by_registers = REGISTERS / threads / (sums + 8.0 * loads + 46.0).min(255.0);
+        let by_shared =
+            4.5 * f64::from(self.limits.max_shared_bytes) / f64::from(self.shared_bytes(variant));
+        by_registers.min(by_shared).floor().clamp(1.0, 16.0)
     }
 
     /// A model of the time that a variant takes, or `None` if it would spill.
     fn time(&self, variant: Variant) -> Option<f64> {
-        let Variant { rows, tokens, depth, part_rows, part_tokens, buffers, splits } = variant;
-        let [rows, tokens, depth, part_rows, part_tokens, splits] =
-            [rows, tokens, depth, part_rows, part_tokens, splits].map(f64::from);
+        let Variant { rows, tokens, depth, part_rows, buffers, splits, .. } = variant;
+        let [rows, tokens, depth, part_rows, splits] =
+            [rows, tokens, depth, part_rows, splits].map(f64::from);
         let (product, cores, costs) =
             (self.product, f64::from(self.limits.compute_units), self.method.costs());
-        let threads = f64::from(self.threads(variant));
-        // Each subgroup that needs a weight reads it from shared memory, or else decodes it itself.
-        let uses = rows * tokens / part_tokens;
-        let (decoded, reread) =
-            if self.method == Method::Registers { (uses, 0.0) } else { (rows, uses) };
-
-        let loads = (tokens + decoded / 3.0) * depth / 8.0 / threads;
-        let sums = rows * tokens / threads;
+        let (threads, (loads, sums)) =
+            (f64::from(self.threads(variant)), self.loads_and_sums(variant));
         (loads <= 14.0 && sums + 4.0 * loads + 32.0 <= (0.85 * REGISTERS / threads).min(230.0))
             .then_some(())?;
-        let by_registers = REGISTERS / threads / (sums + 8.0 * loads + 46.0).min(255.0);
-        let by_shared =
-            4.5 * f64::from(self.limits.max_shared_bytes) / f64::from(self.shared_bytes(variant));
-        let resident = by_registers.min(by_shared).floor().clamp(1.0, 16.0);
 
+        let (decoded, reread) = self.weight_uses(variant);
         let reads = costs.fragment * (rows * tokens / part_rows + reread);
         let work =
             depth * (rows * tokens + reads + costs.weight * decoded + costs.activation * tokens);
-        let each_core = (self.busy_groups(variant) / cores).ceil();
-        let waiting =
-            (each_core / resident).ceil() * (costs.latency + costs.alone * work / threads);
-        let steps = product.depth as f64 / splits / depth + 2.0;
-        let partial_sums = splits * (product.tokens * product.outputs * product.matrices) as f64;
-        let merge = if splits > 1.0 {
-            MERGE_DISPATCH + costs.partial_sum * partial_sums / cores
-        } else {
-            0.0
+        let launch = |outputs: usize, splits: f64| {
+            let groups = self.tiles(variant, outputs) as f64 * splits * self.busy_share(variant);
+            let each_core = (groups / cores).ceil();
+            let waves = (each_core / self.resident(variant)).ceil();
+            let steps = product.depth as f64 / splits / depth + 2.0;
+            steps * (each_core * work + waves * (costs.latency + costs.alone * work / threads))
         };
-        let time = steps * (each_core * work + waiting) + merge;
+        let whole_rows = self.whole_rows(variant);
+        let mut time = launch(whole_rows, 1.0);
+        if splits > 1.0 {
+            let split_rows = product.outputs - whole_rows;
+            let partial_sums = splits * (product.tokens * split_rows * product.matrices) as f64;
+            time += launch(split_rows, splits)
+                + MERGE_DISPATCH
+                + costs.partial_sum * partial_sums / cores;
+        }
         // What the model misses: barriers cost more with more threads, and less with two buffers.
         Some(time * (1.0 + 0.08 * distance(threads, 128) + 0.005 / f64::from(buffers)))
     }
@@ -203,6 +244,9 @@ impl Problem<'_> {
         let tiles: [&[u32]; 7] = match self.method {
             Method::Float => {
                 [&sides[1..4], &sides[..4], &[32], &[2, 4, 8], &[2, 4, 8], &[1], splits]
+            }
+            Method::Integer => {
+                [&sides[1..4], &sides[..4], &[64, 128], &[2, 4, 8], &[2, 4, 8, 16], &[1], splits]
             }
             Method::Shared(_) => {
                 [&sides[1..], &sides, &[32, 64, 128], &sides[..3], &sides[..3], &[1, 2], splits]

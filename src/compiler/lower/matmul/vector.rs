@@ -2,7 +2,6 @@
 
 use super::product::Product;
 use crate::compiler::fused::{HeadRope, Node};
-use crate::compiler::lower::expression::Results;
 use crate::compiler::lower::kernel::{Combine, Kernel, subgroup_size};
 use crate::compiler::lower::lowerer::Lowerer;
 use crate::compiler::lower::operand::run_len;
@@ -10,11 +9,9 @@ use crate::compiler::lower::recipe::wgsl;
 use crate::compiler::lower::variant::{combinations, distance, ranked};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::expr::Real;
 use crate::graph::ir::Role;
-use crate::graph::prim::Pairing;
 use crate::limits::Limits;
-use crate::options::{Options, Precision};
+use crate::options::Options;
 
 /// The most tokens that share one pass over the weights.
 const MAX_TOKENS: usize = 4;
@@ -58,12 +55,11 @@ impl Variant {
 
 impl<'a> Problem<'a> {
     fn new(product: &'a Product, limits: &'a Limits, options: &Options) -> Self {
-        let may_round = product.dtype.is_quantized() && options.precision != Precision::Exact;
         let passes = product.batch_tokens.div_ceil(MAX_TOKENS);
         let mut problem = Self {
             product,
             limits,
-            is_integer: may_round && limits.int_dot && limits.subgroup_size.is_some(),
+            is_integer: product.may_use_bytes(limits, options) && limits.subgroup_size.is_some(),
             tokens: product.batch_tokens.div_ceil(passes) as u32,
             runs: (product.slots * product.depth.div_ceil(run_len(product.dtype))) as u32,
         };
@@ -79,11 +75,7 @@ impl<'a> Problem<'a> {
     /// Names the problem in `Tuning`.
     fn key(&self) -> String {
         let numbers = if self.is_integer { "int8" } else { "f32" };
-        let heads =
-            self.product.rope.map_or(String::new(), |HeadRope { head_len, pairing, norm }| {
-                format!(" rope={pairing:?}{head_len}{}", if norm.is_some() { "+norm" } else { "" })
-            });
-        format!("matmul/vector {numbers} {}{heads}", self.product.describe())
+        format!("matmul/vector {numbers} {}", self.product.describe())
     }
 
     /// How many times a whole matrix is read.
@@ -129,17 +121,14 @@ impl<'a> Problem<'a> {
         Some(whole.div_ceil(panels).next_multiple_of(stride))
     }
 
-    /// Whether rope needs a whole head in each workgroup, rather than whole pairs.
-    fn has_whole_heads(&self) -> bool {
-        self.product.rope.is_some_and(|rope| rope.norm.is_some() || rope.pairing == Pairing::Halves)
-    }
-
     /// Whether the workgroup's rows hold what rope combines.
     fn keeps_heads_together(&self, variant: Variant) -> bool {
         let rows = variant.group_rows() as usize;
-        self.product.rope.is_none_or(|HeadRope { head_len, .. }| match self.has_whole_heads() {
-            true => rows == head_len,
-            false => rows.is_multiple_of(2) && head_len.is_multiple_of(2),
+        self.product.rope.is_none_or(|HeadRope { head_len, .. }| {
+            match self.product.has_whole_heads() {
+                true => rows == head_len,
+                false => rows.is_multiple_of(2) && head_len.is_multiple_of(2),
+            }
         })
     }
 
@@ -189,7 +178,11 @@ impl<'a> Problem<'a> {
             return Variant { threads: 512, lanes: most, rows: 1, ahead: 2 };
         }
         Variant {
-            threads: if is_long && !has_two_rows || self.has_whole_heads() { 1024 } else { 512 },
+            threads: if is_long && !has_two_rows || self.product.has_whole_heads() {
+                1024
+            } else {
+                512
+            },
             lanes: if is_tall {
                 1 << (self.runs / 4).clamp(fewest, 2 * fewest).ilog2()
             } else {
@@ -216,7 +209,7 @@ pub(super) fn can_rotate(product: &Product, limits: &Limits, options: &Options) 
     let problem = Problem::new(product, limits, options);
     let head_bytes =
         product.rope.map_or(0, |rope| rope.head_len * product.dtype.bytes(product.depth));
-    (!problem.has_whole_heads() || head_bytes <= MAX_HEAD_BYTES)
+    (!product.has_whole_heads() || head_bytes <= MAX_HEAD_BYTES)
         && combinations(Variant::CHOICES).any(|variant| problem.penalty(variant.into()).is_some())
 }
 
@@ -241,32 +234,18 @@ impl Lowerer<'_> {
         kernel.size("PANEL_RUNS", panel_runs);
         kernel.assume_shared_bytes(problem.shared_bytes(variant, panel_runs));
         kernel.set("HAS_IDS", product.has_experts);
-        kernel.set("SLOTS", product.slots).set("NORM", product.norm.is_some());
-        kernel.set("EPS", product.norm.map_or(0.0, Real::get));
+        kernel.set("SLOTS", product.slots);
         kernel.team("lanes_sum", lanes.min(subgroup_size(self.limits)), Combine::Sum, "f32");
         kernel.team("subgroup_sum", subgroup_size(self.limits), Combine::Sum, "f32");
         if problem.is_integer {
-            kernel.include(wgsl!("matmul/vector_int8"));
+            kernel.include(wgsl!("matmul/bytes")).include(wgsl!("matmul/vector_int8"));
         } else {
             kernel.include(wgsl!("matmul/vector_float"));
         }
         product.declare(&mut kernel, node)?;
-        kernel.read_rows("x", &node[Role::X], product.depth)?;
-        kernel.read_or("gain", node.input(Role::Gain), product.depth, ("f32", "1.0"))?;
+        product.declare_norm(&mut kernel, node)?;
         kernel.read_or("mix", node.input(Role::Mix), 1, ("f32", "1.0"))?;
-        if let Some(HeadRope { head_len, pairing, norm }) = product.rope {
-            kernel.include(wgsl!("matmul/vector_rope_tail")).set("HEAD_LEN", head_len);
-            kernel.team(
-                "head_sum",
-                if norm.is_some() { head_len as u32 } else { 1 },
-                Combine::Sum,
-                "f32",
-            );
-            kernel.rotation(node, head_len, pairing, norm)?;
-        } else {
-            kernel.include(wgsl!("matmul/vector_tail"));
-        }
-        kernel.emit(node, Results::floats(2), product.outputs)?;
+        product.declare_tail(&mut kernel, node)?;
         let cost = product.cost(node, problem.passes() * product.slots);
         let draft = kernel.finish(problem.groups(variant), cost);
         self.launch(node, draft)

@@ -1,7 +1,9 @@
-// The end of `vector.wgsl` for queries and keys: an optional norm of each head, then rope. The
-// workgroup's rows hold both members of every pair, and with a norm whole heads.
+// The end of `vector.wgsl` and `skinny.wgsl` for queries and keys: an optional norm of each head,
+// then rope. The workgroup's rows hold both members of every pair, and with a norm whole heads.
 
-@uses matmul/vector, rows/rotation;
+@uses rows/rotation;
+@requires fn product(which: u32, token: u32, row: u32) -> f32;
+@requires fn norm_factor(token: u32) -> f32;
 @requires alias Args;
 @requires fn head_gain(index: u32) -> f32;
 @requires fn fetch_args(index: u32) -> Args;

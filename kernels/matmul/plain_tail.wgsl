@@ -1,6 +1,7 @@
-// The usual end of `vector.wgsl`: each result goes straight to the epilogue.
+// The usual end of `vector.wgsl` and `skinny.wgsl`: each result goes straight to the epilogue.
 
-@uses matmul/vector;
+@requires fn product(which: u32, token: u32, row: u32) -> f32;
+@requires fn norm_factor(token: u32) -> f32;
 @requires alias Args;
 @requires fn fetch_args(index: u32) -> Args;
 @requires fn finish(args: Args, r0: f32, r1: f32);

@@ -1,0 +1,83 @@
+// The tiled product by packed integer dot products. `stage_bytes.wgsl` has already rounded the
+// activations. Both tiles hold three quads for each chunk: its two halves of bytes, and its scales.
+
+@uses formats/chunk, matmul/bytes, matmul/product, matmul/tile, matmul/tile_threads;
+@uses matmul/weights_in_turn;
+@requires const TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS: u32;
+@requires var x_quads: array<vec4<u32>>;
+@requires fn weight_decode(packed: Packed, chunk: u32) -> Chunk;
+
+@varying override X_PITCH: u32; // quads in a staged row
+// Whether both halves of a chunk of weights have the same scale and bias.
+override HAS_ONE_SCALE: bool;
+
+const STEP_QUADS = 3u * STEP_RUNS;
+// An odd pitch puts neighbouring rows in different banks.
+const PITCH = STEP_QUADS | 1u;
+const X_LOADS = (TILE_TOKENS * STEP_QUADS + THREADS - 1u) / THREADS;
+
+var<workgroup> weight_tile: array<vec4<u32>, TILE_ROWS * PITCH>;
+var<workgroup> x_tile: array<vec4<u32>, TILE_TOKENS * PITCH>;
+
+var<private> x_in_flight: array<vec4<u32>, X_LOADS>;
+
+fn loaded_place(i: u32) -> u32 {
+    return (i * THREADS + thread) / STEP_QUADS;
+}
+
+fn loaded_quad(i: u32) -> u32 {
+    return (i * THREADS + thread) % STEP_QUADS;
+}
+
+fn request_x(step: u32) {
+    @unroll for (var i = 0u; i < X_LOADS; i++) {
+        x_in_flight[i] = x_quads[x_rows[i] * X_PITCH + step * STEP_QUADS + loaded_quad(i)];
+    }
+}
+
+// Quantized weights are finite, so the zeros past the end of k silence the chunk that stands in.
+fn commit(step: u32) {
+    @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
+        if loads_weights(i) {
+            let at = loaded_row(i) * PITCH + thread % STEP_RUNS * 3u;
+            let chunk = weight_decode(weights_in_flight[i], loaded_run(step));
+            weight_tile[at] = chunk.low;
+            weight_tile[at + 1u] = chunk.high;
+            weight_tile[at + 2u] = bitcast<vec4<u32>>(vec4(chunk.scale, chunk.bias).xzyw);
+        }
+    }
+    @unroll for (var i = 0u; i < X_LOADS; i++) {
+        if loaded_place(i) < TILE_TOKENS {
+            x_tile[loaded_place(i) * PITCH + loaded_quad(i)] = x_in_flight[i];
+        }
+    }
+}
+
+// `line` is the weights' scale and bias for each half, and `x` as `stage_bytes.wgsl` describes it.
+fn add_chunk(sum: f32, dots: vec2<i32>, line: vec4<f32>, x: vec4<f32>) -> f32 {
+    if HAS_ONE_SCALE {
+        return fma(f32(dots.x + dots.y) * x.x, line.x, fma(x.y, line.y, sum));
+    }
+    let scaled = vec2<f32>(dots) * x.x;
+    return add_dot(sum, vec4(scaled.x, x.z, scaled.y, x.w), line);
+}
+
+fn accumulate() {
+    for (var quad = 0u; quad < STEP_QUADS; quad += 3u) {
+        var weights: array<array<vec4<u32>, 3>, THREAD_ROWS>;
+        @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
+            let at = own_row(r) * PITCH + quad;
+            weights[r] = array(weight_tile[at], weight_tile[at + 1u], weight_tile[at + 2u]);
+        }
+        @unroll for (var t = 0u; t < THREAD_TOKENS; t++) {
+            let at = own_place(t) * PITCH + quad;
+            let low = x_tile[at];
+            let high = x_tile[at + 1u];
+            let scales = bitcast<vec4<f32>>(x_tile[at + 2u]);
+            @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
+                let dots = vec2(dot16(weights[r][0], low), dot16(weights[r][1], high));
+                sums[t][r] = add_chunk(sums[t][r], dots, bitcast<vec4<f32>>(weights[r][2]), scales);
+            }
+        }
+    }
+}

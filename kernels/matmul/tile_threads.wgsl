@@ -1,0 +1,55 @@
+// What the tiled products without cooperative matrices share. A thread sums THREAD_TOKENS ×
+// THREAD_ROWS results, whose rows are ROW_LANES apart so that neighbouring threads read and write
+// neighbouring rows.
+
+@uses matmul/product, matmul/tile;
+@requires const TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS, MATRICES, X_LOADS: u32;
+@requires fn loaded_place(i: u32) -> u32;
+@requires fn request_x, commit(step: u32);
+@requires fn accumulate();
+@requires fn has_token(place: u32) -> bool;
+@requires fn token_at(place: u32) -> u32;
+@requires fn emit(index: u32, r0: f32, r1: f32);
+
+const ROW_LANES = TILE_ROWS / THREAD_ROWS;
+const TOKEN_LANES = TILE_TOKENS / THREAD_TOKENS;
+
+var<private> x_rows: array<u32, X_LOADS>;
+var<private> sums: array<array<f32, THREAD_ROWS>, THREAD_TOKENS>;
+
+// Among the tile's weight rows, and among its tokens.
+fn own_row(r: u32) -> u32 {
+    return r * ROW_LANES + thread % ROW_LANES;
+}
+
+fn own_place(t: u32) -> u32 {
+    return t * TOKEN_LANES + thread / ROW_LANES;
+}
+
+fn multiply_tile(first_step: u32, end_step: u32) {
+    @unroll for (var i = 0u; i < X_LOADS; i++) {
+        x_rows[i] = x_row_at(min(loaded_place(i), TILE_TOKENS - 1u));
+    }
+    request_weights(first_step);
+    request_x(first_step);
+    for (var step = first_step; step < end_step; step++) {
+        commit(step);
+        workgroupBarrier();
+        request_weights(min(step + 1u, end_step - 1u));
+        request_x(min(step + 1u, end_step - 1u));
+        accumulate();
+        workgroupBarrier();
+    }
+
+    const OWN_ROWS = THREAD_ROWS / MATRICES;
+    @unroll for (var t = 0u; t < THREAD_TOKENS; t++) {
+        let token = token_at(own_place(t));
+        @unroll for (var r = 0u; r < OWN_ROWS; r++) {
+            let row = first_row + own_row(r);
+            if has_token(own_place(t)) && row < OUTPUTS {
+                let index = (split * ALL_TOKENS + token) * (OUTPUTS - FIRST_ROW) + row - FIRST_ROW;
+                emit(index, sums[t][r], sums[t][r + THREAD_ROWS - OWN_ROWS]);
+            }
+        }
+    }
+}
