@@ -1,5 +1,5 @@
 // Rounds activations to 8 bits for `tile_int8.wgsl`, a chunk of 32 for each thread. A chunk becomes
-// its two halves of bytes, then its scale and the sums of its rounded values: of all, and of each half.
+// its two halves of bytes, then for each half its scale (xy) and the sum of its rounded values (zw).
 
 @uses matmul/bytes;
 @requires const BYTES_BINDING: u32;
@@ -15,21 +15,22 @@ fn run(group: u32) {
     if chunk >= ROWS * ROW_CHUNKS {
         return;
     }
-    var values: array<vec4<f32>, 8>;
-    var largest = 0u;
-    @unroll for (var i = 0u; i < 8u; i++) {
-        values[i] = x_quad(chunk / ROW_CHUNKS, chunk % ROW_CHUNKS * 32u + i * 4u);
-        largest = max(largest, largest_magnitude_bits(values[i]));
-    }
-    var sums = vec2(0.0);
+    var scales: vec2<f32>;
+    var sums: vec2<f32>;
     @unroll for (var half = 0u; half < 2u; half++) {
+        var values: array<vec4<f32>, 4>;
+        var largest = 0u;
+        @unroll for (var i = 0u; i < 4u; i++) {
+            values[i] = x_quad(chunk / ROW_CHUNKS, chunk % ROW_CHUNKS * 32u + half * 16u + i * 4u);
+            largest = max(largest, largest_magnitude_bits(values[i]));
+        }
         var words: vec4<u32>;
         @unroll for (var i = 0u; i < 4u; i++) {
-            words[i] = round_to_bytes(values[half * 4u + i], bitcast<f32>(largest));
+            words[i] = round_to_bytes(values[i], bitcast<f32>(largest));
         }
         staged[chunk * 3u + half] = words;
+        scales[half] = bitcast<f32>(largest) * (1.0 / 127.0);
         sums[half] = f32(dot16(words, vec4(0x01010101u)));
     }
-    let scale = bitcast<f32>(largest) * (1.0 / 127.0);
-    staged[chunk * 3u + 2u] = bitcast<vec4<u32>>(vec4(1.0, sums.x + sums.y, sums) * scale);
+    staged[chunk * 3u + 2u] = bitcast<vec4<u32>>(vec4(scales, sums * scales));
 }

@@ -56,9 +56,9 @@ fn commit(step: u32) {
 // `line` is the weights' scale and bias for each half, and `x` as `stage_bytes.wgsl` describes it.
 fn add_chunk(sum: f32, dots: vec2<i32>, line: vec4<f32>, x: vec4<f32>) -> f32 {
     if HAS_ONE_SCALE {
-        return fma(f32(dots.x + dots.y) * x.x, line.x, fma(x.y, line.y, sum));
+        return fma(fma(f32(dots.x), x.x, f32(dots.y) * x.y), line.x, fma(x.z + x.w, line.y, sum));
     }
-    let scaled = vec2<f32>(dots) * x.x;
+    let scaled = vec2<f32>(dots) * x.xy;
     return add_dot(sum, vec4(scaled.x, x.z, scaled.y, x.w), line);
 }
 
