@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compares vkgraph with llama.cpp on the seeded models that its test-llama-archs writes.
 
-    compare_architectures.py VKGRAPH LLAMA_CPP_BIN [ARCHITECTURE ...] [--device vulkan:0]
+    compare_architectures.py VKGRAPH LLAMA_CPP_BIN [ARCHITECTURE | FILE.gguf ...] [--device vulkan:0]
 
 Each error is the NMSE of the logits against those of llama.cpp on the CPU. The weights are small,
 so the comparison could miss a fault. With --faults, each matrix of each layer is negated in turn
@@ -23,8 +23,6 @@ from gguf.gguf_reader import GGUFReader
 from numpy.typing import NDArray
 
 LIMIT = 1e-5
-# More than the models' sliding windows.
-TOKENS = ",".join(str((7 * i * i + 3 * i + 1) % 127) for i in range(40))
 Logits = NDArray[np.float32]
 
 
@@ -34,23 +32,35 @@ def run(*command: object) -> None:
         raise RuntimeError(done.stderr[-400:].strip())
 
 
+def tokens(model: Path) -> str:
+    """More than the models' sliding windows."""
+    table = next(it for it in GGUFReader(model).tensors if it.name == "token_embd.weight")
+    return ",".join(str((7 * i * i + 3 * i + 1) % min(127, len(table.data))) for i in range(40))
+
+
+def written(programs: Path, name: str, seed: int, folder: str) -> list[Path]:
+    run(programs / "test-llama-archs", "-a", name, "-s", seed, "-o", folder)
+    models = [Path(folder, f"{name}-{kind}.gguf") for kind in ("dense", "moe")]
+    return [model for model in models if model.exists()]
+
+
 def architectures(table: Path) -> list[str]:
     return re.findall(r'decoder\("([^"]+)"', table.read_text())
 
 
-def ours(vkgraph: Path, model: Path, device: str, batch: int) -> Logits:
+def ours(vkgraph: Path, model: Path, ids: str, device: str, batch: int) -> Logits:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out.npy")
-        options = ["--tokens", TOKENS, "-o", out, "--device", device, "--batch", batch]
+        options = ["--tokens", ids, "-o", out, "--device", device, "--batch", batch]
         run(vkgraph, "logits", model, *options)
         logits: Logits = np.load(out)
         return logits
 
 
-def theirs(programs: Path, model: Path) -> Logits:
+def theirs(programs: Path, model: Path, ids: str) -> Logits:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out.npy")
-        run(programs / "llama-logits", model, out, 0, 32, TOKENS)
+        run(programs / "llama-logits", model, out, 0, 32, ids)
         logits: Logits = np.load(out)
         return logits
 
@@ -64,20 +74,25 @@ def faulty(model: Path) -> Iterator[tuple[str, Path]]:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(shutil.copy(model, folder))
         for tensor in GGUFReader(copy, "r+").tensors:
-            if re.fullmatch(r"blk\..*\.weight", tensor.name) and tensor.data.ndim > 1:
+            if (
+                re.fullmatch(r"blk\..*\.weight", tensor.name)
+                and tensor.data.ndim > 1
+                and tensor.data.dtype == np.float32
+            ):
                 np.negative(tensor.data, out=tensor.data)
                 yield tensor.name.removesuffix(".weight"), copy
                 np.negative(tensor.data, out=tensor.data)
 
 
 def compare(args: argparse.Namespace, model: Path) -> bool:
-    expected = theirs(args.programs, model)
-    answers = [ours(args.vkgraph, model, args.device, batch) for batch in (32, 1)]
+    ids = tokens(model)
+    expected = theirs(args.programs, model, ids)
+    answers = [ours(args.vkgraph, model, ids, args.device, batch) for batch in (32, 1)]
     errors = [nmse(answer, expected) for answer in answers]
     print(f"{model.stem:22} in batches {errors[0]:.1e}, token by token {errors[1]:.1e}")
     if args.faults:
         noticed = {
-            name: not nmse(answers[0], theirs(args.programs, copy)) < LIMIT
+            name: not nmse(answers[0], theirs(args.programs, copy, ids)) < LIMIT
             for name, copy in faulty(model)
         }
         missed = " ".join(name for name, is_noticed in noticed.items() if not is_noticed)
@@ -100,9 +115,8 @@ def main() -> None:
     table = Path(__file__).resolve().parent.parent / "src/llm/arch/mod.rs"
     for name in args.architectures or architectures(table):
         with tempfile.TemporaryDirectory() as folder:
-            run(args.programs / "test-llama-archs", "-a", name, "-s", args.seed, "-o", folder)
-            models = [Path(folder, f"{name}-{kind}.gguf") for kind in ("dense", "moe")]
-            models = [model for model in models if model.exists()]
+            is_file = name.endswith(".gguf")
+            models = [Path(name)] if is_file else written(args.programs, name, args.seed, folder)
             if not models:
                 print(f"{name:22} llama.cpp writes no file")
             for model in models:

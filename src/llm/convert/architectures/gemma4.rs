@@ -22,7 +22,8 @@ pub(super) fn describe(model: &mut Model) -> Result<()> {
     let kinds = config.layer_kinds(layers, "sliding_attention")?;
     // transformers makes the last layer global, whatever the list says.
     let slides = |index: usize| {
-        index + 1 < layers && kinds.as_ref().map_or((index + 1) % 6 != 0, |kinds| kinds[index])
+        index + 1 < layers
+            && kinds.as_ref().map_or(!(index + 1).is_multiple_of(6), |kinds| kinds[index])
     };
     let values_are_keys = config.flag("attention_k_eq_v", false)?;
     let global = global_sizes(config, &local, values_are_keys)?;

@@ -72,7 +72,8 @@ fn describe(model: &mut Model, decoder: &Decoder, is_next: bool) -> Result<()> {
     let kinds = config.layer_kinds(layers, "linear_attention")?;
     let mut recurrent = Vec::new();
     for index in model.layer_numbers() {
-        recurrent.push(kinds.as_ref().map_or((index + 1) % period != 0, |kinds| kinds[index]));
+        recurrent
+            .push(kinds.as_ref().map_or(!(index + 1).is_multiple_of(period), |kinds| kinds[index]));
         model
             .in_layer(index, &format!("layers.{index}"), |model| layer(model, recurrent[index]))?;
     }
