@@ -13,7 +13,7 @@ use image::{DynamicImage, ImageFormat};
 use vkgraph::files::Safetensors;
 use vkgraph::llm::{Engine, EngineOptions, Event, ImageEncoder, Model, Projector, Prompt};
 use vkgraph::tokenizer::{ChatOptions, Image, Message, Tokenizer};
-use vkgraph::{DType, Device};
+use vkgraph::{DType, Device, Options, Precision};
 
 use crate::devices::{cpu, vulkan};
 use crate::llm::assert_close;
@@ -33,6 +33,13 @@ fn encoded(picture: impl Into<DynamicImage>, format: ImageFormat) -> Image {
     let mut file = Cursor::new(Vec::new());
     picture.into().write_to(&mut file, format).unwrap();
     Image::new("it", file.into_inner())
+}
+
+/// Gemma 3's last matrix is always F16, and cooperative matrices would round its input to match.
+fn exact_vulkan() -> Device {
+    let mut options = Options::default();
+    options.precision = Precision::Exact;
+    vulkan().with_options(options)
 }
 
 struct Case {
@@ -119,13 +126,13 @@ fn the_vectors_and_the_answers_are_transformers() {
 
 #[test]
 fn a_vulkan_device_gives_the_same_vectors() {
-    Case::new("gemma3").assert_vectors(&vulkan(), 2e-4);
+    Case::new("gemma3").assert_vectors(&exact_vulkan(), 2e-4);
 }
 
 #[test]
 #[ignore = "lavapipe takes long to build their pipelines"]
 fn a_vulkan_device_gives_the_same_vectors_in_every_family() {
-    let device = vulkan();
+    let device = exact_vulkan();
     CASES.into_iter().for_each(|name| drop(Case::new(name).assert_vectors(&device, 2e-4)));
 }
 
