@@ -18,6 +18,8 @@ use crate::options::Options;
 /// Below these, `vector` has less to do for each weight. Above them, rounding the activations in
 /// every workgroup costs more than the dispatches that the tiled product adds.
 const TOKENS: RangeInclusive<usize> = 3..=16;
+/// From this many weights on, that point comes at half as many tokens.
+const LARGE_MATRIX: usize = 1 << 22;
 /// The elements of a row that a subgroup takes at a time.
 const STEP: usize = 128;
 
@@ -27,6 +29,8 @@ pub(super) fn suits(product: &Product, limits: &Limits, options: &Options) -> bo
         && product.cooperative_side(limits, options).is_some()
         && !product.has_experts
         && TOKENS.contains(&product.batch_tokens)
+        && (product.batch_tokens <= TOKENS.end() / 2
+            || product.outputs * product.depth < LARGE_MATRIX)
 }
 
 pub(super) fn can_rotate(product: &Product, limits: &Limits, options: &Options) -> bool {
