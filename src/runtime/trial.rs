@@ -115,7 +115,10 @@ mod tests {
             let plan = Plan::new(job.graph, job.limits, job.options)?;
             let mut tunables = plan.dispatches.iter().filter_map(|it| it.tunable.as_ref());
             let assumes_layout = tunables.any(|tunable| tunable.key.contains("Registers"));
+            // Its own kernels might round activations to 8 bits, which those for the layout do not.
+            let exact = Options { precision: Precision::Exact, ..job.options.clone() };
             let program = self.real.backend().compile(&Job {
+                options: &exact,
                 limits: self.real.limits(),
                 weights: job.weights.clone(),
                 state_positions: job.state_positions.clone(),

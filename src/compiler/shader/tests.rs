@@ -285,12 +285,12 @@ fn the_kernels_for_a_known_matrix_layout_compile() {
         ..Limits::default()
     };
     let g = crate::graph::Graph::new();
-    let weight = g.weight(&TensorInfo::new("w", DType::Q4_K, [4096, 4096]));
-    let cache = g.state("cache", DType::F16, [1024, 8, 128]);
+    let weight = g.weight(&TensorInfo::new("w", DType::Q4_K, [768, 4096]));
+    let cache = g.state("cache", DType::F16, [1024, 2, 128]);
     let rope = crate::Rope::new(crate::Pairing::Adjacent, 128, 1e4);
     for tokens in [1, 4, 16, 512] {
         let x = g.input(&format!("x{tokens}"), DType::F32, [tokens, 4096]);
-        let queries = x.linear(weight).reshape([tokens, 32, 128]).rope(g.arange(tokens), &rope);
+        let queries = x.linear(weight).reshape([tokens, 6, 128]).rope(g.arange(tokens), &rope);
         g.output(&format!("y{tokens}"), queries.attention(cache, cache, crate::Attention::new()));
     }
     let plan = crate::compiler::plan::Plan::new(&g, &limits, &Default::default()).unwrap();
