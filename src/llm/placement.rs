@@ -115,11 +115,7 @@ impl Placement {
             return Ok(placement);
         }
 
-        let (mut fitting, mut too_long) = (0, wanted.context);
-        while too_long - fitting > 1 {
-            let middle = fitting.midpoint(too_long);
-            *if sized(middle)?.fits { &mut fitting } else { &mut too_long } = middle;
-        }
+        let mut fitting = largest_below(wanted.context, |context| Ok(sized(context)?.fits))?;
         // Rounded down, because what is free changes a little from one run to the next.
         if fitting >= LEAST_DEFAULT_CONTEXT {
             fitting -= fitting % LEAST_DEFAULT_CONTEXT;
@@ -228,6 +224,16 @@ impl Placement {
         };
         Ok([weights, adapter])
     }
+}
+
+/// The largest size below `end` that fits, or 0. Every size below one that fits must fit too.
+pub(super) fn largest_below(mut end: usize, fits: impl Fn(usize) -> Result<bool>) -> Result<usize> {
+    let mut fitting = 0;
+    while end - fitting > 1 {
+        let middle = fitting.midpoint(end);
+        *if fits(middle)? { &mut fitting } else { &mut end } = middle;
+    }
+    Ok(fitting)
 }
 
 /// Gives each item a thread. Rayon's would not do: compiling waits for work that it gives to them.

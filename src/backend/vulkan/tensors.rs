@@ -1,12 +1,13 @@
 //! Weights and state: tensors side by side in a few large buffers.
 
 use std::slice;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use ash::vk;
 
 use super::commands::{BarrierScope, Commands};
 use super::context::Context;
+use super::instance::lock;
 use super::memory::{Buffer, Mapped, Region};
 use super::staging::{self, Source, Upload};
 use super::transfers::{self, Contents, Transfer};
@@ -168,10 +169,9 @@ impl Tensors {
     /// Replaces tensors, given by position, with bytes in GGUF's layout.
     pub fn write<'a>(&self, tensors: impl IntoIterator<Item = (usize, &'a [u8])>) -> Result<()> {
         // No lock is held meanwhile, as this thread may take up a caller's other work while it waits.
-        let kept = || self.staging.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut staging = std::mem::take(&mut *kept());
+        let mut staging = std::mem::take(&mut *lock(&self.staging));
         self.upload(tensors, Source::State(&mut staging))?;
-        *kept() = staging;
+        *lock(&self.staging) = staging;
         Ok(())
     }
 

@@ -11,6 +11,11 @@ use crate::graph::prim::{Leaf, Op};
 /// The device of each weight and state tensor.
 pub(crate) type Homes = HashMap<Leaf, usize>;
 
+/// A weight's key in [`Homes`].
+pub(crate) fn weight_leaf(info: &TensorInfo) -> Leaf {
+    Leaf::Weight(info.name.as_str().into())
+}
+
 /// The weights and state that a node touches.
 fn residents<'a>(
     ir: &'a Ir,

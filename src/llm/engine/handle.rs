@@ -65,8 +65,8 @@ impl Engine {
     /// # Errors
     /// [`Error::QueueFull`], [`Error::ContextFull`], [`Error::UnknownToken`], [`Error::Invalid`]
     /// for an empty text, an image that does not fit or a setting that is out of its range,
-    /// [`Error::Unsupported`] if an
-    /// embedding model is to generate, and the engine's [`failure`](Self::failure).
+    /// [`Error::Unsupported`] if an embedding model is to generate, and the engine's
+    /// [`failure`](Self::failure).
     pub fn submit(
         &self,
         request: Request,

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::llm::image_vectors::ImageVectors;
+use crate::llm::not_finite::are_finite;
 use crate::llm::placement::Placement;
 use crate::{Error, Result};
 
@@ -40,7 +41,7 @@ impl Images {
                 format!(
                     "has {count} tokens, which this model needs in one step; raise the batch size"
                 )
-            } else if !image.values.iter().all(|value| value.is_finite()) {
+            } else if !are_finite(&image.values) {
                 "has values that are not finite".to_owned()
             } else {
                 free = start + count;

@@ -4,7 +4,7 @@ use super::options::EngineOptions;
 use super::scheduler::{Rules, window_pages_of_one};
 use crate::llm::model::Model;
 use crate::llm::options::SessionOptions;
-use crate::llm::placement::{Memory, Placement};
+use crate::llm::placement::{Memory, Placement, largest_below};
 use crate::llm::step::{CacheShape, Mtp, PAGE, port};
 use crate::{Device, DeviceId, DeviceKind, Error, Result, TensorInfo};
 
@@ -143,11 +143,7 @@ fn place_with(
     // more would be of no use, and a model without attention would never reach the limit.
     let keeps_more = cache_memory.is_some() && !is_recurrent;
     let most = if keeps_more { usize::MAX } else { parallel * context_pages };
-    let (mut pages, mut too_many) = (0, most.min(i32::MAX as usize / PAGE) + 1);
-    while too_many - pages > 1 {
-        let middle = pages.midpoint(too_many);
-        *if is_allowed(middle)? { &mut pages } else { &mut too_many } = middle;
-    }
+    let pages = largest_below(most.min(i32::MAX as usize / PAGE) + 1, is_allowed)?;
     let least = if context.is_some() { context_pages } else { 1 };
     if pages >= least {
         return sized(pages);

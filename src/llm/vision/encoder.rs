@@ -10,6 +10,7 @@ use super::tower::INPUT;
 use crate::llm::chat::Image;
 use crate::llm::engine::Request;
 use crate::llm::image_vectors::ImageVectors;
+use crate::llm::not_finite::are_finite;
 use crate::{Device, Error, Program, Result, Weights};
 
 /// The host memory for the files and the vectors of recent images.
@@ -125,7 +126,7 @@ impl ImageEncoder {
         program.compute()?;
         let values: Vec<f32> = program.get(OUTPUT)?;
         *last = Some((view.size, program));
-        if !values.iter().all(|value| value.is_finite()) {
+        if !are_finite(&values) {
             let path = file.path().display();
             return Err(Error::NotFinite(format!("{path} gave vectors that are not finite")));
         }

@@ -13,7 +13,9 @@ use super::device::{Device, Opened};
 use super::info::{DeviceId, DeviceInfo};
 use super::state::State;
 use super::weights::Weights;
-use crate::compiler::passes::partition::{Stage, partition, port_name, sparse_weights};
+use crate::compiler::passes::partition::{
+    Stage, partition, port_name, sparse_weights, weight_leaf,
+};
 use crate::compiler::passes::simplify;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
@@ -120,15 +122,15 @@ impl Group {
     fn stages(&self, graph: &Graph) -> Result<Staging> {
         let ir = simplify(graph.to_ir()?);
         let Placement { mut homes, slots, .. } = self.placement.clone().unwrap_or_default();
-        let leaf = |info: &TensorInfo| Leaf::Weight(info.name.as_str().into());
         let (count, mut streamed) = (self.members.len(), sparse_weights(&ir));
         streamed.retain(|set| {
-            let is_on_host = set.weights.iter().all(|info| self.owner(&leaf(info)) == count - 1);
+            let is_on_host =
+                set.weights.iter().all(|info| self.owner(&weight_leaf(info)) == count - 1);
             is_on_host && slots.take(&set.weights) && is_faster_streamed(set)
         });
         // Each set counts as a further member, so that it gets stages of its own.
         for (member, set) in (count..).zip(&streamed) {
-            homes.extend(set.weights.iter().map(|info| (leaf(info), member)));
+            homes.extend(set.weights.iter().map(|info| (weight_leaf(info), member)));
         }
         let stages = partition(&ir, &homes)?.into_iter().map(|mut stage| {
             let Some(set) = stage.device.checked_sub(count) else { return (stage, Vec::new()) };
@@ -166,9 +168,8 @@ impl Backend for Group {
 
     fn load(&self, tensors: &[TensorInfo], from: WeightSource, _: &Limits) -> Result<WeightMemory> {
         let load = |(index, member): (usize, &Device)| {
-            let is_here = |(_, info): &(usize, &TensorInfo)| {
-                self.owner(&Leaf::Weight(info.name.as_str().into())) == index
-            };
+            let is_here =
+                |(_, info): &(usize, &TensorInfo)| self.owner(&weight_leaf(info)) == index;
             let own: Vec<(usize, &TensorInfo)> =
                 tensors.iter().enumerate().filter(is_here).collect();
             let source = match &from {

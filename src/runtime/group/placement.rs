@@ -2,7 +2,7 @@
 
 use super::streaming::{Slots, slots_of};
 use crate::backend::memory_budget::size;
-use crate::compiler::passes::partition::{Homes, Sparse, bundles, sparse_weights};
+use crate::compiler::passes::partition::{Homes, Sparse, bundles, sparse_weights, weight_leaf};
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::graph::ir::Ir;
@@ -72,8 +72,7 @@ impl Placement {
             }
             needed -= footprint(first, &weights);
             self.bytes[host] += footprint(&members[host], &weights);
-            self.homes
-                .extend(weights.iter().map(|info| (Leaf::Weight(info.name.as_str().into()), host)));
+            self.homes.extend(weights.iter().map(|info| (weight_leaf(info), host)));
             if flops > 0.0 {
                 self.offloaded += 1;
                 let new: Vec<_> =

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::compiler::passes::partition::Sparse;
+use crate::compiler::passes::partition::{Sparse, weight_leaf};
 use crate::dtype::TensorInfo;
 use crate::error::Result;
 use crate::graph::ir::Ir;
@@ -37,7 +37,7 @@ pub(super) fn slots_of(weights: &[TensorInfo]) -> impl Iterator<Item = TensorInf
 pub(super) fn read_from_slots(stage: &mut Ir, weights: &[TensorInfo]) -> Vec<[String; 2]> {
     let mut names = Vec::new();
     for (weight, slot) in weights.iter().zip(slots_of(weights)) {
-        let leaf = Leaf::Weight(weight.name.as_str().into());
+        let leaf = weight_leaf(weight);
         let Some((id, _)) = stage.nodes().find(|(_, node)| node.leaf() == Some(&leaf)) else {
             continue;
         };
