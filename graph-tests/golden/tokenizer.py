@@ -66,6 +66,7 @@ def families() -> dict[str, list[Any]]:
         r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
         r" ?[\p{P}\p{S}]+[\r\n]*",
     ]
+    no_han = [it.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") for it in with_suffix]
     return {
         "gpt-2": [gpt2],
         "olmo": [gpt2],
@@ -79,6 +80,7 @@ def families() -> dict[str, list[Any]]:
             to_bytes,
         ],
         "tekken": [split(*cased, r"\p{N}", OTHER + r"[\r\n/]*", SPACES), to_bytes],
+        "kimi-k2": [split(r"\p{Han}+", *no_han, r"\p{N}{1,3}", other, SPACES), to_bytes],
         "deepseek-coder": [*map(split, coder), digits, to_bytes],
         "deepseek-v3": [
             split(r"\p{N}{1,3}"),
@@ -104,7 +106,7 @@ def train_byte_level() -> Json:
 
 
 def byte_level(model: Json, family: str) -> Any:
-    whole_words = family in ("llama-bpe", "gpt-4o", "tekken")
+    whole_words = family in ("llama-bpe", "gpt-4o", "tekken", "kimi-k2")
     merges = [tuple(pair) for pair in model["merges"]]
     tokenizer = Tokenizer(models.BPE(model["vocab"], merges, ignore_merges=whole_words))
     tokenizer.pre_tokenizer = pre.Sequence(families()[family])

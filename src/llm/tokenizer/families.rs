@@ -36,18 +36,25 @@ const UFAKZEKA: Rule =
     Words(r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+");
 const BLOOM: Rule = Isolate(r" ?[^(\s|.,!?\u2026\u3002\uFF0C\u3001\u0964\u06D4\u060C)]+");
 
-/// A word that ends where lower case turns to upper case.
+/// A word that ends where lower case turns to upper case. `$except` takes letters out of both.
 macro_rules! cased_word {
-    () => {
+    ($($except:literal)?) => {
         concat!(
-            r"(?:[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-            r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*)",
+            r"(?:[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", $($except,)? "]*",
+            r"[\p{Ll}\p{Lm}\p{Lo}\p{M}", $($except,)? "]+",
+            r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", $($except,)? "]+",
+            r"[\p{Ll}\p{Lm}\p{Lo}\p{M}", $($except,)? "]*)",
         )
     };
 }
 const GPT4O: Rule = Words(concat!(
     cased_word!(),
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
+));
+const KIMI_K2: Rule = Words(concat!(
+    r"\p{Han}+|",
+    cased_word!(r"--\p{Han}"),
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
 ));
 const TEKKEN: Rule = Words(concat!(cased_word!(), r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+"));
 
@@ -175,6 +182,7 @@ impl Family {
             ("exaone-moe", plain(&[EXAONE_MOE])),
             ("falcon", plain(FALCON)),
             ("k2-horizon", plain(&[K2_HORIZON])),
+            ("kimi-k2", whole(&[KIMI_K2])),
             ("seed-coder", plain(&[SEED_CODER])),
             ("spark2_5", plain(SPARK)),
             ("ufakzeka", plain(&[UFAKZEKA])),
