@@ -1,9 +1,10 @@
-"""Writes mtp_drafts.txt: what llama.cpp drafts with a tiny model's MTP layer.
+"""Writes mtp_drafts.txt: what llama.cpp drafts with the MTP layers of tiny models.
 
 Usage: mtp_drafts.py PATH/llama-server
 
-Run `cargo test --test integration mtp_layer` first: pass or fail, it leaves the model in
-target/tmp/tiny-models. A line has a prompt, the first token of its answer, and three drafts.
+Run `cargo test --test integration mtp_layer` first: pass or fail, it leaves the models in
+target/tmp/tiny-models. A line has a model's name, a prompt, the first token of its answer, and
+three drafts.
 """
 
 import http.client
@@ -16,17 +17,18 @@ import sys
 from pathlib import Path
 
 GOLDEN = Path(__file__).resolve().parent
-MODEL = GOLDEN.parent.parent / "target/tmp/tiny-models/qwen35-mtp.gguf"
+MODELS = GOLDEN.parent.parent / "target/tmp/tiny-models"
 FLAGS = "--spec-type draft-mtp --spec-draft-n-max 3 --no-spec-draft-backend-sampling -v -t 1"
 LINES = 6
 # llama.cpp's layer also attends to an entry for the first token, so close calls are left out.
 LEAST_LEAD = 1.3
 
 
-def main() -> None:
+def drafts(name: str) -> list[str]:
+    model = MODELS / f"{name}-mtp.gguf"
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.argv[1], "-m", str(MODEL), "--port", str(port), "-np", "1", *FLAGS.split()]
+    command = [sys.argv[1], "-m", str(model), "--port", str(port), "-np", "1", *FLAGS.split()]
     server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace")
     log = server.stderr
     assert log
@@ -45,8 +47,13 @@ def main() -> None:
         ranked = re.findall(r"draft candidate +\d, pos +\d: +(\d+) \( *([\d.]+)\)", text)[:9]
         pairs = zip(ranked[::3], ranked[1::3], strict=True)
         if all(float(best[1]) > LEAST_LEAD * float(second[1]) for best, second in pairs):
-            lines.append(" ".join([*map(str, prompt), first, *(it[0] for it in ranked[::3])]))
+            lines.append(" ".join([name, *map(str, prompt), first, *(it[0] for it in ranked[::3])]))
     server.kill()
+    return lines
+
+
+def main() -> None:
+    lines = drafts("qwen35") + drafts("nemotron")
     (GOLDEN / "mtp_drafts.txt").write_text("".join(f"{line}\n" for line in lines))
 
 

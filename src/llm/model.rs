@@ -45,6 +45,8 @@ pub struct Model {
     pub(super) is_causal: bool,
     gives_logits: bool,
     pub(super) mtp: Mtp,
+    /// Whether it is an MTP layer in its model's file, and so needs that model's weights too.
+    pub(super) shares_weights: bool,
 }
 
 impl Model {
@@ -62,29 +64,40 @@ impl Model {
     /// # Errors
     /// If a check fails. The error names the architecture, the key or the tensor.
     pub fn from_gguf(file: Gguf) -> Result<Self> {
+        if has_only_mtp_layers(&file) {
+            let message = "this is no model, but only the MTP layer that drafts for one (--draft)";
+            return Err(Error::format(file.path(), message));
+        }
+        let model = Self::read(file, Mtp::Unused)?;
+        model.check_nothing_is_ignored()?;
+        Ok(model)
+    }
+
+    /// The file's model, or with [`Mtp::Drafts`] its MTP layer.
+    fn read(file: Gguf, mtp: Mtp) -> Result<Self> {
         let architecture = find_architecture(&file)?;
         if let Some(info) = file.tensors().iter().find(|info| info.shape.contains(&0)) {
             return Err(Error::format(file.path(), format!("tensor {info} is empty")));
         }
-        let (_, findings) = build(&file, architecture, None, LEAST_CACHE, StepShape::DECODE)?;
+        let step = StepShape { mtp, ..StepShape::DECODE };
+        let (_, findings) = build(&file, architecture, None, LEAST_CACHE, step)?;
         let settings = Settings::new(file.metadata(), architecture.name);
         let sizes = Sizes::read(&settings)?;
         let is_causal = settings.optional(CAUSAL)?.unwrap_or(!architecture.is_encoder);
         let has_head = !architecture.is_encoder && settings.optional(EMBEDDING_ONLY)? != Some(true);
-        let model = Self {
+        Ok(Self {
             pooling: Arc::new(Pooling::read(&file, &settings, sizes.width)?),
             suppressed: suppressed_tokens(&file, findings.vocabulary)?,
             findings: Arc::new(findings),
             gives_logits: is_causal && has_head,
             adapter: None,
-            mtp: Mtp::Unused,
+            shares_weights: false,
+            mtp,
             file,
             architecture,
             sizes,
             is_causal,
-        };
-        model.check_nothing_is_ignored()?;
-        Ok(model)
+        })
     }
 
     /// The model with a LoRA adapter, a GGUF file as llama.cpp reads them, in place of any other.
@@ -176,14 +189,30 @@ impl Model {
         if self.sizes.draft_layers == 0 || self.is_encoder() {
             return None;
         }
-        let step = StepShape { mtp: Mtp::Drafts, ..StepShape::DECODE };
-        let (_, mut findings) = build(&self.file, self.architecture, None, LEAST_CACHE, step)
+        let [feeder, mut layer] = (self.with_mtp_of(&self.file))
             .inspect_err(|error| tracing::debug!("the MTP layer is not used: {error}"))
             .ok()?;
-        findings.weights.retain(|name| !self.findings.weights.contains(name));
-        let findings = Arc::new(findings);
-        let layer = Self { findings, adapter: None, mtp: Mtp::Drafts, ..self.clone() };
-        (!layer.is_recurrent()).then(|| [Self { mtp: Mtp::Feeds, ..self.clone() }, layer])
+        let weights = &mut Arc::get_mut(&mut layer.findings)?.weights;
+        weights.retain(|name| !self.findings.weights.contains(name));
+        layer.shares_weights = true;
+        Some([feeder, layer])
+    }
+
+    /// The same for the MTP layer in `file`, which takes all its weights from there.
+    pub(super) fn with_mtp_of(&self, file: &Gguf) -> Result<[Self; 2]> {
+        let layer = Self::read(file.clone(), Mtp::Drafts)?;
+        let kind = |Self { architecture, sizes, .. }: &Self| {
+            format!("{} with {} layers of width {}", architecture.name, sizes.layers, sizes.width)
+        };
+        if kind(&layer) != kind(self) {
+            let (wanted, path, found) = (kind(&layer), self.file.path().display(), kind(self));
+            let message = format!("this MTP layer is for {wanted}, but {path} is {found}");
+            return Err(Error::format(file.path(), message));
+        }
+        if layer.is_recurrent() {
+            return Err(Error::format(file.path(), "a recurrent MTP layer is not supported"));
+        }
+        Ok([Self { mtp: Mtp::Feeds, ..self.clone() }, layer])
     }
 
     pub(super) fn is_recurrent(&self) -> bool {
@@ -293,6 +322,13 @@ impl Model {
         }
         unread_keys::check(&settings, &self.findings, self.trained_context())
     }
+}
+
+/// Whether it is one of llama.cpp's `mtp-*.gguf` files: a model's settings and its two ends, with
+/// none of its layers but those for MTP.
+pub(super) fn has_only_mtp_layers(file: &Gguf) -> bool {
+    let names = || file.tensors().iter().map(|info| &info.name);
+    names().any(|name| name.contains(".nextn.")) && !names().any(|name| name.starts_with("blk.0."))
 }
 
 fn suppressed_tokens(file: &Gguf, vocabulary: usize) -> Result<Arc<[usize]>> {

@@ -27,6 +27,8 @@ pub struct Tiny {
     pub metadata: Metadata,
     /// Each tensor, with the mean and the deviation of its values.
     tensors: Vec<(TensorInfo, f32, f32)>,
+    /// The matrices whose columns, and so whose products, have a mean of 0.
+    centred: Vec<String>,
 }
 
 impl Tiny {
@@ -87,8 +89,9 @@ impl Tiny {
     }
 
     fn new(architecture: &'static str, layers: usize, kv_heads: usize, head_len: usize) -> Self {
-        let (metadata, tensors) = Default::default();
-        let mut tiny = Self { architecture, layers, kv_heads, head_len, metadata, tensors };
+        let (metadata, tensors, centred) = Default::default();
+        let mut tiny =
+            Self { architecture, layers, kv_heads, head_len, metadata, tensors, centred };
         tiny.metadata.insert("general.architecture", architecture);
         let counts = [
             ("block_count", layers),
@@ -461,7 +464,11 @@ impl Tiny {
         };
         for (info, mean, deviation) in &self.tensors {
             let values = (0..info.shape.elements()).map(|_| mean + deviation * unit_deviation());
-            let values: Vec<_> = values.collect();
+            let mut values: Vec<_> = values.collect();
+            if self.centred.contains(&info.name) {
+                let half = values.len() / 2;
+                (0..half).for_each(|index| values[half + index] = -values[index]);
+            }
             let bytes = match info.dtype {
                 DType::MXFP4 => values.chunks(32).flat_map(|one| mxfp4(one, *deviation)).collect(),
                 DType::I32 => values.iter().flat_map(|&it| (it as i32).to_le_bytes()).collect(),

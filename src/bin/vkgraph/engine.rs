@@ -22,7 +22,8 @@ pub struct EngineFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation")]
 pub struct DraftFlags {
-    /// A smaller model with the same vocabulary, which drafts tokens for MODEL to check
+    /// A smaller model with the same vocabulary, or an mtp-*.gguf file, which drafts tokens for
+    /// MODEL to check
     #[arg(long, value_name = "MODEL")]
     draft: Option<PathBuf>,
     /// The most tokens that are drafted at a time; 0 turns speculation off
@@ -41,8 +42,9 @@ pub struct DraftFlags {
 
 impl DraftFlags {
     pub fn apply(&self, options: &mut EngineOptions) -> Outcome {
-        options.draft_model =
-            self.draft.clone().map(|model| Source { model }.open()).transpose()?;
+        if let Some(model) = self.draft.clone() {
+            options.draft_with(Source { model }.drafter()?)?;
+        }
         (options.max_drafts, options.always_drafts) = (self.max_drafts, self.always_draft);
         (options.uses_mtp, options.uses_lookup) = (!self.no_mtp, !self.no_lookup);
         Ok(())

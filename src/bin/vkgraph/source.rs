@@ -82,6 +82,14 @@ impl Source {
         Ok(Gguf::open(self.gguf_path()?)?)
     }
 
+    /// Like [`Self::gguf`], but it may be a file that only drafts for a model.
+    pub fn drafter(&self) -> Outcome<Gguf> {
+        let path = self.fetch_by(self.model.clone(), |hub, name, progress| {
+            hub.fetch_drafter(name, check_convertible, progress)
+        })?;
+        Ok(Gguf::open(as_gguf(path)?)?)
+    }
+
     pub fn open(&self) -> Outcome<Model> {
         Ok(Model::from_gguf(self.gguf()?)?)
     }

@@ -109,6 +109,20 @@ impl Hub {
         self.get(Wanted { name, format: Format::Checkpoint }, check, &mut progress)
     }
 
+    /// Like [`fetch_checked`](Self::fetch_checked), but `owner/repo:FILE` may also name a file that
+    /// accompanies a model, such as `mtp-*.gguf`.
+    ///
+    /// # Errors
+    /// Those of `fetch_checked`.
+    pub fn fetch_drafter(
+        &self,
+        name: &ModelName,
+        check: impl FnOnce(&Path) -> Result<()>,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<PathBuf> {
+        self.get(Wanted { name, format: Format::Drafter }, check, &mut progress)
+    }
+
     /// The local path of the `mmproj` file with which a GGUF model sees images, if its repository
     /// has one. A checkpoint holds its projector itself.
     ///

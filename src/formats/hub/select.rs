@@ -23,7 +23,7 @@ const COMPANIONS: [&str; 5] = ["mmproj", "mtp", "eagle3", "dflash", "dspark"];
 const DOUBTFUL: [&str; 4] = ["lora", "adapter", "draft", "vocoder"];
 
 /// What conversion reads beside the weights.
-const CHECKPOINT_SETTINGS: [&str; 9] = [
+const CHECKPOINT_SETTINGS: [&str; 10] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -32,6 +32,7 @@ const CHECKPOINT_SETTINGS: [&str; 9] = [
     "chat_template.jinja",
     "chat_template.json",
     "embedding_config.json",
+    "sentence_bert_config.json",
     MODULES,
 ];
 /// What it also reads of a checkpoint that sees images.
@@ -51,6 +52,8 @@ pub(super) struct Wanted<'a> {
 pub(super) enum Format {
     /// GGUF if there is a model in it, or else the checkpoint.
     Any,
+    /// The same, or a model's companion if the name has its whole path.
+    Drafter,
     Checkpoint,
     /// The `mmproj` file that goes with the GGUF model. Without one, the result is the snapshot.
     Projector,
@@ -75,9 +78,13 @@ pub(super) fn gather(
         projector.map(provide).transpose()?;
         return Ok(projector.map_or(snapshot.to_owned(), |file| file.path_in(snapshot)));
     }
-    if let Format::Any = format
-        && let Some(gguf) = choose_gguf(name, files)?
-    {
+    let named = name.quant.as_deref().filter(|path| path.ends_with(".gguf")).and_then(find);
+    let gguf = match format {
+        Format::Drafter if named.is_some() => named,
+        Format::Any | Format::Drafter => choose_gguf(name, files)?,
+        Format::Checkpoint | Format::Projector => None,
+    };
+    if let Some(gguf) = gguf {
         // All parts are looked up first, so that a missing one costs no download.
         let parts: Vec<_> = match split_name(&gguf.path) {
             Some((stem, _, count)) => (1..=count)
@@ -91,7 +98,7 @@ pub(super) fn gather(
 
     let Some(weights) = find(SINGLE_FILE).or(find(INDEX_FILE)) else {
         let lacks = match format {
-            Format::Any => "neither a GGUF file of a model nor a",
+            Format::Any | Format::Drafter => "neither a GGUF file of a model nor a",
             Format::Checkpoint | Format::Projector => "no",
         };
         return Err(Error::Unsupported(format!(
@@ -292,6 +299,17 @@ mod tests {
             assert_eq!(chosen("a/b", &[companion, SINGLE_FILE]).unwrap(), "");
         }
         assert!(chosen("a/b:mtp-m.gguf", &["mtp-m.gguf"]).is_err());
+    }
+
+    #[test]
+    fn a_drafter_may_be_a_companion_that_is_named_in_full() {
+        let file = |path: &str| RepoFile { path: path.into(), size: 0, hash: String::new() };
+        let files = ["MTP/mtp-m-Q8_0.gguf", "m-Q8_0.gguf"].map(file);
+        for (name, expected) in [("a/b:MTP/mtp-m-Q8_0.gguf", 0), ("a/b:Q8_0", 1), ("a/b", 1)] {
+            let wanted = Wanted { name: &name.parse().unwrap(), format: Format::Drafter };
+            let path = gather(wanted, &files, Path::new(""), |_| Ok(()), |_| Ok(())).unwrap();
+            assert_eq!(path, Path::new(&files[expected].path));
+        }
     }
 
     #[test]

@@ -21,6 +21,7 @@ pub(super) fn nemotron_h(model: Scope<'_>) -> Result<Tensor<'_>> {
             x = x + feed_forward(layer, layer.rms_norm("post_attention_norm", x)?)?;
         }
     }
+    // The MTP head's is an RMS norm too, as in NVIDIA's code. llama.cpp has a layer norm there.
     model.logits(model.rms_norm("output_norm", x)?)
 }
 

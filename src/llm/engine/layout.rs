@@ -5,7 +5,7 @@ use super::scheduler::{Rules, window_pages_of_one};
 use crate::llm::model::Model;
 use crate::llm::options::SessionOptions;
 use crate::llm::placement::{Memory, Placement, largest_below};
-use crate::llm::step::{CacheShape, Mtp, PAGE, port};
+use crate::llm::step::{CacheShape, PAGE, port};
 use crate::{Device, DeviceId, DeviceKind, Error, Result, TensorInfo};
 
 /// Two turns, each with a snapshot of its prompt and one of its answer.
@@ -31,6 +31,11 @@ pub(super) fn place(model: &Model, device: &Device, options: &EngineOptions) -> 
     if let Some(draft) = options.draft_model.as_ref().filter(|_| drafts) {
         check_draft_model(model, draft)?;
         return place_with(model, Some(draft), device, options);
+    }
+    if let Some(file) = options.mtp_file.as_ref().filter(|_| drafts) {
+        let [feeder, layer] = model.with_mtp_of(file)?;
+        check_draft_model(model, &layer)?;
+        return place_with(&feeder, Some(&layer), device, options);
     }
     if let Some([feeder, layer]) = (drafts && options.uses_mtp).then(|| model.with_mtp()).flatten()
     {
@@ -107,7 +112,7 @@ fn place_with(
             drafter.map(|it| measure(it, cache, Memory::nothing(free))).transpose()?;
         let beside = drafter.as_ref().map_or(Memory::nothing(free), Placement::memory);
         let target = measure(model, CacheShape { window_pages, logit_rows, ..cache }, beside)?;
-        if let Some(layer) = drafter.as_mut().filter(|it| it.model.mtp == Mtp::Drafts) {
+        if let Some(layer) = drafter.as_mut().filter(|it| it.model.shares_weights) {
             // It uses the target's tables, wherever a group has put those.
             layer.device = target.device.clone();
         }

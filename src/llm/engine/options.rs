@@ -1,7 +1,8 @@
 //! The choices that shape an engine.
 
-use crate::DType;
-use crate::llm::model::Model;
+use crate::gguf::Gguf;
+use crate::llm::model::{Model, has_only_mtp_layers};
+use crate::{DType, Result};
 
 /// How an [`Engine`](super::Engine) is set up.
 #[derive(Clone, Debug)]
@@ -36,12 +37,29 @@ pub struct EngineOptions {
     pub max_drafts: usize,
     /// A smaller model with the same vocabulary, which drafts in place of any MTP layer.
     pub draft_model: Option<Model>,
+    /// A file with the model's MTP layer, such as llama.cpp's `mtp-*.gguf`, which drafts in place of
+    /// the model's own.
+    pub mtp_file: Option<Gguf>,
     /// Whether the model's own MTP layer drafts, if it has one: true by default.
     pub uses_mtp: bool,
     /// Whether a text that repeats earlier tokens is drafted to go on as those did: true by default.
     pub uses_lookup: bool,
     /// Whether it drafts as much as it may even where that is estimated not to pay.
     pub always_drafts: bool,
+}
+
+impl EngineOptions {
+    /// Makes `file` the `mtp_file` if it has only MTP layers, and else the `draft_model`.
+    ///
+    /// # Errors
+    /// Those of [`Model::from_gguf`]. An MTP layer is checked when the engine starts.
+    pub fn draft_with(&mut self, file: Gguf) -> Result<()> {
+        (self.draft_model, self.mtp_file) = match has_only_mtp_layers(&file) {
+            true => (None, Some(file)),
+            false => (Some(Model::from_gguf(file)?), None),
+        };
+        Ok(())
+    }
 }
 
 impl Default for EngineOptions {
@@ -59,6 +77,7 @@ impl Default for EngineOptions {
             takes_images: false,
             max_drafts: 7,
             draft_model: None,
+            mtp_file: None,
             uses_mtp: true,
             uses_lookup: true,
             always_drafts: false,

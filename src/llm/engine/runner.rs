@@ -15,7 +15,7 @@ use crate::{DeviceId, Program, Result, State, TensorInfo, Weights};
 pub(super) struct Runner {
     /// With the cache at its largest.
     pub placement: Placement,
-    /// The model's and its adapter's. An MTP layer also has those of its model.
+    /// The model's and its adapter's. An MTP layer may also have those of its model.
     weights: Vec<Weights>,
     state: State,
     /// The size that `state` has now.
@@ -47,8 +47,8 @@ impl Runner {
         target: &Self,
     ) -> Result<Self> {
         let tasks = Tasks::new(&placement, &[Purpose::Text], true);
-        let is_mtp = placement.model.mtp == Mtp::Drafts;
-        let shared = if is_mtp { target.weights.clone() } else { Vec::new() };
+        let shared =
+            if placement.model.shares_weights { target.weights.clone() } else { Vec::new() };
         Self::new(placement, options, tasks, target.cache.logit_rows, shared)
     }
 

@@ -1,5 +1,7 @@
 //! Drafts change how many steps an answer takes, and nothing else.
 
+use vkgraph::gguf::{Gguf, Writer};
+
 use super::*;
 
 /// A draft model that is often right, but not always.
@@ -207,17 +209,63 @@ impl Constraint for Forced {
     }
 }
 
-/// Each line of the golden file has a prompt, the first token of its answer, and three drafts.
+/// Each line of the golden file has a name, a prompt, the first token of its answer, and three drafts.
+fn assert_drafts_of_llama_cpp(name: &str, engine: &Engine) {
+    let golden = format!("{}/graph-tests/golden/mtp_drafts.txt", env!("CARGO_MANIFEST_DIR"));
+    let golden = std::fs::read_to_string(golden).unwrap();
+    for line in golden.lines().filter_map(|line| line.strip_prefix(name)) {
+        let mut prompt: Vec<u32> = line.split_whitespace().map(|id| id.parse().unwrap()).collect();
+        let forced = Box::new(Forced(prompt.split_off(prompt.len() - 4).into_iter(), [0; 2]));
+        submit_constrained(engine, greedy(&prompt, 5), Some(forced)).unwrap().wait().unwrap();
+    }
+    assert_eq!((engine.stats().accepted_tokens, engine.stats().drafted_tokens), (18, 18), "{name}");
+}
+
 #[test]
 fn an_mtp_layer_drafts_what_it_does_in_llama_cpp() {
-    let tiny = Tiny::named("qwen35").with_mtp();
-    tiny.keep_as("qwen35-mtp");
-    let golden = concat!(env!("CARGO_MANIFEST_DIR"), "/graph-tests/golden/mtp_drafts.txt");
-    let engine = drafting(&tiny, &cpu(), |it| it.batch = 8);
-    for line in std::fs::read_to_string(golden).unwrap().lines() {
-        let mut prompt: Vec<u32> = line.split(' ').map(|id| id.parse().unwrap()).collect();
-        let forced = Box::new(Forced(prompt.split_off(prompt.len() - 4).into_iter(), [0; 2]));
-        submit_constrained(&engine, greedy(&prompt, 5), Some(forced)).unwrap().wait().unwrap();
+    let models =
+        [("qwen35", Tiny::named("qwen35").with_mtp()), ("nemotron", Tiny::nemotron_with_mtp())];
+    for (name, tiny) in &models {
+        tiny.keep_as(&format!("{name}-mtp"));
     }
-    assert_eq!((engine.stats().accepted_tokens, engine.stats().drafted_tokens), (18, 18));
+    for (name, tiny) in &models {
+        assert_drafts_of_llama_cpp(name, &drafting(tiny, &cpu(), |it| it.batch = 8));
+    }
+}
+
+/// The file that llama.cpp's converter writes with `--mtp`. Its table of embeddings is F16, where
+/// the model's is F32.
+fn mtp_file(whole: &Tiny) -> Gguf {
+    let (whole, folder) = (whole.open().unwrap().file().clone(), tempfile::tempdir().unwrap());
+    let mut infos = whole.tensors().to_vec();
+    infos.retain(|info| !info.name.starts_with("blk.") || info.name.starts_with("blk.2."));
+    infos.iter_mut().find(|info| info.name == "token_embd.weight").unwrap().dtype = DType::F16;
+    let path = folder.path().join("mtp-tiny.gguf");
+    let mut writer = Writer::create(&path, whole.metadata(), &infos).unwrap();
+    for info in &infos {
+        let values = DType::F32.decode(whole.data(&info.name).unwrap()).unwrap();
+        writer.write(&info.dtype.encode(&values).unwrap()).unwrap();
+    }
+    writer.finish().unwrap();
+    Gguf::open(path).unwrap()
+}
+
+#[test]
+fn an_mtp_layer_in_a_file_of_its_own_drafts_the_same() {
+    let tiny = Tiny::named("qwen35");
+    let file = mtp_file(&tiny.clone().with_mtp());
+    let engine = drafting(&tiny, &cpu(), |it| {
+        it.batch = 8;
+        it.draft_with(file).unwrap();
+    });
+    assert_drafts_of_llama_cpp("qwen35", &engine);
+}
+
+#[test]
+fn an_mtp_file_is_no_model_and_drafts_for_no_other() {
+    let file = mtp_file(&Tiny::named("qwen35").with_mtp());
+    assert_refused(Model::from_gguf(file.clone()), "only the MTP layer");
+    let setup = |it: &mut EngineOptions| (it.mtp_file, it.max_drafts) = (Some(file), 2);
+    let engine = try_engine(&Tiny::named("llama").open().unwrap(), &cpu(), setup);
+    assert_refused(engine, "is for qwen35 with 2 layers of width 64");
 }

@@ -307,6 +307,21 @@ impl Tiny {
             .set("attention.layer_norm_epsilon", 1e-3_f32)
     }
 
+    /// Nemotron's MTP layer has both attention and experts. llama.cpp takes its last norm for a
+    /// layer norm, which is an RMS norm only of vectors with a mean of 0.
+    pub fn nemotron_with_mtp() -> Self {
+        let outputs = ["nextn.eh_proj", "attn_output", "ffn_latent_up", "ffn_down_shexp"];
+        let centred = outputs.map(|name| format!("blk.3.{name}.weight")).into();
+        let tiny = Self { layers: 4, centred, ..Self::named("nemotron-h-moe").head().with_mtp() };
+        (tiny.at(&[3], |tiny| {
+            (tiny.matrices("attn_q attn_output", &[WIDTH, WIDTH]))
+                .matrices("attn_k attn_v", &[32, WIDTH])
+                .gains("post_attention_norm", WIDTH)
+        }))
+        .set("attention.head_count_kv", vec![0_u32, 2, 0, 2])
+        .set("feed_forward_length", [0, 0, INNER as u32, INNER as u32].to_vec())
+    }
+
     fn state_space_first(self, key_heads: Vec<u32>) -> Self {
         let (inner, heads) = (2 * WIDTH, 8);
         (self.first_without_attention(key_heads)).at(&[0], |tiny| {
