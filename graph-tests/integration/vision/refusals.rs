@@ -102,3 +102,10 @@ fn the_projector_must_be_the_models() {
         assert!(error.to_string().contains(words), "{error}");
     }
 }
+
+#[test]
+fn more_tokens_than_the_projector_has_positions_for_are_refused() {
+    let projector = Case::new("gemma4-small").projector.with_max_tokens(73).unwrap();
+    let error = vkgraph::llm::ImageEncoder::new(&projector, &cpu()).unwrap_err().to_string();
+    assert!(error.contains("at most 72 tokens"), "{error}");
+}

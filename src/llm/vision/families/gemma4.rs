@@ -6,7 +6,7 @@ use crate::llm::vision::layout::{Layout, size_within};
 use crate::llm::vision::resample::Filter;
 use crate::llm::vision::sizes::{SCALE_FACTOR, Sizes};
 use crate::llm::vision::tower::Tower;
-use crate::{Attention, Pairing, Result, Rope, Tensor};
+use crate::{Attention, Error, Pairing, Result, Rope, Tensor};
 
 pub fn read(settings: &Settings) -> Result<Sizes> {
     let mut sizes = Sizes::read(settings, (SCALE_FACTOR, 3))?;
@@ -23,7 +23,15 @@ pub fn layout(sizes: &Sizes, size: [usize; 2]) -> Layout {
 pub fn build<'g>(tower: &Tower<'g>) -> Result<Tensor<'g>> {
     const TABLES: &str = "v.position_embd.weight";
     let (&Sizes { width, epsilon, output, .. }, [rows, columns]) = (tower.sizes, tower.grid);
-    let [of_columns, of_rows] = tower.weight(TABLES, [2, tower.rows(TABLES), width])?.chunk(0);
+    let (known, longest) = (tower.rows(TABLES), rows.max(columns));
+    let [of_columns, of_rows] = tower.weight(TABLES, [2, known, width])?.chunk(0);
+    if longest > known {
+        return Err(Error::Invalid(format!(
+            "the projector has positions for {known} patches on a side, so an image may have at \
+             most {} tokens",
+            known / tower.sizes.merge
+        )));
+    }
     let places = of_rows.slice(1, ..rows).permute([1, 0, 2]) + of_columns.slice(1, ..columns);
     let mut x = tower.embed("v.patch_embd.weight", tower.patches * 2.0 - 1.0)?
         + places.reshape([rows * columns, width]);
