@@ -80,6 +80,7 @@ TOKENIZERS: dict[str, tuple[str, Json]] = {
         {"/normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}},
     ),
     "bert": ("words", {}),
+    "cased": ("words", {"/normalizer/lowercase": False}),
 }
 TOKENIZERS["gemma4"] = ("lines", TOKENIZERS["gemma"][1])
 
@@ -162,6 +163,7 @@ CASES: dict[str, tuple[str, str, Json]] = {
     "longrope": ("phi3", "gpt-4o", LONG_ROPE | {"original_max_position_embeddings": 64}),
     "gpt2": ("gpt2", "gpt-2", {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256}),
     "bert": ("bert", "bert", SIZES),
+    "bert-cased": ("bert", "cased", SIZES),
 }
 POOLING = {
     "modules.json": [{"path": "pool", "type": "sentence_transformers.models.Pooling"}],

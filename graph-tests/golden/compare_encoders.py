@@ -28,7 +28,7 @@ import encoders
 import numpy as np
 import torch
 import transformers
-from checkpoints import Json, run
+from checkpoints import SIZES, Json, run
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
@@ -133,10 +133,14 @@ def convert_with_peer(folder: Path, name: str, file: Path) -> None:
     # It knows a pre-tokenizer by a hash of its ids, and only those of real models.
     conversion.base.TextModel.get_vocab_base_pre = lambda *_: pre
     # It also needs settings that the published checkpoints have.
-    if config["model_type"] == "nomic_bert":
+    if name == "nomic-bert":
         config |= {"n_positions": 8192, "activation_function": "swiglu", "rotary_emb_fraction": 1.0}
         off = "causal qkv_proj_bias mlp_fc1_bias mlp_fc2_bias prenorm rotary_emb_interleaved"
         config |= dict.fromkeys(off.split(), False) | {"rotary_emb_scale_base": None}
+    elif name == "nomic-bert-moe":
+        # It reads the settings through transformers, which would fill these in with its defaults.
+        config |= SIZES | {"num_hidden_layers": config["n_layer"], "head_dim": 16}
+        config |= {"layer_norm_eps": 1e-5, "rope_theta": config["rotary_emb_base"]}
     elif config["model_type"] == "modernbert":
         config["layer_norm_eps"] = config["norm_eps"]
     elif config["model_type"] == "gemma3_text":

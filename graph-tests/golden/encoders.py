@@ -5,9 +5,11 @@ that transformers gives for them, and the ids of a Unigram tokenizer.
 import io
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import nomic_experts
 import sentencepiece
 import torch
 import transformers
@@ -57,6 +59,7 @@ EMBEDS, CLASSIFIES, GENERATES = "", "ForSequenceClassification", "ForCausalLM"
 CASES: dict[str, tuple[str, str, str, Json]] = {
     "xlm-roberta": ("xlm-roberta", EMBEDS, "unigram", XLM),
     "nomic-bert": ("nomic_bert", EMBEDS, "words", {}),
+    "nomic-bert-moe": ("nomic_bert", EMBEDS, "unigram", nomic_experts.CONFIG),
     "modern-bert": ("modernbert", EMBEDS, "modern", MODERN),
     "gemma-embedding": ("gemma3_text", EMBEDS, "pieces", GEMMA),
     "bert-ranker": ("bert", CLASSIFIES, "words", {"num_labels": 1}),
@@ -122,19 +125,27 @@ def save(folder: Path, name: str, tokenizers: dict[str, Json]) -> tuple[Any, Jso
     """Writes a checkpoint. Returns its model, and what the tests need to write it again."""
     model_type, head, tokenizer, settings = CASES[name]
     auto: Any = getattr(transformers, f"AutoModel{head}")
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=384, **SIZES | settings)
-    auto.from_config(config).save_pretrained(folder)
-    (folder / "generation_config.json").unlink(missing_ok=True)
-    weights = folder / "model.safetensors"
-    shapes = {key: list(tensor.shape) for key, tensor in sorted(load_file(weights).items())}
+    files: Json
+    weights, has_experts = folder / "model.safetensors", settings is nomic_experts.CONFIG
+    if has_experts:
+        folder.mkdir(exist_ok=True)
+        shapes, files = nomic_experts.shapes(), {"config.json": settings}
+    else:
+        config = transformers.AutoConfig.for_model(model_type, vocab_size=384, **SIZES | settings)
+        auto.from_config(config).save_pretrained(folder)
+        (folder / "generation_config.json").unlink(missing_ok=True)
+        shapes = {key: list(tensor.shape) for key, tensor in sorted(load_file(weights).items())}
+        files = {"config.json": json.loads((folder / "config.json").read_text())}
     save_file(seeded(shapes), weights, {"format": "pt"})
-    files = {"config.json": json.loads((folder / "config.json").read_text())}
     files |= POOLING if head == EMBEDS else {}
     definition = (GOLDEN["tokenizers"] | tokenizers)[tokenizer]
     for path, value in (files | {"tokenizer.json": definition}).items():
         (folder / path).parent.mkdir(exist_ok=True)
         (folder / path).write_text(json.dumps(value))
-    model = auto.from_pretrained(folder, attn_implementation="eager")
+    if has_experts:
+        model: Any = partial(nomic_experts.run, seeded(shapes))
+    else:
+        model = auto.from_pretrained(folder, attn_implementation="eager")
     return model, {"files": files, "shapes": shapes, "tokenizer": tokenizer}
 
 

@@ -71,6 +71,8 @@ QWEN_ROPE = {
     "rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2],
     "mrope_interleaved": True, "partial_rotary_factor": 1.0,
 }  # fmt: skip
+# The gate and up matrices together are square, so their shape does not tell their layout.
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 QWEN_MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2,
@@ -101,6 +103,11 @@ def cases() -> dict[str, tuple[Any, Any, str]]:
         vision_config=QWEN_TOWER | DEEPSTACK,
         **QWEN_IDS,
     )
+    qwen3vlmoe = tf.Qwen3VLMoeConfig(
+        text_config=TEXT | EXPERTS | {"rope_parameters": QWEN_ROPE},
+        vision_config=QWEN_TOWER | {"deepstack_visual_indexes": [0], "depth": 1},
+        **QWEN_IDS,
+    )
     qwen35 = tf.Qwen3_5Config(
         text_config=TEXT | DELTA_NET | {"rope_parameters": QWEN_ROPE},
         vision_config=QWEN_TOWER,
@@ -122,6 +129,7 @@ def cases() -> dict[str, tuple[Any, Any, str]]:
         "idefics3": (idefics3, Idefics3ImageProcessorPil(**tiles, **COLOURS), "<image>"),
         "gemma3": (gemma3, tf.Gemma3ImageProcessorPil(**square, **COLOURS), "<start_of_image>"),
         "qwen3vl": (qwen3vl, qwen, QWEN_MARKER),
+        "qwen3vlmoe": (qwen3vlmoe, qwen, QWEN_MARKER),
         "qwen35": (qwen35, qwen, QWEN_MARKER),
         # As the small models are, and as the large ones are.
         "gemma4-small": gemma4(
@@ -240,15 +248,18 @@ def main() -> None:
             for part in [model.bfloat16(), processor, words]:
                 part.save_pretrained(checkpoint)
             tensors = load_file(checkpoint / WEIGHTS)
+            # As in the published checkpoints, which are all that llama.cpp knows.
             if name == "gemma3":
-                # As in the published checkpoints, which are all that llama.cpp knows.
                 old = "vision_tower.vision_model."
                 tensors = {key.replace("vision_tower.", old): it for key, it in tensors.items()}
-                save_file(tensors, checkpoint / WEIGHTS)
+            elif name == "qwen3vlmoe":
+                experts = {k: it for k, it in model.state_dict().items() if ".experts." in k}
+                tensors |= {key: it.mT.contiguous() for key, it in experts.items()}
+            save_file(tensors, checkpoint / WEIGHTS)
             convert(checkpoint, folder / "model.gguf", mmproj=False)
             convert(checkpoint, folder / "mmproj.gguf", mmproj=True)
             files = ["config.json", "preprocessor_config.json"]
-            if name in ("idefics3", "gemma3"):
+            if name in ("idefics3", "gemma3", "qwen3vl", "qwen3vlmoe"):
                 files.append("tokenizer.json")
                 shutil.copy(checkpoint / "chat_template.jinja", folder)
             else:

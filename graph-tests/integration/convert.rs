@@ -181,7 +181,7 @@ fn digest_of_tensors(file: &Gguf) -> String {
 #[test]
 fn every_architecture_gives_the_file_that_llama_cpp_ran() {
     let cases = GOLDEN["cases"].as_object().unwrap();
-    assert_eq!(cases.len(), 21);
+    assert_eq!(cases.len(), 22);
     cases.keys().for_each(|name| Checkpoint::new(name).assert_golden());
 }
 
@@ -422,7 +422,7 @@ fn a_tokenizer_that_gguf_cannot_express_is_refused() {
     for (name, pointer, value, expected) in [
         ("llama3", "/pre_tokenizer/pretokenizers/0/pattern/Regex", json!("x+"), "split x+"),
         ("gpt2", "/pre_tokenizer/add_prefix_space", json!(true), "add_prefix_space"),
-        ("bert", "/normalizer/lowercase", json!(false), "lowercase"),
+        ("bert", "/normalizer/clean_text", json!(false), "clean_text"),
         ("llama", "/model/vocab", json!(["a"]), "no map or list of tokens"),
         ("llama", "/model/vocab/<s>", json!(384), "vocab_size is 384"),
         ("llama", "/model/vocab/<s>", json!(0), "two tokens have the id 0"),
@@ -444,6 +444,14 @@ fn a_bad_weight_stops_the_conversion_and_leaves_the_old_file() {
         assert_eq!(fs::read_dir(checkpoint.root.path()).unwrap().count(), 2);
     }
     assert_eq!(values(&checkpoint.convert(FileType::BF16).unwrap(), "output.weight")[100], 99840.0);
+}
+
+#[test]
+fn a_bad_weight_is_also_noticed_in_a_tensor_that_is_rearranged() {
+    let mut checkpoint = Checkpoint::new("qwen35");
+    let mut tensors = checkpoint.tensors.iter_mut();
+    tensors.find(|(name, _)| name.ends_with("dt_bias")).unwrap().1.1[0] = f32::NAN;
+    checkpoint.assert_refused(r#""blk.0.ssm_dt.bias" holds NaN"#);
 }
 
 #[test]

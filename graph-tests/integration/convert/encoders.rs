@@ -115,6 +115,19 @@ fn nomics_own_names_for_the_settings() {
 }
 
 #[test]
+fn nomics_context_ends_where_its_rope_base_would_grow() {
+    let scaled = (checkpoint("nomic-bert").with("max_trained_positions", json!(128)))
+        .with("rotary_scaling_factor", json!(2));
+    assert_eq!(model(&scaled).trained_context(), 128);
+}
+
+#[test]
+fn a_count_of_labels_needs_no_names() {
+    let counted = checkpoint("bert-ranker").without("id2label").with("num_labels", json!(1));
+    assert_eq!(model(&counted).file().info("cls.output.bias").unwrap().shape[..], [1]);
+}
+
+#[test]
 fn what_would_give_other_results_is_refused() {
     let (config, tokenizer) = ("config.json", "tokenizer.json");
     let three = json!({"0": "a", "1": "b", "2": "c"});
@@ -124,6 +137,8 @@ fn what_would_give_other_results_is_refused() {
         ("modern-bert", config, "/layer_types/1", json!("full_attention"), "layer_types"),
         ("modern-bert", config, "/norm_bias", json!(true), "norm_bias"),
         ("nomic-bert", config, "/rope_parameters/rope_type", json!("dynamic"), "rope_type"),
+        ("nomic-bert-moe", config, "/moe_normalize_expert_weights", json!(true), "moe_normalize"),
+        ("nomic-bert-moe", config, "/num_shared_experts", json!(1), "num_shared_experts"),
         ("xlm-roberta", config, "/pad_token_id", json!(300), "no position"),
         ("xlm-roberta", tokenizer, "/model/byte_fallback", json!(true), "byte_fallback"),
         ("xlm-roberta", tokenizer, "/normalizer/precompiled_charsmap", json!("?"), "damaged"),
@@ -159,6 +174,16 @@ mod text {
             let pairs = parse::<Vec<String>>(documents).into_iter().map(|text| query.pair(&text));
             assert_eq!(Json::from_iter(pairs), case["pairs"], "{name}");
         }
+    }
+
+    #[test]
+    fn sentence_transformers_may_drop_capitals_before_the_tokenizer() {
+        let mut checkpoint = checkpoint("xlm-roberta");
+        let expected = tokenizer(&checkpoint).encode("the rain", EncodeOptions::default());
+        checkpoint.files["sentence_bert_config.json"] = json!({"do_lower_case": true});
+        let steps = checkpoint.files["modules.json"].as_array_mut().unwrap();
+        steps.insert(0, json!({"path": "", "type": "sentence_transformers.models.Transformer"}));
+        assert_eq!(tokenizer(&checkpoint).encode("The RAIN", EncodeOptions::default()), expected);
     }
 
     #[test]

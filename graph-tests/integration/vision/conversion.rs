@@ -37,7 +37,7 @@ fn a_projector_has_the_tensors_and_the_keys_that_llama_cpp_writes() {
 #[test]
 fn a_whole_checkpoint_gives_transformers_answers() {
     let folder = tempfile::tempdir().unwrap();
-    for name in ["idefics3", "gemma3"] {
+    for name in ["idefics3", "gemma3", "qwen3vl", "qwen3vlmoe"] {
         let [model, whole, halved] =
             ["m", "w", "h"].map(|it| folder.path().join(format!("{name}{it}")));
         check_config(golden(name).join("config.json")).unwrap();
@@ -55,6 +55,7 @@ fn a_setting_that_the_file_cannot_hold_is_refused_by_name() {
     const PROCESSOR: &str = "preprocessor_config.json";
     for (name, file, section, key, value) in [
         ("gemma3", PROCESSOR, "", "do_pan_and_scan", json!(true)),
+        ("gemma3", "config.json", "", "mm_tokens_per_image", json!(16)),
         ("idefics3", PROCESSOR, "", "resample", json!(3)),
         ("idefics3", "config.json", "/vision_config", "hidden_act", json!("relu")),
         ("qwen3vl", "config.json", "/vision_config", "window_size", json!(112)),

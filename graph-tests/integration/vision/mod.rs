@@ -18,8 +18,8 @@ use vkgraph::{DType, Device, Options, Precision};
 use crate::devices::{cpu, vulkan};
 use crate::llm::assert_close;
 
-const CASES: [&str; 6] =
-    ["idefics3", "gemma3", "qwen3vl", "qwen35", "gemma4-small", "gemma4-large"];
+const CASES: [&str; 7] =
+    ["idefics3", "gemma3", "qwen3vl", "qwen3vlmoe", "qwen35", "gemma4-small", "gemma4-large"];
 
 pub fn golden(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("graph-tests/golden/vision").join(path)

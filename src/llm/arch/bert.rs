@@ -18,9 +18,25 @@ pub(super) fn nomic_bert_moe(model: Scope<'_>) -> Result<Tensor<'_>> {
     let (x, rope) = (model.with_token_types(model.token_vectors()?)?, model.rope(Pairing::Halves)?);
     let router = Router { normalizes: false, ..Router::SOFTMAX };
     encoder(model, x, SelfAttention::rotary(&rope), |layer, x| match layer.has_experts() {
-        true => layer.ungated_experts(x, layer.route(x, router)?, Tensor::gelu_erf),
+        true => {
+            let sum = layer.ungated_experts(x, layer.route(x, router)?, Tensor::gelu_erf)?;
+            with_sum_bias(layer, sum)
+        }
         false => layer.feed_forward(x, Tensor::gelu_erf),
     })
+}
+
+/// The key lists a row for each layer. llama.cpp's converter drops this bias.
+fn with_sum_bias<'g>(layer: Scope<'g>, sum: Tensor<'g>) -> Result<Tensor<'g>> {
+    const KEY: &str = "expert_sum_bias";
+    let Some(biases) = layer.settings().optional::<Vec<f32>>(KEY)? else { return Ok(sum) };
+    let (layers, width) = (layer.sizes().layers, layer.sizes().width);
+    if biases.len() != layers * width || !biases.iter().all(|bias| bias.is_finite()) {
+        return Err(layer
+            .settings()
+            .error(KEY, format!("must be {layers} by {width} finite numbers")));
+    }
+    Ok(sum + sum.graph().constant(&biases[layer.index() * width..][..width], [width]))
 }
 
 fn encoder<'g>(

@@ -39,11 +39,11 @@ pub fn convert(
     let ranks_by_token = ranking::is_qwen3_reranker(&config, &name);
     let pipeline = if ranks_by_token { Pipeline::default() } else { Pipeline::read(folder)? };
     let mut model = architecture.describe(&config, Some(&weights), pipeline.pools())?;
-    pipeline.describe(&mut model)?;
 
     let metadata = &mut model.metadata;
     metadata.insert("general.name", name);
     tokenizer::describe(folder, &config, metadata)?;
+    pipeline.describe(&mut model)?;
     if ranks_by_token {
         ranking::qwen3_reranker(&mut model)?;
     }

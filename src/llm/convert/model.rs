@@ -59,7 +59,7 @@ impl<'a> Model<'a> {
     }
 
     pub(super) fn set_size(&mut self, key: &str, size: usize) {
-        self.set(key, size as u32);
+        self.set(key, u32::try_from(size).unwrap_or(u32::MAX));
     }
 
     /// A size that was set before, or 0.
@@ -113,6 +113,12 @@ impl<'a> Model<'a> {
         self.weights.is_some_and(|weights| weights.info(&self.locate(source)).is_ok())
     }
 
+    /// Whether it has this tensor, in this shape.
+    pub(super) fn has_shape(&self, source: &str, shape: &Shape) -> bool {
+        let info = self.weights.and_then(|weights| weights.info(&self.locate(source)).ok());
+        info.is_some_and(|info| info.shape == *shape)
+    }
+
     /// Adds `{name}.weight`, a copy of `{source}.weight`.
     pub(super) fn weight(&mut self, name: &str, source: &str, shape: &[usize]) -> Result<()> {
         self.module(name, source, shape, Change::None, false)
@@ -142,7 +148,18 @@ impl<'a> Model<'a> {
         shape: &[usize],
         change: Change,
     ) -> Result<()> {
-        let source = self.claim(source, &change.source_shape(shape))?;
+        self.reshaped(name, (source, &change.source_shape(shape)), shape, change)
+    }
+
+    /// The same for a source that has those elements in another shape.
+    pub(super) fn reshaped(
+        &mut self,
+        name: &str,
+        (source, source_shape): (&str, &[usize]),
+        shape: &[usize],
+        change: Change,
+    ) -> Result<()> {
+        let source = self.claim(source, &source_shape.into())?;
         self.push(name, shape, Source::Tensors(vec![source], change));
         Ok(())
     }

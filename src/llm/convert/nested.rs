@@ -16,6 +16,9 @@ const OF_SOUND: &str = "audio_tower embed_audio";
 /// The `model_type` of each whole whose language model works on its own, as a GGUF file has it.
 const WHOLES: &str = "gemma3 gemma4 idefics3 qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe smolvlm";
 
+/// The layers of Qwen3-VL's tower whose results go to the first layers of its language model.
+pub(super) const DEEPSTACK: &str = "deepstack_visual_indexes";
+
 /// transformers 4 wrote every default of its base class into a part's settings. The last few are
 /// left from SmolVLM's training.
 const UNUSED: &str = "add_cross_attention bad_words_ids begin_suppress_tokens \
@@ -56,6 +59,10 @@ pub(super) fn language_model(whole: Config) -> Result<Config> {
             "num_attention_heads": 8, "num_key_value_heads": 4,
         }),
         "idefics3" | "smolvlm" => json!({"model_type": "llama", "num_attention_heads": 32}),
+        "qwen3_vl" | "qwen3_vl_moe" => json!({
+            "model_type": format!("{model_type}_text"),
+            DEEPSTACK: vision_tower(&whole)?.get(DEEPSTACK),
+        }),
         _ => json!({}),
     };
     for (key, value) in defaults.as_object().into_iter().flatten() {
@@ -67,6 +74,9 @@ pub(super) fn language_model(whole: Config) -> Result<Config> {
 pub(super) fn vision_tower(whole: &Config) -> Result<Config> {
     let mut settings = part(whole, "vision_config")?;
     settings.remove("tie_word_embeddings");
+    if whole.required::<String>("model_type")?.starts_with("qwen3_vl") {
+        settings.entry(DEEPSTACK).or_insert_with(|| json!([8, 16, 24]));
+    }
     Ok(whole.section_with("vision_config", settings))
 }
 

@@ -21,12 +21,14 @@ struct Step {
     class: String,
 }
 
-/// The steps after the transformer. Readers always normalize at the end.
+/// The steps round the transformer. Readers always normalize at the end.
 #[derive(Default)]
 pub(super) struct Pipeline {
     pooling_type: Option<u32>,
     /// The folders of the dense layers.
     dense: Vec<PathBuf>,
+    /// Whether a text loses its capitals before the tokenizer sees it.
+    lowercases: bool,
 }
 
 impl Pipeline {
@@ -44,7 +46,11 @@ impl Pipeline {
             let may_follow = Path::new(&path).file_name() == Some(path.as_ref()) && !is_normalized;
             let has_room = pipeline.dense.len() < DENSE_NAMES.len();
             match (class.rsplit('.').next(), pipeline.pools()) {
-                (Some("Transformer"), false) => {}
+                (Some("Transformer"), false) => {
+                    let settings =
+                        Config::open_optional(&folder.join("sentence_bert_config.json"))?;
+                    pipeline.lowercases = settings.flag("do_lower_case", false)?;
+                }
                 (Some("Pooling"), false) if may_follow => {
                     let settings = Config::open(&folder.join(path).join("config.json"))?;
                     pipeline.pooling_type = Some(pooling_type(&settings)?);
@@ -69,7 +75,11 @@ impl Pipeline {
         self.pooling_type.is_some()
     }
 
+    /// The tokenizer must be described.
     pub(super) fn describe(&self, model: &mut Model) -> Result<()> {
+        if self.lowercases {
+            model.metadata.insert("tokenizer.ggml.normalizer.lowercase", true);
+        }
         if let Some(id) = self.pooling_type {
             model.set("pooling_type", id);
         }
@@ -112,10 +122,6 @@ fn dense(model: &mut Model, name: &str, folder: &Path, inputs: usize) -> Result<
         let source = format!("linear.{part}");
         check_tensor(&weights, &source, &shape.into())?;
         let values = weights.info(&source)?.dtype.decode(weights.data(&source)?)?;
-        if !values.iter().all(|value| value.is_finite()) {
-            let message = format!("tensor {source:?} is not finite, so the checkpoint is damaged");
-            return Err(Error::format(weights.path(), message));
-        }
         model.values(&format!("{name}.{part}"), shape, values);
     }
     Ok(outputs)

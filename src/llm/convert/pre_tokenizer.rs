@@ -17,6 +17,9 @@ pub(super) const WHOLE_WORDS: &str = "ignore_merges";
 /// One of the steps that versions of transformers write for `remove_extra_whitespaces`.
 const DROP_SPACES: &str = "drop spaces";
 
+const STRIP_ACCENTS: &str = "strip accents";
+const LOWERCASE: &str = "lowercase";
+
 /// The values of `tokenizer.ggml.pre` for byte-level BPE.
 const BYTE_LEVEL: &[(&str, &[&str])] = &[
     ("gpt-2", &["words and bytes"]),
@@ -83,12 +86,11 @@ pub(super) fn steps(step: &Value) -> Vec<String> {
         {
             &[DROP_SPACES]
         }
-        "BertNormalizer"
-            if ["clean_text", "handle_chinese_chars", "strip_accents", "lowercase"]
-                .iter()
-                .all(|key| flag(key, true)) =>
-        {
-            &["uncased"]
+        "BertNormalizer" if flag("clean_text", true) && flag("handle_chinese_chars", true) => {
+            let lowercases = flag("lowercase", true);
+            let strips = flag("strip_accents", lowercases);
+            let steps = [(true, "clean"), (strips, STRIP_ACCENTS), (lowercases, LOWERCASE)];
+            return steps.iter().filter(|step| step.0).map(|step| step.1.to_owned()).collect();
         }
         "BertPreTokenizer" => &["words and punctuation"],
         _ => return vec![step.to_string()],
@@ -123,7 +125,9 @@ pub(super) fn character_map(normalizer: &Value) -> Option<&str> {
     normalizer.pointer("/normalizers/0").unwrap_or(normalizer)["precompiled_charsmap"].as_str()
 }
 
-/// Whether these are the steps of an uncased BERT, the only WordPiece that GGUF knows.
-pub(super) fn is_uncased_bert(steps: &[&str]) -> bool {
-    steps == ["uncased", "words and punctuation"]
+/// If these are BERT's steps, whether they strip accents, and whether they drop capitals.
+pub(super) fn bert_changes(steps: &[&str]) -> Option<[bool; 2]> {
+    let rest = steps.strip_prefix(&["clean"])?.strip_suffix(&["words and punctuation"])?;
+    let known = [STRIP_ACCENTS, LOWERCASE];
+    rest.iter().all(|step| known.contains(step)).then(|| known.map(|step| rest.contains(&step)))
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::config::Config;
 use super::model::Model;
-use super::nested::is_of_vision;
+use super::nested::{DEEPSTACK, is_of_vision};
 use super::recipe::Change;
 use crate::files::Safetensors;
 use crate::{Error, Result};
@@ -180,7 +180,12 @@ fn gemma3(model: &mut Model, whole: &Config, processor: &Config) -> Result<()> {
     for key in ["height", "width"] {
         processor.section("size")?.assume(key, side)?;
     }
-    let merge = side / patch / whole.size("mm_tokens_per_image", Some(256))?.isqrt();
+    let (patches, tokens) = (side / patch, whole.size("mm_tokens_per_image", Some(256))?);
+    let merge = patches / tokens.isqrt();
+    if merge.pow(2) * tokens != patches.pow(2) {
+        let complaint = format!("must cut {patches} by {patches} patches into equal squares");
+        return Err(whole.error("mm_tokens_per_image", complaint));
+    }
     model.set("projector_type", "gemma3");
     model.set_size("vision.projector.scale_factor", merge);
     let (norm, matrix) = ("mm_soft_emb_norm", "mm_input_projection_weight");
@@ -201,9 +206,9 @@ fn qwen3(model: &mut Model, _: &Config, processor: &Config) -> Result<()> {
     let Sizes { layers, width, inner, patch, output, .. } = sizes(model, settings)?;
     let merge = config.size("spatial_merge_size", Some(2))?;
     let positions = config.size("num_position_embeddings", Some(2304))?;
-    let deep: Vec<usize> = config.optional("deepstack_visual_indexes")?.unwrap_or_default();
+    let deep: Vec<usize> = config.optional(DEEPSTACK)?.unwrap_or_default();
     if !deep.is_sorted_by(|a, b| a < b) || deep.last() >= Some(&layers) {
-        return Err(config.error("deepstack_visual_indexes", "must be layers, in their order"));
+        return Err(config.error(DEEPSTACK, "must be layers, in their order"));
     }
     config.assume("hidden_act", "gelu_pytorch_tanh")?;
     config.assume("in_channels", 3)?;
@@ -348,6 +353,8 @@ fn gemma4_layer(model: &mut Model, layer: usize, sizes: Sizes) -> Result<()> {
         let bounds = ["input_min", "input_max", "output_min", "output_max"];
         for bound in bounds.into_iter().filter(|_| is_clipped) {
             let value = model.read(&format!("{source}.{bound}"), &[])?;
+            // Infinity stands for no bound, and is no damage.
+            let value = value.iter().map(|it| it.clamp(f32::MIN, f32::MAX)).collect();
             model.values(&format!("{name}.{bound}"), &[1], value);
         }
     }

@@ -26,15 +26,15 @@ pub(super) fn has_classifier(config: &Config) -> Result<bool> {
 /// Adds the last layer of a cross-encoder.
 pub(super) fn classifier(model: &mut Model, source: &str) -> Result<()> {
     let config = model.config;
-    let labels = match config.optional::<BTreeMap<String, String>>("id2label")? {
-        Some(labels) => labels.into_values().collect(),
-        None => vec!["LABEL_0".to_owned(), "LABEL_1".to_owned()],
-    };
-    config.assume("num_labels", labels.len())?;
-    if !(1..=2).contains(&labels.len()) {
-        let found = format!("{} labels", labels.len());
+    let names: BTreeMap<usize, String> = config.optional("id2label")?.unwrap_or_default();
+    let count = if names.is_empty() { config.size("num_labels", Some(2))? } else { names.len() };
+    config.assume("num_labels", count)?;
+    if count > 2 {
+        let found = format!("{count} labels");
         return Err(config.unsupported("id2label", found, "a reranker, with 1 or 2,"));
     }
+    let label = |id| names.get(&id).cloned().unwrap_or_else(|| format!("LABEL_{id}"));
+    let labels = Vec::from_iter((0..count).map(label));
     model.set("pooling_type", RANK);
     model.set("classifier.output_labels", Strings::from_iter(&labels));
     let shape = [labels.len(), model.size("embedding_length")];

@@ -15,7 +15,7 @@ pub(super) enum Change {
     None,
     /// Gemma's norms store their weights less one.
     AddOne,
-    /// GPT-2 stores a matrix as (inputs, outputs).
+    /// The matrix, or each expert's, is stored as (inputs, outputs).
     Transpose,
     /// transformers rotates element `i` of a head with element `i + head_len / 2`. GGUF's `llama`
     /// rotates neighbours, so the rows of each head are reordered to make them that.
@@ -24,6 +24,8 @@ pub(super) enum Change {
     },
     /// Each expert's gate and up matrices are stored as one. This takes the first or the second.
     Half(usize),
+    /// The same, where that one is stored as (inputs, outputs).
+    TransposedHalf(usize),
     /// This many of the first rows are left out.
     SkipRows(usize),
 }
@@ -33,6 +35,10 @@ impl Change {
     pub(super) fn source_shape(self, shape: &[usize]) -> Shape {
         match (self, shape) {
             (Self::Transpose, &[rows, columns]) => [columns, rows].into(),
+            (Self::Transpose, &[experts, rows, columns]) => [experts, columns, rows].into(),
+            (Self::TransposedHalf(_), &[experts, rows, columns]) => {
+                [experts, columns, 2 * rows].into()
+            }
             (Self::Half(_), &[experts, rows, columns]) => [experts, 2 * rows, columns].into(),
             (Self::SkipRows(count), &[rows, columns]) => [count + rows, columns].into(),
             _ => shape.into(),
@@ -45,7 +51,7 @@ pub(super) enum Source {
     Tensors(Vec<String>, Change),
     /// One of its tensors, and where each row and each column is in that.
     Reordered(String, [Vec<usize>; 2]),
-    /// Numbers that come from the settings, or from a small file beside them.
+    /// Numbers that come from the settings, or from small tensors that have been read already.
     Values(Vec<f32>),
 }
 
@@ -63,8 +69,14 @@ impl Recipe {
         dtype: DType,
         mut write: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
+        let encode = |name: &str, values: &[f32]| {
+            check_range(values, dtype).map_err(|reason| {
+                Error::format(weights.path(), format!("tensor {name:?} {reason}"))
+            })?;
+            dtype.encode(values)
+        };
         let (names, change, order) = match &self.source {
-            Source::Values(values) => return write(&dtype.encode(values)?),
+            Source::Values(values) => return write(&encode(&self.name, values)?),
             Source::Tensors(names, change) => (&names[..], *change, None),
             Source::Reordered(name, order) => {
                 (std::slice::from_ref(name), Change::None, Some(order))
@@ -73,11 +85,12 @@ impl Recipe {
         // A bias goes with its matrix's rows, so a vector is taken as a column.
         let row_len = if self.shape.len() == 1 { 1 } else { self.shape.row_len() };
         let rows = self.shape.elements() / row_len / names.len();
+        let matrix_rows = self.shape.iter().rev().nth(1).copied().unwrap_or(1);
         let batch_rows = BATCH_LEN.div_ceil(row_len);
 
         for name in names {
             let (info, data) = (weights.info(name)?, weights.data(name)?);
-            let source = Rows { dtype: info.dtype, shape: &info.shape, data, change, row_len };
+            let source = Rows { dtype: info.dtype, data, change, matrix_rows, row_len };
             let encode_row = |index: usize| {
                 let values = match order {
                     None => source.read(index)?,
@@ -86,10 +99,7 @@ impl Recipe {
                         columns.iter().map(|&column| row[column]).collect()
                     }
                 };
-                check_range(&values, dtype).map_err(|reason| {
-                    Error::format(weights.path(), format!("tensor {name:?} {reason}"))
-                })?;
-                dtype.encode(&values)
+                encode(name, &values)
             };
             for first in (0..rows).step_by(batch_rows) {
                 let batch = (first..rows.min(first + batch_rows)).into_par_iter().map(encode_row);
@@ -103,14 +113,16 @@ impl Recipe {
 /// A tensor of the checkpoint, seen through a change.
 struct Rows<'a> {
     dtype: DType,
-    shape: &'a Shape,
     data: &'a [u8],
     change: Change,
+    /// The extents of one matrix after the change.
+    matrix_rows: usize,
     row_len: usize,
 }
 
 impl Rows<'_> {
     fn read(&self, index: usize) -> Result<Vec<f32>> {
+        let (matrix, row) = (index / self.matrix_rows, index % self.matrix_rows);
         let stored_index = match self.change {
             Change::None | Change::AddOne => index,
             Change::InterleaveHalves { head_len } => {
@@ -118,14 +130,10 @@ impl Rows<'_> {
                 index - within + within / 2 + within % 2 * (head_len / 2)
             }
             Change::SkipRows(count) => count + index,
-            Change::Half(half) => {
-                let rows = self.shape[1] / 2;
-                (index / rows * 2 + half) * rows + index % rows
-            }
-            Change::Transpose => {
-                let elements = self.data.chunks_exact(self.dtype.block_bytes());
-                let column = elements.skip(index).step_by(self.shape.row_len());
-                return self.dtype.decode(&column.collect::<Vec<_>>().concat());
+            Change::Half(half) => (2 * matrix + half) * self.matrix_rows + row,
+            Change::Transpose => return self.column(matrix, row, self.matrix_rows),
+            Change::TransposedHalf(half) => {
+                return self.column(matrix, half * self.matrix_rows + row, 2 * self.matrix_rows);
             }
         };
         let size = self.dtype.bytes(self.row_len);
@@ -134,6 +142,14 @@ impl Rows<'_> {
             row.iter_mut().for_each(|value| *value += 1.0);
         }
         Ok(row)
+    }
+
+    /// A column of one of the stored matrices, each of which has `columns`.
+    fn column(&self, matrix: usize, column: usize, columns: usize) -> Result<Vec<f32>> {
+        let elements = self.data.chunks_exact(self.dtype.block_bytes());
+        let first = matrix * self.row_len * columns + column;
+        let column = elements.skip(first).step_by(columns).take(self.row_len);
+        self.dtype.decode(&column.collect::<Vec<_>>().concat())
     }
 }
 

@@ -21,6 +21,18 @@ pub(super) fn plain_base(rope: &Config, usual: f32) -> Result<f32> {
     rope.check_all_read().map(|()| base)
 }
 
+/// How many pairs turn with an image token's time, its row and its column, which take turns.
+pub(super) fn interleaved_sections(
+    model: &mut Model,
+    rope: &Config,
+    usual: [u16; 3],
+) -> Result<()> {
+    rope.assume("mrope_interleaved", true)?;
+    let [time, rows, columns] = rope.optional("mrope_section")?.unwrap_or(usual);
+    model.set("rope.dimension_sections", [time, rows, columns, 0].map(i32::from).to_vec());
+    Ok(())
+}
+
 /// What an architecture allows and assumes.
 pub(super) struct Rope {
     pub(super) default_base: f32,

@@ -220,9 +220,10 @@ impl Definition {
                 ("gpt2", pre_tokenizer::byte_level_name(&steps).ok_or_else(unknown)?)
             }
             (None, ["##", ""]) => {
-                if !pre_tokenizer::is_uncased_bert(&steps) {
-                    return Err(unknown());
-                }
+                let [strips, lowercases] =
+                    pre_tokenizer::bert_changes(&steps).ok_or_else(unknown)?;
+                metadata.insert("tokenizer.ggml.normalizer.strip_accents", strips);
+                metadata.insert("tokenizer.ggml.normalizer.lowercase", lowercases);
                 // GGUF marks the pieces that start a word, where BERT marks those that do not.
                 for (text, _) in tokens.iter_mut().filter(|token| token.1 == Kind::Normal) {
                     *text = text.strip_prefix("##").map_or_else(|| format!("▁{text}"), Into::into);

@@ -200,10 +200,19 @@ impl FeedForward {
             Self::Experts { module, router, separate, merged, .. } => {
                 model.weight("ffn_gate_inp", &format!("{module}.{router}"), &[experts, width])?;
                 let [gate_up, down] = merged.map(|name| format!("{module}.{name}"));
+                let (inward, outward) = ([experts, inner, width], [experts, width, inner]);
+                // Only their shapes tell that Qwen3-VL's published matrices are transposed. One
+                // of the two may be square, but not both.
+                let is_transposed = model.has_shape(&down, &inward.into())
+                    && model.has_shape(&gate_up, &[experts, width, 2 * inner].into());
+                let (half, whole): (fn(usize) -> Change, _) = match is_transposed {
+                    true => (Change::TransposedHalf, Change::Transpose),
+                    false => (Change::Half, Change::None),
+                };
                 let tensors = [
-                    ("ffn_gate_exps.weight", [experts, inner, width], &gate_up, Change::Half(0)),
-                    ("ffn_up_exps.weight", [experts, inner, width], &gate_up, Change::Half(1)),
-                    ("ffn_down_exps.weight", [experts, width, inner], &down, Change::None),
+                    ("ffn_gate_exps.weight", inward, &gate_up, half(0)),
+                    ("ffn_up_exps.weight", inward, &gate_up, half(1)),
+                    ("ffn_down_exps.weight", outward, &down, whole),
                 ];
                 for ((name, shape, merged, change), matrix) in tensors.into_iter().zip(separate) {
                     if model.has(merged) {

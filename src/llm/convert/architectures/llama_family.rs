@@ -6,6 +6,7 @@ use super::decoder::{Decoder, FeedForward, PLAIN};
 use crate::Result;
 use crate::llm::convert::config::Config;
 use crate::llm::convert::model::Model;
+use crate::llm::convert::nested::DEEPSTACK;
 use crate::llm::convert::recipe::Change;
 use crate::llm::convert::rope::{self, Rope};
 
@@ -117,13 +118,37 @@ pub(super) fn qwen3(model: &mut Model) -> Result<()> {
 }
 
 pub(super) fn qwen3_moe(model: &mut Model) -> Result<()> {
-    let config = model.config;
+    check_qwen_experts(model.config, false)?;
+    Decoder { feed_forward: QWEN_EXPERTS, ..QWEN3 }.describe(model)?;
+    qwen_has_no_window(model)
+}
+
+/// Every layer must have experts, whose weights sum to 1. `normalizes` is the default for that.
+pub(super) fn check_qwen_experts(config: &Config, normalizes: bool) -> Result<()> {
     config.assume("decoder_sparse_step", 1)?;
     config.assume("mlp_only_layers", json!([]))?;
-    if !config.flag("norm_topk_prob", false)? {
-        return Err(config.unsupported("norm_topk_prob", false, true));
+    match config.flag("norm_topk_prob", normalizes)? {
+        true => Ok(()),
+        false => Err(config.unsupported("norm_topk_prob", false, true)),
     }
-    Decoder { feed_forward: QWEN_EXPERTS, ..QWEN3 }.describe(model)?;
+}
+
+pub(super) fn qwen3_vl(model: &mut Model) -> Result<()> {
+    qwen3_with_images(model, Decoder { default_head_len: Some(128), ..QWEN3 })
+}
+
+pub(super) fn qwen3_vl_moe(model: &mut Model) -> Result<()> {
+    check_qwen_experts(model.config, true)?;
+    qwen3_with_images(model, Decoder { feed_forward: QWEN_EXPERTS, ..QWEN3 })
+}
+
+fn qwen3_with_images(model: &mut Model, mut decoder: Decoder) -> Result<()> {
+    let rope = rope::section(model.config)?;
+    rope::interleaved_sections(model, &rope, [24, 20, 20])?;
+    decoder.rope.default_base = 5e5;
+    decoder.describe_with_rope(model, &rope)?;
+    let deepstack: Vec<usize> = model.config.optional(DEEPSTACK)?.unwrap_or_default();
+    model.set_size("n_deepstack_layers", deepstack.len());
     qwen_has_no_window(model)
 }
 

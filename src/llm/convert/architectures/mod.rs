@@ -47,7 +47,7 @@ const ARCHITECTURES: &[Architecture] = &[
     row("mistral", "llama", "model.", llama_family::mistral),
     row("mixtral", "llama", "model.", llama_family::mixtral),
     row("modernbert", "modern-bert", "model.", modern_bert::describe),
-    row("nomic_bert", "nomic-bert", "bert.", nomic_bert::describe),
+    row("nomic_bert", "nomic-bert", "bert.", nomic_bert::dense),
     row("phi3", "phi3", "model.", llama_family::phi3),
     row("qwen2", "qwen2", "model.", llama_family::qwen2),
     row("qwen3", "qwen3", "model.", llama_family::qwen3),
@@ -55,12 +55,17 @@ const ARCHITECTURES: &[Architecture] = &[
     row("qwen3_5_text", "qwen35", "model.", qwen35::dense),
     row("qwen3_moe", "qwen3moe", "model.", llama_family::qwen3_moe),
     row("qwen3_next", "qwen3next", "model.", qwen35::next),
+    row("qwen3_vl_moe_text", "qwen3vlmoe", "model.", llama_family::qwen3_vl_moe),
+    row("qwen3_vl_text", "qwen3vl", "model.", llama_family::qwen3_vl),
     row("xlm-roberta", "bert", "roberta.", bert::xlm_roberta),
 ];
 
 /// Gemma 3, where tokens see those after them.
 const GEMMA_EMBEDDING: Architecture =
     row("gemma3_text", "gemma-embedding", "model.", llama_family::gemma3);
+
+const NOMIC_BERT_MOE: Architecture =
+    row("nomic_bert", "nomic-bert-moe", "bert.", nomic_bert::sparse);
 
 pub(super) fn find(config: &Config) -> Result<&'static Architecture> {
     if config.get("quantization_config").is_some() {
@@ -72,6 +77,11 @@ pub(super) fn find(config: &Config) -> Result<&'static Architecture> {
         && config.flag("use_bidirectional_attention", false)?
     {
         return Ok(&GEMMA_EMBEDDING);
+    }
+    if model_type == NOMIC_BERT_MOE.model_type
+        && config.optional::<usize>(nomic_bert::EXPERT_PERIOD)? > Some(0)
+    {
+        return Ok(&NOMIC_BERT_MOE);
     }
     ARCHITECTURES.iter().find(|known| known.model_type == model_type).ok_or_else(|| {
         let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.model_type).collect();

@@ -6,21 +6,72 @@ use crate::llm::convert::model::Model;
 use crate::llm::convert::recipe::Change;
 use crate::llm::convert::rope;
 
+/// Experts are in the second of each so many layers.
+pub(super) const EXPERT_PERIOD: &str = "moe_every_n_layers";
+
 /// Switches of Nomic's own code that must be off.
-const OFF: &str = "causal mlp_fc1_bias mlp_fc2_bias parallel_block parallel_block_tied_norm prenorm \
-    qkv_proj_bias rotary_emb_interleaved scale_attn_by_inverse_layer_idx use_rms_norm";
+const OFF: &str = "add_pooling_layer causal expert_choice_router moe_normalize_expert_weights \
+    parallel_block parallel_block_tied_norm prenorm rotary_emb_interleaved \
+    scale_attn_by_inverse_layer_idx use_rms_norm";
 
-/// Its choices of kernels and of training, and what applies only beyond the trained context.
-const INERT: &str = "dense_seq_output fused_bias_fc fused_dropout_add_ln pad_vocab_size_multiple \
-    rotary_scaling_factor tie_word_embeddings use_flash_attn use_xentropy";
+/// Its choices of kernels and of training.
+const INERT: &str = "dense_seq_output fused_bias_fc fused_dropout_add_ln moe_impl \
+    pad_vocab_size_multiple tie_word_embeddings use_flash_attn use_xentropy";
 
-pub(super) fn describe(model: &mut Model) -> Result<()> {
+pub(super) fn dense(model: &mut Model) -> Result<()> {
+    model.config.assume("activation_function", "swiglu")?;
+    model.config.assume("hidden_act", "silu")?;
+    let [width, inner] = all_but_feed_forward(model, false)?;
+    model.layers("encoder.layers", |model| {
+        model.weight("ffn_up", "mlp.fc11", &[inner, width])?;
+        model.weight("ffn_gate", "mlp.fc12", &[inner, width])?;
+        model.weight("ffn_down", "mlp.fc2", &[width, inner])
+    })
+}
+
+pub(super) fn sparse(model: &mut Model) -> Result<()> {
+    let config = model.config;
+    config.required::<String>("activation_function")?;
+    config.assume("activation_function", "gelu")?;
+    config.assume("num_shared_experts", 0)?;
+    config.assume("ffn_div", 1)?;
+    let [width, inner] = all_but_feed_forward(model, true)?;
+    let period = model.copy_size(EXPERT_PERIOD, EXPERT_PERIOD)?;
+    let experts = model.copy_size("expert_count", "num_experts")?;
+    if model.copy_size("expert_used_count", "moe_top_k")? > experts {
+        return Err(config.error("moe_top_k", "is above num_experts"));
+    }
+    let mut biases = Vec::new();
+    for index in model.layer_numbers() {
+        model.in_layer(index, &format!("encoder.layers.{index}"), |model| {
+            if index % period != 1 {
+                model.module("ffn_up", "mlp.fc1", &[inner, width], Change::None, true)?;
+                model.module("ffn_down", "mlp.fc2", &[width, inner], Change::None, true)?;
+                biases.resize(biases.len() + width, 0.0);
+                return Ok(());
+            }
+            biases.extend(model.read("mlp.experts.bias", &[width])?);
+            model.weight("ffn_gate_inp", "mlp.router.layer", &[experts, width])?;
+            let stored = &[experts * inner, width][..];
+            let (up, down) = (("mlp.experts.mlp.w1", stored), ("mlp.experts.mlp.w2", stored));
+            model.reshaped("ffn_up_exps.weight", up, &[experts, inner, width], Change::None)?;
+            let shape = [experts, width, inner];
+            model.reshaped("ffn_down_exps.weight", down, &shape, Change::Transpose)
+        })?;
+    }
+    // llama.cpp has no place for these. It would refuse a tensor, but passes over a key.
+    model.set("expert_sum_bias", biases);
+    Ok(())
+}
+
+/// Returns the model's width, and that inside its feed-forward networks.
+fn all_but_feed_forward(model: &mut Model, has_biases: bool) -> Result<[usize; 2]> {
     let config = model.config;
     OFF.split(' ').try_for_each(|key| config.assume(key, false))?;
     INERT.split(' ').for_each(|key| _ = config.get(key));
-    config.assume("moe_every_n_layers", 0)?;
-    config.assume("activation_function", "swiglu")?;
-    config.assume("hidden_act", "silu")?;
+    for key in ["qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"] {
+        config.assume(key, has_biases)?;
+    }
     config.assume("rotary_emb_fraction", 1)?;
     config.assume("scale_attn_weights", true)?;
 
@@ -36,7 +87,11 @@ pub(super) fn describe(model: &mut Model) -> Result<()> {
     let inner = size("feed_forward_length", "intermediate_size", "n_inner")?;
     config.assume("head_dim", width / heads)?;
     let trained = config.size("max_trained_positions", Some(2048))?;
-    let context = config.size("max_position_embeddings", Some(trained))?;
+    let mut context = config.size("max_position_embeddings", Some(trained))?;
+    // Beyond the trained context, this asks for a rope base that grows with the text.
+    if config.get("rotary_scaling_factor").is_some() {
+        context = context.min(trained);
+    }
     model.set_size("context_length", context.min(config.size("n_positions", Some(context))?));
     let epsilon = config.number("layer_norm_epsilon", Some(1e-12))?;
     model.copy_number("attention.layer_norm_epsilon", "layer_norm_eps", epsilon)?;
@@ -50,12 +105,10 @@ pub(super) fn describe(model: &mut Model) -> Result<()> {
     model.module("token_embd_norm", "emb_ln", &[width], Change::None, true)?;
     model.leave_out("cls.*");
     model.layers("encoder.layers", |model| {
-        model.weight("attn_qkv", "attn.Wqkv", &[3 * width, width])?;
-        model.weight("attn_output", "attn.out_proj", &[width, width])?;
+        model.module("attn_qkv", "attn.Wqkv", &[3 * width, width], Change::None, has_biases)?;
+        model.module("attn_output", "attn.out_proj", &[width, width], Change::None, has_biases)?;
         model.module("attn_output_norm", "norm1", &[width], Change::None, true)?;
-        model.weight("ffn_up", "mlp.fc11", &[inner, width])?;
-        model.weight("ffn_gate", "mlp.fc12", &[inner, width])?;
-        model.weight("ffn_down", "mlp.fc2", &[width, inner])?;
         model.module("layer_output_norm", "norm2", &[width], Change::None, true)
-    })
+    })?;
+    Ok([width, inner])
 }

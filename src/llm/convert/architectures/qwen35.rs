@@ -1,9 +1,7 @@
 //! Qwen3-Next and Qwen3.5: gated delta nets, gated attention, and an MTP layer.
 
-use serde_json::json;
-
 use super::decoder::{Decoder, FeedForward, PLAIN, Sizes};
-use super::llama_family::QWEN_EXPERTS;
+use super::llama_family::{QWEN_EXPERTS, check_qwen_experts};
 use crate::Result;
 use crate::llm::convert::model::Model;
 use crate::llm::convert::recipe::Change;
@@ -34,14 +32,11 @@ pub(super) fn next(model: &mut Model) -> Result<()> {
 
 fn describe(model: &mut Model, decoder: &Decoder, is_next: bool) -> Result<()> {
     let config = model.config;
-    let assumed = json!({
-        "attn_output_gate": true, "output_gate_type": "swish", "use_sliding_window": false,
-        "decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": true,
-        "mtp_use_dedicated_embeddings": false,
-    });
-    for (key, value) in assumed.as_object().into_iter().flatten() {
-        config.assume(key, value.clone())?;
-    }
+    config.assume("attn_output_gate", true)?;
+    config.assume("output_gate_type", "swish")?;
+    config.assume("use_sliding_window", false)?;
+    config.assume("mtp_use_dedicated_embeddings", false)?;
+    check_qwen_experts(config, true)?;
     // The state is always F32, and the tensors tell whether the MTP layers were kept.
     config.get("mamba_ssm_dtype");
     config.get("mtp_num_hidden_layers");
@@ -107,9 +102,7 @@ fn describe_rope(
         model.config.number(SHARE, None)?;
     }
     if !is_next {
-        rope.assume("mrope_interleaved", true)?;
-        let [time, rows, columns] = rope.optional("mrope_section")?.unwrap_or([11_u16, 11, 10]);
-        model.set("rope.dimension_sections", [time, rows, columns, 0].map(i32::from).to_vec());
+        rope::interleaved_sections(model, &rope, [11, 11, 10])?;
     }
     decoder.rope.describe(model, &rope, head_len)
 }
