@@ -27,15 +27,15 @@ pub use formats::gguf;
 pub use formats::hub;
 pub use graph::{Attention, CustomOp, Graph, IntoTensor, Pairing, Recurrence, Scalar, Tensor};
 pub use half::{bf16, f16};
-pub use limits::{DeviceKind, Limits};
+pub use limits::{Core, DeviceKind, Limits};
 pub use llm::convert;
 pub use ops::{
     Conv, GridSample, Interpolation, Padding, Pool, Rope, Stft, Unmasking, UpFirDn, Yarn,
 };
 pub use options::{Cache, Options, Precision, Specialization, Tuning};
 pub use runtime::{
-    Canceller, Device, DeviceId, DeviceInfo, DeviceOptions, DispatchTime, Divergence, Peaks,
-    Profile, Program, State, TuningResult, Weights, interop,
+    Canceller, Device, DeviceId, DeviceInfo, DeviceOptions, DispatchTime, Divergence,
+    KernelStatistics, Peaks, Profile, Program, State, TierCheck, TuningResult, Weights, interop,
 };
 
 /// Safetensors, text and JSON files, and writing a file so that nothing is lost.

@@ -4,6 +4,7 @@
 mod case;
 mod cases;
 mod compare;
+mod compile;
 mod data;
 mod golden;
 mod grad;
@@ -45,6 +46,13 @@ enum Mode {
         common: Common,
         #[command(flatten)]
         options: test::Options,
+    },
+    /// Has the driver build each case's pipelines, and runs nothing
+    Compile {
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        options: compile::Options,
     },
     /// Times cases of the sizes found in models
     Perf {
@@ -127,7 +135,15 @@ impl Common {
     }
 
     fn open_device_with(&self, specialization: Specialization) -> Outcome<Device> {
-        let device = Device::open_with(self.device, &DeviceOptions::default())?;
+        self.open_device_as(&DeviceOptions::default(), specialization)
+    }
+
+    fn open_device_as(
+        &self,
+        options: &DeviceOptions,
+        specialization: Specialization,
+    ) -> Outcome<Device> {
+        let device = Device::open_with(self.device, options)?;
         if let Some(reason) = device.fallback_reason() {
             eprintln!("note: using the CPU: {reason}");
         }
@@ -186,6 +202,7 @@ fn main() -> ExitCode {
     let outcome = match Mode::parse() {
         Mode::Test { common, options } => test::run(&common, &options),
         Mode::Grad { common, options } => grad::run(&common, &options),
+        Mode::Compile { common, options } => compile::run(&common, &options),
         Mode::Perf { common, variants } => perf::run(&common, variants),
         Mode::Support { common, options } => support::run(&common, &options),
         Mode::Stress { common, options } => stress::run(&common, &options),

@@ -33,7 +33,7 @@ impl Tier {
             Self::NoIntDot => "no_int_dot",
             Self::Baseline => {
                 "no_subgroups,no_f16,no_int_dot,no_coopmat,max_shared_bytes=16384,max_bindings=8,\
-                 max_workgroup_size=128"
+                 max_workgroup_size=128,no_device_fences"
             }
         };
         let mut options = device.options().clone();

@@ -42,6 +42,12 @@ fn kernels_are_right_at_subgroup_sizes_4_8_and_16() {
 }
 
 #[test]
+fn products_are_right_on_composed_matrices() {
+    let cases = ["mul_mat f16 33x1 tokens=64", "mul_mat q4_k 100x2304 tokens=70 max_registers=128"];
+    pass(&[], "composed_matrices", &cases);
+}
+
+#[test]
 fn a_row_that_cannot_fit_is_refused_and_listed() {
     let arguments =
         ["test", "--tier", "native", "--limits", SMALL_LIMITS, "--device", &vulkan_id()];

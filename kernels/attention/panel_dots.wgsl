@@ -6,7 +6,7 @@
 
 fn SELF() -> Block {
     var dots: Block;
-    for (var octet = 0u; octet < SELF_OCTETS; octet++) {
+    for (var octet = 0u; octet < rolled(SELF_OCTETS); octet++) {
         var walked: array<mat2x4<f32>, 4>;
         @unroll for (var j = 0u; j < 4u; j++) {
             walked[j] = SELF_walked(walked_places()[j], octet);

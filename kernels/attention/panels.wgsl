@@ -6,6 +6,7 @@
 
 @uses attention/problem;
 @requires const LANES, EACH, SUMMED_OCTETS: u32;
+@requires const SAVES_REGISTERS: bool;
 @requires fn commit_walked();
 @requires fn request_walked(first: u32, end: u32);
 @requires fn summed(place: u32, octet: u32) -> mat2x4<f32>;
@@ -35,11 +36,16 @@ fn walked_places() -> vec4<u32> {
     return thread % LANES + QUAD * LANES;
 }
 
-// Makes the requested rows the walked panels, and requests those after `base`.
-fn advance(base: u32, end: u32) {
+// Makes the requested rows the walked panels.
+fn show_requested() {
     workgroupBarrier();
     commit_walked();
     workgroupBarrier();
+}
+
+// The same, and requests those after `base`.
+fn advance(base: u32, end: u32) {
+    show_requested();
     request_walked(base + WALKED, end);
 }
 
@@ -64,19 +70,35 @@ fn add_weighted(weights: Block) {
 }
 
 fn add_walked_rows(skips_zeros: bool) {
-    for (var lane = 0u; lane < LANES; lane++) {
+    for (var lane = 0u; lane < rolled(LANES); lane++) {
         var theirs: Block;
         @unroll for (var r = 0u; r < EACH; r++) {
             theirs[r] = weight_tile[own_place(r) * WEIGHT_PITCH + lane];
         }
-        @unroll for (var i = 0u; i < 4u * LANE_OCTETS; i++) {
-            let octet = min(i / 4u * LANES + thread % LANES, SUMMED_OCTETS - 1u);
-            let term = summed(lane + i % 4u * LANES, octet);
-            @unroll for (var r = 0u; r < EACH; r++) {
-                if !skips_zeros || magnitude_bits(theirs[r][i % 4u]) != 0u {
-                    sums[r][i / 4u] = add_scaled(sums[r][i / 4u], term, theirs[r][i % 4u]);
+        if SAVES_REGISTERS {
+            for (var j = 0u; j < rolled(4u); j++) {
+                @unroll for (var i = 0u; i < LANE_OCTETS; i++) {
+                    add_term(theirs, 0u, lane + j * LANES, i, skips_zeros);
+                }
+                @unroll for (var r = 0u; r < EACH; r++) {
+                    theirs[r] = theirs[r].yzwx;
                 }
             }
+        } else {
+            @unroll for (var i = 0u; i < 4u * LANE_OCTETS; i++) {
+                add_term(theirs, i % 4u, lane + i % 4u * LANES, i / 4u, skips_zeros);
+            }
+        }
+    }
+}
+
+// Adds the lane's octet `i` of a walked row, whose weights are component `j` of the block.
+fn add_term(weights: Block, j: u32, place: u32, i: u32, skips_zeros: bool) {
+    var theirs = weights;
+    let term = summed(place, min(i * LANES + thread % LANES, SUMMED_OCTETS - 1u));
+    @unroll for (var r = 0u; r < EACH; r++) {
+        if !skips_zeros || magnitude_bits(theirs[r][j]) != 0u {
+            sums[r][i] = add_scaled(sums[r][i], term, theirs[r][j]);
         }
     }
 }

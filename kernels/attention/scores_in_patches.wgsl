@@ -2,7 +2,7 @@
 // weights pass through the subgroup's patch of shared memory, where ROW_LANES lanes take each row.
 
 @uses attention/tile, common/matrices;
-@requires const SIDE, TILE_KEYS: u32;
+@requires const SIDE, TILE_KEYS, SLICES: u32;
 @requires alias Sums, Left, LeftBits;
 
 const OWN_ROWS = 1u;
@@ -29,12 +29,26 @@ fn keep_dots(n: u32, dots: Sums) {
     coopStoreT(dots, corner, pitch);
 }
 
-fn gather_dots() {
-    subgroupBarrier();
-    @unroll for (var quad = 0u; quad < LANE_QUADS; quad++) {
-        scores[0][quad] = patches[patch_row(0u) + own_key(quad) / 4u];
+fn wait_for_slices() {
+    if SLICES == 1u {
+        subgroupBarrier();
+    } else {
+        workgroupBarrier();
     }
-    subgroupBarrier();
+}
+
+// Every slice adds the same dots in the same order.
+fn gather_dots() {
+    wait_for_slices();
+    const PATCH_SIZE = SIDE * PATCH_PITCH;
+    @unroll for (var quad = 0u; quad < LANE_QUADS; quad++) {
+        let first = patch_row(0u) - subgroup % SLICES * PATCH_SIZE + own_key(quad) / 4u;
+        scores[0][quad] = patches[first];
+        @unroll for (var slice = 1u; slice < SLICES; slice++) {
+            scores[0][quad] += patches[first + slice * PATCH_SIZE];
+        }
+    }
+    wait_for_slices();
 }
 
 fn by_row(values: array<f32, OWN_ROWS>) -> Sums {

@@ -1,7 +1,8 @@
 // Merges the workgroups that share a query, in the order of their keys.
 
-@uses attention/vector, common/arrivals;
+@uses attention/vector;
 @requires const PARTS_BINDING, HEADS: u32;
+@requires fn arrives_last(job: u32, count: u32) -> bool;
 
 // For each split and head: its output quads, then its largest score and its total.
 @group(0) @binding(PARTS_BINDING) @coherent var<storage, read_write> parts: array<vec4<f32>>;
@@ -11,7 +12,7 @@ fn part_start(split: u32, item: u32) -> u32 {
 }
 
 fn merge_splits(job: u32, split: u32, busy_splits: u32) {
-    for (var item = thread; item < HEADS * VALUE_QUADS; item += THREADS) {
+    for (var item = thread; !ONLY_MERGES && item < HEADS * VALUE_QUADS; item += THREADS) {
         let part = merge_teams(item);
         parts[part_start(split, item) + item % VALUE_QUADS] = part.sums;
         if item % VALUE_QUADS == 0u {

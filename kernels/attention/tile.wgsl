@@ -4,10 +4,13 @@
 // and walks their keys TILE_KEYS at a time. For the softmax, ROW_LANES lanes that are LANE_STRIDE
 // apart share OWN_ROWS rows. A `scores_in_*.wgsl` says which, and moves the numbers between the
 // matrices and those lanes.
+//
+// Where a head is too long for one subgroup's registers, SLICES neighbouring subgroups share their
+// rows. Each multiplies a slice of the keys' columns and of the values', and their dots are added.
 
 @uses attention/pages, attention/problem, attention/spans, common/matrices;
 @requires const SIDE, TILE_KEYS, KEY_LEN, VALUE_LEN, keys_RUN, values_RUN: u32;
-@requires const OWN_ROWS, ROW_LANES, LANE_STRIDE, PATCH_PITCH: u32;
+@requires const OWN_ROWS, ROW_LANES, LANE_STRIDE, PATCH_PITCH, SLICES: u32;
 @requires const keys_HEADROOM, values_HEADROOM: f32;
 @requires alias Sums, keys_Packed, values_Packed, Left, LeftBits, RightBits;
 @requires fn keys_start, values_start(row: u32) -> u32;
@@ -36,7 +39,9 @@
 @intrinsic fn multiply_elements(a: Sums, b: Sums) -> Sums;
 
 const SUBGROUPS = THREADS / SUBGROUP;
-const TILE_ROWS = SUBGROUPS * SIDE;
+const TILE_ROWS = SUBGROUPS / SLICES * SIDE;
+const KEY_FRAGMENTS = KEY_LEN / SLICES / SIDE;
+const VALUE_FRAGMENTS = VALUE_LEN / SLICES / SIDE;
 const LANE_QUADS = TILE_KEYS / 4u / ROW_LANES;
 
 // Pitches are in 16-byte units. One of padding puts neighbouring rows in different banks.
@@ -51,7 +56,7 @@ const SLACK = 8.0;
 
 var<workgroup> key_tile: array<vec4<f32>, TILE_KEYS * KEY_PITCH>;
 var<workgroup> value_tile: array<vec4<f32>, TILE_KEYS * VALUE_PITCH>;
-var<workgroup> patches: array<vec4<f32>, TILE_ROWS * PATCH_PITCH>;
+var<workgroup> patches: array<vec4<f32>, SUBGROUPS * SIDE * PATCH_PITCH>;
 
 var<private> keys_in_flight: array<keys_Packed, KEY_LOADS>;
 var<private> values_in_flight: array<values_Packed, VALUE_LOADS>;
@@ -69,8 +74,13 @@ struct Row {
 
 var<private> rows: array<Row, OWN_ROWS>;
 var<private> scores: array<array<vec4<f32>, LANE_QUADS>, OWN_ROWS>;
-var<private> queries: array<Left, KEY_LEN / SIDE>;
-var<private> sums: array<Sums, VALUE_LEN / SIDE>;
+var<private> queries: array<Left, KEY_FRAGMENTS>;
+var<private> sums: array<Sums, VALUE_FRAGMENTS>;
+
+// The first column of the subgroup's fragment `i`, of so many.
+fn own_column(i: u32, fragments: u32) -> u32 {
+    return (subgroup % SLICES * fragments + i) * SIDE;
+}
 
 // Where the subgroup's patch starts, and a row of it.
 fn patch_start() -> u32 {
@@ -196,12 +206,12 @@ fn load_queries() {
         scales[r] = half_range_factor(row_max(largest));
         rows[r].dot_factor = SCALE * keys_HEADROOM / scales[r];
     }
-    @unroll for (var k = 0u; k < KEY_LEN / SIDE; k++) {
+    @unroll for (var k = 0u; k < KEY_FRAGMENTS; k++) {
         // Lanes without an octet of their own repeat another's, so that no load has a condition.
         @unroll for (var i = 0u; i < OWN_ROWS * LANE_OCTETS; i++) {
             let r = i / LANE_OCTETS;
             let place = i % LANE_OCTETS * ROW_LANES + row_lane();
-            let column = k * SIDE + place * 8u % SIDE;
+            let column = own_column(k, KEY_FRAGMENTS) + place * 8u % SIDE;
             let values = mat2x4(query_quad(rows[r].index, column), query_quad(rows[r].index, column + 4u));
             patches[patch_row(r) + place] = bitcast<vec4<f32>>(pack_octet(values * scales[r]));
         }
@@ -214,8 +224,8 @@ fn load_queries() {
 fn multiply_keys() {
     @unroll for (var n = 0u; n < TILE_KEYS / SIDE; n++) {
         var dots = Sums();
-        @unroll for (var k = 0u; k < KEY_LEN / SIDE; k++) {
-            let at = n * SIDE * KEY_PITCH + k * (SIDE / 8u);
+        @unroll for (var k = 0u; k < KEY_FRAGMENTS; k++) {
+            let at = n * SIDE * KEY_PITCH + own_column(k, KEY_FRAGMENTS) / 8u;
             let fragment = right_from_bits(coopLoad<RightBits>(&key_tile[at], KEY_PITCH));
             dots = coopMultiplyAdd(queries[k], fragment, dots);
         }
@@ -274,7 +284,7 @@ fn raise_shifts() {
         rows[r].total *= decays[r];
     }
     let factors = by_row(decays);
-    @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
+    @unroll for (var n = 0u; n < VALUE_FRAGMENTS; n++) {
         sums[n] = multiply_elements(sums[n], factors);
     }
 }
@@ -293,8 +303,8 @@ fn weigh() {
 fn multiply_values() {
     @unroll for (var k = 0u; k < TILE_KEYS / SIDE; k++) {
         let weights = weight_fragment(k);
-        @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
-            let at = k * SIDE * VALUE_PITCH + n * (SIDE / 8u);
+        @unroll for (var n = 0u; n < VALUE_FRAGMENTS; n++) {
+            let at = k * SIDE * VALUE_PITCH + own_column(n, VALUE_FRAGMENTS) / 8u;
             let fragment = right_from_bits(coopLoadT<RightBits>(&value_tile[at], VALUE_PITCH));
             sums[n] = coopMultiplyAdd(weights, fragment, sums[n]);
         }
@@ -340,11 +350,11 @@ fn emit_rows() {
     var factors: array<f32, OWN_ROWS>;
     @unroll for (var r = 0u; r < OWN_ROWS; r++) {
         let row = rows[r];
-        let stores = row.is_live && row_lane() == 0u;
+        let stores = row.is_live && row_lane() == 0u && subgroup % SLICES == 0u;
         factors[r] = conclude(row.index, row.shift, row_sum(row.total), stores) * values_HEADROOM;
     }
     let pitch = PATCH_PITCH;
-    @unroll for (var n = 0u; n < VALUE_LEN / SIDE; n++) {
+    @unroll for (var n = 0u; n < VALUE_FRAGMENTS; n++) {
         let corner = &patches[patch_start()];
         let fragment = sums[n];
         subgroupBarrier();
@@ -352,7 +362,7 @@ fn emit_rows() {
         subgroupBarrier();
         @unroll for (var r = 0u; r < OWN_ROWS; r++) {
             for (var quad = row_lane(); rows[r].is_live && quad < SIDE / 4u; quad += ROW_LANES) {
-                let column = n * SIDE + quad * 4u;
+                let column = own_column(n, VALUE_FRAGMENTS) + quad * 4u;
                 let results = patches[patch_row(r) + quad] * factors[r];
                 emit_quad(rows[r].index, column, with_non_finite(results, rows[r], column));
             }
@@ -367,7 +377,7 @@ fn uniform_span(cursor: u32) -> vec2<u32> {
 }
 
 fn run(group: u32) {
-    let first_pair = take_pairs(group, TILE_ROWS) + subgroup * SIDE;
+    let first_pair = take_pairs(group, TILE_ROWS) + subgroup / SLICES * SIDE;
     @unroll for (var r = 0u; r < OWN_ROWS; r++) {
         let pair = min(first_pair + own_row(r), all_pairs() - 1u);
         let is_live = first_pair + own_row(r) < all_pairs();

@@ -2,6 +2,7 @@
 
 @uses attention/pages, attention/panels, attention/problem, attention/spans;
 @requires const EACH, LANES: u32;
+@requires const PREFETCHES: bool;
 @requires fn key_dots() -> Block;
 @requires fn lanes_max(value: vec4<f32>) -> vec4<f32>;
 @requires fn request_own, request_walked(first: u32, end: u32);
@@ -55,10 +56,18 @@ fn run(group: u32) {
     let range = visible(min(first + thread % OWN, all_pairs() - 1u) / GROUP_HEADS);
     for (var span = next_span(range, 0u); span.x != NOWHERE; span = next_span(range, span.y)) {
         let start = open_pages(span, WALKED);
-        request_walked(start, span.y);
+        if PREFETCHES {
+            request_walked(start, span.y);
+        }
         for (var base = start; base < span.y; base += WALKED) {
+            if !PREFETCHES {
+                request_walked(base, span.y);
+            }
             let is_shown = turn_page(base, span.y, WALKED);
-            advance(base, span.y);
+            show_requested();
+            if PREFETCHES {
+                request_walked(base + WALKED, span.y);
+            }
             if is_shown {
                 attend(base + walked_places(), span);
             }

@@ -7,6 +7,7 @@
 
 @uses attention/pages, attention/problem;
 @requires const LANES, AHEAD, KEY_LEN, VALUE_LEN, HEADS, keys_RUN, values_RUN: u32;
+@requires const LOADS_LATE: bool;
 @requires alias keys_Packed, values_Packed;
 @requires fn keys_start, values_start(row: u32) -> u32;
 @requires fn keys_fetch(start: u32, run: u32) -> keys_Packed;
@@ -21,6 +22,8 @@
 
 @varying override SPLITS: u32;
 override LEAST_ROUNDS: u32; // a range is cut only into parts of at least this many rounds
+// Without device fences, the splits are merged by a second dispatch, in which this is set.
+override ONLY_MERGES: bool;
 
 const TEAMS = THREADS / LANES;
 const ROUND_KEYS = TEAMS * AHEAD;
@@ -118,7 +121,9 @@ fn attend(start: u32, end: u32) {
     var own_pages = pages_of_round(start, end);
     var next_pages = pages_of_round(start + ROUND_KEYS, end);
     request_keys(start, end, own_pages);
-    request_values(start, end, own_pages);
+    if !LOADS_LATE {
+        request_values(start, end, own_pages);
+    }
     for (var base = start; base < end; base += ROUND_KEYS) {
         let later_pages = pages_of_round(base + 2u * ROUND_KEYS, end);
         var scores: array<vec4<f32>, AHEAD>;
@@ -127,7 +132,12 @@ fn attend(start: u32, end: u32) {
             scores[i] = scores_of(i, own_cell(base, i), end, own_pages[i]);
             raised = max(raised, scores[i]);
         }
-        request_keys(base + ROUND_KEYS, end, next_pages);
+        // With LOADS_LATE, only the keys or the values are in flight at any time.
+        if LOADS_LATE {
+            request_values(base, end, own_pages);
+        } else {
+            request_keys(base + ROUND_KEYS, end, next_pages);
+        }
 
         let decay = exp(largest - raised);
         largest = raised;
@@ -151,7 +161,11 @@ fn attend(start: u32, end: u32) {
                 }
             }
         }
-        request_values(base + ROUND_KEYS, end, next_pages);
+        if LOADS_LATE {
+            request_keys(base + ROUND_KEYS, end, next_pages);
+        } else {
+            request_values(base + ROUND_KEYS, end, next_pages);
+        }
         own_pages = next_pages;
         next_pages = later_pages;
     }
@@ -220,12 +234,12 @@ fn run(group: u32) {
     let rounds = div_ceil(range.y - range.x, ROUND_KEYS);
     let split_rounds = max(div_ceil(rounds, SPLITS), LEAST_ROUNDS);
     let busy_splits = max(div_ceil(rounds, split_rounds), 1u);
-    if split >= busy_splits {
+    if split >= busy_splits || (ONLY_MERGES && busy_splits == 1u) {
         return;
     }
     largest = vec4(-FLOAT_MAX);
     let start = range.x + split * split_rounds * ROUND_KEYS;
-    if rounds > 0u {
+    if rounds > 0u && !ONLY_MERGES {
         attend(start, min(start + split_rounds * ROUND_KEYS, range.y));
     }
 

@@ -1,7 +1,7 @@
 // The entry point of every kernel. It numbers the workgroups in one flat sequence, whatever the
 // shape of the grid, so that any part of the sequence can be dispatched on its own.
 
-@requires const MAY_SHARE: bool;
+@requires const MAY_SHARE, SAVES_REGISTERS: bool;
 @requires alias Invocation;
 @requires fn identify(invocation: Invocation);
 @requires fn prepare_and_run(group: u32);
@@ -40,6 +40,12 @@ const NOWHERE = 0xffffffffu;
 // A zero that no compiler can take for a constant.
 fn opaque_zero() -> u32 {
     return u32(groups.start > groups.end);
+}
+
+// A loop's count, which keeps the loop rolled where registers are few. Mesa's compilers unroll short
+// loops unasked, and then start all their loads at once.
+fn rolled(count: u32) -> u32 {
+    return select(count, count + opaque_zero(), SAVES_REGISTERS);
 }
 
 // True, but no compiler can tell. NVIDIA's moves a load down to shortly before its use, and keeps

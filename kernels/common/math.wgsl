@@ -105,7 +105,11 @@ fn round_bf16(x: f32) -> f32 {
 }
 
 fn pack_f16(pair: vec2<f32>) -> u32 {
-    return pack2x16float(vec2(round_f16(pair.x), round_f16(pair.y)));
+    let rounded = vec2(round_f16(pair.x), round_f16(pair.y));
+    // SwiftShader packs an infinity as NaN, so its fraction is cleared.
+    let are_infinite = (bitcast<vec2<u32>>(rounded) & vec2(0x7fffffffu)) == vec2(INFINITY_BITS);
+    let fractions = select(vec2(0u), vec2(0x3ffu, 0x3ff0000u), are_infinite);
+    return pack2x16float(rounded) & ~(fractions.x | fractions.y);
 }
 
 fn pack_bf16(pair: vec2<f32>) -> u32 {
@@ -145,13 +149,37 @@ fn saturate_to_i32(x: f32) -> i32 {
     return select(select(inside, 2147483647, x >= 2147483648.0), 0, is_nan(x));
 }
 
-// The same angle within ±π, the only range in which Vulkan bounds the error of sin and cos.
-// 2π is taken in three parts, the first two so short that their multiples are exact up to 2^16
-// turns even where fma rounds twice.
+// The same angle within ±π. 2π is taken in three parts, the first two so short that their multiples
+// are exact up to 2^16 turns even where fma rounds twice.
 fn reduce_angle(x: f32) -> f32 {
     let turns = round(x * 0.15915494);
     let coarse = fma(turns, -1.93023681640625e-3, fma(turns, -6.28125, x));
     return fma(turns, -5.0703631802e-6, coarse);
+}
+
+// The sine of an angle within ±π/2, by its series. `original` is the angle before its reduction.
+fn sine_series(angle: f32, original: f32) -> f32 {
+    // The reduction of a huge angle leaves any number.
+    let x = clamp(angle, -1.5707964, 1.5707964);
+    let u = x * x;
+    let high_terms = fma(u, fma(u, -1.0 / 39916800.0, 1.0 / 362880.0), -1.0 / 5040.0);
+    let sine = fma(x * u, fma(u, fma(u, high_terms, 1.0 / 120.0), -1.0 / 6.0), x);
+    return select(from_bits(NAN_BITS), clamp(sine, -1.0, 1.0), is_finite(original));
+}
+
+// Vulkan allows its sin and cos an error of 2^-11, which is too coarse for rope. The second terms
+// below are what π and π/2 lose as an f32.
+fn accurate_sin(x: f32) -> f32 {
+    let angle = reduce_angle(x);
+    let mirrored = (3.1415927 - abs(angle)) - 8.742278e-8;
+    return sine_series(select(angle, select(mirrored, -mirrored, angle < 0.0), abs(angle) > 1.5707964), x);
+}
+
+fn accurate_cos(x: f32) -> f32 {
+    let angle = abs(reduce_angle(x));
+    // Near 0 the series would miss 1 by a rounding.
+    let is_tiny = is_finite(x) && angle < 0x1p-6f;
+    return select(sine_series((1.5707964 - angle) - 4.371139e-8, x), fma(angle, -0.5 * angle, 1.0), is_tiny);
 }
 
 fn sigmoid(x: f32) -> f32 {

@@ -7,6 +7,7 @@
 @uses common/matrices, matmul/product, matmul/tile;
 @requires const TILE_DEPTH, TILE_TOKENS, ROW_GROUPS, TILE_ROWS, SIDE, MATRICES, BUFFERS: u32;
 @requires const SHARED_ROWS, PATCH_SIZE: u32;
+@requires const PREFETCHES: bool;
 @requires alias Sums, Right, LeftBits;
 @requires var x_quads: array<vec4<u32>>;
 @requires fn commit_weights(step: u32, buffer: u32);
@@ -109,13 +110,20 @@ fn multiply_tile(first_step: u32, end_step: u32) {
         x_starts[i] = row * X_PITCH + octet_at(thread % STEP_OCTETS);
     }
 
-    request(first_step);
+    if PREFETCHES {
+        request(first_step);
+    }
     find_row_factors();
     for (var step = first_step; step < end_step; step++) {
         let buffer = step % BUFFERS * BUFFER_SIZE;
+        if !PREFETCHES {
+            request(step);
+        }
         commit(step, buffer);
         workgroupBarrier();
-        request(min(step + 1u, end_step - 1u));
+        if PREFETCHES {
+            request(min(step + 1u, end_step - 1u));
+        }
         // A short step must have its loads early, while a long one needs their registers.
         if TILE_TOKENS > 64u || SHARED_ROWS > 0u || opaque_true() {
             multiply_step(step, buffer);

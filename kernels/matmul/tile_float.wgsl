@@ -42,7 +42,7 @@ fn commit(step: u32) {
 }
 
 fn accumulate() {
-    for (var quad = 0u; quad < STEP_QUADS; quad++) {
+    for (var quad = 0u; quad < rolled(STEP_QUADS); quad++) {
         var weights: array<vec4<f32>, THREAD_ROWS>;
         @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
             weights[r] = weight_tile[own_row(r) * PITCH + quad];

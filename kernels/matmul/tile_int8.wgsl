@@ -63,7 +63,7 @@ fn add_chunk(sum: f32, dots: vec2<i32>, line: vec4<f32>, x: vec4<f32>) -> f32 {
 }
 
 fn accumulate() {
-    for (var quad = 0u; quad < STEP_QUADS; quad += 3u) {
+    for (var quad = 0u; quad < rolled(STEP_QUADS); quad += 3u) {
         var weights: array<array<vec4<u32>, 3>, THREAD_ROWS>;
         @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
             let at = own_row(r) * PITCH + quad;

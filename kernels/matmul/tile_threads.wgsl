@@ -4,6 +4,7 @@
 
 @uses matmul/product, matmul/tile;
 @requires const TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS, MATRICES, X_LOADS: u32;
+@requires const PREFETCHES: bool;
 @requires fn loaded_place(i: u32) -> u32;
 @requires fn request_x, commit(step: u32);
 @requires fn accumulate();
@@ -26,17 +27,27 @@ fn own_place(t: u32) -> u32 {
     return t * TOKEN_LANES + thread / ROW_LANES;
 }
 
+fn request(step: u32) {
+    request_weights(step);
+    request_x(step);
+}
+
 fn multiply_tile(first_step: u32, end_step: u32) {
     @unroll for (var i = 0u; i < X_LOADS; i++) {
         x_rows[i] = x_row_at(min(loaded_place(i), TILE_TOKENS - 1u));
     }
-    request_weights(first_step);
-    request_x(first_step);
+    if PREFETCHES {
+        request(first_step);
+    }
     for (var step = first_step; step < end_step; step++) {
+        if !PREFETCHES {
+            request(step);
+        }
         commit(step);
         workgroupBarrier();
-        request_weights(min(step + 1u, end_step - 1u));
-        request_x(min(step + 1u, end_step - 1u));
+        if PREFETCHES {
+            request(min(step + 1u, end_step - 1u));
+        }
         accumulate();
         workgroupBarrier();
     }

@@ -149,7 +149,7 @@ fn run(group: u32) {
     let is_owner = thread < GROUP_ROWS * TOKENS && token <= last_token && first_row + own_row < OUTPUTS;
     let tail = prepare_tail(min(token, last_token) * OUTPUTS + min(first_row + own_row, OUTPUTS - 1u));
 
-    for (var panel = 0u; panel < panels(); panel++) {
+    for (var panel = 0u; panel < select(rolled(panels()), 1u, panels() == 1u); panel++) {
         stage(panel);
         workgroupBarrier();
         @unroll for (var step = 0u; step < PANEL_STEPS; step++) {

@@ -109,8 +109,8 @@ functions! {
     Exp(x): x.exp(), "exp(x)";
     Expm1(x): x.exp_m1(), "expm1(x)";
     Log(x): x.ln(), "log(x)";
-    Sin(x): x.sin(), "sin(reduce_angle(x))";
-    Cos(x): x.cos(), "cos(reduce_angle(x))";
+    Sin(x): x.sin(), "accurate_sin(x)";
+    Cos(x): x.cos(), "accurate_cos(x)";
     Tanh(x): x.tanh(), "stable_tanh(x)";
     Erf(x): libm::erff(x), "erf(x)";
     Sigmoid(x): sigmoid(x), "sigmoid(x)";

@@ -67,10 +67,21 @@ pub struct DeviceOptions {
     /// How long a wait may last while no submission finishes. After that the device counts as
     /// lost. The default is five minutes, which suits a software driver on a busy machine.
     pub timeout: Duration,
+    /// Whether the tiers are [checked](super::Device::self_check) the first time that the device is
+    /// opened under a driver. They are, unless `VKGRAPH_SELF_CHECK` is `0`.
+    pub self_check: bool,
+    /// Whether [`Device::statistics`](super::Device::statistics) is to work. Pipelines are then
+    /// not kept on disk. It has no effect on a device that is adopted.
+    pub statistics: bool,
 }
 
 impl Default for DeviceOptions {
     fn default() -> Self {
-        Self { cache: Cache::Default, timeout: Duration::from_secs(300) }
+        Self {
+            cache: Cache::Default,
+            timeout: Duration::from_secs(300),
+            self_check: std::env::var_os("VKGRAPH_SELF_CHECK").is_none_or(|value| value != "0"),
+            statistics: false,
+        }
     }
 }

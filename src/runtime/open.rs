@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::device::{Device, Opened};
 use super::info::{DeviceId, DeviceInfo, DeviceOptions};
-use super::{cpu, trial, vulkan};
+use super::{cpu, self_check, vulkan};
 use crate::backend::vulkan::{Adapter, Context};
 use crate::error::{Error, Result};
 
@@ -37,7 +37,8 @@ impl Device {
     /// # Errors
     ///
     /// [`Error::Invalid`] if there is no such device, [`Error::Vulkan`] without a loader or a
-    /// driver, and [`Error::Unsupported`] if the device lacks what every kernel needs.
+    /// driver, and [`Error::Unsupported`] if the device lacks what every kernel needs, or
+    /// fails the [self-check](Self::self_check) on the baseline.
     pub fn open(id: DeviceId) -> Result<Self> {
         Self::open_with(Some(id), &DeviceOptions::default())
     }
@@ -68,7 +69,10 @@ impl Device {
         Ok(Self::cpu(Some(reasons.join("; "))))
     }
 
-    fn gpu(adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
+    fn gpu(mut adapter: Adapter, options: &DeviceOptions) -> Result<Self> {
+        if options.statistics {
+            adapter.capture_statistics();
+        }
         let info = vulkan::info(&adapter);
         Self::on_context(Context::open(adapter, options.timeout)?, info, options)
     }
@@ -78,14 +82,11 @@ impl Device {
         info: DeviceInfo,
         options: &DeviceOptions,
     ) -> Result<Self> {
-        let (backend, cache_folder) =
-            (Box::new(vulkan::Gpu::new(context, options)?), options.cache.folder());
-        trial::confirm_matrix_layout(Self::new(Opened {
-            backend,
-            info,
-            fallback_reason: None,
-            cache_folder,
-        }))
+        let cache_folder = options.cache.folder();
+        let pipeline_folder = cache_folder.as_deref().filter(|_| !options.statistics);
+        let backend = Box::new(vulkan::Gpu::new(context, pipeline_folder)?);
+        let device = Self::new(Opened { backend, info, fallback_reason: None, cache_folder });
+        if options.self_check { self_check::admit(&device) } else { Ok(device) }
     }
 
     fn cpu(fallback_reason: Option<String>) -> Self {

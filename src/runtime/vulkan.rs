@@ -1,13 +1,14 @@
 //! A Vulkan device as a back end.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::backend::{
     Backend, Executable, Job, Run, StateMemory, WeightMemory, WeightSource, unresolved,
 };
-use super::info::{DeviceId, DeviceInfo, DeviceOptions};
+use super::info::{DeviceId, DeviceInfo};
 use super::profile::{DispatchTime, Profile};
 use crate::backend::vulkan::{
     self, Adapter, Arena, Context, Instance, Operands, Pipelines, Program, Tensors,
@@ -43,7 +44,7 @@ pub(super) fn candidates() -> (Vec<Adapter>, Vec<String>) {
         }
     }
     let infos: Vec<_> = usable.iter().map(info).collect();
-    let best = vulkan::by_preference(usable, |adapter| (adapter.kind, adapter.limits.memory_bytes));
+    let best = vulkan::by_preference(usable, Adapter::candidate);
     for DeviceInfo { id, name, kind, .. } in infos {
         if !best.iter().any(|adapter| DeviceId::Vulkan(adapter.index) == id) {
             reasons.push(format!("{id}, {name}, is a {kind} and is used only when named"));
@@ -64,15 +65,12 @@ pub(super) fn info(adapter: &Adapter) -> DeviceInfo {
 
 pub(super) struct Gpu {
     pub context: Arc<Context>,
-    pipelines: Pipelines,
+    pub pipelines: Pipelines,
 }
 
 impl Gpu {
-    pub fn new(context: Arc<Context>, options: &DeviceOptions) -> Result<Self> {
-        Ok(Self {
-            pipelines: Pipelines::new(&context, options.cache.folder().as_deref())?,
-            context,
-        })
+    pub fn new(context: Arc<Context>, cache_folder: Option<&Path>) -> Result<Self> {
+        Ok(Self { pipelines: Pipelines::new(&context, cache_folder)?, context })
     }
 }
 

@@ -44,7 +44,32 @@ pub fn add(suite: &mut Suite) {
         })
         .limits("max_binding_bytes=4096");
     segments(suite);
+    few_registers(suite);
     real_sizes(suite);
+}
+
+/// The kernels of GPUs with few registers: without prefetching, and with heads in slices.
+fn few_registers(suite: &mut Suite) {
+    let prompt = Problem { queries: 70, cells: 192, sight: Sight::Causal(150), ..BASE };
+    for (i, limits) in ["max_registers=128", "max_registers=192"].into_iter().enumerate() {
+        for (j, depth) in [64, 96, 128, 256].into_iter().enumerate() {
+            let prompt = Problem { depths: [depth; 2], ..prompt };
+            let masked = Problem { sight: Sight::Masked, sinks: true, ..prompt };
+            let blocks = Problem { types: [Q8_0; 2], ..prompt };
+            let decoding = Problem { queries: 1, cells: 1024, sight: Sight::All, ..blocks };
+            for (k, problem) in [prompt, masked, blocks, decoding].into_iter().enumerate() {
+                problem.case(suite).limits(limits).quick_if(i + j == 0 && k != 2);
+            }
+            super::paged_attention::shuffled(suite, prompt, 64).limits(limits).full();
+        }
+        for (dtype, tokens) in [(Q4_K, 70), (F16, 70), (F32, 70), (Q4_0, 3)] {
+            let name = format!("{dtype} 100x2304 tokens={tokens}");
+            let case = suite.case("mul_mat", name, move |s| {
+                s.output(s.floats([tokens, 2304]).linear(s.weight(dtype, [100, 2304])));
+            });
+            case.factors(dtype).limits(limits).quick_if(i == 0 && dtype == Q4_K);
+        }
+    }
 }
 
 fn by_rows(suite: &mut Suite, rows: usize) {

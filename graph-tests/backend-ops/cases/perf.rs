@@ -95,6 +95,13 @@ fn attention(suite: &mut Suite) {
             }
         }
     }
+    for (depth, dtype) in [(64, F16), (96, Q8_0), (128, Q8_0), (256, F16), (256, Q8_0)] {
+        let heads = Problem { cells: 8192, depths: [depth; 2], types: [dtype; 2], ..model };
+        for queries in [1, 512] {
+            let problem = Problem { queries, sight: Sight::Causal(8192), ..heads };
+            super::paged_attention::shuffled(suite, problem, 64);
+        }
+    }
     Problem { queries: 512, cells: 4096, sight: Sight::Masked, ..model }.case(suite);
     let whisper = Problem { queries: 1500, cells: 1500, groups: 6, group_size: 1, ..BASE };
     let smol = Problem { queries: 512, cells: 512, groups: 3, group_size: 3, ..BASE };

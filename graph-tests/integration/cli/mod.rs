@@ -35,6 +35,7 @@ impl Folder {
         let mut command = Command::new(env!("CARGO_BIN_EXE_vkgraph"));
         command.args(line.split(' ').map(|argument| argument.replace('+', " ")));
         command.current_dir(self.0.path()).env("VKGRAPH_CACHE_DIR", self.0.path().join("cache"));
+        command.env("VKGRAPH_SELF_CHECK", "0");
         command.env("HF_HOME", self.0.path().join("hub")).env("HF_HUB_OFFLINE", "1");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
@@ -228,6 +229,18 @@ fn plan_and_profile_describe_a_step() {
         serde_json::from_slice(&fs::read(folder.0.path().join("trace")).unwrap()).unwrap();
     let events = trace["traceEvents"].as_array().unwrap().len();
     assert!(events > 0 && report.contains(&format!("{events} dispatches")), "{report}");
+}
+
+#[test]
+fn a_report_has_the_limits_the_self_check_and_times() {
+    let folder = Folder::with(&Tiny::named("llama"));
+    let device = folder.stdout("devices").split(' ').next().unwrap().to_owned();
+    let report = folder.stdout(&format!("devices --report --device {device}"));
+    for part in ["max_shared_bytes: ", "baseline             ok", "peaks: ", "queries=1: "] {
+        assert!(report.contains(part), "{part}: {report}");
+    }
+    let (code, report, _) = folder.run("devices --report --device vulkan:99", "");
+    assert!(code == 1 && report.contains("opening FAILED: "), "{report}");
 }
 
 #[test]

@@ -74,6 +74,7 @@ impl Served {
             .args(format!("serve model --port 0 {flags}").split_whitespace())
             .current_dir(folder.path())
             .env("VKGRAPH_CACHE_DIR", folder.path())
+            .env("VKGRAPH_SELF_CHECK", "0")
             .env_remove("VKGRAPH_API_KEY")
             .stderr(Stdio::piped());
         configure(&mut command);

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use ash::{amd, ext, khr, nv, vk};
 
-use super::choice::{self, Cores, MemoryType, Usage};
+use super::choice::{self, Candidate, Cores, MemoryType};
 use super::instance::{Extensions, Instance, failure};
+use super::maker::{Maker, Reported, Shape};
 use crate::error::{Error, Result};
 use crate::limits::{DeviceKind, Limits};
 
@@ -18,6 +19,7 @@ pub(crate) struct Adapter {
     pub driver: String,
     pub kind: DeviceKind,
     pub limits: Limits,
+    driver_id: vk::DriverId,
     pub(super) instance: Arc<Instance>,
     pub(super) raw: vk::PhysicalDevice,
     pub(super) extensions: Extensions,
@@ -26,11 +28,12 @@ pub(crate) struct Adapter {
     pub(super) queue_family: u32,
     /// The valid bits of a timestamp, or 0 if the queue has none.
     pub(super) timestamp_bits: u32,
-    /// Whether a pipeline can require a subgroup size. If not, subgroups are used only on a device
-    /// that has a single size.
+    /// Whether a pipeline can require a subgroup size.
     pub(super) can_require_subgroup_size: bool,
     /// Whether kernels can and must demand IEEE's Inf, NaN and signed zeros in `f32`.
     pub(super) asks_for_special_values: bool,
+    /// Whether the device is to be opened with `VK_KHR_pipeline_executable_properties`.
+    pub(super) captures_statistics: bool,
 }
 
 /// The features and properties that the driver reports. Those of missing extensions stay zero.
@@ -127,6 +130,7 @@ impl Adapter {
                 _ => DeviceKind::Virtual,
             },
             limits: Limits::default(),
+            driver_id: vk::DriverId::default(),
             instance: instance.clone(),
             raw,
             extensions: Extensions(
@@ -138,6 +142,7 @@ impl Adapter {
             timestamp_bits: if has_clock { families[family].timestamp_valid_bits } else { 0 },
             can_require_subgroup_size: false,
             asks_for_special_values: false,
+            captures_statistics: false,
         };
 
         let caps = adapter.capabilities();
@@ -146,6 +151,7 @@ impl Adapter {
         }
         let driver = [caps.core_1_2.driver_name_as_c_str(), caps.core_1_2.driver_info_as_c_str()];
         adapter.driver = driver.map(text).join(" ");
+        adapter.driver_id = caps.core_1_2.driver_id;
         adapter.can_require_subgroup_size =
             caps.sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
         // NVIDIA's driver preserves them by default, and decoding is 3% slower with the request.
@@ -157,6 +163,28 @@ impl Adapter {
             return Err(lacks("8 storage buffers, 128 invocations or 16 KiB of shared memory"));
         }
         Ok(adapter)
+    }
+
+    /// Names the product and the build of its driver, in a form that suits a file.
+    pub fn identity(&self) -> String {
+        let vk::PhysicalDeviceProperties { vendor_id, device_id, driver_version, .. } =
+            self.properties;
+        let uuid = u128::from_be_bytes(self.properties.pipeline_cache_uuid);
+        format!("{vendor_id:x}-{device_id:x}-{driver_version:x}-{uuid:032x}")
+    }
+
+    pub fn candidate(&self) -> Candidate {
+        Candidate {
+            kind: self.kind,
+            memory_bytes: self.limits.memory_bytes,
+            product: [self.properties.vendor_id, self.properties.device_id],
+            driver: self.driver_id,
+        }
+    }
+
+    /// Has the device's pipelines capture their statistics, if the driver offers that.
+    pub fn capture_statistics(&mut self) {
+        self.captures_statistics = self.extensions.has(khr::pipeline_executable_properties::NAME);
     }
 
     /// Whether it has an extension that became part of Vulkan 1.3.
@@ -203,13 +231,29 @@ impl Adapter {
         caps
     }
 
+    fn reported(&self, caps: &Capabilities) -> Reported {
+        let mixed_dot = caps.dot.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated;
+        Reported {
+            kind: self.kind,
+            maker: Maker::of(self.properties.vendor_id, self.driver_id),
+            driver: self.driver_id,
+            subgroup_sizes: caps.sizes.min_subgroup_size..=caps.sizes.max_subgroup_size,
+            default_subgroup_size: caps.core_1_1.subgroup_size,
+            can_require_subgroup_size: self.can_require_subgroup_size,
+            has_mixed_dot: all(&[mixed_dot]),
+            simd_registers: caps.amd.vgprs_per_simd,
+            matrix_shapes: self.matrix_shapes(caps),
+        }
+    }
+
     fn read_limits(&self, caps: &Capabilities) -> Limits {
+        let reported = self.reported(caps);
         let core = &self.properties.limits;
         let max_buffer_bytes = choice::max_buffer_bytes(
             caps.core_1_1.max_memory_allocation_size,
             Some(caps.buffers.max_buffer_size).filter(|&bytes| bytes > 0),
         );
-        let subgroup_size = self.subgroup_size(caps);
+        let subgroup_size = reported.subgroup_size().filter(|&size| self.has_subgroups(caps, size));
         let in_subgroups = subgroup_size.map_or(u32::MAX, |size| self.max_threads(caps, size));
         let f16 = all(&[
             caps.features_1_2.shader_float16,
@@ -228,12 +272,9 @@ impl Adapter {
             (count, _) => Cores::Nvidia(count),
         };
         let is_nvidia = matches!(cores, Cores::Nvidia(_));
-        // Lavapipe offers its matrices with wider subgroups too, and then crashes on them.
-        let is_sound = |side| self.kind != DeviceKind::Software || subgroup_size == Some(side);
-        let coopmat =
-            self.matrix_side(caps).filter(|&side| f16 && subgroup_size.is_some() && is_sound(side));
+        let matrices = reported.matrices().filter(|_| f16 && subgroup_size.is_some());
         let (compute_units, flops_per_second, bytes_per_second) = choice::speed(self.kind, cores);
-        let memory = choice::memory_type(Usage::Device, self.kind, &self.memory_types);
+        let memory = choice::device_memory(self.kind, &self.memory_types);
         Limits {
             max_binding_bytes: max_buffer_bytes.min(core.max_storage_buffer_range.into()) & !255,
             max_buffer_bytes,
@@ -245,38 +286,37 @@ impl Adapter {
                 .min(core.max_compute_work_group_size[0])
                 .min(in_subgroups),
             max_shared_bytes: core.max_compute_shared_memory_size,
-            memory_bytes: memory.map_or(0, |memory| memory.heap_bytes),
+            memory_bytes: memory.iter().map(|memory| memory.heap_bytes).sum(),
             binding_alignment: core.min_storage_buffer_offset_alignment.max(16) as u32,
             subgroup_size,
             f16,
             int_dot: all(&[caps.dot_features.shader_integer_dot_product]) && is_dot_fast,
-            coopmat,
+            coopmat: matrices.map(|(side, _)| side),
             is_software: self.kind == DeviceKind::Software,
-            known_matrix_layout: is_nvidia && (coopmat, subgroup_size) == (Some(16), Some(32)),
+            matrix_block: matrices.and_then(|(_, block)| block),
+            known_matrix_layout: is_nvidia
+                && (matrices, subgroup_size) == (Some((16, None)), Some(32)),
+            device_fences: reported.has_device_fences(),
+            core: reported.core(),
             compute_units,
             flops_per_second,
             bytes_per_second,
         }
     }
 
-    fn subgroup_size(&self, caps: &Capabilities) -> Option<u32> {
+    fn has_subgroups(&self, caps: &Capabilities, size: u32) -> bool {
         use vk::SubgroupFeatureFlags as Ops;
-        let Capabilities { size_features: features, sizes, core_1_1: core, .. } = caps;
+        let Capabilities { size_features: features, core_1_1: core, .. } = caps;
         let ops = Ops::BASIC
             | Ops::VOTE
             | Ops::ARITHMETIC
             | Ops::BALLOT
             | Ops::SHUFFLE
             | Ops::SHUFFLE_RELATIVE;
-        let is_usable = all(&[features.subgroup_size_control, features.compute_full_subgroups])
+        all(&[features.subgroup_size_control, features.compute_full_subgroups])
             && core.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE)
             && core.subgroup_supported_operations.contains(ops)
-            && (self.can_require_subgroup_size
-                || sizes.min_subgroup_size == sizes.max_subgroup_size);
-        let fills_a_workgroup =
-            |size: &u32| self.max_threads(caps, *size) >= Limits::default().max_workgroup_size;
-        let size = choice::subgroup_size(sizes.min_subgroup_size..=sizes.max_subgroup_size);
-        size.filter(|size| is_usable && fills_a_workgroup(size))
+            && self.max_threads(caps, size) >= Limits::default().max_workgroup_size
     }
 
     /// The limit on a workgroup's subgroups holds only for pipelines that require their size.
@@ -287,7 +327,7 @@ impl Adapter {
         }
     }
 
-    fn matrix_side(&self, caps: &Capabilities) -> Option<u32> {
+    fn matrix_shapes(&self, caps: &Capabilities) -> Vec<Shape> {
         use vk::ComponentTypeKHR as Type;
         let stages = caps.matrix.cooperative_matrix_supported_stages;
         let has_features = all(&[
@@ -296,22 +336,19 @@ impl Adapter {
             caps.features_1_2.vulkan_memory_model_device_scope,
         ]);
         if !has_features || !stages.contains(vk::ShaderStageFlags::COMPUTE) {
-            return None;
+            return Vec::new();
         }
         let extension =
             khr::cooperative_matrix::Instance::new(&self.instance.entry, &self.instance.raw);
         // SAFETY: the device has the extension, or its feature would be off.
         let shapes =
-            unsafe { extension.get_physical_device_cooperative_matrix_properties(self.raw) }
-                .ok()?;
-        [16, 8].into_iter().find(|&side| {
-            shapes.iter().any(|shape| {
-                [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
-                    && [shape.a_type, shape.b_type] == [Type::FLOAT16; 2]
-                    && [shape.c_type, shape.result_type] == [Type::FLOAT32; 2]
-                    && shape.scope == vk::ScopeKHR::SUBGROUP
-            })
-        })
+            unsafe { extension.get_physical_device_cooperative_matrix_properties(self.raw) };
+        let suits = |shape: &&vk::CooperativeMatrixPropertiesKHR| {
+            [shape.a_type, shape.b_type] == [Type::FLOAT16; 2]
+                && [shape.c_type, shape.result_type] == [Type::FLOAT32; 2]
+                && shape.scope == vk::ScopeKHR::SUBGROUP
+        };
+        shapes.iter().flatten().filter(suits).map(|it| [it.m_size, it.n_size, it.k_size]).collect()
     }
 
     /// The purposes of the layers and debuggers that are attached.
@@ -349,6 +386,7 @@ impl Adapter {
             (ext::subgroup_size_control::NAME, subgroups),
             (khr::shader_integer_dot_product::NAME, int_dot),
             (khr::cooperative_matrix::NAME, matrices),
+            (khr::pipeline_executable_properties::NAME, self.captures_statistics),
         ];
         let enabled =
             wanted.iter().filter(|(name, is_wanted)| *is_wanted && self.extensions.has(name));
@@ -371,6 +409,8 @@ impl Adapter {
             .shader_integer_dot_product(true);
         let mut matrix =
             vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
+        let mut statistics = vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default()
+            .pipeline_executable_info(true);
         let mut info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
             .enabled_extension_names(&names)
@@ -384,6 +424,9 @@ impl Adapter {
         }
         if matrices {
             info = info.push_next(&mut matrix);
+        }
+        if self.captures_statistics {
+            info = info.push_next(&mut statistics);
         }
         // SAFETY: `info` asks only for what the device reported.
         self.instance.call(&format!("open {}", self.name), || unsafe {

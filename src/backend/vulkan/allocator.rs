@@ -11,7 +11,8 @@ const BLOCK_BYTES: u64 = 64 << 20;
 
 pub(super) struct Allocator {
     pub raw: vk_mem::Allocator,
-    pub device: MemoryType,
+    /// One or more, in the order in which their heaps are filled.
+    pub device: Vec<MemoryType>,
     pub host: MemoryType,
     pub direct: Option<MemoryType>,
 }
@@ -37,7 +38,8 @@ impl Allocator {
         let mut types = adapter.memory_types.clone();
         types.retain(|memory| allowed >> memory.index & 1 == 1);
         let choose = |usage| choice::memory_type(usage, adapter.kind, &types);
-        let (Some(on_device), Some(host)) = (choose(Usage::Device), choose(Usage::Host)) else {
+        let on_device = choice::device_memory(adapter.kind, &types);
+        let Some(host) = choose(Usage::Host).filter(|_| !on_device.is_empty()) else {
             return Err(Error::Unsupported(format!("{} has no memory for buffers", adapter.name)));
         };
         let mut info = vk_mem::AllocatorCreateInfo::new(&adapter.instance.raw, device, adapter.raw);
@@ -48,8 +50,21 @@ impl Allocator {
         Ok(Self { raw, device: on_device, host, direct: choose(Usage::Direct) })
     }
 
-    /// Whether buffers for the host take from the heap that the budget is for.
+    /// The memory for a new buffer that kernels use. Drivers overcommit a full heap rather than fail.
+    pub fn device_memory_for(&self, adapter: &Adapter, bytes: u64) -> MemoryType {
+        if let [only] = self.device[..] {
+            return only;
+        }
+        let own = self.raw.get_heap_budgets().unwrap_or_default();
+        let room = |&MemoryType { heap, heap_bytes, .. }: &MemoryType| {
+            let used = own.get(heap).map_or(0, |it| it.statistics.blockBytes);
+            adapter.heap_headroom(heap).unwrap_or(u64::MAX).min(heap_bytes.saturating_sub(used))
+        };
+        self.device[choice::heap_for(bytes, &Vec::from_iter(self.device.iter().map(room)))]
+    }
+
+    /// Whether buffers for the host take from a heap that the budget is for.
     pub fn is_unified(&self) -> bool {
-        self.host.heap == self.device.heap
+        self.device.iter().any(|memory| memory.heap == self.host.heap)
     }
 }

@@ -1,19 +1,36 @@
-//! Which device, which memory, which subgroup size: pure functions over plain data.
+//! Which device, which queue, which memory: pure functions over plain data.
 
 use std::cmp::Reverse;
-use std::ops::RangeInclusive;
 
-use ash::vk::{MemoryPropertyFlags as Flags, QueueFlags};
+use ash::vk::{DriverId, MemoryPropertyFlags as Flags, QueueFlags};
 
+use super::maker::driver_rank;
 use crate::limits::DeviceKind as Kind;
 
 /// The host-visible window into device memory, where the firmware has not enlarged it.
 const SMALL_HEAP_BYTES: u64 = 256 << 20;
 
-/// Orders the devices that may be used without being named. `facts` gives a kind and a memory size.
-pub(crate) fn by_preference<T>(mut devices: Vec<T>, facts: impl Fn(&T) -> (Kind, u64)) -> Vec<T> {
-    devices.retain(|device| matches!(facts(device).0, Kind::Discrete | Kind::Integrated));
-    devices.sort_by_key(|device| (facts(device).0 != Kind::Discrete, Reverse(facts(device).1)));
+/// What decides between devices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Candidate {
+    pub kind: Kind,
+    pub memory_bytes: u64,
+    /// The vendor's and the device's ids, which are the same under each of a GPU's drivers.
+    pub product: [u32; 2],
+    pub driver: DriverId,
+}
+
+/// Orders the devices that may be used without being named. A GPU's worse drivers come last, since
+/// they may report more memory or another kind.
+pub(crate) fn by_preference<T>(mut devices: Vec<T>, facts: impl Fn(&T) -> Candidate) -> Vec<T> {
+    devices.retain(|device| matches!(facts(device).kind, Kind::Discrete | Kind::Integrated));
+    let all: Vec<_> = devices.iter().map(&facts).collect();
+    devices.sort_by_key(|device| {
+        let Candidate { kind, memory_bytes, product, driver } = facts(device);
+        let is_better =
+            |it: &&Candidate| it.product == product && driver_rank(it.driver) < driver_rank(driver);
+        (all.iter().filter(is_better).count(), kind != Kind::Discrete, Reverse(memory_bytes))
+    });
     devices
 }
 
@@ -22,11 +39,6 @@ pub(super) fn queue_family(families: impl IntoIterator<Item = QueueFlags>) -> Op
     let able =
         families.into_iter().enumerate().filter(|(_, can)| can.contains(QueueFlags::COMPUTE));
     able.min_by_key(|(_, can)| can.contains(QueueFlags::GRAPHICS)).map(|(family, _)| family)
-}
-
-/// The size nearest to 32.
-pub(super) fn subgroup_size(offered: RangeInclusive<u32>) -> Option<u32> {
-    [32, 16, 64, 8, 128, 4].into_iter().find(|size| offered.contains(size))
 }
 
 /// The largest buffer that can be both created and allocated.
@@ -107,17 +119,44 @@ pub(super) fn memory_type(usage: Usage, kind: Kind, types: &[MemoryType]) -> Opt
     ranked.min_by_key(|(rank, _)| Reverse(*rank)).map(|(_, memory)| memory)
 }
 
+/// The memory for kernels, with one type for each heap, in the order in which they are filled. All
+/// heaps of an integrated GPU are the host's memory, so it uses them all.
+pub(super) fn device_memory(kind: Kind, types: &[MemoryType]) -> Vec<MemoryType> {
+    let (mut chosen, mut left) = (Vec::new(), types.to_vec());
+    while let Some(memory) = memory_type(Usage::Device, kind, &left) {
+        chosen.push(memory);
+        left.retain(|it| {
+            kind == Kind::Integrated && it.heap != memory.heap && it.heap_bytes > SMALL_HEAP_BYTES
+        });
+    }
+    chosen
+}
+
+/// Which of some heaps gets a buffer: the first that has room, or else the one with the most.
+pub(super) fn heap_for(bytes: u64, rooms: &[u64]) -> usize {
+    let roomiest = || (0..rooms.len()).max_by_key(|&heap| rooms[heap]);
+    rooms.iter().position(|&room| room >= bytes).or_else(roomiest).unwrap_or(0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     const GIB: u64 = 1 << 30;
 
+    fn gpu(kind: Kind, gib: u64, product: u32, driver: DriverId) -> Candidate {
+        Candidate { kind, memory_bytes: gib * GIB, product: [0x1002, product], driver }
+    }
+
+    fn order(devices: &[Candidate]) -> Vec<Candidate> {
+        by_preference(devices.to_vec(), |device| *device)
+    }
+
     #[test]
     fn a_discrete_gpu_beats_a_larger_integrated_one() {
-        let order = |devices: &[(Kind, u64)]| by_preference(devices.to_vec(), |device| *device);
-        let (discrete, integrated) = ((Kind::Discrete, 12 * GIB), (Kind::Integrated, 32 * GIB));
-        let (small, software) = ((Kind::Discrete, 4 * GIB), (Kind::Software, 64 * GIB));
+        let of = |kind, gib| gpu(kind, gib, gib as u32, DriverId::MESA_RADV);
+        let (discrete, integrated) = (of(Kind::Discrete, 12), of(Kind::Integrated, 32));
+        let (small, software) = (of(Kind::Discrete, 4), of(Kind::Software, 64));
         assert_eq!(order(&[integrated, discrete]), [discrete, integrated]);
         assert_eq!(order(&[discrete, integrated]), [discrete, integrated]);
         assert_eq!(order(&[software, small, discrete]), [discrete, small]);
@@ -125,9 +164,14 @@ mod tests {
     }
 
     #[test]
-    fn subgroups_are_as_near_to_32_as_offered() {
-        let sizes = [32..=64, 8..=32, 64..=64, 8..=16, 4..=4, 1..=1].map(subgroup_size);
-        assert_eq!(sizes, [Some(32), Some(32), Some(64), Some(16), Some(4), None]);
+    fn a_gpu_gets_its_best_driver() {
+        let radv = gpu(Kind::Discrete, 15, 1, DriverId::MESA_RADV);
+        let amdvlk = gpu(Kind::Discrete, 16, 1, DriverId::AMD_OPEN_SOURCE);
+        let dozen = gpu(Kind::Discrete, 17, 1, DriverId::MESA_DOZEN);
+        assert_eq!(order(&[dozen, amdvlk, radv]), [radv, amdvlk, dozen]);
+        // Another GPU's better driver does not count against it.
+        let other = gpu(Kind::Integrated, 32, 2, DriverId::MESA_RADV);
+        assert_eq!(order(&[other, amdvlk]), [amdvlk, other]);
     }
 
     #[test]
@@ -162,7 +206,24 @@ mod tests {
     }
 
     #[test]
-    fn an_integrated_gpu_uses_its_large_heap() {
+    fn an_integrated_gpu_fills_its_carve_out_and_then_the_shared_heap() {
+        let (local, host) = (Flags::DEVICE_LOCAL, Flags::HOST_VISIBLE | Flags::HOST_COHERENT);
+        let heaps = [2 * GIB, 16 * GIB, GIB / 4];
+        let types = [(local, 0), (host, 1), (local | host, 2), (host | Flags::HOST_CACHED, 1)];
+        let describe =
+            |(index, (flags, heap))| MemoryType { index, flags, heap, heap_bytes: heaps[heap] };
+        let types: Vec<_> = (0..).zip(types).map(describe).collect();
+        let chosen = |kind| Vec::from_iter(device_memory(kind, &types).iter().map(|it| it.index));
+        assert_eq!(chosen(Kind::Integrated), [0, 1]);
+        assert_eq!(chosen(Kind::Discrete), [0]);
+
+        assert_eq!(heap_for(GIB, &[GIB, 16 * GIB]), 0);
+        assert_eq!(heap_for(GIB, &[GIB - 1, 16 * GIB]), 1);
+        assert_eq!(heap_for(GIB, &[GIB / 4, GIB / 2]), 1);
+    }
+
+    #[test]
+    fn an_integrated_gpu_prefers_its_large_heap_to_a_tiny_one() {
         let (local, host) = (Flags::DEVICE_LOCAL, Flags::HOST_VISIBLE | Flags::HOST_COHERENT);
         let carved = [(local, GIB / 4), (host, 16 * GIB), (host | Flags::HOST_CACHED, 16 * GIB)];
         assert_eq!(choices(Kind::Integrated, &carved), [Some(1), Some(2), None]);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ash::prelude::VkResult;
-use ash::{ext, vk};
+use ash::{ext, khr, vk};
 
 use super::adapter::Adapter;
 use super::allocator::Allocator;
@@ -22,6 +22,8 @@ pub(crate) struct Context {
     pub(super) adapter: Adapter,
     /// Present if a layer or a debugger is attached.
     pub(super) labels: Option<ext::debug_utils::Device>,
+    /// Present if pipelines capture their statistics.
+    pub(super) statistics: Option<khr::pipeline_executable_properties::Device>,
     memory: MemoryBudget,
 }
 
@@ -81,12 +83,20 @@ impl Context {
             allocator: Allocator::new(&adapter, &device)?,
             queue: Queue::new(&adapter, &device, queue, timeout)?,
             labels: has_tool.then(|| ext::debug_utils::Device::new(&instance.raw, &device)),
+            statistics: adapter
+                .captures_statistics
+                .then(|| khr::pipeline_executable_properties::Device::new(&instance.raw, &device)),
             device,
             adapter,
             memory: MemoryBudget::default(),
         };
         context.check()?;
         Ok(Arc::new(context))
+    }
+
+    /// As [`Adapter::identity`].
+    pub fn identity(&self) -> String {
+        self.adapter.identity()
     }
 
     pub fn free_memory(&self, limits: &Limits) -> u64 {
@@ -106,7 +116,8 @@ impl Context {
     }
 
     fn budget(&self, limits: &Limits) -> u64 {
-        let headroom = self.adapter.heap_headroom(self.allocator.device.heap);
+        let heaps = self.allocator.device.iter();
+        let headroom: Option<u64> = heaps.map(|it| self.adapter.heap_headroom(it.heap)).sum();
         limits.memory_bytes.min(headroom.unwrap_or(u64::MAX).saturating_add(self.memory.used()))
     }
 

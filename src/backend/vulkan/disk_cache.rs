@@ -27,7 +27,8 @@ pub(super) struct DiskCache {
 
 impl DiskCache {
     pub fn open(context: &Arc<Context>, folder: Option<&Path>) -> Result<Self> {
-        let file = folder.map(|folder| CacheFile::new(folder, &context.adapter.properties));
+        let file = folder
+            .map(|folder| CacheFile { folder: folder.join("pipelines"), name: context.identity() });
         let data = file.as_ref().and_then(CacheFile::read).unwrap_or_default();
         let create = |data| {
             let info = vk::PipelineCacheCreateInfo::default().initial_data(data);
@@ -84,13 +85,6 @@ struct CacheFile {
 }
 
 impl CacheFile {
-    fn new(folder: &Path, device: &vk::PhysicalDeviceProperties) -> Self {
-        let vk::PhysicalDeviceProperties { vendor_id, device_id, driver_version, .. } = device;
-        let uuid = u128::from_be_bytes(device.pipeline_cache_uuid);
-        let name = format!("{vendor_id:x}-{device_id:x}-{driver_version:x}-{uuid:032x}");
-        Self { folder: folder.join("pipelines"), name }
-    }
-
     /// The hasher may change between Rust versions, which costs one rebuild.
     fn checksum(&self, data: &[u8]) -> [u8; 8] {
         let mut hasher = DefaultHasher::new();

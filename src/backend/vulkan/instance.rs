@@ -1,18 +1,13 @@
 //! The loader, the instance, and the validation layer's messages.
 
 use std::ffi::{CStr, c_void};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ash::prelude::VkResult;
 use ash::{ext, khr, vk};
 
+use super::loader::LOADER;
 use crate::error::{Error, Result};
-
-/// Never unloaded, because some drivers leave threads behind.
-static LOADER: LazyLock<Result<ash::Entry, String>> = LazyLock::new(|| {
-    // SAFETY: this runs the initializers of the system's Vulkan loader, which must be trusted.
-    unsafe { ash::Entry::load() }.map_err(|cause| cause.to_string())
-});
 
 /// Loaders and drivers have had races between threads that open and close instances.
 static LIFECYCLE: Mutex<()> = Mutex::new(());

@@ -30,7 +30,7 @@ impl Buffer {
         Self::allocate(
             context,
             bytes,
-            context.allocator.device,
+            context.allocator.device_memory_for(&context.adapter, bytes),
             vk_mem::AllocationCreateFlags::empty(),
         )
     }

@@ -11,9 +11,10 @@ use super::cache::Cache;
 use super::context::{Context, Owned};
 use super::disk_cache::DiskCache;
 use super::sharing::{Families, Request, Variant};
+use super::statistics::{self, Statistics};
 use crate::compiler::plan::Plan;
 use crate::compiler::shader::{self, Compiled, ENTRY_POINT, GROUP_WORDS, Module};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::limits::Limits;
 
 /// The driver's cache never forgets a pipeline, so those after this many bypass it.
@@ -102,6 +103,26 @@ impl Pipelines {
         self.context.check().and(pipelines)
     }
 
+    /// The driver's figures for each of `plan.pipelines`.
+    pub fn statistics(&self, plan: &Plan, limits: &Limits) -> Result<Vec<Statistics>> {
+        let extension = self.context.statistics.as_ref().ok_or_else(|| {
+            Error::Unsupported(
+                "statistics need VK_KHR_pipeline_executable_properties, and \
+                 `DeviceOptions::statistics` when the device is opened"
+                    .to_owned(),
+            )
+        })?;
+        let describe = |(wanted, built): (&shader::Pipeline, Pipeline)| {
+            let module = &plan.modules[wanted.module];
+            let Kernel { compiled, .. } = &*self.kernels.get(module, || self.compile(module))?;
+            // SAFETY: with the extension, `create` has every pipeline capture its statistics.
+            let figures = unsafe { statistics::figures(extension, built.raw.raw) }?;
+            let threads = compiled.workgroup_size.iter().product();
+            Ok(Statistics { threads, shared_bytes: compiled.shared_bytes, figures })
+        };
+        plan.pipelines.iter().zip(self.build(plan, limits)?).map(describe).collect()
+    }
+
     fn compile(&self, module: &Module) -> Result<Kernel> {
         let mut compiled = shader::compile(module)?;
         if self.context.adapter.asks_for_special_values {
@@ -148,8 +169,11 @@ impl Pipelines {
                 stage = stage.push_next(&mut required);
             }
         }
-        let info =
+        let mut info =
             vk::ComputePipelineCreateInfo::default().stage(stage).layout(layout.pipeline.raw);
+        if context.statistics.is_some() {
+            info.flags = vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR;
+        }
         let is_cached = self.built.fetch_add(1, Ordering::Relaxed) < MAX_CACHED_PIPELINES;
         let cache = if is_cached { self.disk_cache.raw() } else { vk::PipelineCache::null() };
         let raw = context.create(&action, |device| {

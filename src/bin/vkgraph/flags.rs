@@ -22,8 +22,9 @@ pub struct DeviceFlags {
     #[arg(long, value_name = "cpu|vulkan:N,..", value_delimiter = ',')]
     device: Vec<DeviceId>,
     /// Lowers the device's limits: max_binding_bytes=N, max_buffer_bytes=N, max_bindings=N,
-    /// max_workgroups=N, max_workgroup_size=N, max_shared_bytes=N, memory_bytes=N, no_subgroups,
-    /// no_f16, no_int_dot, no_coopmat, no_matrix_layout
+    /// max_workgroups=N, max_workgroup_size=N, max_shared_bytes=N, memory_bytes=N, max_registers=N,
+    /// no_subgroups, no_f16, no_int_dot, no_coopmat, no_matrix_layout, no_device_fences,
+    /// composed_matrices
     #[arg(long, value_name = "LIST", value_parser = limit_list)]
     limits: Vec<String>,
     /// Runs each op as a kernel of its own
@@ -42,17 +43,26 @@ pub struct DeviceFlags {
 impl DeviceFlags {
     /// Opens the devices as one, and says which they are.
     pub fn open(&self) -> Outcome<Device> {
+        self.open_with(&DeviceOptions::default())
+    }
+
+    pub fn open_with(&self, options: &DeviceOptions) -> Outcome<Device> {
         if self.device.len() < 2 {
-            return self.open_one(self.device.first().copied(), &self.limits.join(","));
+            return self.open_one(self.device.first().copied(), &self.limits.join(","), options);
         }
         // In a list the CPU takes what the GPUs cannot hold, so the limits spare it.
         let limits = |id| if id == DeviceId::Cpu { String::new() } else { self.limits.join(",") };
-        let members = self.device.iter().map(|&id| self.open_one(Some(id), &limits(id)));
+        let members = self.device.iter().map(|&id| self.open_one(Some(id), &limits(id), options));
         Ok(Device::group(&members.collect::<Outcome<Vec<_>>>()?)?)
     }
 
-    fn open_one(&self, id: Option<DeviceId>, limits: &str) -> Outcome<Device> {
-        let device = Device::open_with(id, &DeviceOptions::default())?;
+    fn open_one(
+        &self,
+        id: Option<DeviceId>,
+        limits: &str,
+        options: &DeviceOptions,
+    ) -> Outcome<Device> {
+        let device = Device::open_with(id, options)?;
         if let Some(reason) = device.fallback_reason() {
             note(format_args!("notice: no GPU can be used, so this runs on the CPU: {reason}"));
         }

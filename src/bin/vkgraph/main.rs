@@ -15,6 +15,7 @@ mod perplexity;
 mod plan;
 mod profile;
 mod random_text;
+mod report;
 mod run;
 mod sampling;
 mod serve;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use vkgraph::{Graph, Plan, Specialization};
+use vkgraph::{DeviceOptions, Graph, Plan, Specialization};
 
 use crate::console::{Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, at_least_one};
@@ -24,6 +24,9 @@ pub struct Arguments {
     /// Prints a Graphviz drawing
     #[arg(long)]
     dot: bool,
+    /// Builds the pipelines, and prints what the driver says of each: registers, spills, occupancy
+    #[arg(long, conflicts_with = "dot")]
+    statistics: bool,
     #[command(flatten)]
     session: SessionFlags,
     #[command(flatten)]
@@ -44,11 +47,20 @@ impl Arguments {
 
     pub fn run(self) -> Outcome {
         let graph = self.graph()?;
-        let device = self.device.open()?;
+        let mut opening = DeviceOptions::default();
+        opening.statistics = self.statistics;
+        let device = self.device.open_with(&opening)?;
         let mut options = device.options().clone();
         if !is_graph(&self.source.model) {
             // As in a session.
             options.specialization = Specialization::Always;
+        }
+        if self.statistics {
+            let all = device.with_options(options).statistics(&graph)?;
+            if self.json {
+                return print_line(serde_json::json!(all));
+            }
+            return all.iter().try_for_each(|it| print_line(format_args!("{}\n  {it}", it.label)));
         }
         let plan = Plan::new(&graph, device.limits(), &options)?;
         print_line(match (self.json, self.dot) {

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use super::launch::{Access, Cost, Launch, Tunable};
 use super::lowerer::Lowerer;
+use super::occupancy::prefetches;
 use super::variant::may_share_pipelines;
 use crate::compiler::fused::Node;
 use crate::compiler::shader::{Module, Pipeline, UserKernel};
@@ -123,6 +124,8 @@ impl<'a> Kernel<'a> {
             None => wgsl!("common/without_subgroups"),
         });
         kernel.size("THREADS", threads).size("SUBGROUP", subgroup_size(lowerer.limits));
+        splice!(kernel, "const SAVES_REGISTERS = {};", lowerer.limits.core.is_some());
+        splice!(kernel, "const PREFETCHES = {};", prefetches(lowerer.limits));
         kernel
     }
 
@@ -192,6 +195,7 @@ impl<'a> Kernel<'a> {
 
     /// Includes `common/arrivals.wgsl`, and binds the `parts` that it guards at `PARTS_BINDING`.
     pub fn count_arrivals(&mut self, parts: &Operand, arrivals: &Operand) -> &mut Self {
+        debug_assert!(self.lowerer.limits.device_fences, "arrivals need `Limits::device_fences`");
         self.include(wgsl!("common/arrivals"));
         self.bind_scratch("PARTS_BINDING", parts).bind_scratch("ARRIVALS_BINDING", arrivals)
     }
@@ -289,7 +293,8 @@ impl Lowerer<'_> {
         let modules = &mut self.lowered.modules;
         let module = *self.modules.entry(recipe).or_insert_with_key(|recipe| {
             let user_kernel = recipe.user_kernel.clone().map(|(_, user_kernel)| user_kernel);
-            modules.push(Module { name, source: recipe.text(), user_kernel });
+            let matrix_block = self.limits.matrix_block;
+            modules.push(Module { name, source: recipe.text(), user_kernel, matrix_block });
             modules.len() - 1
         });
         let pipelines = &mut self.lowered.pipelines;

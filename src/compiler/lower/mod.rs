@@ -15,6 +15,7 @@ mod kernel;
 mod launch;
 mod lowerer;
 mod matmul;
+mod occupancy;
 mod operand;
 mod recipe;
 mod recurrent;

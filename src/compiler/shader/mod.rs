@@ -26,6 +26,7 @@ mod finish;
 mod interface;
 mod intrinsics;
 mod layouts;
+mod matrix_blocks;
 mod precise;
 mod push_constants;
 mod software;
@@ -57,6 +58,8 @@ pub(crate) struct Module {
     pub name: &'static str,
     pub source: String,
     pub user_kernel: Option<UserKernel>,
+    /// As [`Limits::matrix_block`].
+    pub matrix_block: Option<[u32; 3]>,
 }
 
 /// A module with values for its specialization constants.
@@ -126,6 +129,9 @@ fn translate(module: &Module) -> Result<Compiled, String> {
     let words = spv::write_vec(&ir, &info, &options, None).map_err(|error| error.to_string())?;
     let mut spirv = Spirv::parse(&words)?;
     let constants = finish::finish(&mut spirv, &source, &ir, module.user_kernel.is_some())?;
+    if let Some(block) = module.matrix_block {
+        matrix_blocks::compose(&mut spirv, block)?;
+    }
 
     let bindings = ir.global_variables.iter().filter_map(|(_, variable)| variable.binding);
     Ok(Compiled {
@@ -185,6 +191,7 @@ impl Compiled {
     /// The same kernel in the form that suits a software driver.
     pub fn for_software(self) -> Result<Self> {
         let mut spirv = Spirv::parse(&self.spirv).map_err(Error::Internal)?;
+        software::keep_nan_in_exponentials(&mut spirv);
         software::keep_loops_rolled(&mut spirv);
         software::spare_subgroups_from_waiting(&mut spirv);
         Ok(Self { spirv: spirv.to_words(), ..self })

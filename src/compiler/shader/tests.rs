@@ -12,7 +12,12 @@ use super::*;
 const HEAD: &str = "@group(0) @binding(0) var<storage, read_write> out: array<f32>;\n";
 
 fn build(rest: &str) -> Result<Compiled> {
-    compile(&Module { name: "test", source: format!("{HEAD}{rest}"), user_kernel: None })
+    compile(&Module {
+        name: "test",
+        source: format!("{HEAD}{rest}"),
+        user_kernel: None,
+        matrix_block: None,
+    })
 }
 
 fn parse(compiled: &Compiled) -> Spirv {
@@ -114,7 +119,9 @@ fn a_construct_of_the_dialect_that_cannot_be_resolved_is_an_error() {
             "enable f16; enable wgpu_cooperative_matrix;\n{HEAD}{declarations}
             @compute @workgroup_size(1) fn main() {{\n{body}\n}}"
         );
-        let error = compile(&Module { name: "test", source, user_kernel: None }).unwrap_err();
+        let error =
+            compile(&Module { name: "test", source, user_kernel: None, matrix_block: None })
+                .unwrap_err();
         assert!(error.to_string().contains(expected), "{body}: {error}");
     }
 }

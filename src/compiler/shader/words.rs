@@ -120,8 +120,8 @@ impl Spirv {
 
     /// Moves a scalar type before all other types, so that any of them can refer to it.
     pub fn declare_first(&mut self, kind: Id) {
-        if let Ok(at) = self.definition(Op::TypeInt, kind).or(self.definition(Op::TypeFloat, kind))
-        {
+        let scalars = [Op::TypeInt, Op::TypeFloat, Op::TypeBool];
+        if let Some(at) = scalars.into_iter().find_map(|op| self.definition(op, kind).ok()) {
             let declaration = self.code.remove(at);
             self.code.insert(self.first_type(), declaration);
         }
@@ -139,19 +139,33 @@ impl Spirv {
         id
     }
 
+    /// A vector type for use in functions.
+    pub fn vector_type(&mut self, component: Id, len: u32) -> Id {
+        let known = self.all(Op::TypeVector).find(|it| it[1..] == [component, len]).map(|it| it[0]);
+        known.unwrap_or_else(|| {
+            let id = self.new_id();
+            self.declare_last(Instruction::new(Op::TypeVector, &[id, component, len]));
+            id
+        })
+    }
+
     /// A `u32` constant for use in functions.
     pub fn constant(&mut self, value: u32) -> Id {
         let (kind, id) = (self.scalar_type(Op::TypeInt, &[32, 0]), self.new_id());
-        let end = self.code.iter().position(|each| each.op == Op::Function);
-        let constant = Instruction::new(Op::Constant, &[kind, id, value]);
-        self.code.insert(end.unwrap_or(self.code.len()), constant);
+        self.declare_last(Instruction::new(Op::Constant, &[kind, id, value]));
         id
+    }
+
+    fn declare_last(&mut self, declaration: Instruction) {
+        let end = self.code.iter().position(|each| each.op == Op::Function);
+        self.code.insert(end.unwrap_or(self.code.len()), declaration);
     }
 
     /// Where the annotations end. naga starts its types with `void`; `scalar_type` goes before it.
     fn first_type(&self) -> usize {
-        let is_type =
-            |each: &Instruction| matches!(each.op, Op::TypeVoid | Op::TypeInt | Op::TypeFloat);
+        let is_type = |each: &Instruction| {
+            matches!(each.op, Op::TypeVoid | Op::TypeInt | Op::TypeFloat | Op::TypeBool)
+        };
         self.code.iter().position(is_type).unwrap_or(self.code.len())
     }
 }

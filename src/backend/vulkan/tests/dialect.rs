@@ -151,7 +151,17 @@ fn packed_dot_products_are_signed() {
 
 #[test]
 fn matrices_of_packed_halves_multiply() {
-    let rig = Rig::new();
+    multiply_matrices(Rig::new());
+}
+
+#[test]
+fn matrices_that_are_composed_of_blocks_multiply() {
+    let mut rig = Rig::new();
+    rig.limits = rig.limits.lowered("composed_matrices").unwrap();
+    multiply_matrices(rig);
+}
+
+fn multiply_matrices(rig: Rig) {
     let n = rig.limits.coopmat.unwrap_or(16) as usize;
     let lanes = rig.limits.subgroup_size.unwrap_or(32);
     let source = format!(
@@ -184,6 +194,7 @@ fn matrices_of_packed_halves_multiply() {
     );
     let mut plan = empty_plan(n * n, n * n);
     add_dispatch(&mut plan, &source, &[], &[INPUT, OUTPUT], 1);
+    plan.modules[0].matrix_block = rig.limits.matrix_block;
     let values: Vec<f32> = (0..2 * n * n).map(|i| (i * 7 % 11) as f32 - 4.0).collect();
     let halves: Vec<f16> = values.iter().map(|&value| f16::from_f32(value)).collect();
     let (a, b) = values.split_at(n * n);

@@ -114,6 +114,7 @@ fn add_dispatch(
         name: "test",
         source: format!("{source}\n{head}"),
         user_kernel: None,
+        matrix_block: None,
     });
     plan.pipelines.push(Pipeline {
         module: plan.modules.len() - 1,

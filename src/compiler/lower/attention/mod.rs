@@ -6,14 +6,16 @@ mod problem;
 use problem::Problem;
 
 use super::kernel::{Combine, Kernel, splice, subgroup_size};
+use super::launch::{Cost, Tunable};
 use super::lowerer::Lowerer;
+use super::occupancy::{Demand, prefetches};
 use super::operand;
 use super::recipe::wgsl;
 use super::variant::{combinations, distance, ranked};
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::Role;
+use crate::graph::ir::{Operand, Role};
 use crate::options::Precision;
 
 /// So few queries may well belong to different sequences, which a tile would take one
@@ -31,18 +33,44 @@ impl Problem<'_> {
         cache_tiles + subgroups * side * (4 * patch_columns + 16) + 256
     }
 
+    fn tile_demand(&self, side: u32, [subgroups, keys]: [u32; 2], slices: u32) -> Demand {
+        let (lanes, len) = (subgroup_size(self.limits), self.key_len + self.value_len);
+        let threads = subgroups * lanes;
+        let scores = side * keys / lanes * if self.node.has(Role::Mask) { 2 } else { 1 };
+        let each_load = if self.node[Role::Keys].dtype.is_quantized() { 12 } else { 4 };
+        let in_flight = (keys * len / 8).div_ceil(threads) * each_load;
+        let registers = side * len / slices / lanes + scores + in_flight + 40;
+        Demand { threads, registers, shared_bytes: self.tile_shared_bytes(side, [subgroups, keys]) }
+    }
+
+    /// The subgroups that share a row of the tile: the fewest that leave the core busy.
+    fn slices(&self, side: u32) -> u32 {
+        let Some(core) = self.limits.core.filter(|_| !self.limits.known_matrix_layout) else {
+            return 1;
+        };
+        let is_even = |slices: &u32| (self.key_len | self.value_len).is_multiple_of(slices * side);
+        let excess = |&slices: &u32| {
+            self.tile_demand(side, [8, 16], slices).registers.saturating_sub(core.registers_of(1))
+        };
+        [1, 2, 4].into_iter().filter(is_even).min_by_key(excess).unwrap_or(1)
+    }
+
     /// Of `[subgroups, keys]`: how far a tile is from the best, or `None` if it cannot run.
     fn tile_penalty(&self, side: u32, [subgroups, keys]: [u32; 2]) -> Option<f64> {
         let subgroup = subgroup_size(self.limits);
         let row_lanes = if self.limits.known_matrix_layout { 4 } else { subgroup / side };
+        let slices = self.slices(side);
+        let demand = self.tile_demand(side, [subgroups, keys], slices);
         let can_run = row_lanes >= 1
+            && subgroups >= slices
+            && !demand.spills(self.limits)
             && keys >= side.max(8 * row_lanes)
             && self.tiles_lie_in_pages(keys)
             && self.key_len.is_multiple_of(side.max(4 * row_lanes))
             && self.value_len.is_multiple_of(side)
             && subgroups * subgroup <= self.limits.max_workgroup_size
             && self.tile_shared_bytes(side, [subgroups, keys]) <= self.limits.max_shared_bytes;
-        let tiles = self.rows() as f64 / f64::from(subgroups * side);
+        let tiles = self.rows() as f64 / f64::from(subgroups * side) * f64::from(slices);
         let cores = self.limits.compute_units;
         let starved = (2.0 * f64::from(cores) / tiles).log2().max(0.0);
         // Without scores in shared memory, a tile can be larger. That pays over many keys.
@@ -53,7 +81,10 @@ impl Problem<'_> {
             if is_long && is_plain && self.rows() >= 96 * cores as usize { 8 } else { 4 };
         let best_keys = if is_long { 64 } else { 32 };
         can_run.then(|| {
-            distance(subgroups, best_subgroups) + distance(keys, best_keys) + 0.5 * starved
+            distance(subgroups, best_subgroups * slices)
+                + distance(keys, best_keys)
+                + 0.5 * starved
+                + 2.0 * demand.penalty(self.limits)
         })
     }
 
@@ -61,7 +92,13 @@ impl Problem<'_> {
     fn lanes(&self) -> u32 {
         let octets = self.key_len.max(self.value_len).div_ceil(8).next_power_of_two();
         // Long heads need more lanes to fit in registers, even where summing them is slow.
-        octets.min(subgroup_size(self.limits).max(4)).max(octets / 4).min(128)
+        let most_each = if prefetches(self.limits) { 4 } else { 2 };
+        octets.min(subgroup_size(self.limits).max(4)).max(octets / most_each).min(128)
+    }
+
+    /// Every lane holds a whole block of a quantized cache, which takes twice the registers.
+    fn loads_late(&self) -> bool {
+        !prefetches(self.limits) && self.node[Role::Keys].dtype != DType::F16
     }
 
     fn vector_shared_bytes(&self, threads: u32, heads: u32) -> u32 {
@@ -80,8 +117,12 @@ impl Problem<'_> {
         let is_full = self.rows() >= limits.compute_units as usize;
         let best_threads = if is_full { 128 } else { 256 };
         let crowded = f64::from(octets * (heads + ahead) * threads.max(256)) / 2048.0;
+        let each_load = if self.node[Role::Keys].dtype == DType::F16 { 10 } else { 16 };
+        let registers = octets * (16 * heads + each_load * ahead) + 6 * (heads + ahead) + 44;
         can_run.then(|| {
-            distance(threads, best_threads)
+            let shared_bytes = self.vector_shared_bytes(threads, heads);
+            Demand { threads, registers, shared_bytes }.penalty(limits)
+                + distance(threads, best_threads)
                 + distance(heads, 2)
                 + distance(ahead, 2)
                 + 4.0 * crowded.log2().max(0.0)
@@ -102,6 +143,23 @@ fn headroom(dtype: DType) -> Option<u32> {
 }
 
 impl Kernel<'_> {
+    /// Defines `merge_splits`. With `parts` but no `arrivals`, a second dispatch merges them.
+    fn merge_splits(&mut self, parts: Option<&Operand>, arrivals: Option<&Operand>) {
+        let Some(parts) = parts else {
+            return splice!(self, "fn merge_splits(job: u32, split: u32, busy_splits: u32) {{}}");
+        };
+        self.include(wgsl!("attention/splits"));
+        if let Some(arrivals) = arrivals {
+            self.count_arrivals(parts, arrivals);
+        } else {
+            self.bind_scratch("PARTS_BINDING", parts);
+            splice!(
+                self,
+                "fn arrives_last(job: u32, count: u32) -> bool {{ return ONLY_MERGES; }}"
+            );
+        }
+    }
+
     /// Includes `spans.wgsl`.
     fn find_spans(&mut self, threads: u32) {
         self.include(wgsl!("attention/spans"));
@@ -127,8 +185,10 @@ impl Lowerer<'_> {
     fn cooperative_attention(&mut self, problem: &Problem<'_>) -> Result<bool> {
         let headrooms = [Role::Keys, Role::Values].map(|role| headroom(problem.node[role].dtype));
         let may_round = self.options.precision != Precision::Exact;
+        // On composed matrices, Intel's compiler spills this kernel even for heads of 32.
+        let is_native = self.limits.matrix_block.is_none();
         let (Some(side), [Some(of_keys), Some(of_values)]) =
-            (self.limits.coopmat.filter(|_| may_round), headrooms)
+            (self.limits.coopmat.filter(|_| may_round && is_native), headrooms)
         else {
             return Ok(false);
         };
@@ -152,7 +212,8 @@ impl Lowerer<'_> {
         } else {
             kernel.include(wgsl!("attention/scores_in_patches"));
         }
-        kernel.size("TILE_KEYS", keys).find_spans(threads);
+        let slices = problem.slices(side);
+        kernel.size("SLICES", slices).size("TILE_KEYS", keys).find_spans(threads);
         kernel.include(wgsl!("attention/tile_mask")).team("group_or", threads, Combine::Or, "u32");
         kernel.include(wgsl!("attention/tile_non_finite"));
         for (name, headroom) in [("keys", of_keys), ("values", of_values)] {
@@ -163,7 +224,7 @@ impl Lowerer<'_> {
         }
         problem.read_queries_and_cache(&mut kernel)?;
         problem.declare(&mut kernel)?;
-        let tile_rows = (subgroups * side) as usize;
+        let tile_rows = (subgroups / slices * side) as usize;
         let groups = problem.batches * problem.key_heads * problem.pairs().div_ceil(tile_rows);
         let draft = kernel.finish(groups, problem.cost(tile_rows));
         self.launch(problem.node, draft).map(|()| true)
@@ -191,26 +252,33 @@ impl Lowerer<'_> {
             .min(problem.expected_keys / LEAST_SPLIT_KEYS as usize);
         let splits = wanted.clamp(1, MAX_SPLITS as usize);
         let part_len = 4 * (problem.value_len.div_ceil(4) as usize + 1);
-        let scratch = (splits > 1 && node.inputs.len() + 2 <= limits.max_bindings as usize)
-            .then(|| {
-                (self.scratch(DType::F32, [problem.rows(), splits, part_len]), self.counters(jobs))
-            })
-            .filter(|(parts, _)| operand::fits(parts, limits));
-        let splits = if scratch.is_some() { splits } else { 1 };
+        let parts = (splits > 1 && node.inputs.len() + 2 <= limits.max_bindings as usize)
+            .then(|| self.scratch(DType::F32, [problem.rows(), splits, part_len]))
+            .filter(|parts| operand::fits(parts, limits));
+        let splits = if parts.is_some() { splits } else { 1 };
+        let arrivals = (splits > 1 && limits.device_fences).then(|| self.counters(jobs));
 
-        let mut kernel = Kernel::new(self, wgsl!("attention/vector"), threads);
-        kernel.assume_shared_bytes(problem.vector_shared_bytes(threads, heads)).tunable(tunable);
-        kernel.size("LANES", lanes).size("HEADS", heads).size("AHEAD", ahead);
-        kernel.set("SPLITS", splits).set("LEAST_ROUNDS", LEAST_SPLIT_KEYS.div_ceil(round_keys));
-        kernel.team("lanes_sum", lanes, Combine::Sum, "f32");
-        problem.read_queries_and_cache(&mut kernel)?;
-        problem.declare(&mut kernel)?;
-        if let Some((parts, arrivals)) = &scratch {
-            kernel.include(wgsl!("attention/splits")).count_arrivals(parts, arrivals);
-        } else {
-            splice!(kernel, "fn merge_splits(job: u32, split: u32, busy_splits: u32) {{}}");
+        let launches = if splits > 1 && arrivals.is_none() { &[false, true][..] } else { &[false] };
+        for &only_merges in launches {
+            let mut kernel = Kernel::new(self, wgsl!("attention/vector"), threads);
+            kernel.assume_shared_bytes(problem.vector_shared_bytes(threads, heads));
+            kernel.tunable(Tunable { is_follow_up: only_merges, ..tunable.clone() });
+            kernel.size("LANES", lanes).size("HEADS", heads).size("AHEAD", ahead);
+            splice!(kernel, "const LOADS_LATE = {};", problem.loads_late());
+            kernel.set("SPLITS", splits).set("LEAST_ROUNDS", LEAST_SPLIT_KEYS.div_ceil(round_keys));
+            kernel.set("ONLY_MERGES", only_merges).team("lanes_sum", lanes, Combine::Sum, "f32");
+            problem.read_queries_and_cache(&mut kernel)?;
+            problem.declare(&mut kernel)?;
+            kernel.merge_splits(parts.as_ref(), arrivals.as_ref());
+            let draft = match only_merges {
+                false => kernel.finish(jobs * splits, problem.cost(heads as usize)),
+                true => {
+                    let numbers = (problem.rows() * splits * part_len) as f64;
+                    kernel.finish(jobs, Cost { flops: 2.0 * numbers, bytes: 4.0 * numbers })
+                }
+            };
+            self.launch(node, draft)?;
         }
-        let draft = kernel.finish(jobs * splits, problem.cost(heads as usize));
-        self.launch(node, draft)
+        Ok(())
     }
 }

@@ -5,8 +5,10 @@ use crate::compiler::fused::Node;
 use crate::compiler::lower::kernel::{Combine, Kernel, splice, subgroup_size};
 use crate::compiler::lower::launch::{Cost, Tunable};
 use crate::compiler::lower::lowerer::Lowerer;
+use crate::compiler::lower::occupancy::{Demand, prefetches};
 use crate::compiler::lower::recipe::{File, wgsl};
 use crate::compiler::lower::variant::{combinations, distance, ranked};
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::ir::Role;
 use crate::graph::prim::Differentiated;
@@ -73,6 +75,27 @@ impl Walk {
         16 * panel_quads + u64::from(16 * tile.own_rows() * (lanes + 1) + team_bytes + 64)
     }
 
+    fn demand(&self, problem: &Problem<'_>, tile: Tile) -> Demand {
+        let Tile { threads, lanes, each, staged } = tile;
+        let sums = 8 * u64::from(each) * problem.octets(self.summed.1).div_ceil(lanes.into());
+        let in_flight = u64::from(staged.min(1) * 24 * lanes) * pitches(problem, self.walked)
+            / u64::from(threads);
+        // Where the rows of blocks do not come out even, each load keeps its own masks and shifts.
+        let is_uneven = |&(_, role): &(_, Role)| {
+            problem.node[role].dtype.is_quantized()
+                && !u64::from(threads).is_multiple_of(problem.octets(role))
+        };
+        let masks = if self.walked.iter().any(is_uneven) { 2 * in_flight } else { 0 };
+        let multiplying = u64::from(27 * each + 51) + masks;
+        let others = match prefetches(problem.limits) || self.file != Self::FORWARD.file {
+            true => multiplying + in_flight,
+            false => multiplying.max(in_flight + 50),
+        };
+        let [registers, shared_bytes] =
+            [sums + others, self.shared_bytes(problem, tile)].map(|it| it.min(1 << 20) as u32);
+        Demand { threads, registers, shared_bytes }
+    }
+
     /// How far a tile is from the best, or `None` if it cannot run.
     fn penalty(&self, problem: &Problem<'_>, tile: Tile) -> Option<f64> {
         let Tile { threads, lanes, each, staged } = tile;
@@ -85,6 +108,12 @@ impl Walk {
             return None;
         }
 
+        // The forward pass has `vector.wgsl` to fall back on.
+        let demand = self.demand(problem, tile);
+        if self.file == Self::FORWARD.file && demand.spills(limits) {
+            return None;
+        }
+
         let excess = |ratio: f64| ratio.log2().max(0.0);
         let lane_octets = octets(&self.summed).div_ceil(lanes.into()) as f64;
         let in_flight = (u64::from(staged.min(1) * 16 * lanes) * pitches(problem, self.walked))
@@ -93,7 +122,8 @@ impl Walk {
         let rows = self.sides(problem)[0];
         let all_threads = self.workgroups(problem, tile) as f64 * f64::from(threads);
         Some(
-            distance(each, 4)
+            demand.penalty(limits)
+                + distance(each, 4)
                 + 0.25 * (distance(threads, 128) + distance(lanes, 8))
                 + [4.0, 1.5, 0.0][staged as usize]
                 + 3.0 * excess((8.0 * f64::from(each) * lane_octets + in_flight) / REGISTERS)
@@ -107,7 +137,13 @@ impl Walk {
 
 /// The quads in one row of each of these panels.
 fn pitches(problem: &Problem<'_>, panels: &[(&str, Role)]) -> u64 {
-    panels.iter().map(|&(_, role)| 2 * problem.octets(role) + 1).sum()
+    let each_octet = |role| if keeps_halves(problem, role) { 1 } else { 2 };
+    panels.iter().map(|&(_, role)| each_octet(role) * problem.octets(role) + 1).sum()
+}
+
+/// Converting at each use costs arithmetic, which pays where shared memory bounds a core's threads.
+fn keeps_halves(problem: &Problem<'_>, role: Role) -> bool {
+    problem.limits.core.is_some() && problem.node[role].dtype == DType::F16
 }
 
 #[derive(Clone, Copy)]
@@ -175,7 +211,8 @@ impl Lowerer<'_> {
     ) -> Option<(Tile, Tunable)> {
         let (name, summed) = (walk.file.path, walk.summed.0);
         let key = format!("{name} {summed} {} cells={}", problem.describe(), problem.cells);
-        let tiles = combinations([&[32, 64, 128, 256], &[4, 8, 16, 32], &[1, 2, 4], staged]);
+        let threads = &[32, 64, 128, 256, 512][..if self.limits.core.is_some() { 5 } else { 4 }];
+        let tiles = combinations([threads, &[4, 8, 16, 32], &[1, 2, 4], staged]);
         let variants = || ranked(tiles, |tile| walk.penalty(problem, tile.into()));
         let (tile, tunable) = self.choose(key, ["threads", "lanes", "each", "staged"], variants)?;
         Some((tile.into(), tunable))
@@ -237,6 +274,11 @@ impl Kernel<'_> {
         let (mut requests, mut commits) = (String::new(), String::new());
         for &(name, role) in operands {
             self.read_matrices(&[(name, &problem.node[role])])?.instantiate(file, name);
+            if is_staged && keeps_halves(problem, role) {
+                self.instantiate(wgsl!("attention/panel_halves"), name);
+            } else if is_staged {
+                self.instantiate(wgsl!("attention/panel_floats"), name);
+            }
             self.size(&format!("{name}_OCTETS"), problem.octets(role) as usize);
             let row = if matches!(role, Role::Keys | Role::Values) { "cell" } else { "pair" };
             splice!(self, "const {name}_ROWS = {};", side.to_uppercase());

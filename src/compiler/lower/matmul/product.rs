@@ -4,6 +4,7 @@ use crate::compiler::fused::{HeadRope, Node};
 use crate::compiler::lower::expression::Results;
 use crate::compiler::lower::kernel::{Combine, Kernel, splice};
 use crate::compiler::lower::launch::Cost;
+use crate::compiler::lower::occupancy::matrix_registers;
 use crate::compiler::lower::operand::{self, device_bytes};
 use crate::compiler::lower::recipe::wgsl;
 use crate::compiler::lower::variant::may_share_pipelines;
@@ -119,7 +120,11 @@ impl Product {
     /// The side of the cooperative matrices, if this product may use them.
     pub fn cooperative_side(&self, limits: &Limits, options: &Options) -> Option<u32> {
         let allows_f16 = self.dtype == DType::F16 || self.dtype.is_encoded();
-        limits.coopmat.filter(|_| allows_f16 && options.precision != Precision::Exact)
+        let fits = |&side: &u32| {
+            let least = matrix_registers(limits, side, [self.matrices as u32, 1], 1);
+            limits.core.is_none_or(|core| least <= core.thread_registers)
+        };
+        limits.coopmat.filter(|_| allows_f16 && options.precision != Precision::Exact).filter(fits)
     }
 
     /// Whether activations may be rounded to 8 bits, for packed dot products.

@@ -190,7 +190,7 @@ impl Lowerer<'_> {
         let (tiles, buffers) = (problem.tiles(variant.rows()), problem.buffers(variant));
         let parts = [tiles, variant.splits as usize, problem.results(variant) as usize];
         let has_bindings = node.inputs.len() + 2 <= self.limits.max_bindings as usize;
-        let scratch = (variant.splits > 1 && has_bindings)
+        let scratch = (variant.splits > 1 && has_bindings && self.limits.device_fences)
             .then(|| (self.scratch(DType::F32, parts), self.counters(tiles)))
             .filter(|(parts, _)| operand::fits(parts, self.limits));
         let splits = if scratch.is_some() { variant.splits } else { 1 };

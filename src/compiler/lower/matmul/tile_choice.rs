@@ -2,6 +2,7 @@
 
 use super::product::{MAX_EXPERT_TILE, Product, expert_tiles};
 use crate::compiler::lower::kernel::subgroup_size;
+use crate::compiler::lower::occupancy::{Demand, matrix_registers, prefetches};
 use crate::compiler::lower::variant::{combinations, distance, ranked};
 use crate::limits::Limits;
 
@@ -95,7 +96,7 @@ struct Costs {
 
 /// The time of a dispatch of `sum_splits.wgsl`, in the same units.
 const MERGE_DISPATCH: f64 = 15e6;
-/// In one core. Other GPUs have as many, or up to three times more.
+/// In one of NVIDIA's cores.
 const REGISTERS: f64 = 65_536.0;
 
 /// A product as the tiled kernels see it on one device.
@@ -190,8 +191,35 @@ impl Problem<'_> {
         ((tokens + decoded / 3.0) * depth / 8.0 / threads, rows * tokens / threads)
     }
 
+    fn demand(&self, variant: Variant) -> Demand {
+        let Variant { part_rows, part_tokens, depth, .. } = variant;
+        let (loads, sums) = self.loads_and_sums(variant);
+        let multiplying = match self.method.side() {
+            Some(side) => {
+                let grid = [part_rows / side, part_tokens / side];
+                matrix_registers(self.limits, side, grid, depth / 32)
+            }
+            None if self.method == Method::Integer => sums as u32 + 12 * part_rows + 42,
+            None => sums as u32 + 4 * part_rows + 36,
+        };
+        // Loads are counted as f16 activations and weights of five bits.
+        let in_flight = (loads * if self.method == Method::Float { 10.0 } else { 6.0 }) as u32;
+        let registers = match prefetches(self.limits) {
+            true => multiplying + in_flight,
+            false => multiplying.max(sums as u32 + in_flight + 50),
+        };
+        Demand {
+            threads: self.threads(variant),
+            registers,
+            shared_bytes: self.shared_bytes(variant),
+        }
+    }
+
     /// The workgroups that a core holds at once.
     fn resident(&self, variant: Variant) -> f64 {
+        if let Some(core) = self.limits.core {
+            return self.demand(variant).resident(core).min(16).into();
+        }
         let (threads, (loads, sums)) =
             (f64::from(self.threads(variant)), self.loads_and_sums(variant));
         let by_registers = REGISTERS / threads / (sums + 8.0 * loads + 46.0).min(255.0);
@@ -232,6 +260,7 @@ impl Problem<'_> {
                 + MERGE_DISPATCH
                 + costs.partial_sum * partial_sums / cores;
         }
+        time *= 1.0 + self.demand(variant).penalty(self.limits);
         // What the model misses: barriers cost more with more threads, and less with two buffers.
         Some(time * (1.0 + 0.08 * distance(threads, 128) + 0.005 / f64::from(buffers)))
     }

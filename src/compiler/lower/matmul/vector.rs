@@ -4,6 +4,7 @@ use super::product::Product;
 use crate::compiler::fused::{HeadRope, Node};
 use crate::compiler::lower::kernel::{Combine, Kernel, subgroup_size};
 use crate::compiler::lower::lowerer::Lowerer;
+use crate::compiler::lower::occupancy::Demand;
 use crate::compiler::lower::operand::run_len;
 use crate::compiler::lower::recipe::wgsl;
 use crate::compiler::lower::variant::{combinations, distance, ranked};
@@ -110,8 +111,9 @@ impl<'a> Problem<'a> {
         let spare_bytes =
             self.limits.max_shared_bytes.checked_sub(self.shared_bytes(variant, 0))?;
         let room = spare_bytes / self.run_bytes();
-        // A panel's code is unrolled.
-        let room = room.min((MAX_PANEL_STEPS / self.tokens).max(ahead) * lanes);
+        // A panel's code is unrolled, and Mesa's compilers keep each step's addresses in registers.
+        let most_steps = MAX_PANEL_STEPS / if self.limits.core.is_some() { 2 } else { 1 };
+        let room = room.min((most_steps / self.tokens).max(ahead) * lanes);
         let whole = self.runs.next_multiple_of(lanes);
         if whole <= room {
             return Some(whole);
@@ -145,17 +147,31 @@ impl<'a> Problem<'a> {
             && loads <= if threads > 512 { 4 } else { 8 }
             && self.keeps_heads_together(variant);
         can_run.then_some(())?;
-        self.panel_runs(variant)?;
+        let demand = self.demand(variant, self.panel_runs(variant)?);
 
         let best = self.ideal();
+        // The parts of a norm are added up in a row, one for each subgroup.
+        let most_threads = limits.core.map_or(u32::MAX, |_| 32 * subgroup_size(limits).max(8));
         let idle_lanes = f64::from(steps * lanes) / f64::from(self.runs);
         Some(
             4.0 * idle_lanes.log2()
                 + distance(lanes, best.lanes)
-                + distance(threads, best.threads)
+                + distance(threads, best.threads.min(most_threads))
                 + distance(rows, best.rows)
-                + 0.5 * distance(ahead, best.ahead),
+                + 0.5 * distance(ahead, best.ahead)
+                + demand.penalty(limits),
         )
+    }
+
+    fn demand(&self, variant: Variant, panel_runs: u32) -> Demand {
+        let Variant { threads, lanes, rows, ahead } = variant;
+        let lane_rows = rows * self.product.matrices as u32;
+        let packed = self.product.dtype.bytes(256) * run_len(self.product.dtype) / 1024 + 2;
+        let each_row = ahead * packed as u32 + self.tokens + 12;
+        let addresses =
+            if panel_runs < self.runs { panel_runs / lanes * (4 + 2 * lane_rows) } else { 0 };
+        let registers = lane_rows * each_row + 6 * self.tokens + addresses + 40;
+        Demand { threads, registers, shared_bytes: self.shared_bytes(variant, panel_runs) }
     }
 
     /// The shape that serves best where nothing constrains it.
