@@ -9,3 +9,9 @@ fn identify(invocation: Invocation) {
     subgroup = invocation.subgroup;
     thread = invocation.subgroup * SUBGROUP + invocation.lane % SUBGROUP;
 }
+
+// For loop bounds that all threads have read from shared memory. Unless a driver can tell that they
+// are equal, it guards every shuffle in the loop against divergence.
+fn uniform_value(value: vec3<u32>) -> vec3<u32> {
+    return subgroupBroadcastFirst(value);
+}

@@ -8,3 +8,7 @@ fn identify(invocation: Invocation) {
     subgroup = invocation.index;
     thread = invocation.index;
 }
+
+fn uniform_value(value: vec3<u32>) -> vec3<u32> {
+    return value;
+}
