@@ -1,18 +1,22 @@
 // Lays images, or filters, out for the tiled product: channels last, in whole octets, and with the
 // padding made real. Eight neighbours along k are then one load, which needs no test of bounds.
 //
-// With HALVES the values become f16, each image scaled by its `image_scale`.
+// With HALVES the values become f16, each image scaled by its `image_scale`. PARTS workgroups share
+// an image.
 
 @uses conv/space;
 @requires const OCTETS_EACH: u32;
 @requires var staged_quads: array<vec4<u32>>;
 @requires fn image_scale(image: u32) -> f32;
+@requires fn note_largest(image: u32, own: f32);
 @requires fn x(index: u32) -> f32;
 
-@varying override IMAGES: u32;
+@varying override PARTS: u32;
 @varying override CHANNELS: u32;
 @varying override PITCH: u32; // octets from one staged image to the next
 override HALVES: bool;
+// Whether the images were staged before, without their scales.
+override IS_REPEAT: bool;
 
 // Staged pixel p along an axis is the input's p × STEP - PAD.
 @varying override IN_D: u32;
@@ -29,19 +33,31 @@ override STEP_W: u32;
 @varying override PAD_W: u32;
 
 fn run(group: u32) {
-    @unroll for (var i = 0u; i < OCTETS_EACH; i++) {
-        stage_octet(min((group * OCTETS_EACH + i) * THREADS + thread, IMAGES * PITCH - 1u));
+    const STEP = OCTETS_EACH * THREADS;
+    let image = group / PARTS;
+    if IS_REPEAT && image_scale(image) == 1.0 {
+        return;
     }
+    var own = vec4(0.0);
+    for (var first = group % PARTS * STEP; first < PITCH; first += PARTS * STEP) {
+        @unroll for (var i = 0u; i < OCTETS_EACH; i++) {
+            let values = stage_octet(image, min(first + i * THREADS + thread, PITCH - 1u));
+            own = max(own, max(finite_magnitudes(values[0]), finite_magnitudes(values[1])));
+        }
+    }
+    note_largest(image, max4(own));
 }
 
-fn stage_octet(number: u32) {
+fn finite_magnitudes(values: vec4<f32>) -> vec4<f32> {
+    return select(vec4(0.0), abs(values), are_finite(values));
+}
+
+fn stage_octet(image: u32, within: u32) -> mat2x4<f32> {
     // Neighbouring threads take a few octets of one pixel, and then the next pixels. So both the
     // reads and the writes of a subgroup fill whole memory sectors.
     let octets = div_ceil(CHANNELS, 8u);
     let together = select(select(1u, 2u, octets % 2u == 0u), 4u, octets % 4u == 0u);
     let pixels = STAGED_D * STAGED_H * STAGED_W;
-    let image = number / PITCH;
-    let within = number % PITCH;
     let pixel = within / together % pixels;
     let octet = within / together / pixels * together + within % together;
 
@@ -66,4 +82,5 @@ fn stage_octet(number: u32) {
         staged_quads[place * 2u] = bitcast<vec4<u32>>(values[0]);
         staged_quads[place * 2u + 1u] = bitcast<vec4<u32>>(values[1]);
     }
+    return values;
 }

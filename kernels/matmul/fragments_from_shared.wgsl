@@ -2,15 +2,13 @@
 // loaded from there as matrices.
 
 @uses common/matrices, matmul/product, matmul/tile, matmul/tile_cooperative, matmul/weights_in_turn;
-@requires const TILE_ROWS, SIDE, MATRICES: u32;
-@requires alias Right, RightBits, Sums;
+@requires const TILE_ROWS, SIDE: u32;
+@requires alias Right, RightBits;
+@requires fn line_of(row: u32) -> u32;
 @requires fn row_factor(row: u32) -> f32;
 @requires fn tile_halves(packed: Packed, run: u32, octet: u32, factor: f32) -> vec4<u32>;
 
 const SHARED_ROWS = TILE_ROWS;
-// On the way out, each subgroup passes its sums through a patch of the same memory.
-const PATCH_PITCH = SIDE / 4u + 1u;
-const PATCH_SIZE = MATRICES * SIDE * PATCH_PITCH;
 const WEAVE = clamp(8u / STEP_RUNS, 1u, RUN / 8u);
 
 // The order of k within a step is free, as long as both tiles agree. Neighbouring threads decode
@@ -26,11 +24,11 @@ fn octet_at(column: u32) -> u32 {
 fn commit_weights(step: u32, buffer: u32) {
     @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
         if loads_weights(i) {
-            let at = buffer + loaded_row(i) * PITCH + thread % STEP_RUNS * WEAVE;
+            let at = buffer + line_of(loaded_row(i)) * PITCH + thread % STEP_RUNS * WEAVE;
             @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
                 let factor = row_factor(loaded_row(i));
-                let halves = tile_halves(weights_in_flight[i], loaded_run(step), octet, factor);
-                let kept = select(halves, vec4(0u), is_past_the_end(step));
+                let halves = tile_halves(weights_in_flight[i], loaded_run(step, i), octet, factor);
+                let kept = select(halves, vec4(0u), is_past_the_end(step, i));
                 tiles[at + octet % WEAVE + octet / WEAVE * 8u] = bitcast<vec4<f32>>(kept);
             }
         }
@@ -39,23 +37,4 @@ fn commit_weights(step: u32, buffer: u32) {
 
 fn weight_fragment(step: u32, buffer: u32, r: u32, k: u32) -> Right {
     return right_from_bits(coopLoad<RightBits>(&tiles[buffer + fragment_row(r) * PITCH + k * (SIDE / 8u)], PITCH));
-}
-
-fn lane_results(first: Sums, second: Sums) -> LaneResults {
-    let starts = subgroup * PATCH_SIZE + vec2(0u, PATCH_SIZE - SIDE * PATCH_PITCH);
-    let first_corner = &tiles[starts.x];
-    let second_corner = &tiles[starts.y];
-    let pitch = PATCH_PITCH;
-    coopStoreT(first, first_corner, pitch);
-    if MATRICES == 2u {
-        coopStoreT(second, second_corner, pitch);
-    }
-    subgroupBarrier();
-    var results: LaneResults;
-    @unroll for (var j = 0u; j < LANE_QUADS; j++) {
-        let at = starts + in_patch(j).x * PATCH_PITCH + in_patch(j).y;
-        results[j] = mat2x4(tiles[at.x], tiles[at.y]);
-    }
-    subgroupBarrier();
-    return results;
 }

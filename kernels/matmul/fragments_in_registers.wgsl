@@ -1,24 +1,26 @@
 // The fast way for `tile_cooperative.wgsl` to get quantized weights: each lane decodes just the
 // elements that it holds of a matrix, so they never pass through shared memory.
 //
-// Lane c of a row takes chunk c of a step of four, and gives matrix number k the chunk's k-th four
-// elements. `stage_halves.wgsl` puts the activations in the matching order.
+// A step is one or two PASSES over four chunks. Lane c of a row takes chunk c of a pass, and gives
+// matrix number k the chunk's k-th four elements.
+// `stage_halves.wgsl` puts the activations in the matching order.
 
 @uses common/known_layout, matmul/chunk_halves, matmul/product, matmul/tile;
 @uses matmul/tile_cooperative;
-@requires const MATRICES: u32;
-@requires alias Right, Sums;
+@requires const MATRICES, TILE_DEPTH: u32;
+@requires alias Right;
 @requires fn row_factor(row: u32) -> f32;
 
 const SHARED_ROWS = 0u;
-const PATCH_SIZE = 0u;
-const WEIGHT_LOADS = 2u * ROW_FRAGMENTS;
+const PASSES = TILE_DEPTH / 128u;
+const WEIGHT_LOADS = 2u * ROW_FRAGMENTS * PASSES;
 
 var<private> weights_in_use: array<Packed, WEIGHT_LOADS>;
 
-// The order of a fragment's rows makes a lane's four sums for a token those of consecutive rows.
+// The rows that `results_in_registers.wgsl` wants in the lane's two lines.
 fn loaded_output(i: u32) -> u32 {
-    return fragment_output(i / 2u) + lane_line() / 2u * 4u + lane_line() % 2u + i % 2u * 2u;
+    let row = i / PASSES;
+    return fragment_output(row / 2u) + lane_line() / 2u * 4u + lane_line() % 2u + row % 2u * 2u;
 }
 
 fn loaded_row(i: u32) -> u32 {
@@ -26,7 +28,11 @@ fn loaded_row(i: u32) -> u32 {
 }
 
 fn loaded_matrix(i: u32) -> u32 {
-    return i / 2u % MATRICES;
+    return i / PASSES / 2u % MATRICES;
+}
+
+fn run_in_step(i: u32) -> u32 {
+    return (i % PASSES * 4u) | lane_pair();
 }
 
 fn octet_at(column: u32) -> u32 {
@@ -37,15 +43,12 @@ fn commit_weights(step: u32, buffer: u32) {
     weights_in_use = weights_in_flight;
 }
 
-fn weight_fragment(step: u32, buffer: u32, r: u32, k: u32) -> Right {
-    let factors = vec2(row_factor(loaded_row(2u * r)), row_factor(loaded_row(2u * r + 1u)));
-    let upper = tile_halves(weights_in_use[2u * r], loaded_run(step), k / 2u, factors.x);
-    let lower = tile_halves(weights_in_use[2u * r + 1u], loaded_run(step), k / 2u, factors.y);
-    return right_of(select(vec4(upper.xy, lower.xy), vec4(upper.zw, lower.zw), k % 2u == 1u));
+fn loaded_halves(step: u32, i: u32, octet: u32) -> vec4<u32> {
+    return tile_halves(weights_in_use[i], loaded_run(step, i), octet, row_factor(loaded_row(i)));
 }
 
-fn lane_results(first: Sums, second: Sums) -> LaneResults {
-    let firsts = rows_of(first);
-    let seconds = rows_of(second);
-    return LaneResults(mat2x4(firsts[0], seconds[0]), mat2x4(firsts[1], seconds[1]));
+fn weight_fragment(step: u32, buffer: u32, r: u32, k: u32) -> Right {
+    let upper = loaded_halves(step, 2u * r * PASSES + k / 8u, k % 8u / 2u);
+    let lower = loaded_halves(step, (2u * r + 1u) * PASSES + k / 8u, k % 8u / 2u);
+    return right_of(select(vec4(upper.xy, lower.xy), vec4(upper.zw, lower.zw), k % 2u == 1u));
 }

@@ -8,7 +8,7 @@
 @requires fn has_token(place: u32) -> bool;
 @requires fn token_at(place: u32) -> u32;
 @requires fn tile_matrix() -> u32;
-@requires fn loaded_matrix, loaded_output(i: u32) -> u32;
+@requires fn loaded_matrix, loaded_output, run_in_step(i: u32) -> u32;
 @requires fn multiply_tile(first_step: u32, end_step: u32);
 
 @varying override TOKEN_TILES: u32;
@@ -47,20 +47,20 @@ fn run(group: u32) {
 
 // Past the end of k the last run is loaded again. The activations are zero there, but a float
 // weight may be infinite, so it must become zero too.
-fn loaded_run(step: u32) -> u32 {
-    let run = step * STEP_RUNS + thread % STEP_RUNS;
+fn loaded_run(step: u32, i: u32) -> u32 {
+    let run = (step * STEP_RUNS) | run_in_step(i);
     return select(min(run, row_runs() - 1u), run, DEPTH % TILE_DEPTH == 0u);
 }
 
-fn is_past_the_end(step: u32) -> bool {
-    return DEPTH % TILE_DEPTH != 0u && step * STEP_RUNS + thread % STEP_RUNS >= row_runs();
+fn is_past_the_end(step: u32, i: u32) -> bool {
+    return DEPTH % TILE_DEPTH != 0u && step * STEP_RUNS + run_in_step(i) >= row_runs();
 }
 
 // Loads are never skipped, not even after the last step: a driver waits for a conditional load
 // where the branches meet.
 fn request_weights(step: u32) {
     @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
-        weights_in_flight[i] = fetch_weights(loaded_matrix(i), weight_starts[i], loaded_run(step));
+        weights_in_flight[i] = fetch_weights(loaded_matrix(i), weight_starts[i], loaded_run(step, i));
     }
 }
 

@@ -86,8 +86,17 @@ fn fragment_place(t: u32) -> u32 {
     return (subgroup / ROW_GROUPS * TOKEN_FRAGMENTS + t) * SIDE;
 }
 
+// Drivers do not unroll a loop over more than 128 elements of k.
 fn multiply_step(step: u32, buffer: u32) {
-    @unroll for (var k = 0u; k < TILE_DEPTH / SIDE; k++) {
+    multiply_pass(step, buffer, 0u);
+    if TILE_DEPTH > 128u {
+        multiply_pass(step, buffer, 128u / SIDE);
+    }
+}
+
+fn multiply_pass(step: u32, buffer: u32, first: u32) {
+    @unroll for (var slice = 0u; slice < min(TILE_DEPTH, 128u) / SIDE; slice++) {
+        let k = first + slice;
         let column = buffer + k * (SIDE / 8u);
         var weights: array<Right, ROW_FRAGMENTS>;
         @unroll for (var r = 0u; r < ROW_FRAGMENTS; r++) {

@@ -30,9 +30,9 @@ fn commit(step: u32) {
         if loads_weights(i) {
             let at = loaded_row(i) * PITCH + thread % STEP_RUNS * (RUN / 4u);
             @unroll for (var octet = 0u; octet < RUN / 8u; octet++) {
-                let values = weight_octet(weights_in_flight[i], loaded_run(step), octet);
-                weight_tile[at + octet * 2u] = select(values[0], vec4(0.0), is_past_the_end(step));
-                weight_tile[at + octet * 2u + 1u] = select(values[1], vec4(0.0), is_past_the_end(step));
+                let values = weight_octet(weights_in_flight[i], loaded_run(step, i), octet);
+                weight_tile[at + octet * 2u] = select(values[0], vec4(0.0), is_past_the_end(step, i));
+                weight_tile[at + octet * 2u + 1u] = select(values[1], vec4(0.0), is_past_the_end(step, i));
             }
         }
     }

@@ -40,7 +40,7 @@ fn commit(step: u32) {
     @unroll for (var i = 0u; i < WEIGHT_LOADS; i++) {
         if loads_weights(i) {
             let at = loaded_row(i) * PITCH + thread % STEP_RUNS * 3u;
-            let chunk = weight_decode(weights_in_flight[i], loaded_run(step));
+            let chunk = weight_decode(weights_in_flight[i], loaded_run(step, i));
             weight_tile[at] = chunk.low;
             weight_tile[at + 1u] = chunk.high;
             weight_tile[at + 2u] = bitcast<vec4<u32>>(vec4(chunk.scale, chunk.bias).xzyw);

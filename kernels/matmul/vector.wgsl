@@ -15,6 +15,7 @@
 @uses matmul/product;
 @requires const LANES, ROWS, MATRICES, PANEL_RUNS, TOKENS, AHEAD: u32;
 @requires alias Tail;
+@requires fn find_ids(batch: u32);
 @requires fn ids(index: u32) -> i32;
 @requires fn x_quad, gain_quad(row: u32, column: u32) -> vec4<f32>;
 @requires fn mix(index: u32) -> f32;
@@ -138,6 +139,7 @@ fn run(group: u32) {
     first_token = batch * BATCH_TOKENS + group / row_blocks % token_blocks * TOKENS;
     last_token = (batch + 1u) * BATCH_TOKENS - 1u;
 
+    find_ids(batch);
     @unroll for (var step = 0u; step < AHEAD; step++) {
         request(step, step);
     }

@@ -22,3 +22,7 @@ fn loaded_matrix(i: u32) -> u32 {
 fn loaded_output(i: u32) -> u32 {
     return loaded_row(i) % OUT_ROWS;
 }
+
+fn run_in_step(i: u32) -> u32 {
+    return thread % STEP_RUNS;
+}

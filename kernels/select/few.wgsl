@@ -2,20 +2,19 @@
 //
 // Expert routing adds a score before the choice and a weighting after it. It needs whole rows.
 
-@uses rows/bursts, rows/rows, select/winners;
+@uses rows/bursts, rows/rows, select/take_best, select/winners;
 @requires const BURST, OWNED, TEAM: u32;
 @requires fn team_max, team_sum(value: f32) -> f32;
-@requires fn best_key, best_column(value: u32) -> u32;
 @requires fn bias_quad(row: u32, column: u32) -> vec4<f32>;
 
 override SCORE: u32; // 0 plain, 1 softmax, 2 sigmoid, 3 sqrt(softplus)
 override WEIGHTING: u32; // 0 plain, 1 softmax, 2 divided by their clamped sum
+override HAS_BIAS: bool;
 override LOW: f32;
 override HIGH: f32;
 
-const TAKEN = 0u; // below every order key
+const KEY_STRIDE = STRIDE;
 
-var<private> keys: array<vec4<u32>, BURST>;
 // For the softmax of the row.
 var<private> largest: f32;
 var<private> factor: f32;
@@ -46,24 +45,6 @@ fn measure_softmax(first: u32) {
         sums += within_part(exp(burst[i] - largest), first, i, 0.0);
     }
     factor = softmax_factor(team_sum(sum4(sums)));
-}
-
-// Returns the column of the largest key that is left, the lowest on a tie.
-fn take_best(first: u32) -> u32 {
-    var best = vec4(TAKEN);
-    @unroll for (var i = 0u; i < BURST; i++) {
-        best = max(best, keys[i]);
-    }
-    let key = best_key(max(max(best.x, best.y), max(best.z, best.w)));
-    var lowest = vec4(NOWHERE);
-    @unroll for (var i = BURST; i > 0u; i--) {
-        lowest = select(lowest, quad_columns(first + (i - 1u) * STRIDE), keys[i - 1u] == vec4(key));
-    }
-    let column = best_column(min(min(lowest.x, lowest.y), min(lowest.z, lowest.w)));
-    @unroll for (var i = 0u; i < BURST; i++) {
-        keys[i] = select(keys[i], vec4(TAKEN), quad_columns(first + i * STRIDE) == vec4(column));
-    }
-    return column;
 }
 
 fn sum_of_weights() -> f32 {
@@ -109,7 +90,9 @@ fn process(row: u32, first: u32) {
         let logits = burst[i];
         let scores = vec4(score(logits.x), score(logits.y), score(logits.z), score(logits.w));
         let lowest = from_bits(MINUS_INFINITY_BITS);
-        keys[i] = order_keys(within_part(scores + biases[i], first, i, lowest));
+        // Even adding zero could flush a subnormal score, and `matmul/own_expert.wgsl` would disagree.
+        let biased = select(scores, scores + biases[i], HAS_BIAS);
+        keys[i] = order_keys(within_part(biased, first, i, lowest));
     }
 
     var columns: array<u32, OWNED>;

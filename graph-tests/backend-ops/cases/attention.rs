@@ -267,6 +267,8 @@ pub fn add(suite: &mut Suite) {
     Problem { queries: 512, cells: 640, groups: 2, sight: Sight::Causal(600), ..model }
         .case(suite)
         .full();
+    // Few queries, but enough rows on enough keys for tiles.
+    Problem { queries: 33, cells: 1100, sight: Sight::Masked, ..model }.case(suite).full();
     many_queries(suite);
     types_and_depths(suite);
     views(suite);

@@ -119,6 +119,12 @@ fn variations(suite: &mut Suite, problem: Problem, quick: bool) {
         .factors(F16)
         .quick_if(quick);
     suite
+        .case(op, format!("{name} below f16"), move |s| {
+            s.output(apply(problem, s.input(F32, x, Fill::bell(1e-7)), s.weight(F16, filters)));
+        })
+        .factors(F16)
+        .quick_if(quick);
+    suite
         .case(op, name, move |s| s.output(apply(problem, s.floats(x), s.weight(F16, filters))))
         .factors(F16)
         .limits("max_binding_bytes=4096")

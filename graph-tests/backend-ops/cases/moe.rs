@@ -103,6 +103,7 @@ pub fn add(suite: &mut Suite) {
         );
     });
     routers(suite);
+    routed(suite);
 }
 
 /// From logits and `k` to weights and ids.
@@ -183,6 +184,28 @@ fn routers(suite: &mut Suite) {
             } else {
                 case.sums().quick_if(j == 3);
             }
+        }
+    }
+}
+
+/// A router with its experts. For few tokens the first product finds its experts itself, and must
+/// break ties as the router does.
+fn routed(suite: &mut Suite) {
+    let sizes = [(3, 13, 4), (1, 128, 8), (4, 300, 10), (2, 5, 5), (9, 32, 2)];
+    for (i, (tokens, count, k)) in sizes.into_iter().enumerate() {
+        let ties = Fill::each(|_, rng| rng.pick(&[-0.0, 0.0, -1.0, 2.0, f64::NEG_INFINITY]));
+        for (j, (name, fill)) in
+            [("ties", ties), ("apart", Fill::spaced(count))].into_iter().enumerate()
+        {
+            suite
+                .case("mul_mat_id", format!("routed, {name}: {k} of {tokens}x{count}"), move |s| {
+                    let (_, ids) = s.input(F32, [tokens, count], fill.clone()).top_k(k);
+                    let x = s.floats([tokens, 1, 64]);
+                    s.output(x.expert_linear(s.weight(Q8_0, [count, 35, 64]), ids));
+                    s.output(ids);
+                })
+                .factors(Q8_0)
+                .quick_if(i + j == 0);
         }
     }
 }

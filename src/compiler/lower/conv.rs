@@ -39,6 +39,16 @@ struct Problem {
     sweeps: [Sweep; 3],
 }
 
+/// What a dispatch of `stage.wgsl` does about f16's range.
+#[derive(Clone, Copy)]
+enum Scaling<'a> {
+    None,
+    /// It finds the bits of each image's largest magnitude.
+    Measure(&'a Operand),
+    /// It stages those images again that these call for.
+    Repeat(&'a Operand),
+}
+
 /// How `stage.wgsl` copies each image.
 struct Staging {
     extents: Extents,
@@ -110,12 +120,12 @@ impl Kernel<'_> {
 
     /// Defines `image_scale(image)`, the power of two that brings an image into f16's range.
     fn scale_images(&mut self, largest: Option<&Operand>) -> Result<()> {
-        let mut scale = "1.0";
-        if let Some(largest) = largest {
-            self.read("largest", largest)?;
-            scale = "half_range_factor(bitcast<f32>(largest(image)))";
+        match largest {
+            Some(largest) => {
+                _ = self.include(wgsl!("conv/image_scales")).read("largest", largest)?
+            }
+            None => splice!(self, "fn image_scale(image: u32) -> f32 {{ return 1.0; }}"),
         }
-        splice!(self, "fn image_scale(image: u32) -> f32 {{ return {scale}; }}");
         Ok(())
     }
 }
@@ -196,64 +206,82 @@ impl Lowerer<'_> {
         let tiling = self.tiling(&product, &product, side.map_or(Method::Float, Method::Shared))?;
 
         let needs_scale = dtype == DType::F16 && x.dtype != DType::F16;
-        let largest = needs_scale.then(|| self.largest(node, x)).transpose()?;
-        let images = self.stage(node, x, dtype, &of_images, largest.as_ref())?;
-        let filters = self.stage(node, weight, dtype, &of_filters, None)?;
+        let mut room = |x: &Operand, staging: &Staging| {
+            self.scratch(dtype, [x.shape()[0] * x.shape()[1], staging.pitch])
+        };
+        let (images, filters) = (room(x, &of_images), room(weight, &of_filters));
+        let largest = needs_scale.then(|| self.counters(images.shape()[0]));
+        let passes = match &largest {
+            Some(largest) => vec![Scaling::Measure(largest), Scaling::Repeat(largest)],
+            None => vec![Scaling::None],
+        };
+        for scaling in passes {
+            self.stage(node, x, &images, &of_images, scaling)?;
+        }
+        self.stage(node, weight, &filters, &of_filters, Scaling::None)?;
 
-        self.multiply_tiles(node, &product, tiling, problem.cost(node), |kernel| {
-            staged.declare(kernel);
-            product.declare_sizes(kernel);
-            kernel.include(wgsl!("conv/patches")).set("OCTETS", staged.channels / 8);
-            kernel.include(wgsl!("matmul/tiles_in_order")).read("staged", &images)?;
-            kernel.read_rows("x", &filters, of_filters.pitch)?;
-            let Some(_) = side else {
-                kernel.include(wgsl!("conv/staged_floats"));
-                return Ok(());
-            };
-            kernel.include(wgsl!("conv/staged_halves")).scale_images(largest.as_ref())
-        })
+        let parts = self.room_for_parts(&product, &tiling);
+        self.multiply_tiles(
+            node,
+            &product,
+            &tiling,
+            parts.as_ref(),
+            problem.cost(node),
+            |kernel| {
+                staged.declare(kernel);
+                product.declare_sizes(kernel);
+                kernel.include(wgsl!("conv/patches")).set("OCTETS", staged.channels / 8);
+                kernel.include(wgsl!("matmul/tiles_in_order")).read("staged", &images)?;
+                kernel.read_rows("x", &filters, of_filters.pitch)?;
+                let Some(_) = side else {
+                    kernel.include(wgsl!("conv/staged_floats"));
+                    return Ok(());
+                };
+                kernel.include(wgsl!("conv/staged_halves")).scale_images(largest.as_ref())
+            },
+        )?;
+        parts.map_or(Ok(()), |parts| self.sum_splits(node, &parts))
     }
 
-    /// The bits of the largest magnitude in each image of `x`.
-    fn largest(&mut self, node: &Node, x: &Operand) -> Result<Operand> {
-        let images = x.shape()[0] * x.shape()[1];
-        let len = x.shape().elements() / images;
-        let threads = threads_up_to(len.div_ceil(16).clamp(32, 256) as u32, self.limits);
-        let parts = len.div_ceil(16 * threads as usize).min(1024_usize.div_ceil(images));
-        let largest = self.counters(images);
-        let mut kernel = Kernel::new(self, wgsl!("conv/largest"), threads);
-        kernel.set("LEN", len).set("PARTS", parts).team("team_max", threads, Combine::Max, "f32");
-        kernel.read_rows("x", x, len)?.bind_scratch("LARGEST_BINDING", &largest);
-        let draft = kernel.finish(images * parts, Cost { flops: 0.0, bytes: device_bytes(x) });
-        self.launch(&helper(Expr::copy(), Vec::new(), &largest, node), draft)?;
-        Ok(largest)
-    }
-
-    /// Returns the staged copy of `x (A, B, C, D, H, W)`, scaled if there are `largest` values.
+    /// Copies `x (A, B, C, D, H, W)` to `staged`.
     fn stage(
         &mut self,
         node: &Node,
         x: &Operand,
-        dtype: DType,
+        staged: &Operand,
         staging: &Staging,
-        largest: Option<&Operand>,
-    ) -> Result<Operand> {
-        let images = x.shape()[0] * x.shape()[1];
-        let staged = self.scratch(dtype, [images, staging.pitch]);
-        let (octets, threads) = (images * staging.pitch / 8, threads_up_to(256, self.limits));
-        let fills_device = octets >= 64 * threads as usize * self.limits.compute_units as usize;
-        let each: usize = if fills_device { 4 } else { 1 };
+        scaling: Scaling<'_>,
+    ) -> Result<()> {
+        let (images, octets) = (staged.shape()[0], staging.pitch / 8);
+        let cores = self.limits.compute_units as usize;
+        let threads = threads_up_to(if octets > 128 { 256 } else { 64 }, self.limits);
+        let fills_device = images * octets >= 64 * threads as usize * cores;
+        let each: usize = if fills_device && octets >= 4 * threads as usize { 4 } else { 1 };
+        let is_repeat = matches!(scaling, Scaling::Repeat(_));
+        // The workgroups of a repeat mostly end at once, so there are few of them.
+        let most_parts = if is_repeat { (8 * cores).div_ceil(images) } else { usize::MAX };
+        let parts = octets.div_ceil(each * threads as usize).min(most_parts);
 
         let mut kernel = Kernel::new(self, wgsl!("conv/stage"), threads);
         kernel.include(wgsl!("conv/space")).size("OCTETS_EACH", each);
-        kernel.set("IMAGES", images).set("CHANNELS", x.shape()[2]).set("PITCH", staging.pitch / 8);
-        kernel.set("HALVES", dtype == DType::F16);
+        kernel.set("PARTS", parts).set("CHANNELS", x.shape()[2]).set("PITCH", octets);
+        kernel.set("HALVES", staged.dtype == DType::F16).set("IS_REPEAT", is_repeat);
         kernel.set_axes("IN", spatial(x.shape())).set_axes("STAGED", staging.extents);
         kernel.set_axes("STEP", staging.steps).set_axes("PAD", staging.padding);
-        kernel.read("x", x)?.write("staged", &staged).scale_images(largest)?;
-        let cost = Cost { flops: 0.0, bytes: device_bytes(x) + device_bytes(&staged) };
-        let draft = kernel.finish(octets.div_ceil(each * threads as usize), cost);
-        self.launch(&helper(Expr::copy(), Vec::new(), &staged, node), draft)?;
-        Ok(staged)
+        kernel.read("x", x)?.write("staged", staged);
+        kernel.scale_images(if let Scaling::Repeat(largest) = scaling {
+            Some(largest)
+        } else {
+            None
+        })?;
+        if let Scaling::Measure(largest) = scaling {
+            kernel.include(wgsl!("conv/largest")).bind_scratch("LARGEST_BINDING", largest);
+            kernel.team("team_max", threads, Combine::Max, "f32");
+        } else {
+            splice!(kernel, "fn note_largest(image: u32, own: f32) {{}}");
+        }
+        let cost = Cost { flops: 0.0, bytes: device_bytes(x) + device_bytes(staged) };
+        let draft = kernel.finish(images * parts, cost);
+        self.launch(&helper(Expr::copy(), Vec::new(), staged, node), draft)
     }
 }

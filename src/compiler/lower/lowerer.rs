@@ -19,6 +19,8 @@ pub(super) struct Lowerer<'a> {
     /// What the current node's decoders leave of the device's.
     pub limits: &'a Limits,
     pub options: &'a Options,
+    /// The node after the current one, if the current one is a product that is lowered in one piece.
+    pub next: Option<&'a Node>,
     pub lowered: Lowered,
     pub modules: HashMap<Recipe, usize>,
     pub pipelines: HashMap<(usize, Vec<u32>), usize>,
@@ -34,6 +36,7 @@ impl<'a> Lowerer<'a> {
             storage: ir.storage(),
             limits,
             options,
+            next: None,
             lowered: Lowered::default(),
             modules: HashMap::new(),
             pipelines: HashMap::new(),

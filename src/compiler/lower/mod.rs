@@ -64,6 +64,7 @@ pub(crate) fn lower(ir: &Ir, limits: &Limits, options: &Options) -> Result<Lower
         }
         let rules: Arc<[_]> = std::mem::take(&mut node.op.rules).into();
         let (first, node) = (lowerer.lowered.launches.len(), with_destinations(node, id));
+        lowerer.next = nodes.peek().map(|((_, next), _)| *next).filter(|_| options.fusion);
         lowerer.node(&node)?;
         for launch in &mut lowerer.lowered.launches[first..] {
             launch.fusions.clone_from(&rules);
@@ -139,6 +140,9 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
 impl Lowerer<'_> {
     /// Lowers a node that has its destinations.
     fn node(&mut self, node: &Node) -> Result<()> {
+        if node.op.core != Some(Op::Matmul) {
+            self.next = None;
+        }
         // These take their operands in parts, and so need no splitting first.
         match node.op.core {
             Some(Op::Concat(concat)) => return self.concat(node, concat.axis),
@@ -150,6 +154,7 @@ impl Lowerer<'_> {
             if self.lowered.launches.len() >= MAX_DISPATCHES {
                 return Err(too_much_work(format_args!("{} at {}", node.op.name(), node.location)));
             }
+            self.next = None;
             return self.split(node, *role);
         }
         let Some(recording) = self.repeat_or_record("whole", node, []) else { return Ok(()) };

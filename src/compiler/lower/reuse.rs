@@ -47,6 +47,17 @@ pub(super) enum Order {
     Fragments,
 }
 
+impl Order {
+    /// Tells apart the `Form`s that differ only in this.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "plain",
+            Self::Chunks => "chunks",
+            Self::Fragments => "fragments",
+        }
+    }
+}
+
 /// The activations of a product, before its norm.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Activations {

@@ -57,6 +57,11 @@ impl Teams {
         Self::of_size(size as u32, rows, len, part_len)
     }
 
+    /// One team for each run of `len` elements.
+    pub fn for_rows(x: &Layout, len: usize, limits: &Limits) -> Self {
+        Self::new(x, len, 1, limits)
+    }
+
     /// One team for each row.
     pub fn whole(x: &Layout, limits: &Limits) -> Self {
         Self::new(x, x.shape.row_len(), 1, limits)
@@ -105,7 +110,7 @@ impl<'a> Lowerer<'a> {
         x: &Operand,
         len: usize,
     ) -> Result<RowKernel<'a>> {
-        let teams = Teams::new(&x.layout, len, 1, self.limits);
+        let teams = Teams::for_rows(&x.layout, len, self.limits);
         let mut row_kernel = self.team_kernel(file, teams, ["f32"; 2]);
         row_kernel.kernel.read_rows("x", x, len)?;
         Ok(row_kernel)

@@ -134,8 +134,7 @@ impl Lowerer<'_> {
         kernel.include(wgsl!("rows/bursts")).size("BURST", teams.burst());
         if let Round::Few(_) = round {
             kernel.size("OWNED", k.div_ceil(team as usize)).routing(routing);
-            kernel.team("best_key", team, Combine::Max, "u32");
-            kernel.team("best_column", team, Combine::Min, "u32");
+            kernel.take_best(team).set("HAS_BIAS", node.has(Role::Bias));
             kernel.read_or("bias", node.input(Role::Bias), teams.len, ("f32", "0.0"))?;
         } else {
             let slots = k.next_power_of_two();
@@ -166,6 +165,12 @@ impl Lowerer<'_> {
 }
 
 impl Kernel<'_> {
+    /// Includes `take_best.wgsl`, for teams of this size.
+    pub(super) fn take_best(&mut self, team: u32) -> &mut Self {
+        self.include(wgsl!("select/take_best")).team("best_key", team, Combine::Max, "u32");
+        self.team("best_column", team, Combine::Min, "u32")
+    }
+
     fn routing(&mut self, routing: Routing) {
         let (weighting, low, high) = match routing.weighting {
             Weighting::Plain => (0u32, 0.0, 0.0),

@@ -16,6 +16,7 @@ use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::graph::ir::{Operand, Role};
+use crate::graph::prim::Op;
 use crate::options::Precision;
 
 /// So few queries may well belong to different sequences, which a tile would take one
@@ -27,6 +28,18 @@ const LEAST_TILE_QUERIES: usize = 16;
 const MAX_SPLITS: u32 = 32;
 
 impl Problem<'_> {
+    /// Whether few queries must share their keys, and are enough that reading those once for each
+    /// query takes longer than a few tiles do.
+    fn has_few_queries_on_many_keys(&self) -> bool {
+        let is_bounded =
+            matches!(self.node.op.core, Some(Op::Attention(it)) if it.max_keys.is_some());
+        (is_bounded || !self.node.has(Role::Ranges))
+            && self.cells < 2 * self.expected_keys
+            && self.expected_keys >= 1024
+            && self.queries >= LEAST_TILE_QUERIES
+            && self.rows() >= 4 * self.limits.compute_units as usize
+    }
+
     fn tile_shared_bytes(&self, side: u32, [subgroups, keys]: [u32; 2]) -> u32 {
         let cache_tiles = keys * (2 * (self.key_len + self.value_len) + 32);
         let patch_columns = if self.limits.known_matrix_layout { side } else { keys };
@@ -176,6 +189,9 @@ impl Lowerer<'_> {
         if suits_tiles
             && (self.cooperative_attention(&problem)? || self.float_tile_attention(&problem)?)
         {
+            return Ok(());
+        }
+        if problem.has_few_queries_on_many_keys() && self.cooperative_attention(&problem)? {
             return Ok(());
         }
         self.vector_attention(&problem)

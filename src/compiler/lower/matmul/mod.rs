@@ -1,6 +1,7 @@
 //! Matrix products: `vector` where reading the weights is the cost, `tile` where arithmetic is, and
 //! `skinny` between them.
 
+mod finish;
 mod prepare;
 mod product;
 mod skinny;
@@ -31,7 +32,9 @@ pub(super) fn can_run(
     if product.is_tiled(limits, options) {
         // Staging adds the rows' factors, and grouping the places of the tokens.
         let extra_bindings = 1 + usize::from(product.has_experts);
-        return !node.has(Role::Mix) && product.rope.is_none() && spare_bindings >= extra_bindings;
+        // Rope reads the results from scratch memory.
+        let can_rotate = product.rope.is_none() || product.results_fit(limits);
+        return !node.has(Role::Mix) && can_rotate && spare_bindings >= extra_bindings;
     }
     product.rope.is_none() || vector::can_rotate(&product, limits, options)
 }

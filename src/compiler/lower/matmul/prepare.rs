@@ -7,7 +7,7 @@ use crate::compiler::lower::launch::Cost;
 use crate::compiler::lower::lowerer::{Lowerer, helper};
 use crate::compiler::lower::recipe::wgsl;
 use crate::compiler::lower::reuse::{Activations, Order};
-use crate::compiler::lower::teams::RowKernel;
+use crate::compiler::lower::teams::{RowKernel, Teams};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::expr::{Expr, Real, Step};
@@ -22,7 +22,7 @@ impl Kernel<'_> {
 }
 
 impl Activations {
-    fn of(node: &Node, product: &Product) -> Self {
+    pub(super) fn of(node: &Node, product: &Product) -> Self {
         let (x, gain) = (node[Role::X].clone(), node.input(Role::Gain).cloned());
         Self { x, gain, norm: product.norm, depth: product.depth }
     }
@@ -60,28 +60,43 @@ impl Lowerer<'_> {
         if let Some(known) = self.preparations.halves.get(&key) {
             return Ok(known.clone());
         }
-        let (Activations { x, gain, norm, depth }, _) = &key;
-        let (rows, pitch) = (product.x_rows(), half_pitch(*depth));
-        let (halves, factors) =
-            (self.scratch(DType::F16, [rows, pitch]), self.scratch(DType::F32, [rows]));
-        if let Some(recording) = self.repeat_or_record("halves", node, [&halves, &factors]) {
-            let RowKernel { mut kernel, team, groups } =
-                self.row_kernel(wgsl!("matmul/stage_halves"), x, *depth)?;
-            kernel.size("HELD", depth.div_ceil(4 * team as usize).min(8));
-            kernel.set("NORM", norm.is_some()).set("EPS", norm.map_or(0.0, Real::get));
-            kernel.set("PITCH", pitch).staged_order(order);
-            kernel.read_or("gain", gain.as_ref(), *depth, ("f32", "1.0"))?;
-            kernel
-                .bind_scratch("HALVES_BINDING", &halves)
-                .bind_scratch("FACTORS_BINDING", &factors);
-            let elements = (rows * depth) as f64;
+        let Activations { x, depth, .. } = &key.0;
+        let staged = self.room_for_halves(&key.0);
+        if let Some(recording) = self.repeat_or_record("halves", node, [&staged.0, &staged.1]) {
+            let (mut kernel, groups) = self.staging_kernel(&key.0, order, &staged)?;
+            kernel.read_rows("x", x, *depth)?;
+            let elements = x.shape().elements() as f64;
             let draft =
                 kernel.finish(groups, Cost { flops: 4.0 * elements, bytes: 6.0 * elements });
-            self.launch(&helper(Expr::copy(), Vec::new(), &halves, node), draft)?;
+            self.launch(&helper(Expr::copy(), Vec::new(), &staged.0, node), draft)?;
             self.keep(recording);
         }
-        self.preparations.halves.insert(key, (halves.clone(), factors.clone()));
-        Ok((halves, factors))
+        self.preparations.halves.insert(key, staged.clone());
+        Ok(staged)
+    }
+
+    pub(super) fn room_for_halves(&mut self, activations: &Activations) -> (Operand, Operand) {
+        let Activations { x, depth, .. } = activations;
+        let rows = x.shape().elements() / depth;
+        (self.scratch(DType::F16, [rows, half_pitch(*depth)]), self.scratch(DType::F32, [rows]))
+    }
+
+    /// `stage_halves.wgsl` without its `x_quad`, and its workgroups.
+    pub(super) fn staging_kernel(
+        &self,
+        Activations { x, gain, norm, depth }: &Activations,
+        order: Order,
+        (halves, factors): &(Operand, Operand),
+    ) -> Result<(Kernel<'_>, usize)> {
+        let teams = Teams::for_rows(&x.layout, *depth, self.limits);
+        let RowKernel { mut kernel, team, groups } =
+            self.team_kernel(wgsl!("matmul/stage_halves"), teams, ["f32"; 2]);
+        kernel.size("HELD", depth.div_ceil(4 * team as usize).min(8));
+        kernel.set("NORM", norm.is_some()).set("EPS", norm.map_or(0.0, Real::get));
+        kernel.set("PITCH", half_pitch(*depth)).staged_order(order);
+        kernel.read_or("gain", gain.as_ref(), *depth, ("f32", "1.0"))?;
+        kernel.bind_scratch("HALVES_BINDING", halves).bind_scratch("FACTORS_BINDING", factors);
+        Ok((kernel, groups))
     }
 
     /// The same as chunks of bytes with their scales, in rows of `byte_pitch` quads.

@@ -154,6 +154,12 @@ impl Product {
         has_many_tokens && fits(&staged) && fits(&halves) && (!self.has_experts || fits(&grouping))
     }
 
+    /// Whether one binding can hold the results in `F32`.
+    pub fn results_fit(&self, limits: &Limits) -> bool {
+        let results = ValueType { dtype: DType::F32, shape: [self.tokens, self.outputs].into() };
+        operand::fits(&Operand::whole(Value::first(0), &results), limits)
+    }
+
     /// Names the problem in a key of `Tuning`.
     pub fn describe(&self) -> String {
         let Self { dtype, outputs, depth, tokens, matrices, matrix_count, slots, .. } = self;
@@ -194,8 +200,13 @@ impl Product {
 
     /// The same, with the weights and the ids.
     pub fn declare(&self, kernel: &mut Kernel<'_>, node: &Node) -> Result<()> {
-        self.declare_sizes(kernel);
         kernel.read_or("ids", node.input(Role::Ids), 1, ("i32", "i32(index)"))?;
+        self.declare_weights(kernel, node)
+    }
+
+    /// The same without the ids.
+    pub fn declare_weights(&self, kernel: &mut Kernel<'_>, node: &Node) -> Result<()> {
+        self.declare_sizes(kernel);
         let first = ("weight", &node[Role::Weight]);
         match node.input(Role::SecondWeight) {
             Some(second) => kernel.read_matrices(&[first, ("second_weight", second)])?,

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
+use super::finish::Parts;
 use super::product::{Product, byte_pitch, half_pitch};
+use super::skinny;
 use super::tile_choice::{Method, Problem, Variant};
 use crate::compiler::fused::Node;
 use crate::compiler::lower::expression::Results;
 use crate::compiler::lower::formats::has_one_scale;
-use crate::compiler::lower::kernel::{Kernel, threads_up_to};
+use crate::compiler::lower::kernel::Kernel;
 use crate::compiler::lower::launch::{Cost, Tunable};
 use crate::compiler::lower::lowerer::Lowerer;
 use crate::compiler::lower::recipe::wgsl;
@@ -30,9 +32,7 @@ impl Kernel<'_> {
             Method::Shared(_) => self
                 .include(wgsl!("matmul/weights_in_turn"))
                 .include(wgsl!("matmul/fragments_from_shared")),
-            Method::Registers => self
-                .include(wgsl!("common/known_layout"))
-                .include(wgsl!("matmul/fragments_in_registers")),
+            Method::Registers => self.include(wgsl!("matmul/fragments_in_registers")),
         };
         let Some(side) = method.side() else {
             self.include(wgsl!("matmul/tile_threads"));
@@ -40,6 +40,12 @@ impl Kernel<'_> {
             return;
         };
         self.use_coopmat(side);
+        if self.lowerer.limits.known_matrix_layout {
+            self.include(wgsl!("common/known_layout"))
+                .include(wgsl!("matmul/results_in_registers"));
+        } else {
+            self.include(wgsl!("matmul/results_through_patches"));
+        }
         self.size("ROW_GROUPS", rows / part_rows).size("BUFFERS", buffers);
         self.set("X_PITCH", half_pitch(product.depth) / 8);
         if product.dtype.is_quantized() {
@@ -74,8 +80,8 @@ impl Lowerer<'_> {
         Ok(Tiling { method, variant: variant.into(), tunable })
     }
 
-    pub(super) fn tiled_product(&mut self, node: &Node, product: &Product) -> Result<()> {
-        let (method, order) = match product.cooperative_side(self.limits, self.options) {
+    fn method(&self, product: &Product) -> (Method, Option<Order>) {
+        match product.cooperative_side(self.limits, self.options) {
             None if product.may_use_bytes(self.limits, self.options) => (Method::Integer, None),
             None => (Method::Float, None),
             Some(side) if !product.dtype.is_quantized() => {
@@ -85,7 +91,19 @@ impl Lowerer<'_> {
                 (Method::Registers, Some(Order::Fragments))
             }
             Some(side) => (Method::Shared(side), Some(Order::Chunks)),
-        };
+        }
+    }
+
+    /// The order in which a product's activations are staged as f16, if they are.
+    pub(super) fn staged_order(&self, product: &Product) -> Option<Order> {
+        let (limits, options) = (self.limits, self.options);
+        let is_tiled =
+            !skinny::suits(product, limits, options) && product.is_tiled(limits, options);
+        self.method(product).1.filter(|_| is_tiled)
+    }
+
+    pub(super) fn tiled_product(&mut self, node: &Node, product: &Product) -> Result<()> {
+        let (method, order) = self.method(product);
         let tiling = self.tiling(product, &product.typical(self.options), method)?;
         let (x, factors) = match order {
             Some(order) => {
@@ -98,11 +116,13 @@ impl Lowerer<'_> {
             .has_experts
             .then(|| self.grouping(node, product, tiling.variant.tokens as usize))
             .transpose()?;
+        let parts = self.room_for_parts(product, &tiling);
         let prepared = [&x].into_iter().chain(&factors).chain(&grouping);
-        let Some(recording) = self.repeat_or_record("tiles", node, prepared) else { return Ok(()) };
+        let extra = prepared.chain(parts.iter().flat_map(|parts| &parts.sums));
+        let recording = self.repeat_or_record("tiles", node, extra);
         let may_overflow = self.may_overflow(node);
         let cost = product.cost(node, product.matrix_count.min(product.tokens));
-        self.multiply_tiles(node, product, tiling, cost, |kernel| {
+        let bind = |kernel: &mut Kernel<'_>| {
             product.declare(kernel, node)?;
             match &grouping {
                 Some(grouping) => {
@@ -122,9 +142,12 @@ impl Lowerer<'_> {
                 None => kernel.read_rows("x", &x, product.depth)?,
             };
             Ok(())
-        })?;
-        self.keep(recording);
-        Ok(())
+        };
+        if let Some(recording) = recording {
+            self.multiply_tiles(node, product, &tiling, parts.as_ref(), cost, bind)?;
+            self.keep(recording);
+        }
+        parts.map_or(Ok(()), |parts| self.finish_parts(node, &parts))
     }
 
     /// Whether a product's matrices might decode to more than f16 can hold. Only weights are looked
@@ -137,40 +160,50 @@ impl Lowerer<'_> {
         self.options.has_large_scales || !matrices.all(is_known)
     }
 
+    /// Scratch for the results that the tiles do not finish, if there are any.
+    pub(in crate::compiler::lower) fn room_for_parts(
+        &mut self,
+        product: &Product,
+        Tiling { method, variant, tunable }: &Tiling,
+    ) -> Option<Parts> {
+        let problem = Problem { product, limits: self.limits, method: *method };
+        let rows = problem.whole_rows(*variant)..product.outputs;
+        let shape = [variant.splits as usize, product.tokens * rows.len()];
+        (!rows.is_empty()).then(|| {
+            let sums = (0..product.matrices).map(|_| self.scratch(DType::F32, shape)).collect();
+            Parts { sums, rows, tunable: tunable.clone() }
+        })
+    }
+
     /// `bind` defines the factors, and the order of the tokens.
     pub(in crate::compiler::lower) fn multiply_tiles(
         &mut self,
         node: &Node,
         product: &Product,
-        tiling: Tiling,
+        tiling: &Tiling,
+        parts: Option<&Parts>,
         cost: Cost,
         bind: impl Fn(&mut Kernel<'_>) -> Result<()>,
     ) -> Result<()> {
-        let problem = Problem { product, limits: self.limits, method: tiling.method };
-        let whole_rows = problem.whole_rows(tiling.variant);
+        let whole_rows = parts.map_or(product.outputs, |parts| parts.rows.start);
         let share = |rows: usize| {
             let share = rows as f64 / product.outputs as f64;
             Cost { flops: share * cost.flops, bytes: share * cost.bytes }
         };
         if whole_rows > 0 {
-            let (mut kernel, groups) = self.tile_kernel(product, &tiling, 0..whole_rows, 1);
+            let (mut kernel, groups) = self.tile_kernel(product, tiling, 0..whole_rows, 1);
             bind(&mut kernel)?;
             kernel.emit(node, Results::floats(2), product.outputs)?;
             let draft = kernel.finish(groups, share(whole_rows));
             self.launch(node, draft)?;
         }
-        let (rows, splits) = (whole_rows..product.outputs, tiling.variant.splits);
-        if rows.is_empty() {
-            return Ok(());
-        }
-        let shape = [splits as usize, product.tokens * rows.len()];
-        let parts = Vec::from_iter((0..product.matrices).map(|_| self.scratch(DType::F32, shape)));
-        let (mut kernel, groups) = self.tile_kernel(product, &tiling, rows.clone(), splits);
+        let Some(Parts { sums, rows, .. }) = parts else { return Ok(()) };
+        let (mut kernel, groups) =
+            self.tile_kernel(product, tiling, rows.clone(), tiling.variant.splits);
         bind(&mut kernel)?;
-        kernel.emit_to_scratch(&parts, rows.len());
+        kernel.emit_to_scratch(sums, rows.len());
         let draft = kernel.finish(groups, share(rows.len()));
-        self.launch(node, draft)?;
-        self.sum_splits(node, &parts, rows, tiling.tunable)
+        self.launch(node, draft)
     }
 
     /// The kernel for these rows of each matrix, and its workgroups.
@@ -199,27 +232,5 @@ impl Lowerer<'_> {
         kernel.set("ALL_TOKENS", product.tokens).set("SPLITS", splits);
         kernel.set("FIRST_ROW", outputs.start).set("LAUNCH_ROWS", outputs.len());
         (kernel, problem.tiles(variant, outputs.len()) * splits as usize)
-    }
-
-    /// `parts` hold the last `rows` of each token's results.
-    fn sum_splits(
-        &mut self,
-        node: &Node,
-        parts: &[Operand],
-        rows: Range<usize>,
-        tunable: Tunable,
-    ) -> Result<()> {
-        let (splits, count) = (parts[0].shape()[0], parts[0].shape()[1]);
-        let threads = threads_up_to(256, self.limits);
-        let mut kernel = Kernel::new(self, wgsl!("matmul/sum_splits"), threads);
-        kernel.tunable(Tunable { is_follow_up: true, ..tunable });
-        kernel.set("SPLITS", splits).read_rows("parts", &parts[0], count)?;
-        kernel.read_or("second_parts", parts.get(1), count, ("f32", "0.0"))?;
-        kernel.set("PART_LEN", rows.len()).set("SKIPPED", rows.start);
-        kernel.emit(node, Results::floats(2), count / rows.len() * rows.end)?;
-        let sums = (splits * parts.len() * count) as f64;
-        let cost = Cost { flops: sums, bytes: 4.0 * (sums + count as f64) };
-        let draft = kernel.finish(count.div_ceil(4 * threads as usize), cost);
-        self.launch(node, draft)
     }
 }

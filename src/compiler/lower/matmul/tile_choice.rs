@@ -126,9 +126,12 @@ impl Problem<'_> {
     }
 
     /// The first rows of each matrix, which are not split along k: all of them if the variant has no
-    /// splits, and else as many as keep every core busy.
+    /// splits, and else as many as keep every core busy. Rope leaves all to the dispatch that follows.
     pub fn whole_rows(&self, variant: Variant) -> usize {
         let Product { outputs, matrices, has_experts, .. } = *self.product;
+        if self.product.rope.is_some() {
+            return 0;
+        }
         if variant.splits == 1 {
             return outputs;
         }
@@ -148,8 +151,8 @@ impl Problem<'_> {
             return (rows + tokens) * 16 * (quads | 1);
         };
         let patches = variant.parts() * self.product.matrices as u32 * side * (4 * side + 16);
-        let (rows, patches) =
-            if self.method == Method::Registers { (0, 0) } else { (rows, patches) };
+        let patches = if self.limits.known_matrix_layout { 0 } else { patches };
+        let rows = if self.method == Method::Registers { 0 } else { rows };
         patches.max(buffers * (rows + tokens) * (2 * depth + 16))
     }
 
@@ -164,6 +167,8 @@ impl Problem<'_> {
             && (subgroup_size(limits).max(depth / 4)..=limits.max_workgroup_size).contains(&threads)
             && self.shared_bytes(variant) <= limits.max_shared_bytes
             && (self.method != Method::Float || tokens * depth / 4 >= threads)
+            // Deeper steps pay only where there is little to multiply, and few rows to hold.
+            && (depth <= 128 || tokens == 16 && part_rows == 16 * product.matrices as u32)
             && (!product.has_experts || tokens as usize <= MAX_EXPERT_TILE)
             && (splits == 1 || product.depth >= (2 * splits * depth) as usize)
             && (splits == 1 || split_bytes < limits.max_binding_bytes.min(1 << 30))
@@ -237,8 +242,9 @@ impl Problem<'_> {
             (self.product, f64::from(self.limits.compute_units), self.method.costs());
         let (threads, (loads, sums)) =
             (f64::from(self.threads(variant)), self.loads_and_sums(variant));
-        (loads <= 14.0 && sums + 4.0 * loads + 32.0 <= (0.85 * REGISTERS / threads).min(230.0))
-            .then_some(())?;
+        (loads <= if depth > 128.0 { 16.0 } else { 14.0 }
+            && sums + 4.0 * loads + 32.0 <= (0.85 * REGISTERS / threads).min(230.0))
+        .then_some(())?;
 
         let (decoded, reread) = self.weight_uses(variant);
         let reads = costs.fragment * (rows * tokens / part_rows + reread);
@@ -253,7 +259,7 @@ impl Problem<'_> {
         };
         let whole_rows = self.whole_rows(variant);
         let mut time = launch(whole_rows, 1.0);
-        if splits > 1.0 {
+        if whole_rows < product.outputs {
             let split_rows = product.outputs - whole_rows;
             let partial_sums = splits * (product.tokens * split_rows * product.matrices) as f64;
             time += launch(split_rows, splits)
@@ -281,7 +287,7 @@ impl Problem<'_> {
                 [&sides[1..], &sides, &[32, 64, 128], &sides[..3], &sides[..3], &[1, 2], splits]
             }
             Method::Registers => {
-                [&sides[1..], &sides[..4], &[128], &sides[..3], &sides[..4], &[1, 2], splits]
+                [&sides[1..], &sides[..4], &[128, 256], &sides[..3], &sides[..4], &[1, 2], splits]
             }
         };
         let typical = Problem { product: typical, ..*self };

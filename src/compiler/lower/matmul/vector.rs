@@ -1,8 +1,8 @@
 //! Matrix times a few vectors.
 
 use super::product::Product;
-use crate::compiler::fused::{HeadRope, Node};
-use crate::compiler::lower::kernel::{Combine, Kernel, subgroup_size};
+use crate::compiler::fused::{HeadRope, Node, Score};
+use crate::compiler::lower::kernel::{Combine, Kernel, splice, subgroup_size};
 use crate::compiler::lower::lowerer::Lowerer;
 use crate::compiler::lower::occupancy::Demand;
 use crate::compiler::lower::operand::run_len;
@@ -10,13 +10,17 @@ use crate::compiler::lower::recipe::wgsl;
 use crate::compiler::lower::variant::{combinations, distance, ranked};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::graph::ir::Role;
+use crate::graph::ir::{Operand, Role, Value};
+use crate::graph::layout::Layout;
+use crate::graph::prim::{Leaf, Op, TopK};
 use crate::limits::Limits;
 use crate::options::Options;
 
 /// The most tokens that share one pass over the weights.
 const MAX_TOKENS: usize = 4;
 const MAX_PANEL_STEPS: u32 = 16;
+/// The most experts of a token among which a workgroup finds its own.
+const MAX_OWN_RANKS: usize = 16;
 
 /// A product as `vector.wgsl` sees it on one device.
 struct Problem<'a> {
@@ -230,7 +234,39 @@ pub(super) fn can_rotate(product: &Product, limits: &Limits, options: &Options) 
 }
 
 impl Lowerer<'_> {
+    /// The scores of which the product's ids are the best, if each workgroup should find its own
+    /// expert among them. That spares a barrier.
+    fn scores_for_ids(&self, node: &Node, product: &Product) -> Option<Operand> {
+        let ids = node.input(Role::Ids).filter(|_| self.options.fusion && product.slots == 1)?;
+        let router = self.ir.get(ids.value.node).filter(|_| ids.value.output == 1)?;
+        let Some(Op::TopK(TopK { k })) = router.op.core else { return None };
+        let scores = &router[Role::X];
+        let compares_scores_as_stored = router.op.prologue.is_none()
+            && router.op.routing().score == Score::Plain
+            && !router.has(Role::Bias);
+        // State could have been overwritten since.
+        let producer = self.ir.get(scores.value.node).filter(|_| compares_scores_as_stored)?;
+        let is_state = producer.writes_state() || matches!(producer.leaf(), Some(Leaf::State(_)));
+        // Any other use of the router would have to wait for it. And the node's own form must not
+        // cover the scores, or nodes with other ids would repeat this launch.
+        let is_routers = |value: &Value| value.node == ids.value.node || *value == scores.value;
+        let readers = node.values_read().filter(is_routers);
+        let is_short = scores.shape().row_len() <= 16 * self.limits.subgroup_size? as usize;
+        (!is_state
+            && is_short
+            && k <= MAX_OWN_RANKS
+            && product.tokens <= MAX_TOKENS * k
+            && readers.count() == 1
+            && ids.layout == Layout::contiguous(ids.shape())
+            && ids.shape().elements() == scores.shape().rows() * k
+            && scores.dtype == DType::F32
+            && !self.must_split(scores))
+        .then(|| scores.clone())
+    }
+
     pub(super) fn vector_product(&mut self, node: &Node, product: &Product) -> Result<()> {
+        let scores = self.scores_for_ids(node, product);
+        let Some(recording) = self.repeat_or_record("vector", node, &scores) else { return Ok(()) };
         let problem = Problem::new(product, self.limits, self.options);
         let no_variant = || Error::Internal(format!("no variant suits {}", product.describe()));
         let (variant, tunable) = self
@@ -258,12 +294,23 @@ impl Lowerer<'_> {
         } else {
             kernel.include(wgsl!("matmul/vector_float"));
         }
-        product.declare(&mut kernel, node)?;
+        if let Some(scores) = &scores {
+            let (len, subgroup) = (scores.shape().row_len(), subgroup_size(self.limits));
+            kernel.include(wgsl!("matmul/own_expert")).take_best(subgroup);
+            kernel.size("BURST", len.div_ceil(4 * subgroup as usize));
+            kernel.set("SCORES", len).set("CHOSEN", product.tokens / scores.shape().rows());
+            product.declare_weights(kernel.read_rows("scores", scores, len)?, node)?;
+        } else {
+            splice!(kernel, "fn find_ids(batch: u32) {{}}");
+            product.declare(&mut kernel, node)?;
+        }
         product.declare_norm(&mut kernel, node)?;
         kernel.read_or("mix", node.input(Role::Mix), 1, ("f32", "1.0"))?;
         product.declare_tail(&mut kernel, node)?;
         let cost = product.cost(node, problem.passes() * product.slots);
         let draft = kernel.finish(problem.groups(variant), cost);
-        self.launch(node, draft)
+        self.launch(node, draft)?;
+        self.keep(recording);
+        Ok(())
     }
 }
