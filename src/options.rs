@@ -29,6 +29,10 @@ pub struct Options {
     pub tuning: Tuning,
     /// Whether pipelines are built for exact sizes, or shared among sizes.
     pub specialization: Specialization,
+    /// Whether kernels store up to 2 MiB of `F32` and `I32` outputs straight in the host's memory,
+    /// unless the graph also reads one. That saves a copy's few tens of microseconds, but a kernel
+    /// that scatters its results is slower across the bus.
+    pub direct_outputs: bool,
     /// Set from the weights: whether some might decode to more than f16 can hold. Guarding the
     /// tiled product against that costs 4% of its time.
     pub(crate) has_large_scales: bool,
@@ -46,6 +50,7 @@ impl Default for Options {
             guards: false,
             tuning: Tuning::default(),
             specialization: Specialization::default(),
+            direct_outputs: false,
             has_large_scales: false,
             is_stage: false,
         }

@@ -1,6 +1,6 @@
 //! The devices that tests run on.
 
-use vkgraph::{Cache, Device, DeviceId, DeviceKind, DeviceOptions};
+use vkgraph::{Cache, DType, Device, DeviceId, DeviceKind, DeviceOptions, Graph, Weights};
 
 /// Less than any real device has.
 pub const SMALL_LIMITS: &str = "max_binding_bytes=65536,max_workgroups=7,max_shared_bytes=16384,\
@@ -73,4 +73,25 @@ fn devices_are_named() {
     }
     let error = Device::open(DeviceId::Vulkan(99)).unwrap_err().to_string();
     assert!(error.contains("there is no vulkan:99"), "{error}");
+}
+
+#[test]
+fn outputs_can_be_read_in_place() {
+    let graph = Graph::new();
+    graph.output("doubled", graph.input("x", DType::F32, [3]) * 2.0);
+    for (device, direct_outputs) in [(cpu(), true), (vulkan(), false), (vulkan(), true)] {
+        let mut options = device.options().clone();
+        options.direct_outputs = direct_outputs;
+        let device = device.with_options(options);
+        let mut program = device.compile(&graph, &Weights::default()).unwrap();
+        assert!(program.view("doubled").is_err());
+        for x in [1.0_f32, 5.0] {
+            program.set("x", &[x, 0.0, -x]).unwrap();
+            program.compute().unwrap();
+            let expected = [2.0 * x, 0.0, -2.0 * x];
+            let is_gpu = device.info().id != DeviceId::Cpu;
+            assert_eq!(program.view("doubled").unwrap(), is_gpu.then_some(&expected[..]));
+            assert_eq!(program.get::<f32>("doubled").unwrap(), expected);
+        }
+    }
 }

@@ -152,7 +152,8 @@ impl Placement {
     ) -> Result<Self> {
         // A session rounds its steps to a few sizes, so each is worth pipelines of its own.
         let specialization = Specialization::Always;
-        let device = &device.with_options(Options { specialization, ..device.options().clone() });
+        let options = Options { specialization, direct_outputs: true, ..device.options().clone() };
+        let device = &device.with_options(options);
         let buckets = model.buckets(batch, cache, device.info().kind == DeviceKind::Cpu);
         let (graph, findings) = model.build(cache, buckets.shape(1, 1, Output::Logits))?;
         let weights = model.file().tensors().iter().filter(|t| findings.weights.contains(&t.name));

@@ -19,22 +19,35 @@ pub(super) struct Programs {
     /// It only grows, so that a step allocates and clears nothing.
     output: Vec<f32>,
     output_len: usize,
+    /// Whether the rows were left in the latest program, and not copied to `output`.
+    is_in_place: bool,
 }
 
 impl Programs {
     pub fn new(placement: Placement, weights: [Weights; 2]) -> Result<Self> {
         let state = placement.device.state(&placement.state)?;
         let (compiled, latest_slots, input, output) = Default::default();
-        Ok(Self { placement, weights, state, compiled, latest_slots, input, output, output_len: 0 })
+        Ok(Self {
+            placement,
+            weights,
+            state,
+            compiled,
+            latest_slots,
+            input,
+            output,
+            output_len: 0,
+            is_in_place: false,
+        })
     }
 
     /// Runs as many steps as `slots` fill. A step with no wanted token is not waited for.
     pub fn run(&mut self, slots: &[Slot], output: Output, buckets: Buckets) -> Result<()> {
-        self.output_len = 0;
-        for step in slots.chunks(buckets.batch) {
+        (self.output_len, self.is_in_place) = (0, false);
+        let mut steps = slots.chunks(buckets.batch).peekable();
+        while let Some(step) = steps.next() {
             let shape = buckets.shape(step.len(), wanted(step), output);
             self.start(step, shape)?;
-            self.finish(shape, wanted(step))?;
+            self.finish(shape, wanted(step), steps.peek().is_none())?;
         }
         Ok(())
     }
@@ -47,8 +60,18 @@ impl Programs {
     }
 
     /// The wanted rows of the last run.
-    pub fn output(&mut self) -> &mut [f32] {
-        &mut self.output[..self.output_len]
+    pub fn output(&mut self) -> Result<&[f32]> {
+        let in_place = match self.compiled.last_mut().filter(|_| self.is_in_place) {
+            Some((_, program)) => program.view(port::OUTPUT)?,
+            None => None,
+        };
+        Ok(&in_place.unwrap_or(&self.output)[..self.output_len])
+    }
+
+    /// Sets the logits of the model's suppressed tokens to -inf, in the row that starts here.
+    pub fn suppress(&mut self, start: usize) {
+        let tokens = self.placement.model.suppressed.iter();
+        tokens.for_each(|&token| self.output[start + token] = f32::NEG_INFINITY);
     }
 
     /// The program of the most recent step, with its inputs still set.
@@ -71,6 +94,7 @@ impl Programs {
     /// Makes the cache usable again after a failed run.
     pub fn reset(&mut self) -> Result<()> {
         self.compiled.clear();
+        (self.output_len, self.is_in_place) = (0, false);
         self.state.reset()
     }
 
@@ -80,14 +104,20 @@ impl Programs {
     }
 
     /// Submits the step that was started, and appends its first `rows` rows to the output.
-    fn finish(&mut self, shape: StepShape, rows: usize) -> Result<()> {
+    fn finish(&mut self, shape: StepShape, rows: usize, is_last: bool) -> Result<()> {
         let row_len = self.row_len(shape.output);
         let (_, program) = self.compiled.last_mut().expect("`start` put it there");
         program.submit()?;
         if shape.output_rows() > 0 {
-            let end = self.output_len + shape.output_rows() * row_len;
-            self.output.resize(end.max(self.output.len()), 0.0);
-            program.get_into(port::OUTPUT, &mut self.output[self.output_len..end])?;
+            // Copying the logits of 32 sequences takes a sixth of their step's time.
+            let may_stay =
+                is_last && self.output_len == 0 && self.placement.model.suppressed.is_empty();
+            self.is_in_place = may_stay && program.view(port::OUTPUT)?.is_some();
+            if !self.is_in_place {
+                let end = self.output_len + shape.output_rows() * row_len;
+                self.output.resize(end.max(self.output.len()), 0.0);
+                program.get_into(port::OUTPUT, &mut self.output[self.output_len..end])?;
+            }
             self.output_len += rows * row_len;
         }
         Ok(())

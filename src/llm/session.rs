@@ -159,7 +159,7 @@ impl Session {
         if !feeds.is_empty() && feeds.iter().all(|feed| self.sequences[feed.sequence].has_failed) {
             self.check_finite(feeds[0].sequence)?;
         }
-        Ok(self.programs.output())
+        self.programs.output()
     }
 
     /// Checks that the last feed of a sequence gave finite logits.
@@ -261,8 +261,7 @@ impl Session {
         self.slots.clear();
         feeds.iter().for_each(|feed| self.append(feed));
         self.run_slots(output, self.programs.placement.buckets)?;
-        self.finish_rows(feeds, output);
-        Ok(())
+        self.finish_rows(feeds, output)
     }
 
     /// The vectors of a text, in sequence 0. If they overflow the cache and the text fits in one
@@ -278,7 +277,7 @@ impl Session {
                 outcome => return Err(self.not_finite_error(outcome)),
             }
         }
-        Ok(self.programs.output())
+        self.programs.output()
     }
 
     /// Runs a whole sequence as one step whose keys and values are not rounded, and tells whether
@@ -297,7 +296,7 @@ impl Session {
         self.slots.clear();
         self.push_slots(sequence, 0, rows, 0);
         self.run_slots(output, Buckets { is_cached: false, ..self.programs.placement.buckets })?;
-        Ok(Some(not_finite::are_finite(self.programs.output())))
+        Ok(Some(not_finite::are_finite(self.programs.output()?)))
     }
 
     pub(super) fn not_finite_error(&self, is_finite_without_cache: Option<bool>) -> Error {
@@ -309,21 +308,20 @@ impl Session {
     }
 
     /// Notes which sequences gave rows that are not finite, and suppresses tokens.
-    fn finish_rows(&mut self, feeds: &[Feed<'_>], output: Output) {
-        let (row_len, suppressed) =
-            (self.programs.row_len(output), self.model().suppressed.clone());
-        let mut rest = self.programs.output();
+    fn finish_rows(&mut self, feeds: &[Feed<'_>], output: Output) -> Result<()> {
+        let (row_len, mut start) = (self.programs.row_len(output), 0);
         for feed in feeds {
-            let (rows, later) = rest.split_at_mut(feed.rows() * row_len);
-            rest = later;
+            let rows = &self.programs.output()?[start..][..feed.rows() * row_len];
             let predicts = (feed.logits, output) == (Logits::Last, Output::Logits);
             // The last norm spreads a bad value over a whole row, so decoding looks at one logit.
-            let checked = if predicts { &rows[..1] } else { &*rows };
+            let checked = if predicts { &rows[..1] } else { rows };
             self.sequences[feed.sequence].has_failed = !not_finite::are_finite(checked);
             if predicts {
-                suppressed.iter().for_each(|&token| rows[token] = f32::NEG_INFINITY);
+                self.programs.suppress(start);
             }
+            start += feed.rows() * row_len;
         }
+        Ok(())
     }
 
     /// After a failed run, the cache could hold anything.

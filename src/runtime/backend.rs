@@ -59,6 +59,10 @@ pub(super) trait Executable: Send {
     fn submit(&mut self, run: Run) -> Result<()>;
     fn wait(&mut self) -> Result<()>;
     fn get(&mut self, output: usize, bytes: &mut [u8]) -> Result<()>;
+    /// The same bytes where they lie, if the host can read them there.
+    fn view(&mut self, _output: usize) -> Result<Option<&[u8]>> {
+        Ok(None)
+    }
     fn plan(&self) -> Option<&Plan> {
         None
     }

@@ -13,7 +13,7 @@ use super::signature::Signature;
 use super::state::{State, Usage};
 use super::weights::Weights;
 use crate::compiler::plan::Plan;
-use crate::dtype::{Element, TensorInfo, read_elements};
+use crate::dtype::{DType, Element, TensorInfo, read_elements};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::graph::ir::IndexCheck;
@@ -310,6 +310,20 @@ impl Program {
         read_elements(*dtype, out, |bytes| self.get_bytes_into(name, bytes))
     }
 
+    /// An `F32` output without a copy, in the host memory where a GPU has left it. It is `None` on
+    /// the CPU, on a group, and for an output in several buffers: use [`get_into`](Self::get_into).
+    ///
+    /// # Errors
+    ///
+    /// As for [`get`](Self::get).
+    pub fn view(&mut self, name: &str) -> Result<Option<&[f32]>> {
+        let position = self.outputs.find_readable(name, DType::F32)?;
+        self.wait_for_output(name)?;
+        let is_float = self.outputs()[position].dtype == DType::F32;
+        let bytes = self.executable.view(position)?.filter(|_| is_float);
+        Ok(bytes.and_then(|bytes| bytemuck::try_cast_slice(bytes).ok()))
+    }
+
     /// Reads an output of any type, laid out as in GGUF.
     ///
     /// # Errors
@@ -322,12 +336,17 @@ impl Program {
 
     pub(super) fn get_bytes_into(&mut self, name: &str, bytes: &mut [u8]) -> Result<()> {
         let position = self.outputs.find_bytes(name, bytes.len())?;
+        self.wait_for_output(name)?;
+        self.executable.get(position, bytes)
+    }
+
+    fn wait_for_output(&mut self, name: &str) -> Result<()> {
         self.wait()?;
         if self.progress != Progress::Done {
             let message = format!("output {name:?} has no value until a run succeeds");
             return Err(Error::NoValues { name: name.to_owned(), message });
         }
-        self.executable.get(position, bytes)
+        Ok(())
     }
 
     /// The inputs, in the order declared.

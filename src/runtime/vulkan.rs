@@ -203,6 +203,10 @@ impl Executable for GpuProgram {
         self.program.get(self.outputs[output], bytes)
     }
 
+    fn view(&mut self, output: usize) -> Result<Option<&[u8]>> {
+        self.program.view(self.outputs[output])
+    }
+
     fn plan(&self) -> Option<&Plan> {
         Some(self.program.plan())
     }

@@ -26,6 +26,8 @@ pub(crate) struct Adapter {
     pub(super) properties: vk::PhysicalDeviceProperties,
     pub(super) memory_types: Vec<MemoryType>,
     pub(super) queue_family: u32,
+    /// Whether our own kernels can and must ask for buffer access without bounds checks.
+    pub(super) waives_bounds_checks: bool,
     /// The valid bits of a timestamp, or 0 if the queue has none.
     pub(super) timestamp_bits: u32,
     /// Whether a pipeline can require a subgroup size.
@@ -108,6 +110,7 @@ impl Adapter {
         if properties.api_version < vk::API_VERSION_1_2 {
             return Err(lacks("Vulkan 1.2; update its driver"));
         }
+        let is_adopted = family.is_some();
         let abilities = families.iter().map(|family| family.queue_flags);
         let family = family.or_else(|| choice::queue_family(abilities.clone()));
         let family = family.ok_or_else(|| lacks("a compute queue"))?;
@@ -139,6 +142,7 @@ impl Adapter {
             properties,
             memory_types: memory_types.collect(),
             queue_family: family as u32,
+            waives_bounds_checks: false,
             timestamp_bits: if has_clock { families[family].timestamp_valid_bits } else { 0 },
             can_require_subgroup_size: false,
             asks_for_special_values: false,
@@ -158,6 +162,10 @@ impl Adapter {
         adapter.asks_for_special_values =
             all(&[caps.core_1_2.shader_signed_zero_inf_nan_preserve_float32])
                 && caps.core_1_2.driver_id != vk::DriverId::NVIDIA_PROPRIETARY;
+        // It also checks bounds without robust access, which makes a step of 8 tokens 27% slower.
+        adapter.waives_bounds_checks = caps.core_1_2.driver_id == vk::DriverId::NVIDIA_PROPRIETARY
+            && adapter.extensions.has(ext::pipeline_robustness::NAME)
+            && !is_adopted;
         adapter.limits = adapter.read_limits(&caps);
         if adapter.limits.check().is_err() {
             return Err(lacks("8 storage buffers, 128 invocations or 16 KiB of shared memory"));
@@ -383,6 +391,7 @@ impl Adapter {
         let wanted = [
             (khr::portability_subset::NAME, true),
             (ext::memory_budget::NAME, true),
+            (ext::pipeline_robustness::NAME, self.waives_bounds_checks),
             (ext::subgroup_size_control::NAME, subgroups),
             (khr::shader_integer_dot_product::NAME, int_dot),
             (khr::cooperative_matrix::NAME, matrices),
@@ -416,6 +425,11 @@ impl Adapter {
             .enabled_extension_names(&names)
             .push_next(&mut core_1_1)
             .push_next(&mut core_1_2);
+        let mut robustness =
+            vk::PhysicalDevicePipelineRobustnessFeaturesEXT::default().pipeline_robustness(true);
+        if self.waives_bounds_checks {
+            info = info.push_next(&mut robustness);
+        }
         if subgroups {
             info = info.push_next(&mut sizes);
         }

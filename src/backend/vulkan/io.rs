@@ -1,7 +1,7 @@
 //! A program's inputs and outputs: the host's access to them, and the transfers around each run.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use rayon::prelude::*;
 
@@ -59,6 +59,19 @@ impl Program {
             }
         }
         Ok(())
+    }
+
+    /// An output where it lies, if that is one piece of this program's own, in GGUF's layout.
+    pub fn view(&mut self, output: usize) -> Result<Option<&[u8]>> {
+        self.wait_until_idle()?;
+        let Linked { plan, memory, .. } = &mut self.linked;
+        let [port] = &plan.outputs[output].shards[..] else { return Ok(None) };
+        if port.shard.gguf.is_empty() || port.shard.info.dtype.is_quantized() {
+            return Ok(None);
+        }
+        let own = memory.host[port.buffer].as_mut().and_then(|host| Arc::get_mut(&mut host.mapped));
+        let mapped = own.map(|mapped| mapped.get_mut().unwrap_or_else(PoisonError::into_inner));
+        mapped.map(|mapped| mapped.read(range(port))).transpose()
     }
 }
 

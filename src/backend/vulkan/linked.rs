@@ -133,6 +133,20 @@ impl Linked {
     }
 }
 
+/// See `Options::direct_outputs`. Reads, and the atomics that store narrow types, would be slow.
+fn is_written_to_host(plan: &Plan, index: usize) -> bool {
+    const MOST_BYTES: u64 = 2 << 20;
+    let plan::Buffer { kind, bytes } = &plan.buffers[index];
+    let mut shards = plan.outputs.iter().flat_map(|port| &port.shards);
+    let mut bindings = plan.dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
+    plan.direct_outputs
+        && *kind == BufferKind::Outputs
+        && *bytes <= MOST_BYTES
+        && plan.guards.is_empty()
+        && shards.all(|it| matches!(it.shard.info.dtype, DType::F32 | DType::I32))
+        && bindings.all(|it| it.writes || it.place != Place::Buffer(index))
+}
+
 fn allocate(
     context: &Arc<Context>,
     plan: &Plan,
@@ -172,11 +186,12 @@ fn allocate(
             continue;
         }
         let is_direct = *kind == BufferKind::Inputs && is_direct(bytes);
+        let needs_no_copy = is_direct || is_written_to_host(plan, index);
         let usage = if is_direct { Usage::Direct } else { Usage::Host };
         let is_port = matches!(kind, BufferKind::Inputs | BufferKind::Outputs);
         let own = is_port.then(|| HostBuffer::new(context, bytes, usage)).transpose()?;
         let buffer = match &own {
-            Some(own) if is_direct => own.buffer.clone(),
+            Some(own) if needs_no_copy => own.buffer.clone(),
             _ => Arc::new(Buffer::new(context, bytes)?),
         };
         buffers.push(Region { buffer, offset: 0, bytes, _reservation: reservation.clone() });

@@ -161,6 +161,12 @@ impl Pipelines {
             .module(module.raw)
             .name(ENTRY_POINT)
             .specialization_info(&constants);
+        let mut unchecked = vk::PipelineRobustnessCreateInfoEXT::default()
+            .storage_buffers(vk::PipelineRobustnessBufferBehaviorEXT::DISABLED)
+            .uniform_buffers(vk::PipelineRobustnessBufferBehaviorEXT::DISABLED);
+        if context.adapter.waives_bounds_checks && !compiled.has_user_kernel {
+            stage = stage.push_next(&mut unchecked);
+        }
         let mut required = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
         if let Some(size) = variant.subgroup_size {
             stage.flags = vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS;

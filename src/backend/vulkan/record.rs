@@ -71,9 +71,11 @@ impl Recording {
                     stamp(recorder);
                 }
                 if let Some(batch) = index.checked_sub(last_with_work).map(|at| &after[at]) {
-                    recorder.barrier(BarrierScope::device(), BarrierScope::COPIES);
+                    if !batch.is_empty() {
+                        recorder.barrier(BarrierScope::device(), BarrierScope::COPIES);
+                    }
                     batch.iter().for_each(|transfer| transfer.record(recorder));
-                    recorder.barrier(BarrierScope::COPIES, BarrierScope::HOST);
+                    recorder.barrier(BarrierScope::device(), BarrierScope::HOST);
                 }
                 stamp(recorder);
             })?;

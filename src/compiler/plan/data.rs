@@ -20,6 +20,7 @@ pub struct Plan {
     pub(crate) modules: Vec<Module>,
     pub(crate) pipelines: Vec<Pipeline>,
     pub(crate) specialization: Specialization,
+    pub(crate) direct_outputs: bool,
     pub(crate) dispatches: Vec<Dispatch>,
     pub(crate) segments: Vec<Segment>,
     /// No segment's estimated time exceeds this, unless it is a single workgroup.

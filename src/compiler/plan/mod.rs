@@ -77,6 +77,7 @@ impl Plan {
         let mut plan =
             Self { nodes, fusions, modules, pipelines, max_segment_ms, ..Self::default() };
         plan.specialization = options.specialization;
+        plan.direct_outputs = options.direct_outputs;
         let placer = memory::Placer {
             tensors: &tensors,
             launches: &launches,

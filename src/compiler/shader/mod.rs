@@ -86,6 +86,7 @@ pub(crate) struct Compiled {
     pub shared_bytes: u32,
     /// One more than the highest binding that is used.
     pub bindings: u32,
+    pub has_user_kernel: bool,
     capabilities: Vec<Capability>,
 }
 
@@ -140,6 +141,7 @@ fn translate(module: &Module) -> Result<Compiled, String> {
         workgroup_size,
         shared_bytes,
         bindings: bindings.map(|resource| resource.binding + 1).max().unwrap_or(0),
+        has_user_kernel: module.user_kernel.is_some(),
         capabilities: spirv.capabilities(),
         spirv: spirv.to_words(),
     })
