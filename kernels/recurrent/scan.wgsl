@@ -9,6 +9,7 @@
 
 @uses recurrent/scan_vectors;
 @requires const LANES, QUADS, EACH, BLOCK, CREW, VECTORS: u32;
+@requires const SAVES_REGISTERS: bool;
 @requires alias Args;
 @requires fn start_quad(row: u32, column: u32) -> vec4<f32>;
 @requires fn values(index: u32) -> f32;
@@ -36,7 +37,7 @@ const GROUP_ROWS = THREADS / LANES * EACH;
 // stores their results.
 const ITEMS = (BLOCK * GROUP_ROWS + THREADS - 1u) / THREADS;
 // The tokens between two checks for the end.
-const BURST = min(BLOCK, 4u);
+const BURST = select(min(BLOCK, 4u), 1u, SAVES_REGISTERS);
 
 var<workgroup> block_values: array<f32, ITEMS * THREADS>;
 var<workgroup> block_results: array<f32, ITEMS * THREADS>;

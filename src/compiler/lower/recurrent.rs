@@ -4,6 +4,7 @@ use super::expression::Results;
 use super::kernel::{Combine, Kernel, splice, subgroup_size};
 use super::launch::Cost;
 use super::lowerer::Lowerer;
+use super::occupancy::Demand;
 use super::operand::{self, device_bytes};
 use super::recipe::wgsl;
 use super::variant::{combinations, distance, ranked};
@@ -133,9 +134,12 @@ impl Problem {
         let loads = self.crew_quads(variant).div_ceil(self.crew(variant));
         let registers = 4 * (quads * (each + vectors) + u32::from(is_staged) * loads * vectors);
         let all_threads = (self.heads * self.value_len) as f64 * f64::from(lanes / each);
+        let shared_bytes = self.shared_bytes(variant, is_staged, limits);
+        let demand = Demand { threads, registers: registers + 48, shared_bytes };
         // More rows for a team save loads, and more lanes lengthen each step by their sums.
         Some(
-            0.5 * distance(each, 2)
+            demand.penalty(limits)
+                + 0.5 * distance(each, 2)
                 + 0.5 * distance(block, self.usual_tokens.next_power_of_two().min(16) as u32)
                 + 0.25 * distance(threads, 128)
                 + distance(quads, 2)

@@ -30,11 +30,13 @@ pub(super) fn can_run(
         return product.rope.is_none() || skinny::can_rotate(&product, limits, options);
     }
     if product.is_tiled(limits, options) {
-        // Staging adds the rows' factors, and grouping the places of the tokens.
-        let extra_bindings = 1 + usize::from(product.has_experts);
-        // Rope reads the results from scratch memory.
-        let can_rotate = product.rope.is_none() || product.results_fit(limits);
-        return !node.has(Role::Mix) && can_rotate && spare_bindings >= extra_bindings;
+        let fits = match product.rope {
+            // The tiles leave their results in scratch memory, and need few of the node's operands.
+            Some(_) => product.results_fit(limits),
+            // Staging adds the rows' factors, and grouping the places of the tokens.
+            None => spare_bindings > usize::from(product.has_experts),
+        };
+        return fits && !node.has(Role::Mix);
     }
     product.rope.is_none() || vector::can_rotate(&product, limits, options)
 }
