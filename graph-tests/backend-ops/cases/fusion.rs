@@ -20,6 +20,7 @@ pub fn add(suite: &mut Suite) {
     norms(suite);
     ropes(suite);
     projected_ropes(suite);
+    products_in_a_row(suite);
 }
 
 type Build = fn(&Scene);
@@ -306,10 +307,16 @@ fn norms(suite: &mut Suite) {
 /// A norm, a product and rope into a cache, with rows long enough to be split along k.
 fn projected_ropes(suite: &mut Suite) {
     const LEN: usize = 2304;
-    let kinds =
-        [(Adjacent, 48, false), (Halves, 64, false), (Halves, 128, true), (Halves, 32, true)];
+    let kinds = [
+        (Adjacent, 48, false),
+        (Halves, 64, false),
+        (Halves, 128, true),
+        (Halves, 32, true),
+        (Halves, 6, true),
+    ];
     for (pairing, len, has_norm) in kinds {
-        for (tokens, dtype) in [(1, Q4_K), (3, Q6_K), (7, Q4_K), (13, Q8_0)] {
+        for (tokens, dtype) in [(1, Q4_K), (3, Q6_K), (7, Q4_K), (13, Q8_0), (19, Q4_K), (20, F32)]
+        {
             let name = format!("projected {dtype} {pairing:?} {tokens}x3x{len} norm={has_norm}");
             let case = suite.case("rope", name, move |s| {
                 let gain = s.weight_of(F32, [LEN], Fill::uniform(0.01..0.03));
@@ -325,8 +332,26 @@ fn projected_ropes(suite: &mut Suite) {
                 let rotated = heads.rope(positions, &Rope::new(pairing, len, 1e4));
                 s.state(F16, [20, 3, len]).set_rows(cells, rotated);
             });
-            case.factors(dtype).full();
+            case.factors(dtype).quick_if((tokens, len) == (19, 32));
         }
+    }
+}
+
+/// Products that are split along k, and whose sums are the next product's input.
+fn products_in_a_row(suite: &mut Suite) {
+    const LEN: usize = 4096;
+    for (i, (tokens, width, dtype)) in
+        [(20, 32, Q8_0), (33, 256, Q4_K), (17, 68, F16), (18, 30, F16)].into_iter().enumerate()
+    {
+        let name = format!("{dtype} two in a row, {tokens}x{width}");
+        let case = suite.case("mul_mat", name, move |s| {
+            let first = s.floats([tokens, LEN]).linear(s.weight(dtype, [width, LEN]));
+            let sum = first + s.floats([tokens, width]);
+            let x = sum.rms_norm(1e-5) * s.weight_of(F32, [width], Fill::uniform(0.8..1.2));
+            s.output(x.linear(s.weight(dtype, [40, width])));
+            s.output(sum);
+        });
+        case.factors(dtype).stages(2).quick_if(i == 0);
     }
 }
 
