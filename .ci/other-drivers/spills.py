@@ -33,6 +33,7 @@ MODELS = {
     "llama3-8b-q4_k_m": [1, 4, 512],
     "qwen3-30b-a3b-q4_k_m": [1, 512],
     "gemma4-e4b-q4_k_m": [1, 512],
+    "qwen3.5-35b-a3b-q4_k_m": [512],
 }
 
 

@@ -13,10 +13,18 @@ fn run(group: u32, thread: u32) {
     var c = first_sum(2u);
     var d = first_sum(3u);
     for (var round = 0u; round < ROUNDS; round++) {
+        // A composed matrix is several chains already, and four of them would spill.
+        if IS_COMPOSED {
+            a = four_times(own, four_times(own, four_times(own, four_times(own, a))));
+            continue;
+        }
         a = four_times(own, a);
         b = four_times(own, b);
         c = four_times(own, c);
         d = four_times(own, d);
     }
-    emit(group * THREADS + thread, number(a + b + c + d, thread));
+    if !IS_COMPOSED {
+        a = a + b + c + d;
+    }
+    emit(group * THREADS + thread, number(a, thread));
 }

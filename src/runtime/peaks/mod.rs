@@ -78,6 +78,7 @@ impl Unit {
         let wgsl = self.wgsl.clone() + include_str!("arithmetic.wgsl");
         let op = CustomOp::new("arithmetic", wgsl, DType::F32, [groups * THREADS]);
         let op = op.workgroups(groups, THREADS as u32).constant("ROUNDS", rounds as u32);
+        let op = op.constant("IS_COMPOSED", limits.matrix_block.is_some());
         let sums = graph.custom(op.flops(work).with_matrices());
         graph.state("sums", DType::F32, sums.shape()).assign(sums);
         Probe { work, memory: 4 * (groups * THREADS) as u64 }
@@ -146,8 +147,12 @@ mod tests {
     fn peaks_are_measured_within_the_memory_that_there_is() {
         let device = Device::open(crate::DeviceId::Vulkan(0)).unwrap();
         let is_plausible = |rate| (1e3..1e17).contains(&rate);
-        for limits in ["memory_bytes=16000000", "memory_bytes=16000000,no_coopmat"] {
-            let peaks = device.with_limits(limits).unwrap().peaks().unwrap();
+        for limits in ["", "no_coopmat", "composed_matrices"] {
+            let peaks = device
+                .with_limits(&format!("memory_bytes=16000000,{limits}"))
+                .unwrap()
+                .peaks()
+                .unwrap();
             assert!(is_plausible(peaks.bytes_per_second) && is_plausible(peaks.flops_per_second));
         }
     }

@@ -83,25 +83,34 @@ fn the_last_workgroup_combines_in_every_run() {
     }
 }
 
-#[test]
-fn subgroups_are_full_and_of_the_promised_size() {
-    let source = "
-        @group(0) @binding(0) var<storage> x: array<u32>;
+/// A kernel of 128 threads, in which `body` has its thread's number as `i`.
+fn plan_of_subgroups(body: &str) -> Plan {
+    let source = format!(
+        "@group(0) @binding(0) var<storage> x: array<u32>;
         @group(0) @binding(1) var<storage, read_write> y: array<u32>;
         var<workgroup> tile: array<u32, 128>;
         @compute @workgroup_size(128) fn main(
             @builtin(subgroup_id) subgroup: u32,
             @builtin(subgroup_invocation_id) lane: u32,
             @builtin(subgroup_size) size: u32,
-        ) {
+        ) {{
             let i = subgroup * size + lane;
-            tile[i] = x[i];
-            subgroupBarrier();
-            y[i] = 1000u * subgroupAdd(1u) + subgroupShuffleXor(tile[i ^ 2u], 1u);
-        }";
-    let rig = Rig::new();
+            {body}
+        }}"
+    );
     let mut plan = empty_plan(128, 128);
-    add_dispatch(&mut plan, source, &[], &[INPUT, OUTPUT], 1);
+    add_dispatch(&mut plan, &source, &[], &[INPUT, OUTPUT], 1);
+    plan
+}
+
+#[test]
+fn subgroups_are_full_and_of_the_promised_size() {
+    let plan = plan_of_subgroups(
+        "tile[i] = x[i];
+        subgroupBarrier();
+        y[i] = 1000u * subgroupAdd(1u) + subgroupShuffleXor(tile[i ^ 2u], 1u);",
+    );
+    let rig = Rig::new();
     let (input, size) = (Vec::from_iter(0..128), rig.limits.subgroup_size);
     let expected = size.map(|size| input.iter().map(|i| 1000 * size + (i ^ 3)).collect());
     assert_eq!(run_in_tier(&rig, size.is_some(), plan, &input), expected);
@@ -109,25 +118,14 @@ fn subgroups_are_full_and_of_the_promised_size() {
 
 #[test]
 fn a_barrier_that_one_subgroup_reaches_leaves_the_others_in_step() {
-    let source = "
-        @group(0) @binding(0) var<storage> x: array<u32>;
-        @group(0) @binding(1) var<storage, read_write> y: array<u32>;
-        var<workgroup> tile: array<u32, 128>;
-        @compute @workgroup_size(128) fn main(
-            @builtin(subgroup_id) subgroup: u32,
-            @builtin(subgroup_invocation_id) lane: u32,
-            @builtin(subgroup_size) size: u32,
-        ) {
-            let i = subgroup * size + lane;
-            tile[i] = 0u;
-            for (var round = subgroup; round < 2u; round++) { subgroupBarrier(); }
-            tile[i] = x[i] + 0u * subgroupAdd(1u);
-            workgroupBarrier();
-            y[i] = tile[127u - i];
-        }";
+    let plan = plan_of_subgroups(
+        "tile[i] = 0u;
+        for (var round = subgroup; round < 2u; round++) { subgroupBarrier(); }
+        tile[i] = x[i] + 0u * subgroupAdd(1u);
+        workgroupBarrier();
+        y[i] = tile[127u - i];",
+    );
     let rig = Rig::new();
-    let mut plan = empty_plan(128, 128);
-    add_dispatch(&mut plan, source, &[], &[INPUT, OUTPUT], 1);
     let (input, has_tier) = (Vec::from_iter(1..=128), rig.limits.subgroup_size.is_some());
     let expected = has_tier.then(|| input.iter().rev().copied().collect());
     assert_eq!(run_in_tier(&rig, has_tier, plan, &input), expected);
