@@ -143,7 +143,10 @@ impl Common {
         options: &DeviceOptions,
         specialization: Specialization,
     ) -> Outcome<Device> {
-        let device = Device::open_with(self.device, options)?;
+        // The self-check would hide a faulty tier by turning it off.
+        let mut options = options.clone();
+        options.self_check = false;
+        let device = Device::open_with(self.device, &options)?;
         if let Some(reason) = device.fallback_reason() {
             eprintln!("note: using the CPU: {reason}");
         }

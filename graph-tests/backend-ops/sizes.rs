@@ -64,7 +64,7 @@ struct Sample {
 impl<'a> Bench<'a> {
     fn new(common: &Common, model: &'a Model, layers: usize) -> Outcome<Self> {
         let mut cold = DeviceOptions::default();
-        cold.cache = Cache::Off;
+        (cold.cache, cold.self_check) = (Cache::Off, false);
         let device =
             common.configured(&Device::open_with(common.device, &cold)?, Specialization::Auto)?;
         let infos = (model.build)(1, layers).weights.into_inner();

@@ -16,8 +16,7 @@ pub fn backend_ops(arguments: &[&str]) -> (i32, String, String) {
 pub fn backend_ops_with(variables: &[(&str, &OsStr)], arguments: &[&str]) -> (i32, String, String) {
     let cache = tempfile::tempdir().unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_backend-ops"));
-    command.env("VKGRAPH_CACHE_DIR", cache.path()).env("VKGRAPH_SELF_CHECK", "0");
-    command.envs(variables.iter().copied());
+    command.env("VKGRAPH_CACHE_DIR", cache.path()).envs(variables.iter().copied());
     let output = command.args(arguments).output().unwrap();
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());

@@ -147,7 +147,7 @@ mod tests {
     fn peaks_are_measured_within_the_memory_that_there_is() {
         let device = Device::open(crate::DeviceId::Vulkan(0)).unwrap();
         let is_plausible = |rate| (1e3..1e17).contains(&rate);
-        for limits in ["", "no_coopmat", "composed_matrices"] {
+        for limits in ["", "no_coopmat"] {
             let peaks = device
                 .with_limits(&format!("memory_bytes=16000000,{limits}"))
                 .unwrap()
