@@ -197,6 +197,16 @@ impl<'a> Problem<'a> {
         if self.product.dtype == DType::F32 && is_long && self.tokens == 1 && !is_tall {
             return Variant { threads: 512, lanes: most, rows: 1, ahead: 2 };
         }
+        // A router has so few rows that each needs many lanes.
+        let is_router = self.product.dtype == DType::F32 && to_fill >= 128 && self.runs >= 256;
+        if is_router
+            && self.tokens == 1
+            && is_single
+            && subgroup == 32
+            && self.limits.core.is_none()
+        {
+            return Variant { threads: 256, lanes: 128, rows: 1, ahead: 2 };
+        }
         Variant {
             threads: if is_long && !has_two_rows || self.product.has_whole_heads() {
                 1024
