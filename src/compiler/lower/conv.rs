@@ -199,8 +199,13 @@ impl Lowerer<'_> {
         let (x, weight) = (&node[Role::X], &node[Role::Weight]);
         let (staged, [of_images, of_filters]) = problem.staged();
         let rows = problem.samples * volume(problem.output);
-        let product =
-            Product::batched(weight.dtype, problem.groups, problem.filters, rows, staged.depth());
+        let product = Product::of_patches(
+            weight.dtype,
+            problem.groups,
+            problem.filters,
+            rows,
+            staged.depth(),
+        );
         let side = product.cooperative_side(self.limits, self.options);
         let dtype = if side.is_some() { DType::F16 } else { DType::F32 };
         let tiling = self.tiling(&product, &product, side.map_or(Method::Float, Method::Shared))?;

@@ -36,6 +36,8 @@ pub(in crate::compiler::lower) struct Product {
     /// Experts that are summed into each result.
     pub slots: usize,
     pub has_experts: bool,
+    /// Whether the matrices are the patches of a convolution.
+    pub has_patches: bool,
     pub norm: Option<Real>,
     pub rope: Option<HeadRope>,
 }
@@ -60,13 +62,14 @@ impl Product {
             matrices: 1 + usize::from(node.has(Role::SecondWeight)),
             slots,
             has_experts,
+            has_patches: false,
             norm,
             rope,
         }
     }
 
-    /// A plain product of `batches` matrices, each with its own tokens.
-    pub fn batched(
+    /// A convolution: `batches` matrices of patches, each with its own filters as its tokens.
+    pub fn of_patches(
         dtype: DType,
         batches: usize,
         batch_tokens: usize,
@@ -84,6 +87,7 @@ impl Product {
             matrices: 1,
             slots: 1,
             has_experts: false,
+            has_patches: true,
             norm: None,
             rope: None,
         }

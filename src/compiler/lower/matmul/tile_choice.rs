@@ -55,31 +55,9 @@ impl Method {
             Self::Registers => Some(16),
         }
     }
-
-    /// Fitted to the output of `vkgraph tune --list` on an H100.
-    fn costs(self) -> Costs {
-        match self {
-            Self::Registers => Costs {
-                fragment: 5.0,
-                weight: 35.0,
-                activation: 4.0,
-                latency: 14e5,
-                alone: 115.0,
-                partial_sum: 380.0,
-            },
-            _ => Costs {
-                fragment: f64::from(self.side().unwrap_or(8)) / 2.2,
-                weight: 80.0,
-                activation: 40.0,
-                latency: 9e5,
-                alone: 24.0,
-                partial_sum: 330.0,
-            },
-        }
-    }
 }
 
-/// Times in units of one multiply-add on one core.
+/// Times in units of about one multiply-add on one core, fitted to `Device::tune` on an H100.
 struct Costs {
     /// Reading a factor from shared memory.
     fragment: f64,
@@ -92,10 +70,50 @@ struct Costs {
     alone: f64,
     /// Storing and adding up a result of one split.
     partial_sum: f64,
+    /// The dispatch that adds those up.
+    merge: f64,
+    /// The wait for each of a thread's results in the epilogue, which short sums cannot hide.
+    result: f64,
+    /// The share that is lost with steps of half or twice 64 elements.
+    other_depth: f64,
 }
 
-/// The time of a dispatch of `sum_splits.wgsl`, in the same units.
-const MERGE_DISPATCH: f64 = 15e6;
+impl Costs {
+    const REGISTERS: Self = Self {
+        fragment: 5.0,
+        weight: 35.0,
+        activation: 4.0,
+        latency: 14e5,
+        alone: 115.0,
+        partial_sum: 380.0,
+        merge: 15e6,
+        result: 0.0,
+        other_depth: 0.0,
+    };
+    /// For matrices of the side 8. `fragment` grows with the side.
+    const SHARED: Self = Self {
+        fragment: 8.0 / 2.2,
+        weight: 80.0,
+        activation: 40.0,
+        latency: 9e5,
+        alone: 24.0,
+        partial_sum: 330.0,
+        ..Self::REGISTERS
+    };
+    /// For the convolutions of a ResNet-50, on matrices of the known layout.
+    const PATCHES: Self = Self {
+        fragment: 47.0,
+        weight: 315.0,
+        activation: 110.0,
+        latency: 36e5,
+        alone: 8.0,
+        partial_sum: 2300.0,
+        merge: 60e6,
+        result: 5e5,
+        other_depth: 0.14,
+    };
+}
+
 /// In one of NVIDIA's cores.
 const REGISTERS: f64 = 65_536.0;
 
@@ -109,6 +127,17 @@ pub(super) struct Problem<'a> {
 impl Problem<'_> {
     pub fn threads(&self, variant: Variant) -> u32 {
         variant.parts() * self.method.side().map_or(1, |_| subgroup_size(self.limits))
+    }
+
+    fn costs(&self) -> Costs {
+        match self.method {
+            Method::Registers => Costs::REGISTERS,
+            Method::Shared(_) if self.product.has_patches && self.limits.known_matrix_layout => {
+                Costs::PATCHES
+            }
+            Method::Shared(side) => Costs { fragment: f64::from(side) / 2.2, ..Costs::SHARED },
+            Method::Float | Method::Integer => Costs::SHARED,
+        }
     }
 
     pub fn token_tiles(&self, variant: Variant) -> usize {
@@ -239,7 +268,7 @@ impl Problem<'_> {
         let [rows, tokens, depth, part_rows, splits] =
             [rows, tokens, depth, part_rows, splits].map(f64::from);
         let (product, cores, costs) =
-            (self.product, f64::from(self.limits.compute_units), self.method.costs());
+            (self.product, f64::from(self.limits.compute_units), self.costs());
         let (threads, (loads, sums)) =
             (f64::from(self.threads(variant)), self.loads_and_sums(variant));
         (loads <= if depth > 128.0 { 16.0 } else { 14.0 }
@@ -256,19 +285,21 @@ impl Problem<'_> {
             let waves = (each_core / self.resident(variant)).ceil();
             let steps = product.depth as f64 / splits / depth + 2.0;
             steps * (each_core * work + waves * (costs.latency + costs.alone * work / threads))
+                + waves * costs.result * sums
         };
         let whole_rows = self.whole_rows(variant);
         let mut time = launch(whole_rows, 1.0);
         if whole_rows < product.outputs {
             let split_rows = product.outputs - whole_rows;
             let partial_sums = splits * (product.tokens * split_rows * product.matrices) as f64;
-            time += launch(split_rows, splits)
-                + MERGE_DISPATCH
-                + costs.partial_sum * partial_sums / cores;
+            time +=
+                launch(split_rows, splits) + costs.merge + costs.partial_sum * partial_sums / cores;
         }
         time *= 1.0 + self.demand(variant).penalty(self.limits);
         // What the model misses: barriers cost more with more threads, and less with two buffers.
-        Some(time * (1.0 + 0.08 * distance(threads, 128) + 0.005 / f64::from(buffers)))
+        let barriers = 0.08 * distance(threads, 128) + 0.005 / f64::from(buffers);
+        let other_depth = if product.depth > 128 { distance(depth, 64) } else { 0.0 };
+        Some(time * (1.0 + barriers + costs.other_depth * other_depth))
     }
 
     /// Those that can run, the most promising for `typical` first.
