@@ -125,6 +125,8 @@ pub fn add(suite: &mut Suite) {
             Problem { lens: [128; 2], heads: 2, sequences: 3, is_packed: true, ..base },
             Problem { lens: [1, 1], heads: 1, tokens: 2, snapshots: Some(4), ..base },
             Problem { lens: [256, 40], tokens: 301, heads: 2, ..base },
+            // The baseline's shared memory cannot hold one token's vectors.
+            Problem { lens: [1500, 2], tokens: 3, heads: 2, ..base },
             Problem { lens: [20, 6], tokens: 150, sequences: 4, is_packed: true, ..base },
         ];
         for (j, problem) in problems.into_iter().enumerate() {
