@@ -43,6 +43,7 @@ macro_rules! functions {
             }
 
             /// `None` for a function of the words of `I64`.
+            #[inline(always)]
             pub fn on_floats(self) -> Option<Definition<f32>> {
                 match self {
                     $(Self::$name => {

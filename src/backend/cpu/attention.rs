@@ -7,11 +7,12 @@ use rayon::slice::ParallelSliceMut;
 use smallvec::SmallVec;
 
 use super::call::Call;
+use super::elementwise::exponentiate;
 use super::fast::{self, Panel, Product};
 use super::matmul::exact_dot;
 use super::memory::zeroed;
 use super::parallel;
-use super::rows::maximum;
+use super::rows::{maximum, sum_of};
 use super::view::View;
 use crate::error::Result;
 use crate::graph::expr::Real;
@@ -96,7 +97,7 @@ pub(super) struct Attention<'a> {
     values: View<'a>,
     sinks: Option<View<'a>>,
     scores: Scores<'a>,
-    is_exact: bool,
+    precision: Precision,
 }
 
 /// Heads of one query that share a key head, and the keys in its range.
@@ -146,8 +147,12 @@ impl<'a> Attention<'a> {
             values: call.view(Role::Values),
             sinks: call.optional(Role::Sinks),
             scores: Scores::new(call, scoring),
-            is_exact: precision == Precision::Exact,
+            precision,
         }
+    }
+
+    fn is_exact(&self) -> bool {
+        self.precision == Precision::Exact
     }
 
     pub fn run(&self, out: &mut [f32], statistics: Option<&mut [[f32; 2]]>) -> Result<()> {
@@ -161,7 +166,7 @@ impl<'a> Attention<'a> {
         let longest = (0..tokens).map(|token| self.scores.visible(token).len()).max().unwrap_or(0);
 
         let tasks = out.par_chunks_mut(heads * width).zip(statistics.par_chunks_mut(heads));
-        let cost = longest * heads * if self.is_exact { width } else { width.div_ceil(6) };
+        let cost = longest * heads * if self.is_exact() { width } else { width.div_ceil(6) };
         parallel::for_each(tasks, cost, heads * longest, |number, (out, statistics), scores| {
             let task = Task::new(&self.scores, number * heads..(number + 1) * heads);
             self.attend(&task, &mut scores[..heads * task.cells.len()], out, statistics)
@@ -179,7 +184,7 @@ impl<'a> Attention<'a> {
         let depth = self.query.shape.row_len();
         let mut queries = zeroed(task.heads.len() * depth)?;
         self.query.read(task.heads.start * depth, &mut queries);
-        let dot_keys = if self.is_exact { Self::dot_keys } else { Self::dot_keys_fast };
+        let dot_keys = if self.is_exact() { Self::dot_keys } else { Self::dot_keys_fast };
         dot_keys(self, task, &queries, scores)?;
 
         let len = task.cells.len();
@@ -194,7 +199,7 @@ impl<'a> Attention<'a> {
             statistics[i] = self.weigh(head, &mask, &mut scores[i * len..][..len]);
         }
 
-        let sum_values = if self.is_exact { Self::sum_values } else { Self::sum_values_fast };
+        let sum_values = if self.is_exact() { Self::sum_values } else { Self::sum_values_fast };
         sum_values(self, task, scores, out)
     }
 
@@ -226,12 +231,18 @@ impl<'a> Attention<'a> {
         if most == HIDDEN {
             return [f32::MIN, 0.0];
         }
-        let mut total = f64::from((sink[0] - most).exp());
-        for score in scores.iter_mut().filter(|score| **score != HIDDEN) {
-            *score = (*score - most).exp();
-            total += f64::from(*score);
+        let mut sum = f64::from((sink[0] - most).exp());
+        let mut weights = [0.0; PANEL];
+        for scores in scores.chunks_mut(PANEL) {
+            let weights = &mut weights[..scores.len()];
+            weights.iter_mut().zip(&*scores).for_each(|(weight, score)| *weight = score - most);
+            exponentiate(weights, self.precision);
+            sum += sum_of(weights, |weight| weight);
+            for (score, &weight) in scores.iter_mut().zip(&*weights) {
+                *score = if *score == HIDDEN { HIDDEN } else { weight };
+            }
         }
-        let total = total as f32;
+        let total = sum as f32;
         scores.iter_mut().for_each(|weight| *weight /= if *weight == HIDDEN { 1.0 } else { total });
         [most, total]
     }

@@ -6,18 +6,24 @@ use rayon::slice::ParallelSliceMut;
 use smallvec::SmallVec;
 
 use super::call::Call;
-use super::parallel;
 use super::view::View;
+use super::{fast, parallel};
 use crate::dtype::{DType, blocks};
 use crate::error::Result;
 use crate::graph::expr::{Expr, Step, StepId};
 use crate::graph::func::{Definition, Func};
 use crate::graph::ir::Role;
+use crate::options::Precision;
 
 /// Whole blocks of every type.
 const TILE: usize = 1024;
 
-pub(super) fn map(call: &Call<'_>, expr: &Expr, out: &mut [u8]) -> Result<()> {
+pub(super) fn map(
+    call: &Call<'_>,
+    expr: &Expr,
+    precision: Precision,
+    out: &mut [u8],
+) -> Result<()> {
     let output = call.node.output();
     let args: SmallVec<[View<'_>; 3]> =
         (0..=u8::MAX).map_while(|arg| call.optional(Role::Arg(arg))).collect();
@@ -27,7 +33,7 @@ pub(super) fn map(call: &Call<'_>, expr: &Expr, out: &mut [u8]) -> Result<()> {
     let (dtype, elements) = (output.dtype, output.shape.elements());
     let tiles = out.par_chunks_mut(dtype.bytes(TILE));
     let scratch_len = expr.steps.len() * TILE.min(elements);
-    parallel::for_each(tiles, TILE, scratch_len, |tile, out, registers: &mut [u32]| {
+    parallel::for_each(tiles, TILE / 2, scratch_len, |tile, out, registers: &mut [u32]| {
         let len = TILE.min(elements - tile * TILE);
         for (id, step) in expr.steps.iter().enumerate() {
             let (earlier, rest) = registers.split_at_mut(id * len);
@@ -40,7 +46,7 @@ pub(super) fn map(call: &Call<'_>, expr: &Expr, out: &mut [u8]) -> Result<()> {
                 Step::Cast(to, x) => cast(register(*x), is_int[usize::from(*x)], *to, value),
                 Step::Apply(func, of) => {
                     let operands = [0, 1, 2, 3].map(|i| register(*of.get(i).unwrap_or(&of[0])));
-                    apply(*func, is_int[id], operands, value);
+                    apply(*func, is_int[id], precision, operands, value);
                 }
                 Step::Result(_) | Step::Lookup { .. } | Step::Total { .. } | Step::Store { .. } => {
                     unreachable!("only fusion makes {step:?}")
@@ -76,7 +82,7 @@ fn cast(from: &[u32], is_int: bool, to: DType, out: &mut [u32]) {
     }
 }
 
-fn apply(func: Func, is_int: bool, operands: [&[u32]; 4], out: &mut [u32]) {
+fn apply(func: Func, is_int: bool, precision: Precision, operands: [&[u32]; 4], out: &mut [u32]) {
     #[inline(always)]
     fn each<T: Pod>(definition: Option<Definition<T>>, operands: [&[u32]; 4], out: &mut [u32]) {
         let Definition { value, .. } = definition.expect("the steps' types were checked");
@@ -86,11 +92,30 @@ fn apply(func: Func, is_int: bool, operands: [&[u32]; 4], out: &mut [u32]) {
         }
     }
 
-    match func {
-        _ if is_int => each(func.on_ints(), operands, out),
-        // Naming the commonest functions lets the compiler inline and vectorize them.
-        Func::Add => each(Func::Add.on_floats(), operands, out),
-        Func::Mul => each(Func::Mul.on_floats(), operands, out),
-        _ => each(func.on_floats(), operands, out),
+    // Naming the commonest functions lets the compiler inline and vectorize them.
+    macro_rules! naming {
+        ($($name:ident)*) => {
+            match func {
+                $(Func::$name => each(Func::$name.on_floats(), operands, out),)*
+                _ => each(func.on_floats(), operands, out),
+            }
+        };
+    }
+
+    if is_int {
+        each(func.on_ints(), operands, out);
+    } else if precision != Precision::Exact && fast::has_vector_form(func) {
+        out.copy_from_slice(operands[0]);
+        fast::apply(func, cast_slice_mut(out));
+    } else {
+        naming!(Add Sub Mul Div Min Max Select Neg Relu);
+    }
+}
+
+/// Replaces each value by its exponential.
+pub(super) fn exponentiate(values: &mut [f32], precision: Precision) {
+    match precision {
+        Precision::Exact => values.iter_mut().for_each(|x| *x = x.exp()),
+        Precision::MatchWeights => fast::apply(Func::Exp, values),
     }
 }

@@ -7,7 +7,7 @@ use rayon::slice::ParallelSliceMut;
 use smallvec::SmallVec;
 
 use super::call::Call;
-use super::fast::{self, Product, Rounded};
+use super::fast::{self, MAX_INPUTS, Product, Rounded, SPAN};
 use super::memory::{with_capacity, zeroed};
 use super::parallel;
 use super::view::View;
@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::graph::ir::Role;
 use crate::options::Precision;
 
-/// The most rows of either operand in a tile: few enough that both stay in the cache.
+/// The most rows of the weight in a tile: few enough that they stay in the cache.
 const TILE: usize = 32;
 
 /// A row of `X`, by its number, and the row of the output that it makes with one matrix.
@@ -45,13 +45,15 @@ pub(super) fn product(
     let (depth, axis) = (x.shape.row_len(), weight.shape.len() - 2);
     let assignments = assignments(&x, &weight, ids, out)?;
     // The vectorized kernels do a dozen products in the time of one elementwise operation.
-    let cost = TILE * depth * x.shape.rows().min(TILE) / 12;
+    let cost = TILE * depth * x.shape.rows().min(MAX_INPUTS) / 12;
 
-    if precision != Precision::Exact && fast::has_integer_kernel(weight.dtype) {
-        let inputs = rounded(&x)?;
-        let tiles = tiles(assignments, &inputs, depth / 32)?;
-        return parallel::for_each(tiles.into_par_iter(), cost, 0, |_, mut tile, _: &mut [u8]| {
+    if precision != Precision::Exact && weight.dtype.is_quantized() {
+        let inputs = rounded(&x, fast::group_len(weight.dtype))?;
+        let tiles = tiles(assignments, &inputs, depth.div_ceil(SPAN))?.into_par_iter();
+        let scratch_len = if fast::is_read_in_place(weight.dtype) { 0 } else { TILE * depth / 32 };
+        return parallel::for_each(tiles, cost, scratch_len, |_, mut tile, chunks| {
             let panel = weight.panel(tile.rows.start, axis, tile.rows.len());
+            let panel = if chunks.is_empty() { panel } else { panel.unpacked(chunks) };
             fast::multiply_rounded(panel, &mut tile.products);
             Ok(())
         });
@@ -114,9 +116,12 @@ fn tiles<'a, T>(
     let height = assignments.first().map_or(0, |assignment| assignment.out.len());
     let same_matrix = |a: &Assignment<'_>, b: &Assignment<'_>| a.matrix == b.matrix;
     let batches: usize =
-        assignments.chunk_by(same_matrix).map(|run| run.len().div_ceil(TILE)).sum();
+        assignments.chunk_by(same_matrix).map(|run| run.len().div_ceil(MAX_INPUTS)).sum();
     let mut tiles = with_capacity(batches * height.div_ceil(TILE))?;
-    for batch in assignments.chunk_by_mut(same_matrix).flat_map(|run| run.chunks_mut(TILE)) {
+    // Batches of even size, as a small last one would decode the weights for little.
+    let even = |len: usize| len.div_ceil(len.div_ceil(MAX_INPUTS));
+    let runs = assignments.chunk_by_mut(same_matrix);
+    for batch in runs.flat_map(|run| run.chunks_mut(even(run.len()))) {
         let end = (batch[0].matrix + 1) * height;
         for start in (end - height..end).step_by(TILE) {
             let rows = start..end.min(start + TILE);
@@ -143,14 +148,20 @@ fn floats(x: &View<'_>) -> Result<Vec<f32>> {
 }
 
 /// All of `x`, rounded to 8 bits.
-fn rounded(x: &View<'_>) -> Result<Vec<Rounded>> {
-    let (mut blocks, len) = (zeroed(x.shape.elements() / 32)?, x.shape.row_len());
-    parallel::for_each(blocks.par_chunks_mut(len / 32), len, len, |row, out, values| {
-        x.read_row(row, values);
-        out.iter_mut().zip(values.as_chunks().0).for_each(|(out, x)| *out = fast::round(x));
-        Ok(())
-    })?;
-    Ok(blocks)
+fn rounded(x: &View<'_>, group_len: usize) -> Result<Vec<Rounded>> {
+    let len = x.shape.row_len();
+    let mut spans = zeroed(x.shape.rows() * len.div_ceil(SPAN))?;
+    parallel::for_each(
+        spans.par_chunks_mut(len.div_ceil(SPAN)),
+        len / 2,
+        len,
+        |row, out, values| {
+            x.read_row(row, values);
+            fast::round(values, group_len, out);
+            Ok(())
+        },
+    )?;
+    Ok(spans)
 }
 
 /// The products are exact in `f64`. Several sums run side by side, to hide each one's latency.

@@ -2,7 +2,7 @@
 //!
 //! It runs the built graph node by node. Under `Precision::Exact` every factor is an `f32` and
 //! sums are taken in `f64`, which makes it the oracle that other devices are compared with.
-//! Otherwise matmul and attention use the kernels in `fast`; all else is the same code.
+//! Otherwise products and exponentials use the kernels in `fast`; all else is the same code.
 
 mod attention;
 mod attention_gradient;
@@ -32,6 +32,7 @@ use crate::graph::ir::{Ir, NodeId, Role};
 use crate::graph::prim::Op;
 use crate::options::Precision;
 use call::Call;
+pub(crate) use fast::thread_flops;
 use memory::{Memory, Sources};
 
 /// Below this many elements in every operand, a run does not wake the thread pool in advance.
@@ -138,17 +139,17 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
             typed(out).iter_mut().zip(0..i32::MAX).for_each(|(value, index)| *value = index);
             Ok(())
         }
-        Op::Map(map) => elementwise::map(call, &map.0, out),
+        Op::Map(map) => elementwise::map(call, &map.0, precision, out),
         Op::Matmul => matmul::matmul(call, precision, typed(out)),
         Op::Norm(norm) => rows::norm(&x(), norm.kind, norm.eps.get(), typed(out)),
         Op::Philox(philox) => random::philox(&x(), philox.word, typed(out)),
         Op::Recurrence(op) => recurrent::Recurrence::new(call, precision, op.reads_first)
             .run(typed(out), second.map_or(&mut [], typed)),
-        Op::Reduce(reduction) => rows::reduce(&x(), *reduction, typed(out)),
+        Op::Reduce(reduction) => rows::reduce(call, *reduction, typed(out)),
         Op::Rnn(cell) => rnn::rnn(call, *cell, precision, typed(out)),
         Op::Rope(pairing) => rows::rope(call, *pairing, typed(out)),
         Op::SegmentSum => index::segment_sum(call, typed(out)),
-        Op::Softmax => rows::softmax(&x(), typed(out)),
+        Op::Softmax => rows::softmax(&x(), precision, typed(out)),
         Op::SolveTri => solve::solve_tri(&call.view(Role::Weight), &x(), typed(out)),
         Op::TopK(top) => rows::top_k(&x(), top.k, typed(out), second.map_or(&mut [], typed)),
     }

@@ -1,6 +1,6 @@
 //! Sharing a node's work among threads.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,25 +17,27 @@ const GRAIN: usize = 8192;
 /// How long a thread that stands by looks for work before it sleeps.
 const MAX_IDLE: Duration = Duration::from_millis(1);
 
+/// Counts the calls of `with_threads_awake`.
+static RUNS: AtomicUsize = AtomicUsize::new(0);
+
 /// Runs `work` while the pool's other threads look for tasks instead of sleeping. Waking one takes
-/// longer than most nodes of a decoding step do.
+/// longer than most nodes of a decoding step do. They go on looking until the next run starts,
+/// since the next step, or the next layer of a model that is shared with a GPU, comes soon.
 pub(super) fn with_threads_awake<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    let is_done = AtomicBool::new(false);
-    let stand_by = || {
+    let (run, caller) = (RUNS.fetch_add(1, Ordering::Relaxed) + 1, rayon::current_thread_index());
+    rayon::spawn_broadcast(move |thread| {
         let mut idle_since = Instant::now();
-        while !is_done.load(Ordering::Relaxed) && idle_since.elapsed() < MAX_IDLE {
+        while Some(thread.index()) != caller
+            && RUNS.load(Ordering::Relaxed) == run
+            && idle_since.elapsed() < MAX_IDLE
+        {
             match rayon::yield_now() {
                 Some(Yield::Executed) => idle_since = Instant::now(),
                 _ => thread::yield_now(),
             }
         }
-    };
-    rayon::scope(|scope| {
-        (1..rayon::current_num_threads()).for_each(|_| scope.spawn(|_| stand_by()));
-        let result = work();
-        is_done.store(true, Ordering::Relaxed);
-        result
-    })
+    });
+    rayon::scope(|_| work())
 }
 
 /// Runs every task, with its number and `scratch_len` elements of scratch memory.

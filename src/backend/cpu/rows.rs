@@ -6,6 +6,7 @@ use rayon::iter::IndexedParallelIterator;
 use rayon::slice::ParallelSliceMut;
 
 use super::call::Call;
+use super::elementwise::exponentiate;
 use super::parallel;
 use super::view::View;
 use crate::dtype::DType;
@@ -14,6 +15,7 @@ use crate::graph::expr::Reduction;
 use crate::graph::func::max;
 use crate::graph::ir::Role;
 use crate::graph::prim::{NormKind, Pairing};
+use crate::options::Precision;
 
 /// Copies each row of `x` to `out`, and lets `change` finish it there.
 fn in_place(x: &View<'_>, out: &mut [f32], change: impl Fn(&mut [f32]) + Sync) -> Result<()> {
@@ -25,17 +27,31 @@ fn in_place(x: &View<'_>, out: &mut [f32], change: impl Fn(&mut [f32]) + Sync) -
     })
 }
 
-fn sum_of(row: &[f32], term: impl Fn(f64) -> f64) -> f64 {
-    row.iter().map(|&x| term(x.into())).sum()
+/// Several folds run side by side, to hide each one's latency.
+#[inline(always)]
+fn fold<T: Copy>(row: &[f32], start: T, term: impl Fn(f32) -> T, join: impl Fn(T, T) -> T) -> T {
+    let ((eights, rest), mut lanes) = (row.as_chunks::<8>(), [start; 8]);
+    for eight in eights {
+        lanes.iter_mut().zip(eight).for_each(|(lane, &x)| *lane = join(*lane, term(x)));
+    }
+    lanes.into_iter().chain(rest.iter().map(|&x| term(x))).fold(start, &join)
+}
+
+pub(super) fn sum_of(row: &[f32], term: impl Fn(f64) -> f64) -> f64 {
+    fold(row, -0.0, |x| term(x.into()), |a, b| a + b)
 }
 
 /// NaN wins.
 pub(super) fn maximum(row: &[f32]) -> f32 {
-    row.iter().fold(f32::NEG_INFINITY, |most, &x| max(most, x))
+    fold(row, f32::NEG_INFINITY, |x| x, max)
 }
 
-pub(super) fn reduce(x: &View<'_>, reduction: Reduction, out: &mut [f32]) -> Result<()> {
+pub(super) fn reduce(call: &Call<'_>, reduction: Reduction, out: &mut [f32]) -> Result<()> {
+    let x = call.view(Role::X);
     let len = x.shape.row_len();
+    if reduction == Reduction::Sum && x.dtype.is_float() && !x.has_whole_rows() && out.len() > 8 {
+        return sum_columns(call, out);
+    }
     parallel::for_each(out.par_chunks_mut(1), len, len, |row, out, values: &mut [f32]| {
         x.read_words(row * len, bytemuck::cast_slice_mut(values));
         out[0] = match reduction {
@@ -45,6 +61,26 @@ pub(super) fn reduce(x: &View<'_>, reduction: Reduction, out: &mut [f32]) -> Res
             Reduction::Sum => sum_of(values, |x| x) as f32,
             Reduction::Max => maximum(values),
         };
+        Ok(())
+    })
+}
+
+/// Sums many rows side by side, which reads a transposed view in the order of memory.
+fn sum_columns(call: &Call<'_>, out: &mut [f32]) -> Result<()> {
+    const TILE: usize = 512;
+    let operand = &call.node[Role::X];
+    let mut order = Vec::from_iter(0..operand.shape().len());
+    order.rotate_right(1);
+    let operand = operand.with_layout(operand.layout.permute(&order));
+    let x = View::new(&operand, call.bytes(&operand));
+    let (len, rows) = (x.shape[0], out.len());
+    parallel::for_each(out.par_chunks_mut(TILE), TILE * len / 2, TILE, |tile, out, sums| {
+        sums.fill(-0.0_f64);
+        for column in 0..len {
+            x.read(column * rows + tile * TILE, out);
+            sums.iter_mut().zip(&*out).for_each(|(sum, &x)| *sum += f64::from(x));
+        }
+        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = *sum as f32);
         Ok(())
     })
 }
@@ -62,13 +98,14 @@ pub(super) fn norm(x: &View<'_>, kind: NormKind, eps: f32, out: &mut [f32]) -> R
     })
 }
 
-pub(super) fn softmax(x: &View<'_>, out: &mut [f32]) -> Result<()> {
+pub(super) fn softmax(x: &View<'_>, precision: Precision, out: &mut [f32]) -> Result<()> {
     in_place(x, out, |row| {
         let most = maximum(row);
         if most == f32::NEG_INFINITY {
             return row.fill(0.0);
         }
-        row.iter_mut().for_each(|x| *x = (*x - most).exp());
+        row.iter_mut().for_each(|x| *x -= most);
+        exponentiate(row, precision);
         let total = sum_of(row, |x| x) as f32;
         row.iter_mut().for_each(|x| *x /= total);
     })

@@ -90,6 +90,11 @@ impl<'a> View<'a> {
         // Broadcasts and transposes are common, and a piece for each element is slow.
         match (self.dtype, self.strides.inner.stride) {
             (_, 1) => {}
+            (DType::F32, 0) => {
+                return self.strides.runs(start, out.len()).for_each(|(at, place)| {
+                    out[place].fill(f32::from_le_bytes(self.bytes.as_chunks().0[at]));
+                });
+            }
             (DType::F32, _) => return self.read_spaced(start, out, f32::from_le_bytes),
             (DType::F16, _) => {
                 return self.read_spaced(start, out, |bytes| f16::from_le_bytes(bytes).to_f32());

@@ -1,8 +1,11 @@
 //! The one form in which all block formats are read.
 
+use bytemuck::{Pod, Zeroable};
+
 /// 32 consecutive elements of any quantized type: element `i` is
 /// `scale[i / 16] * quants[i] + bias[i / 16]`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
 pub(crate) struct Chunk {
     pub(crate) quants: [i8; 32],
     pub(crate) scale: [f32; 2],

@@ -19,7 +19,7 @@ use super::types::DType;
 use crate::error::{Error, Result};
 pub(crate) use chunk::Chunk;
 pub(crate) use scales::{has_large_scales, has_plain_scales};
-pub(crate) use unpack::{Packing, packing, unpack};
+pub(crate) use unpack::{FP4_LEVELS, Packing, half_power_of_two, packing, unpack};
 
 /// The elements in the longest block of any type.
 const MAX_BLOCK_LEN: usize = 256;

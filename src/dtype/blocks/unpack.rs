@@ -278,7 +278,7 @@ fn q6_k(block: &[u8; 210]) -> [Chunk; 8] {
 // Four bits that choose among unevenly spaced levels.
 
 /// The 4-bit floats (E2M1), doubled to make them integers. Their scales are halved to match.
-const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+pub(crate) const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// `d` 2, quants 16.
 fn iq4_nl(block: &[u8; 18]) -> [Chunk; 1] {
@@ -295,8 +295,9 @@ fn iq4_xs(block: &[u8; 136]) -> [Chunk; 8] {
 }
 
 /// `2^(biased - 128)`, exactly, subnormal results included.
-fn half_power_of_two(biased: u8) -> f32 {
-    f64::from_bits((u64::from(biased) + 1023 - 128) << 52) as f32
+#[inline(always)]
+pub(crate) fn half_power_of_two(biased: u8) -> f32 {
+    f32::from_bits(if biased < 2 { 1 << (21 + biased) } else { u32::from(biased - 1) << 23 })
 }
 
 /// An exponent 1, quants 16.

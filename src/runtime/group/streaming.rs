@@ -5,6 +5,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::backend::cpu::thread_flops;
 use crate::compiler::passes::partition::{Sparse, weight_leaf};
 use crate::dtype::TensorInfo;
 use crate::error::Result;
@@ -14,14 +15,13 @@ use crate::runtime::cpu::HostWeight;
 use crate::runtime::device::Device;
 use crate::runtime::state::State;
 
-/// Rough rates of a desktop: one thread's quantized products, and packing and sending weights.
-const THREAD_FLOPS: f64 = 4e10;
+/// A rough rate of packing and sending weights.
 const UPLOAD_BYTES_PER_SECOND: f64 = 1e10;
 
 pub(super) fn is_faster_streamed(Sparse { weights, flops }: &Sparse) -> bool {
     let bytes: usize = weights.iter().map(TensorInfo::bytes).sum();
     bytes as f64 / UPLOAD_BYTES_PER_SECOND
-        < flops / (THREAD_FLOPS * rayon::current_num_threads() as f64)
+        < flops / (thread_flops() * rayon::current_num_threads() as f64)
 }
 
 /// The slot of each of one layer's weights. Layers share slots of the same type and shape.

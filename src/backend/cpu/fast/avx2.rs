@@ -1,10 +1,10 @@
-//! [`Simd`] on x86-64 processors with AVX2, FMA and F16C.
+//! [`Simd`] and [`Wide`] on x86-64 processors with AVX2, FMA and F16C.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::simd::{Job, Simd};
+use super::simd::{Job, MAX_LANES, Simd, Wide};
 
 /// Only `detect` makes one.
 #[derive(Clone, Copy)]
@@ -29,7 +29,7 @@ impl Avx2 {
     }
 }
 
-/// Implements methods of `Simd` with intrinsics that access no memory.
+/// Implements methods with intrinsics that access no memory.
 macro_rules! intrinsics {
     ($(fn $name:ident $parameters:tt $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -40,6 +40,7 @@ macro_rules! intrinsics {
         }
     )*};
 }
+pub(super) use intrinsics;
 
 impl Simd for Avx2 {
     type Floats = __m256;
@@ -105,8 +106,8 @@ impl Simd for Avx2 {
         fn join(self, low: __m256i, high: __m256i) -> __m256i {
             _mm256_or_si256(low, _mm256_slli_epi16::<4>(high))
         }
-        fn minus(self, x: __m256i, zero: u8) -> __m256i {
-            _mm256_sub_epi8(x, _mm256_set1_epi8(zero.cast_signed()))
+        fn look_up(self, table: [u8; 16], x: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(cast([table; 2]), x)
         }
         fn dot(self, x: __m256i, y: __m256i) -> __m256 {
             // The instruction takes its first factor as unsigned, so the sign moves to the second.
@@ -114,6 +115,66 @@ impl Simd for Avx2 {
         }
         fn dot_unsigned(self, x: __m256i, y: __m256i) -> __m256 {
             _mm256_cvtepi32_ps(_mm256_madd_epi16(_mm256_maddubs_epi16(x, y), _mm256_set1_epi16(1)))
+        }
+    }
+}
+
+impl Wide for Avx2 {
+    type Simd = Self;
+    type Vector = __m256;
+
+    const LANES: usize = 8;
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn floats(self, x: __m256) -> [f32; MAX_LANES] {
+        cast([x; 2])
+    }
+
+    intrinsics! {
+        fn transpose(self, rows: &[__m256i; MAX_LANES]) -> [__m256; 8] {
+            // Four rows at a time are transposed within each half of their vectors.
+            let mut fours = [[rows[0]; 4]; 2];
+            for (four, &[a, b, c, d]) in fours.iter_mut().zip(rows.as_chunks().0) {
+                let (ab, cd) = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
+                [four[0], four[1]] = [_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd)];
+                let (ab, cd) = (_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
+                [four[2], four[3]] = [_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd)];
+            }
+            let mut words = [_mm256_setzero_ps(); 8];
+            for i in 0..4 {
+                words[i] = cast(_mm256_permute2x128_si256::<0x20>(fours[0][i], fours[1][i]));
+                words[4 + i] = cast(_mm256_permute2x128_si256::<0x31>(fours[0][i], fours[1][i]));
+            }
+            words
+        }
+        fn fill(self, value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn times(self, x: __m256, y: __m256) -> __m256 { _mm256_mul_ps(x, y) }
+        fn times_plus(self, x: __m256, y: __m256, z: __m256) -> __m256 { _mm256_fmadd_ps(x, y, z) }
+    }
+
+    #[inline(always)]
+    fn dots(self, bits: u32, words: &[__m256], y: &[[u8; 4]]) -> __m256 {
+        // This many sums of two products fit 16 bits, and are added before they are widened.
+        let run = 128_usize.div_ceil(1 << bits);
+        // SAFETY: `self` exists, so the processor has these instructions.
+        unsafe {
+            let (mut sums, mut pairs) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+            for i in 0..words.len() {
+                let (x, y) = (cast(words[i]), _mm256_set1_epi32(i32::from_le_bytes(y[i])));
+                let (x, y) =
+                    if bits == 8 { (_mm256_abs_epi8(x), _mm256_sign_epi8(y, x)) } else { (x, y) };
+                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(x, y));
+                if (i + 1).is_multiple_of(run) || i + 1 == words.len() {
+                    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+                    pairs = _mm256_setzero_si256();
+                }
+            }
+            _mm256_cvtepi32_ps(sums)
         }
     }
 }

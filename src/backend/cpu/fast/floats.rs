@@ -1,7 +1,9 @@
 //! Kernels for rows of `F32`, `F16` and `BF16`. The other factor stays `f32`.
 
-use super::panel::{Dots, Multiply, PREFETCH_BYTES, Panel};
-use super::simd::{Job, Simd};
+use std::array::from_fn;
+
+use super::panel::{Multiply, PREFETCH_BYTES, Panel, Product};
+use super::simd::{Job, Simd, Wide};
 use crate::dtype::DType;
 
 trait Float {
@@ -42,56 +44,89 @@ floats! {
 
 impl Job for Multiply<'_, '_, f32> {
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
+    fn run<W: Wide>(self, wide: W) {
+        let simd = wide.simd();
         match self.panel.dtype {
-            DType::F32 => self.by::<S, F32>(simd),
-            DType::F16 => self.by::<S, F16>(simd),
-            DType::BF16 => self.by::<S, BF16>(simd),
+            DType::F32 => self.by::<_, F32>(simd),
+            DType::F16 => self.by::<_, F16>(simd),
+            DType::BF16 => self.by::<_, BF16>(simd),
             other => unreachable!("{other} is not a float type"),
         }
     }
 }
 
-impl<F: Float> Dots<f32> for F {
+impl Multiply<'_, '_, f32> {
+    /// Each loaded weight serves up to four inputs.
     #[inline(always)]
-    fn dots<S: Simd, const ROWS: usize, const INPUTS: usize>(
-        simd: S,
-        rows: [&[u8]; ROWS],
-        inputs: [&[f32]; INPUTS],
-    ) -> [[f32; INPUTS]; ROWS] {
-        let len = inputs[0].len();
-        let (vectors, size) = (len / 8, 8 * F::BYTES);
-        let mut sums = [[simd.splat(0.0); INPUTS]; ROWS];
-        for at in 0..vectors {
-            for r in 0..ROWS {
-                let bytes = &rows[r][..vectors * size][at * size..][..size];
-                if INPUTS == 1 {
-                    simd.prefetch(bytes, PREFETCH_BYTES);
-                }
-                let weights = F::load(simd, bytes);
-                for i in 0..INPUTS {
-                    let x = simd.load(&inputs[i].as_chunks().0[..vectors][at]);
-                    sums[r][i] = simd.mul_add(weights, x, sums[r][i]);
-                }
+    fn by<S: Simd, F: Float>(self, simd: S) {
+        for products in self.products.chunks_mut(4) {
+            match products.len() {
+                1 => sweep::<S, F, 4, 1>(simd, &self.panel, products),
+                2 => sweep::<S, F, 4, 2>(simd, &self.panel, products),
+                _ => sweep::<S, F, 2, 4>(simd, &self.panel, products),
             }
         }
-        let mut dots = [[0.0; INPUTS]; ROWS];
-        for r in 0..ROWS {
-            for i in 0..INPUTS {
-                dots[r][i] = simd.sum(sums[r][i]);
-            }
-        }
-        if !len.is_multiple_of(8) {
-            for r in 0..ROWS {
-                let weights = F::load_rest(simd, &rows[r][vectors * size..len * F::BYTES]);
-                for i in 0..INPUTS {
-                    let x = F32::load_rest(simd, bytemuck::cast_slice(&inputs[i][8 * vectors..]));
-                    dots[r][i] += simd.sum(simd.mul(weights, x));
-                }
-            }
-        }
-        dots
     }
+}
+
+/// Where rows or inputs run out, the last one is repeated.
+#[inline(always)]
+fn sweep<S: Simd, F: Float, const ROWS: usize, const INPUTS: usize>(
+    simd: S,
+    panel: &Panel<'_>,
+    products: &mut [Product<'_, f32>],
+) {
+    let inputs = from_fn(|i| products[i.min(products.len() - 1)].input);
+    for first in (0..panel.rows).step_by(ROWS) {
+        let rows = from_fn(|i| panel.row((first + i).min(panel.rows - 1)));
+        let dots = dots::<S, F, ROWS, INPUTS>(simd, rows, inputs);
+        for (row, dots) in (first..panel.rows).zip(dots) {
+            for (product, dot) in products.iter_mut().zip(dots) {
+                product.out[row] = dot;
+            }
+        }
+    }
+}
+
+/// Of each row with each input. A row may be followed by other bytes.
+#[inline(always)]
+fn dots<S: Simd, F: Float, const ROWS: usize, const INPUTS: usize>(
+    simd: S,
+    rows: [&[u8]; ROWS],
+    inputs: [&[f32]; INPUTS],
+) -> [[f32; INPUTS]; ROWS] {
+    let len = inputs[0].len();
+    let (vectors, size) = (len / 8, 8 * F::BYTES);
+    let mut sums = [[simd.splat(0.0); INPUTS]; ROWS];
+    for at in 0..vectors {
+        for r in 0..ROWS {
+            let bytes = &rows[r][..vectors * size][at * size..][..size];
+            if INPUTS == 1 {
+                simd.prefetch(bytes, PREFETCH_BYTES);
+            }
+            let weights = F::load(simd, bytes);
+            for i in 0..INPUTS {
+                let x = simd.load(&inputs[i].as_chunks().0[..vectors][at]);
+                sums[r][i] = simd.mul_add(weights, x, sums[r][i]);
+            }
+        }
+    }
+    let mut dots = [[0.0; INPUTS]; ROWS];
+    for r in 0..ROWS {
+        for i in 0..INPUTS {
+            dots[r][i] = simd.sum(sums[r][i]);
+        }
+    }
+    if !len.is_multiple_of(8) {
+        for r in 0..ROWS {
+            let weights = F::load_rest(simd, &rows[r][vectors * size..len * F::BYTES]);
+            for i in 0..INPUTS {
+                let x = F32::load_rest(simd, bytemuck::cast_slice(&inputs[i][8 * vectors..]));
+                dots[r][i] += simd.sum(simd.mul(weights, x));
+            }
+        }
+    }
+    dots
 }
 
 pub(super) struct AddRows<'a> {
@@ -102,11 +137,12 @@ pub(super) struct AddRows<'a> {
 
 impl Job for AddRows<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
+    fn run<W: Wide>(self, wide: W) {
+        let simd = wide.simd();
         match self.panel.dtype {
-            DType::F32 => self.of::<S, F32>(simd),
-            DType::F16 => self.of::<S, F16>(simd),
-            DType::BF16 => self.of::<S, BF16>(simd),
+            DType::F32 => self.of::<_, F32>(simd),
+            DType::F16 => self.of::<_, F16>(simd),
+            DType::BF16 => self.of::<_, BF16>(simd),
             other => unreachable!("{other} is not a float type"),
         }
     }

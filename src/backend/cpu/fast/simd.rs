@@ -1,11 +1,11 @@
-//! The few operations on 256-bit vectors that the kernels need, and their portable form.
+//! The few operations on vectors that the kernels need, and their portable form.
 
 use std::array::from_fn;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-/// An instruction set. Holding a value of it proves that the processor has it.
+/// An instruction set's 256-bit vectors. Holding a value of it proves that the processor has it.
 pub(super) trait Simd: Copy {
     /// 8 of `f32`.
     type Floats: Copy;
@@ -39,16 +39,42 @@ pub(super) trait Simd: Copy {
     fn field(self, x: Self::Bytes, shift: usize, mask: u8) -> Self::Bytes;
     /// `low | high << 4`, where both are below 16.
     fn join(self, low: Self::Bytes, high: Self::Bytes) -> Self::Bytes;
-    fn minus(self, x: Self::Bytes, zero: u8) -> Self::Bytes;
+    /// Each byte is below 16.
+    fn look_up(self, table: [u8; 16], x: Self::Bytes) -> Self::Bytes;
     /// Lane `i` sums the products of bytes `4i..4i + 4`. Both are signed, and `y` is never -128.
     fn dot(self, x: Self::Bytes, y: Self::Bytes) -> Self::Floats;
-    /// The same where no `x` is negative, which may be faster.
+    /// The same where no `x` is negative, which is faster.
     fn dot_unsigned(self, x: Self::Bytes, y: Self::Bytes) -> Self::Floats;
 
     #[inline(always)]
     fn load(self, values: &[f32; 8]) -> Self::Floats {
         self.load_f32(bytemuck::cast_ref(values))
     }
+}
+
+/// The most lanes of a [`Wide::Vector`].
+pub(super) const MAX_LANES: usize = 16;
+
+/// An instruction set's widest vectors, in which each lane of 32 bits belongs to a row of a matrix.
+pub(super) trait Wide: Copy {
+    type Simd: Simd;
+    /// An `f32` or four bytes in each lane.
+    type Vector: Copy;
+
+    const LANES: usize;
+
+    fn simd(self) -> Self::Simd;
+    /// Vector `i` has word `i` of each of the first `LANES` rows.
+    fn transpose(self, rows: &[<Self::Simd as Simd>::Bytes; MAX_LANES]) -> [Self::Vector; 8];
+    fn fill(self, value: f32) -> Self::Vector;
+    fn times(self, x: Self::Vector, y: Self::Vector) -> Self::Vector;
+    /// `x * y + z`
+    fn times_plus(self, x: Self::Vector, y: Self::Vector, z: Self::Vector) -> Self::Vector;
+    /// The first `LANES` are the vector's.
+    fn floats(self, x: Self::Vector) -> [f32; MAX_LANES];
+    /// For each lane, the dot product of its bytes in all `words` with the signed bytes `y`, which
+    /// are never -128. The former have `bits` bits, and a sign only if those are 8.
+    fn dots(self, bits: u32, words: &[Self::Vector], y: &[[u8; 4]]) -> Self::Vector;
 }
 
 /// Plain arrays, which the compiler vectorizes with whatever the target has.
@@ -104,7 +130,9 @@ impl Simd for Portable {
         fn join(self, low: [u8; 32], high: [u8; 32]) -> [u8; 32] {
             from_fn(|i| low[i] | high[i] << 4)
         }
-        fn minus(self, x: [u8; 32], zero: u8) -> [u8; 32] { from_fn(|i| x[i].wrapping_sub(zero)) }
+        fn look_up(self, table: [u8; 16], x: [u8; 32]) -> [u8; 32] {
+            x.map(|byte| table[usize::from(byte & 15)])
+        }
         fn dot(self, x: [u8; 32], y: [u8; 32]) -> [f32; 8] {
             let times = |i: usize| i16::from(x[i].cast_signed()) * i16::from(y[i].cast_signed());
             let pairs: [i16; 16] = from_fn(|i| times(2 * i) + times(2 * i + 1));
@@ -114,8 +142,34 @@ impl Simd for Portable {
     }
 }
 
+impl Wide for Portable {
+    type Simd = Self;
+    type Vector = [f32; 8];
+
+    const LANES: usize = 8;
+
+    inlined! {
+        fn simd(self) -> Self { self }
+        fn transpose(self, rows: &[[u8; 32]; MAX_LANES]) -> [[f32; 8]; 8] {
+            from_fn(|i| from_fn(|row| f32::from_le_bytes(rows[row].as_chunks().0[i])))
+        }
+        fn fill(self, value: f32) -> [f32; 8] { self.splat(value) }
+        fn times(self, x: [f32; 8], y: [f32; 8]) -> [f32; 8] { self.mul(x, y) }
+        fn times_plus(self, x: [f32; 8], y: [f32; 8], z: [f32; 8]) -> [f32; 8] {
+            self.mul_add(x, y, z)
+        }
+        fn floats(self, x: [f32; 8]) -> [f32; MAX_LANES] { bytemuck::cast([x; 2]) }
+    }
+
+    #[inline(always)]
+    fn dots(self, _: u32, words: &[[f32; 8]], y: &[[u8; 4]]) -> [f32; 8] {
+        let dot = |(&x, &y)| self.dot(bytemuck::cast(x), bytemuck::cast([y; 8]));
+        words.iter().zip(y).map(dot).fold([0.0; 8], |sum, dot| self.add(sum, dot))
+    }
+}
+
 /// Work that is compiled once for each instruction set.
 pub(super) trait Job {
     /// It and all that it calls must be `#[inline(always)]`, to take on the caller's instructions.
-    fn run<S: Simd>(self, simd: S);
+    fn run<W: Wide>(self, wide: W);
 }

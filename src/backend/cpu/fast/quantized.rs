@@ -1,0 +1,154 @@
+//! Products of quantized weights and rounded activations, in integer arithmetic.
+#![expect(clippy::needless_range_loop, reason = "these loops unroll into registers")]
+
+use std::hint::black_box;
+
+use super::blocks::{self, Format};
+use super::panel::{Multiply, PREFETCH_BYTES, Panel, Product};
+use super::rounded::{Rounded, SPAN};
+use super::simd::{Job, MAX_LANES, Simd, Wide};
+use crate::dtype::DType;
+
+/// The most inputs of one call.
+pub(in crate::backend::cpu) const MAX_INPUTS: usize = 64;
+
+/// From this many inputs on, transposing the weights pays.
+const MIN_INPUTS_TO_TRANSPOSE: usize = 3;
+
+impl Job for Multiply<'_, '_, Rounded> {
+    #[inline(always)]
+    fn run<W: Wide>(self, wide: W) {
+        match self.panel.dtype {
+            DType::Q4_0 => self.of::<W, blocks::Q4_0>(wide),
+            DType::Q5_0 => self.of::<W, blocks::Q5_0>(wide),
+            DType::Q8_0 => self.of::<W, blocks::Q8_0>(wide),
+            DType::MXFP4 => self.of::<W, blocks::Mxfp4>(wide),
+            DType::Q4_K => self.of::<W, blocks::Q4K>(wide),
+            DType::Q5_K => self.of::<W, blocks::Q5K>(wide),
+            DType::Q6_K => self.of::<W, blocks::Q6K>(wide),
+            _ => self.of::<W, blocks::Unpacked>(wide),
+        }
+    }
+}
+
+impl Multiply<'_, '_, Rounded> {
+    #[inline(always)]
+    fn of<W: Wide, F: Format>(self, wide: W) {
+        let Self { panel, products } = self;
+        debug_assert_eq!(F::GROUP, blocks::group_len(panel.dtype));
+        if products.len() >= MIN_INPUTS_TO_TRANSPOSE {
+            for first in (0..panel.rows).step_by(W::LANES) {
+                across_rows::<W, F>(wide, &panel, first, products);
+            }
+            return;
+        }
+        for row in 0..panel.rows {
+            let bytes = &panel.row(row)[..F::BYTES * panel.row_len / SPAN];
+            for Product { input, out } in &mut *products {
+                out[row] = along_row::<W::Simd, F>(wide.simd(), bytes, input);
+            }
+        }
+    }
+}
+
+/// One dot product, whose vectors run along the row. Memory's speed bounds it.
+#[inline(always)]
+fn along_row<S: Simd, F: Format>(simd: S, row: &[u8], input: &[Rounded]) -> f32 {
+    let mut sums = [simd.splat(0.0); 4];
+    let spans = row.chunks_exact(F::BYTES);
+    let rest = spans.remainder();
+    for (span, x) in spans.zip(input) {
+        add_span::<S, F>(simd, span, x, &mut sums);
+    }
+    if !rest.is_empty() {
+        add_span::<S, F>(simd, rest, &input[input.len() - 1], &mut sums);
+    }
+    simd.sum(simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3])))
+}
+
+#[inline(always)]
+fn add_span<S: Simd, F: Format>(simd: S, span: &[u8], x: &Rounded, sums: &mut [S::Floats; 4]) {
+    for line in 0..F::BYTES.div_ceil(64) {
+        simd.prefetch(span, PREFETCH_BYTES + 64 * line);
+    }
+    let mut factors = [[0.0; 8]; 2];
+    for eight in 0..32 / F::GROUP {
+        let [scales, biases] = F::scales(simd, span, eight);
+        factors[eight] = simd.lanes(simd.mul(scales, simd.load(&x.scales[eight])));
+        sums[3 - eight] = simd.mul_add(biases, simd.load(&x.sums[eight]), sums[3 - eight]);
+    }
+    // A broadcast from memory is a mere load, while one from a register takes a shuffle.
+    let factors = black_box(&factors).as_flattened();
+    for chunk in 0..8 * span.len() / F::BYTES {
+        let (quants, y) = (F::quants(simd, span, chunk), simd.load_bytes(&x.quants[chunk]));
+        let dot = if F::BITS == 8 { simd.dot(quants, y) } else { simd.dot_unsigned(quants, y) };
+        let factor = match F::GROUP {
+            16 => simd.halves(simd.splat(factors[2 * chunk]), simd.splat(factors[2 * chunk + 1])),
+            _ => simd.splat(factors[chunk]),
+        };
+        sums[chunk % 4] = simd.mul_add(dot, factor, sums[chunk % 4]);
+    }
+}
+
+/// The products of the rows from `first` on, one in each lane. Each chunk of them is decoded once,
+/// and stays in registers for all inputs. Where rows run out, the last one is repeated.
+#[inline(always)]
+fn across_rows<W: Wide, F: Format>(
+    wide: W,
+    panel: &Panel<'_>,
+    first: usize,
+    products: &mut [Product<'_, Rounded>],
+) {
+    let (simd, count) = (wide.simd(), products.len());
+    let row_bytes = F::BYTES * panel.row_len / SPAN;
+    let mut totals = [wide.fill(0.0); MAX_INPUTS];
+    let mut inputs = [&products[0].input[0]; MAX_INPUTS];
+    for (number, start) in (0..row_bytes).step_by(F::BYTES).enumerate() {
+        let len = F::BYTES.min(row_bytes - start);
+        let mut spans = [&panel.bytes[..0]; MAX_LANES];
+        for lane in 0..W::LANES {
+            spans[lane] = &panel.row((first + lane).min(panel.rows - 1))[start..][..len];
+            for line in 0..F::BYTES.div_ceil(64) {
+                simd.prefetch(spans[lane], W::LANES * panel.stride + 64 * line);
+            }
+        }
+        for (input, product) in inputs.iter_mut().zip(&*products) {
+            *input = &product.input[number];
+        }
+
+        let mut rows = [[simd.load_bytes(&[0; 32]); MAX_LANES]; 2];
+        let (mut scales, mut biases) = ([[wide.fill(0.0); 8]; 2], [[wide.fill(0.0); 8]; 2]);
+        for eight in 0..32 / F::GROUP {
+            for lane in 0..W::LANES {
+                let both = F::scales(simd, &spans[lane][..len], eight);
+                for i in 0..2 {
+                    rows[i][lane] = simd.load_bytes(&bytemuck::cast(simd.lanes(both[i])));
+                }
+            }
+            (scales[eight], biases[eight]) = (wide.transpose(&rows[0]), wide.transpose(&rows[1]));
+        }
+
+        for chunk in 0..(8 * len / F::BYTES).min(8) {
+            for lane in 0..W::LANES {
+                rows[0][lane] = F::quants(simd, &spans[lane][..len], chunk);
+            }
+            let words = wide.transpose(&rows[0]);
+            for (total, x) in totals[..count].iter_mut().zip(&inputs) {
+                for part in 0..32 / F::GROUP {
+                    let (group, at) = (chunk * 32 / F::GROUP + part, part * 4);
+                    let words = &words[at..at + F::GROUP / 4];
+                    let y = &x.quants[chunk].as_chunks().0[at..];
+                    let scale = wide.fill(x.scales.as_flattened()[group]);
+                    let scale = wide.times(scales.as_flattened()[group], scale);
+                    *total = wide.times_plus(wide.dots(F::BITS, words, y), scale, *total);
+                    let sum = wide.fill(x.sums.as_flattened()[group]);
+                    *total = wide.times_plus(biases.as_flattened()[group], sum, *total);
+                }
+            }
+        }
+    }
+    let rows = W::LANES.min(panel.rows - first);
+    for (product, &total) in products.iter_mut().zip(&totals) {
+        product.out[first..first + rows].copy_from_slice(&wide.floats(total)[..rows]);
+    }
+}
