@@ -13,6 +13,8 @@ mod graph;
 mod limits;
 pub mod llm;
 pub mod nn;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 mod ops;
 mod options;
 mod runtime;

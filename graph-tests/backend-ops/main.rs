@@ -9,6 +9,7 @@ mod data;
 mod golden;
 mod grad;
 mod models;
+mod onnx;
 mod ops;
 mod perf;
 mod scene;
@@ -53,6 +54,13 @@ enum Mode {
         common: Common,
         #[command(flatten)]
         options: compile::Options,
+    },
+    /// Runs a folder of ONNX models, and compares their outputs with recorded ones
+    Onnx {
+        #[command(flatten)]
+        common: Common,
+        /// It has NAME.onnx and NAME.safetensors for each case
+        folder: std::path::PathBuf,
     },
     /// Times cases of the sizes found in models
     Perf {
@@ -206,6 +214,7 @@ fn main() -> ExitCode {
         Mode::Test { common, options } => test::run(&common, &options),
         Mode::Grad { common, options } => grad::run(&common, &options),
         Mode::Compile { common, options } => compile::run(&common, &options),
+        Mode::Onnx { common, folder } => onnx::run(&common, &folder),
         Mode::Perf { common, variants } => perf::run(&common, variants),
         Mode::Support { common, options } => support::run(&common, &options),
         Mode::Stress { common, options } => stress::run(&common, &options),

@@ -8,7 +8,7 @@ use memmap2::Mmap;
 use crate::error::{Error, Result};
 
 /// Maps a whole file for reading.
-pub(super) fn map(path: &Path) -> Result<Mmap> {
+pub(crate) fn map(path: &Path) -> Result<Mmap> {
     // Asked before opening, because opening a pipe waits for a writer.
     let kind = fs::metadata(path).map_err(Error::io(path))?;
     if !kind.is_file() {
@@ -22,7 +22,7 @@ pub(super) fn map(path: &Path) -> Result<Mmap> {
 }
 
 /// Says what a file is, if it is one of the things that people mistake for a model.
-pub(super) fn mistaken_format(bytes: &[u8]) -> Option<&'static str> {
+pub(crate) fn mistaken_format(bytes: &[u8]) -> Option<&'static str> {
     let head = &bytes[..bytes.len().min(256)];
     let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
     let text = text.to_ascii_lowercase();
@@ -43,7 +43,7 @@ pub(super) fn mistaken_format(bytes: &[u8]) -> Option<&'static str> {
 }
 
 /// The error for a file that ends before `what` does.
-pub(super) fn cut_short(path: &Path, what: &str, needed: u64, len: usize) -> Error {
+pub(crate) fn cut_short(path: &Path, what: &str, needed: u64, len: usize) -> Error {
     let message = format!(
         "the file ends at byte {len}, but {what} goes on to byte {needed}; it is damaged or was \
          cut short, so download it again"

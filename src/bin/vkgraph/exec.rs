@@ -1,24 +1,25 @@
 //! `vkgraph exec`
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use vkgraph::files::{AtomicFile, Safetensors, check_output, write_safetensors};
 use vkgraph::gguf::Gguf;
-use vkgraph::{Graph, Result, TensorInfo};
+use vkgraph::{Graph, Result, TensorInfo, onnx};
 
 use crate::console::{Failure, Outcome, note};
 use crate::flags::{DeviceFlags, above_zero};
-use crate::source::first_bytes;
+use crate::source::{Source, first_bytes};
 
 /// What each member of a group of devices keeps free for intermediate results.
 const RESERVED_BYTES: u64 = 256 << 20;
 
-/// Runs a saved graph once
+/// Runs a saved graph or an ONNX model once
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A file that Graph::to_json wrote
-    #[arg(value_name = "GRAPH.json")]
+    /// A file that Graph::to_json wrote, or an ONNX file, which may be on the hub as
+    /// owner/repo:PATH.onnx
+    #[arg(value_name = "GRAPH.json|MODEL.onnx")]
     graph: PathBuf,
     /// The inputs. It may hold weights and state too
     #[arg(short, long, value_name = "IN.safetensors")]
@@ -40,12 +41,18 @@ pub struct Arguments {
     #[arg(long, value_name = "X", requires = "compare", value_parser = above_zero,
         default_value_t = 0.02)]
     tolerance: f64,
+    /// Seeds an ONNX model's random operators
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
     #[command(flatten)]
     device: DeviceFlags,
 }
 
 impl Arguments {
     pub fn run(self) -> Outcome {
+        if let Some(model) = (Source { model: self.graph.clone() }).onnx()? {
+            return self.run_onnx(&model);
+        }
         let graph = Graph::open(&self.graph)?;
         let files = self.input.iter().chain(&self.weights).map(|path| TensorFile::open(path));
         let files = files.collect::<Result<Vec<_>>>()?;
@@ -90,6 +97,33 @@ impl Arguments {
         }
         let outputs = program.outputs().to_vec();
         Ok(write_safetensors(output, &[], &outputs, |name| program.get_bytes(name))?)
+    }
+
+    fn run_onnx(&self, model: &onnx::Model) -> Outcome {
+        let is_plain = self.weights.is_empty() && self.save_state.is_none() && !self.compare;
+        let Some(output) = self.output.as_ref().filter(|_| is_plain) else {
+            let flags = "--weights, --save-state and --compare";
+            return Err(Failure::Error(format!("{flags} are for saved graphs")));
+        };
+        check_output(output, model.paths().iter().chain(&self.input))?;
+        AtomicFile::create(output)?;
+        let file = self.input.as_ref().map(Safetensors::open).transpose()?;
+
+        let mut session = model.load(&self.device.open()?)?;
+        for port in model.inputs() {
+            let Some(file) = file.as_ref().filter(|file| file.contains(&port.name)) else {
+                return Err(Failure::Error(format!(
+                    "no file holds input {port}; give one with -i"
+                )));
+            };
+            session.set_bytes(file.info(&port.name)?, file.data(&port.name)?)?;
+        }
+        session.seed(self.seed);
+        session.compute()?;
+        // A model may list one output twice.
+        let names = BTreeSet::from_iter(model.outputs().iter().map(|port| &port.name));
+        let outputs = names.iter().map(|name| session.output(name)).collect::<Result<Vec<_>>>()?;
+        Ok(write_safetensors(output, &[], &outputs, |name| Ok(session.get_bytes(name)?.to_vec()))?)
     }
 
     /// Refuses paths that cannot be written, and those whose writing would lose something.

@@ -17,6 +17,9 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Outcome {
+        if let Some(model) = self.source.onnx()? {
+            return print_line(crate::onnx::describe(&model));
+        }
         let file = self.source.gguf()?;
         print_line(describe(&file))?;
         if let Err(reason) = Model::from_gguf(file) {

@@ -11,6 +11,7 @@ mod flags;
 mod images;
 mod inspect;
 mod logits;
+mod onnx;
 mod perplexity;
 mod plan;
 mod profile;
@@ -32,7 +33,7 @@ use clap::Parser;
 
 use console::Failure;
 
-/// Runs GGUF language models and compute graphs on Vulkan.
+/// Runs GGUF language models, ONNX models and compute graphs on Vulkan.
 #[derive(Parser)]
 #[command(name = "vkgraph", version)]
 enum Command {

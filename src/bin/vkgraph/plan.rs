@@ -4,13 +4,15 @@ use std::path::Path;
 
 use vkgraph::{DeviceOptions, Graph, Plan, Specialization};
 
-use crate::console::{Outcome, print_line};
+use crate::console::{Failure, Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, at_least_one};
+use crate::onnx::InputFlags;
 use crate::source::{Source, first_bytes};
 
 const CONTEXT: usize = 4096;
 
-/// Shows how a model's step or a saved graph is fused and scheduled, without running it
+/// Shows how a model's step or a saved graph is fused and scheduled, without running it. An ONNX
+/// model is run once, and each of its stages is shown
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -27,6 +29,8 @@ pub struct Arguments {
     /// Builds the pipelines, and prints what the driver says of each: registers, spills, occupancy
     #[arg(long, conflicts_with = "dot")]
     statistics: bool,
+    #[command(flatten)]
+    inputs: InputFlags,
     #[command(flatten)]
     session: SessionFlags,
     #[command(flatten)]
@@ -46,6 +50,14 @@ impl Arguments {
     }
 
     pub fn run(self) -> Outcome {
+        if let Some(model) = self.source.onnx()? {
+            if self.statistics {
+                return Err(Failure::Error("--statistics takes no ONNX model".into()));
+            }
+            let plans = self.inputs.load(&model, &self.device.open()?)?.plans()?;
+            return plans.iter().try_for_each(|plan| self.show(plan));
+        }
+        self.inputs.refuse()?;
         let graph = self.graph()?;
         let mut opening = DeviceOptions::default();
         opening.statistics = self.statistics;
@@ -62,7 +74,10 @@ impl Arguments {
             }
             return all.iter().try_for_each(|it| print_line(format_args!("{}\n  {it}", it.label)));
         }
-        let plan = Plan::new(&graph, device.limits(), &options)?;
+        self.show(&Plan::new(&graph, device.limits(), &options)?)
+    }
+
+    fn show(&self, plan: &Plan) -> Outcome {
         print_line(match (self.json, self.dot) {
             (true, _) => plan.to_json(),
             (_, true) => plan.to_dot(),

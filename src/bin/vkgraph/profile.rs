@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use vkgraph::files::write_atomically;
-use vkgraph::{DispatchTime, Peaks, Profile, Result};
+use vkgraph::files::{check_output, write_atomically};
+use vkgraph::{DeviceId, DispatchTime, Peaks, Profile, Result, onnx};
 
 use crate::console::{Outcome, print_line};
 use crate::flags::{DeviceFlags, SessionFlags, at_least_one, load};
+use crate::onnx::InputFlags;
 use crate::random_text::run_step;
 use crate::source::Source;
 
@@ -18,7 +19,7 @@ const RUNS: usize = 5;
 /// An idle GPU takes up to this long to raise its clock.
 const WARM_UP: Duration = Duration::from_secs(1);
 
-/// Shows the GPU's time for each kernel and dispatch of one step
+/// Shows the GPU's time for each kernel and dispatch of one step, or of an ONNX model's run
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -33,6 +34,8 @@ pub struct Arguments {
     #[arg(long, value_name = "OUT.json")]
     trace: Option<PathBuf>,
     #[command(flatten)]
+    inputs: InputFlags,
+    #[command(flatten)]
     session: SessionFlags,
     #[command(flatten)]
     device: DeviceFlags,
@@ -40,6 +43,10 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Outcome {
+        if let Some(model) = self.source.onnx()? {
+            return self.profile_onnx(&model);
+        }
+        self.inputs.refuse()?;
         let mut options = self.session.options(Some(self.depth.saturating_add(self.tokens)));
         options.batch = options.batch.max(self.tokens);
         let model = match &self.trace {
@@ -50,16 +57,60 @@ impl Arguments {
         let peaks = device.peaks()?;
         let mut session = load(&model, &device, &options, self.tokens)?;
         run_step(&mut session, self.tokens, self.depth)?;
-        let (start, mut runs) = (Instant::now(), Vec::new());
-        while runs.len() < RUNS || start.elapsed() < WARM_UP {
-            runs.push(session.profile_last_step()?);
+        self.show(repeated(|| session.profile_last_step())?, &peaks)
+    }
+
+    fn profile_onnx(&self, model: &onnx::Model) -> Outcome {
+        if let Some(path) = &self.trace {
+            check_output(path, model.paths().iter().chain(&self.inputs.input))?;
         }
+        let device = self.device.open()?;
+        let mut session = self.inputs.load(model, &device)?;
+        let mut timed = || {
+            let start = Instant::now();
+            session.compute().map(|()| start.elapsed())
+        };
+        let (first, mut times) = (timed()?, repeated(&mut timed)?);
+        times.sort();
+        print_line(format_args!(
+            "a run takes {:.3} ms (the median of {}), with {} read-backs; the first took {:.0} ms",
+            micros(times[times.len() / 2]) / 1e3,
+            times.len(),
+            session.read_backs(),
+            micros(first) / 1e3,
+        ))?;
+        if device.info().id == DeviceId::Cpu {
+            return Ok(());
+        }
+
+        let runs = repeated(|| {
+            let mut all = Profile::default();
+            session.compute_with(|program| {
+                let (earlier, mut stage) = (total_time(&all), program.profile()?.dispatches);
+                stage.iter_mut().for_each(|dispatch| dispatch.start += earlier);
+                all.dispatches.append(&mut stage);
+                Ok(())
+            })?;
+            Ok(all)
+        })?;
+        self.show(runs, &device.peaks()?)
+    }
+
+    fn show(&self, runs: Vec<Profile>, peaks: &Peaks) -> Outcome {
         let measured = runs.into_iter().min_by_key(total_time).unwrap_or_default();
         if let Some(path) = &self.trace {
             write_trace(&measured, path)?;
         }
-        print_line(report(&measured, &peaks))
+        print_line(report(&measured, peaks))
     }
+}
+
+fn repeated<T>(mut run: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
+    let (start, mut runs) = (Instant::now(), Vec::new());
+    while runs.len() < RUNS || start.elapsed() < WARM_UP {
+        runs.push(run()?);
+    }
+    Ok(runs)
 }
 
 fn total_time(profile: &Profile) -> Duration {

@@ -10,7 +10,7 @@ use vkgraph::files::check_output;
 use vkgraph::gguf::Gguf;
 use vkgraph::hub::{Hub, ModelName, Progress};
 use vkgraph::llm::Model;
-use vkgraph::{Cache, Error};
+use vkgraph::{Cache, Error, onnx};
 
 use crate::console::{ByteProgress, Failure, Outcome};
 
@@ -47,6 +47,18 @@ impl Source {
         let mut bar = ByteProgress::default();
         let progress = |done, total| bar.report("converting the projector", done, total);
         Ok(Some(convert_projector_cached(&path, converted_folder()?, progress)?))
+    }
+
+    /// The model if its name says that it is ONNX, downloaded if need be.
+    pub fn onnx(&self) -> Outcome<Option<onnx::Model>> {
+        let name = self.model.to_string_lossy().to_lowercase();
+        if !name.trim_end_matches("?download=true").ends_with(".onnx") {
+            return Ok(None);
+        }
+        let path = self.fetch_by(self.model.clone(), |hub, name, progress| {
+            hub.fetch_file(name, |path| onnx::Model::external_files(path), progress)
+        })?;
+        Ok(Some(onnx::Model::open(path)?))
     }
 
     /// `local` is the result for a model that is not the hub's.

@@ -138,6 +138,23 @@ impl Hub {
         Ok(path.is_file().then_some(path))
     }
 
+    /// The local path of the file that `owner/repo:PATH` names. `needs` gets that path, and lists
+    /// the files that must come with it, relative to its folder.
+    ///
+    /// # Errors
+    /// Those of [`fetch`](Self::fetch) and of `needs`.
+    pub fn fetch_file(
+        &self,
+        name: &ModelName,
+        needs: fn(&Path) -> Result<Vec<String>>,
+        mut progress: impl FnMut(Progress),
+    ) -> Result<PathBuf> {
+        if name.quant.is_none() {
+            return Err(Error::Invalid(format!("{name} names no file; add :PATH")));
+        }
+        self.get(Wanted { name, format: Format::File(needs) }, |_| Ok(()), &mut progress)
+    }
+
     fn get(
         &self,
         wanted: Wanted,

@@ -31,7 +31,7 @@ impl ModelName {
             Some(text) if text.contains("://") || path_on_hub(text).is_some() => {
                 text.parse().map(Some)
             }
-            Some(text) if text.contains(':') || !text.ends_with(".gguf") => Ok(text.parse().ok()),
+            Some(text) if text.contains(':') || !is_model_file(text) => Ok(text.parse().ok()),
             _ => Ok(None),
         }
     }
@@ -51,9 +51,11 @@ impl ModelName {
                 return refusal("names a revision, but only the branch main can be fetched");
             }
             [_, _, "tree", _, folder] => Some(folder),
-            [_, _, "blob" | "resolve", _, file] if file.ends_with(".gguf") => Some(file),
+            [_, _, "blob" | "resolve", _, file] if is_model_file(file) => Some(file),
             [_, _, "blob" | "resolve", _, _] => {
-                return refusal("is not a GGUF file; for a checkpoint, name its repository");
+                return refusal(
+                    "is not a GGUF or an ONNX file; for a checkpoint, name its repository",
+                );
             }
             [_, _] | [_, _, "tree", _] => shown.as_deref().filter(|file| file.ends_with(".gguf")),
             _ => return Self::of_name(text, &path),
@@ -94,6 +96,10 @@ impl FromStr for ModelName {
             None => Self::of_name(text, text),
         }
     }
+}
+
+fn is_model_file(path: &str) -> bool {
+    path.ends_with(".gguf") || path.ends_with(".onnx")
 }
 
 /// What follows the host, if `text` is an address on the hub.

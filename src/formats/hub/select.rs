@@ -57,6 +57,8 @@ pub(super) enum Format {
     Checkpoint,
     /// The `mmproj` file that goes with the GGUF model. Without one, the result is the snapshot.
     Projector,
+    /// The file that is named, and those that this finds it to need, relative to its folder.
+    File(fn(&Path) -> Result<Vec<String>>),
 }
 
 /// Calls `provide` for each file of the model, which must put it into `snapshot`, and returns the
@@ -73,6 +75,15 @@ pub(super) fn gather(
         find(path).ok_or_else(|| Error::Invalid(format!("{} lacks the file {path:?}", name.repo)))
     };
 
+    if let Format::File(needs) = format {
+        let path = name.quant.as_deref().unwrap_or_default();
+        let (file, folder) = (require(path)?, &path[..path.rfind('/').map_or(0, |at| at + 1)]);
+        provide(file)?;
+        for other in needs(&file.path_in(snapshot))? {
+            provide(require(&format!("{folder}{}", other.trim_start_matches("./")))?)?;
+        }
+        return Ok(file.path_in(snapshot));
+    }
     if let Format::Projector = format {
         let projector = choose_gguf(name, files)?.and_then(|model| choose_projector(model, files));
         projector.map(provide).transpose()?;
@@ -82,7 +93,7 @@ pub(super) fn gather(
     let gguf = match format {
         Format::Drafter if named.is_some() => named,
         Format::Any | Format::Drafter => choose_gguf(name, files)?,
-        Format::Checkpoint | Format::Projector => None,
+        Format::Checkpoint | Format::Projector | Format::File(_) => None,
     };
     if let Some(gguf) = gguf {
         // All parts are looked up first, so that a missing one costs no download.
@@ -99,7 +110,7 @@ pub(super) fn gather(
     let Some(weights) = find(SINGLE_FILE).or(find(INDEX_FILE)) else {
         let lacks = match format {
             Format::Any | Format::Drafter => "neither a GGUF file of a model nor a",
-            Format::Checkpoint | Format::Projector => "no",
+            Format::Checkpoint | Format::Projector | Format::File(_) => "no",
         };
         return Err(Error::Unsupported(format!(
             "{} has {lacks} {SINGLE_FILE} checkpoint",

@@ -1,0 +1,80 @@
+"""Writes whole models as cases, with onnxruntime's answers: published files, and PyTorch's exports.
+
+python models.py FOLDER [NAME...] && backend-ops onnx FOLDER
+"""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from case import Tensors, record_onnxruntime
+from exports import EXAMPLES, export
+from huggingface_hub import hf_hub_download
+
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+random = np.random.default_rng(0)
+
+
+def sentences() -> list[Tensors]:
+    runs: list[Tensors] = []
+    for shape in [(1, 128), (3, 21)]:
+        ids, mask = random.integers(1000, 30000, shape), np.ones(shape, np.int64)
+        mask[-1, -4:] = 0
+        runs.append({"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * mask})
+    return runs
+
+
+def phonemes() -> list[Tensors]:
+    """The scales of the noise are 0, so that the voice is the same in each run."""
+    scales = np.array([0, 1, 0], np.float32)
+    return [
+        {"input": random.integers(3, 100, (1, n)), "input_lengths": np.array([n]), "scales": scales}
+        for n in (23, 12)
+    ]
+
+
+def styled_phonemes() -> list[Tensors]:
+    style = (0.1 * random.standard_normal((1, 256))).astype(np.float32)
+    ids = np.array([[0, 50, 83, 54, 156, 57, 135, 0]])
+    return [{"input_ids": ids, "style": style, "speed": np.ones(1, np.float32)}]
+
+
+# A repository, a file, its inputs and an absolute tolerance.
+PUBLISHED: dict[str, tuple[str, str, Callable[[], list[Tensors]], float]] = {
+    "xenova_minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", sentences, 1e-4),
+    # One activation that rounds the other way changes all later ones. The tolerance is this
+    # file's distance from the float one, and `small_models.py` has the exact integer products.
+    "xenova_quantized": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx", sentences, 0.45),
+    "piper": (
+        "rhasspy/piper-voices",
+        "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+        phonemes,
+        1e-3,
+    ),
+    "kokoro": (KOKORO, "onnx/model.onnx", styled_phonemes, 1e-3),
+}
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in sys.argv[2:] or [*PUBLISHED, *EXAMPLES]:
+        path = folder / f"{name}.onnx"
+        if name in PUBLISHED:
+            repository, file, inputs, tolerance = PUBLISHED[name]
+            onnx.save(onnx.load(hf_hub_download(repository, file)), path)
+            record_onnxruntime(path, inputs(), absolute=tolerance)
+            continue
+        torch.manual_seed(0)
+        example = EXAMPLES[name](False)
+        export(example, path)
+        runs = [{key: value.numpy() for key, value in run.items()} for run in example.runs]
+        del example
+        record_onnxruntime(path, runs, relative=1e-3, absolute=1e-3, read_backs=2)
+
+
+if __name__ == "__main__":
+    main()
