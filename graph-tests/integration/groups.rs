@@ -95,8 +95,9 @@ fn experts_go_to_the_cpu_first_and_are_streamed_for_many_tokens() {
     let first = session.feed(&tokens()[..1], Logits::All).unwrap();
     assert_close(first, &expected[..VOCABULARY], PEER_TOLERANCE, "on the CPU");
     let (free, long) = (gpu.free_memory(), tokens().repeat(12));
-    let streamed = session.feed(&long[1..], Logits::All).unwrap();
+    // With many threads, the CPU would be the faster one even here.
+    let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    let streamed = one_thread.install(|| session.feed(&long[1..], Logits::All).unwrap().to_vec());
     assert_close(&streamed[..20 * VOCABULARY], &expected[VOCABULARY..], PEER_TOLERANCE, "streamed");
-    // With more threads, the CPU is the faster one even here.
-    assert_eq!(free - gpu.free_memory() > experts / 2, rayon::current_num_threads() < 11);
+    assert!(free - gpu.free_memory() > experts / 2);
 }
