@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -34,8 +35,29 @@ class Positional(torch.nn.Module):
         return tuple(results[name] for name in self.outputs)
 
 
+def running(extreme: Callable[..., torch.Tensor]) -> Callable[..., tuple[torch.Tensor]]:
+    """`cummax` or `cummin` along rows, without the positions."""
+
+    def scan(x: torch.Tensor, dim: int) -> tuple[torch.Tensor]:
+        assert dim == x.ndim - 1
+        places = torch.arange(x.shape[-1], device=x.device)
+        earlier = torch.where(places <= places[:, None], x[..., None, :], x[..., None])
+        return (extreme(earlier, -1),)
+
+    return scan
+
+
+# GroundingDINO uses these, for which the exporter has no translation.
+REPLACED = {
+    "isin": lambda x, listed: (x[..., None] == listed).any(-1),
+    "cummax": running(torch.amax),
+    "cummin": running(torch.amin),
+    "eye": lambda n, device, dtype: (torch.arange(n)[:, None] == torch.arange(n)).to(device, dtype),
+}
+
+
 def export(example: Example, path: Path, opset: int = 17) -> None:
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), patch.multiple(torch, **REPLACED):
         torch.onnx.export(
             Positional(example).eval(),
             tuple(example.runs[0].values()),
@@ -92,14 +114,14 @@ def resnet50(_seeded: bool) -> Example:
     return Example(model, pictures((1, 224, 224)), ["logits"], {"pixel_values": {0: "batch"}})
 
 
-def grounding_dino(_seeded: bool) -> Example:
+def grounding_dino(_seeded: bool, size: tuple[int, int] = (800, 1066)) -> Example:
     """The default configuration is the published one with Swin-T."""
     model = transformers.GroundingDinoForObjectDetection(transformers.GroundingDinoConfig())
     runs = []
     # "a cat. a remote control." and "a dog. a red kite."
     for words in [[4937, 1012, 1037, 6556, 2491], [3899, 1012, 1037, 2417, 20497]]:
         ids = torch.tensor([[101, 1037, *words, 1012, 102]])
-        runs.append({**pictures((1, 800, 1066))[0], "input_ids": ids})
+        runs.append({**pictures((1, *size))[0], "input_ids": ids})
     return Example(model, runs, ["logits", "pred_boxes"])
 
 
