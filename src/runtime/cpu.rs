@@ -11,7 +11,7 @@ use super::backend::{
 use super::host_memory::HostMemory;
 use super::info::{DeviceId, DeviceInfo};
 use super::weights::Weights;
-use crate::backend::cpu::CpuProgram;
+use crate::backend::cpu::{CpuProgram, Scratch};
 use crate::backend::memory_budget::{MemoryBudget, Reservation, size};
 use crate::compiler::passes::simplify;
 use crate::dtype::TensorInfo;
@@ -112,7 +112,7 @@ impl Backend for Cpu {
     fn state(&self, tensors: &[TensorInfo], limits: &Limits) -> Result<Arc<dyn StateMemory>> {
         let reservations = [(None, self.reserve("the state", tensors, limits)?)].into();
         let (cpu, tensors) = (self.clone(), Mutex::new(zeroed(tensors)?));
-        Ok(Arc::new(HostState { cpu, tensors, reservations }))
+        Ok(Arc::new(HostState { cpu, tensors, scratch: Mutex::default(), reservations }))
     }
 
     fn prepare(&self, graph: &Graph, _: &Limits, _: &Options) -> Result<()> {
@@ -136,12 +136,14 @@ impl Backend for Cpu {
                 _ => {}
             }
         }
+        let state: Arc<HostState> = job.state()?;
+        let program = CpuProgram::new(ir, job.options.precision, &mut state.scratch())?;
         Ok(Box::new(HostProgram {
             _reservation: self.reserve("the inputs", job.inputs, job.limits)?,
             inputs: zeroed(job.inputs)?,
-            program: CpuProgram::new(ir, job.options.precision)?,
+            program,
             weights,
-            state: job.state()?,
+            state,
             state_positions,
         }))
     }
@@ -184,11 +186,16 @@ impl HostWeight {
 struct HostState {
     cpu: Cpu,
     tensors: Mutex<Vec<Vec<u8>>>,
+    scratch: Mutex<Scratch>,
     /// That of the first allocation, and one for each tensor that was resized.
     reservations: HashMap<Option<usize>, Vec<Reservation>>,
 }
 
 impl HostState {
+    fn scratch(&self) -> MutexGuard<'_, Scratch> {
+        self.scratch.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn lock(&self) -> MutexGuard<'_, Vec<Vec<u8>>> {
         // After a panic, `State` refuses everything but a reset.
         self.tensors.lock().unwrap_or_else(PoisonError::into_inner)
@@ -249,7 +256,12 @@ impl Executable for HostProgram {
         let mut tensors = self.state.lock();
         let mut all: Vec<_> = tensors.iter_mut().map(Vec::as_mut_slice).collect();
         let declared = self.state_positions.iter().map(|&at| std::mem::take(&mut all[at]));
-        self.program.run(&inputs, &weights, &mut declared.collect::<Vec<_>>())
+        self.program.run(
+            &inputs,
+            &weights,
+            &mut declared.collect::<Vec<_>>(),
+            &mut self.state.scratch(),
+        )
     }
 
     fn wait(&mut self) -> Result<()> {

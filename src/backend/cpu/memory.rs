@@ -33,13 +33,45 @@ pub(super) struct Memory {
     assigned: Vec<SmallVec<[usize; 2]>>,
     /// Words, so that they are aligned for every element type.
     buffers: Vec<Vec<u32>>,
+    /// Those that hold no output, and their sizes in words. They are empty between runs.
+    borrowed: Vec<(usize, usize)>,
 }
+
+/// The buffers that programs which take turns share, by their size class.
+#[derive(Default)]
+pub(crate) struct Scratch(HashMap<u32, Vec<Vec<u32>>>);
 
 impl Memory {
     pub fn new(ir: &Ir) -> Result<Self> {
         let (assigned, sizes) = assign_buffers(ir);
-        let buffers = sizes.iter().map(|bytes| zeroed(bytes.div_ceil(4))).collect::<Result<_>>()?;
-        Ok(Self { places: places(ir), assigned, buffers })
+        let outputs = ir.outputs.iter().map(|(_, value)| value);
+        let kept =
+            Vec::from_iter(outputs.filter_map(|it| assigned[it.node].get(usize::from(it.output))));
+        let (mut buffers, mut borrowed) = (vec![Vec::new(); sizes.len()], Vec::new());
+        for (buffer, bytes) in sizes.into_iter().enumerate() {
+            if kept.contains(&&buffer) {
+                buffers[buffer] = zeroed(bytes.div_ceil(4))?;
+            } else {
+                borrowed.push((buffer, bytes.div_ceil(4)));
+            }
+        }
+        Ok(Self { places: places(ir), assigned, buffers, borrowed })
+    }
+
+    /// Takes buffers for a run, and allocates those that are missing.
+    pub fn borrow(&mut self, scratch: &mut Scratch) -> Result<()> {
+        for &(buffer, len) in &self.borrowed {
+            let spare = scratch.0.get_mut(&class(len)).and_then(Vec::pop);
+            self.buffers[buffer] =
+                spare.filter(|it| it.len() >= len).map_or_else(|| zeroed(len), Ok)?;
+        }
+        Ok(())
+    }
+
+    pub fn give_back(&mut self, scratch: &mut Scratch) {
+        for &(buffer, len) in self.borrowed.iter().rev() {
+            scratch.0.entry(class(len)).or_default().push(mem::take(&mut self.buffers[buffer]));
+        }
     }
 
     pub fn bytes<'a>(&'a self, value: Value, ir: &'a Ir, sources: &Sources<'a, '_>) -> &'a [u8] {
@@ -114,6 +146,11 @@ fn places(ir: &Ir) -> Vec<Place> {
     places
 }
 
+/// Only values whose sizes are within a factor of two share a buffer, which bounds the waste.
+fn class(size: usize) -> u32 {
+    size.checked_ilog2().unwrap_or(0)
+}
+
 /// Gives each output a buffer that holds no live value. Returns those, and each buffer's bytes.
 fn assign_buffers(ir: &Ir) -> (Vec<SmallVec<[usize; 2]>>, Vec<usize>) {
     let mut last_reader: Vec<NodeId> = (0..ir.id_bound()).collect();
@@ -125,8 +162,6 @@ fn assign_buffers(ir: &Ir) -> (Vec<SmallVec<[usize; 2]>>, Vec<usize>) {
         last_reader[value.node] = NodeId::MAX;
     }
 
-    // Only values whose sizes are within a factor of two share a buffer, which bounds the waste.
-    let class = |bytes: usize| bytes.checked_ilog2().unwrap_or(0);
     let mut free: HashMap<u32, Vec<usize>> = HashMap::new();
     let mut sizes: Vec<usize> = Vec::new();
     let mut assigned = vec![SmallVec::<[usize; 2]>::new(); ir.id_bound()];

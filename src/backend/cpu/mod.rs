@@ -33,7 +33,9 @@ use crate::graph::prim::Op;
 use crate::options::Precision;
 use call::Call;
 pub(crate) use fast::thread_flops;
+pub(crate) use memory::Scratch;
 use memory::{Memory, Sources};
+pub(crate) use parallel::{wake_threads, with_threads_awake};
 
 /// Below this many elements in every operand, a run does not wake the thread pool in advance.
 const MIN_ELEMENTS_TO_WAKE: usize = 1 << 17;
@@ -48,11 +50,14 @@ pub(crate) struct CpuProgram {
 
 impl CpuProgram {
     /// Allocates what `ir` needs beside its inputs, weights and state.
-    pub fn new(ir: Ir, precision: Precision) -> Result<Self> {
+    pub fn new(ir: Ir, precision: Precision, scratch: &mut Scratch) -> Result<Self> {
         custom::check_all_have_cpu_versions(&ir)?;
         let wakes_threads = (ir.nodes().flat_map(|(_, node)| &node.inputs))
             .any(|(_, operand)| operand.shape().elements() >= MIN_ELEMENTS_TO_WAKE);
-        Ok(Self { memory: Memory::new(&ir)?, ir, precision, wakes_threads })
+        let mut memory = Memory::new(&ir)?;
+        let outcome = memory.borrow(scratch);
+        memory.give_back(scratch);
+        outcome.map(|()| Self { memory, ir, precision, wakes_threads })
     }
 
     /// Each list holds GGUF's bytes, at any alignment, in the order of the graph's nodes.
@@ -61,11 +66,15 @@ impl CpuProgram {
         inputs: &[&[u8]],
         weights: &[&[u8]],
         state: &mut [&mut [u8]],
+        scratch: &mut Scratch,
     ) -> Result<()> {
+        self.memory.borrow(scratch)?;
         let (wakes_threads, count) = (self.wakes_threads, self.ir.id_bound());
         let mut run_all =
             || (0..count).try_for_each(|id| self.run_node(id, inputs, weights, state));
-        if wakes_threads { parallel::with_threads_awake(run_all) } else { run_all() }
+        let outcome = if wakes_threads { with_threads_awake(run_all) } else { run_all() };
+        self.memory.give_back(scratch);
+        outcome
     }
 
     /// The bytes of one of the graph's outputs, after a run.

@@ -17,13 +17,18 @@ const GRAIN: usize = 8192;
 /// How long a thread that stands by looks for work before it sleeps.
 const MAX_IDLE: Duration = Duration::from_millis(1);
 
-/// Counts the calls of `with_threads_awake`.
+/// Counts the calls of `wake_threads`.
 static RUNS: AtomicUsize = AtomicUsize::new(0);
 
-/// Runs `work` while the pool's other threads look for tasks instead of sleeping. Waking one takes
-/// longer than most nodes of a decoding step do. They go on looking until the next run starts,
-/// since the next step, or the next layer of a model that is shared with a GPU, comes soon.
-pub(super) fn with_threads_awake<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+/// Runs `work` on one of the pool's threads, after [`wake_threads`].
+pub(crate) fn with_threads_awake<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    wake_threads();
+    rayon::scope(|_| work())
+}
+
+/// Makes the pool's threads look for tasks instead of sleeping, until they have been idle for a
+/// while or this is called again. Waking one takes longer than most nodes of a decoding step do.
+pub(crate) fn wake_threads() {
     let (run, caller) = (RUNS.fetch_add(1, Ordering::Relaxed) + 1, rayon::current_thread_index());
     rayon::spawn_broadcast(move |thread| {
         let mut idle_since = Instant::now();
@@ -37,7 +42,6 @@ pub(super) fn with_threads_awake<T: Send>(work: impl FnOnce() -> T + Send) -> T 
             }
         }
     });
-    rayon::scope(|_| work())
 }
 
 /// Runs every task, with its number and `scratch_len` elements of scratch memory.

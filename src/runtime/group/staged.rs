@@ -6,11 +6,13 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 
-use super::streaming::Upload;
+use super::streaming::{Slots, Upload};
+use crate::backend::cpu::with_threads_awake;
 use crate::dtype::TensorInfo;
 use crate::error::{Error, Result};
 use crate::runtime::backend::{Executable, Run, unresolved};
 use crate::runtime::program::Program;
+use crate::runtime::state::State;
 
 pub(super) struct StagedProgram {
     /// Each with the upload of its weights, if they are streamed.
@@ -36,22 +38,15 @@ impl StagedProgram {
         last_readers.retain(|name, _| !inputs.contains(name) && !outputs.contains(name));
         Self { stages, inputs, outputs, values: HashMap::new(), last_readers }
     }
-}
 
-impl Executable for StagedProgram {
-    fn set(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
-        bytes.clone_into(self.values.entry(self.inputs[input].clone()).or_default());
-        Ok(())
-    }
-
-    fn submit(&mut self, run: Run) -> Result<()> {
+    fn run_stages(&mut self, run: Run, slots: Option<&State>) -> Result<()> {
         let mut unused: Vec<Vec<u8>> = Vec::new();
         for (index, (program, upload)) in self.stages.iter_mut().enumerate() {
             if matches!(run, Run::Until(is_cancelled) if is_cancelled.swap(false, Ordering::Relaxed))
             {
                 return Err(Error::Cancelled);
             }
-            let _slots = upload.as_ref().map(Upload::run).transpose()?;
+            upload.as_ref().map(|upload| upload.run(slots)).transpose()?;
             for TensorInfo { name, .. } in program.inputs().to_vec() {
                 program
                     .set_bytes(&name, self.values.get(&name).ok_or_else(|| unresolved(&name))?)?;
@@ -70,6 +65,26 @@ impl Executable for StagedProgram {
             }
         }
         Ok(())
+    }
+}
+
+impl Executable for StagedProgram {
+    fn set(&mut self, input: usize, bytes: &[u8]) -> Result<()> {
+        bytes.clone_into(self.values.entry(self.inputs[input].clone()).or_default());
+        Ok(())
+    }
+
+    fn submit(&mut self, run: Run) -> Result<()> {
+        // Locked here, because a thread of the pool may take up another program's run while it waits.
+        let slots = self.stages.iter().find_map(|(_, upload)| Some(upload.as_ref()?.slots.clone()));
+        let slots = slots.as_ref().map(Slots::lock);
+        let slots = slots.as_deref().and_then(Option::as_ref);
+        // On one of the CPU's threads, no stage waits for a thread to wake.
+        if self.stages.iter().filter(|(program, _)| program.plan().is_none()).count() > 1 {
+            with_threads_awake(|| self.run_stages(run, slots))
+        } else {
+            self.run_stages(run, slots)
+        }
     }
 
     fn wait(&mut self) -> Result<()> {

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::backend::cpu::thread_flops;
+use crate::backend::cpu::{thread_flops, wake_threads};
 use crate::compiler::passes::partition::{Sparse, weight_leaf};
 use crate::dtype::TensorInfo;
 use crate::error::Result;
@@ -68,7 +68,8 @@ impl Slots {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<State>> {
+    /// No other program fills them until the result is dropped.
+    pub fn lock(&self) -> MutexGuard<'_, Option<State>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -80,13 +81,10 @@ pub(super) struct Upload {
 }
 
 impl Upload {
-    /// Fills the slots. No other program gets them until the result is dropped.
-    pub fn run(&self) -> Result<impl Sized + '_> {
-        let guard = self.slots.lock();
-        let state = guard.as_ref().expect("it was allocated for the stage");
-        self.weights
-            .iter()
-            .try_for_each(|(weight, slot)| state.set_bytes(slot, weight.bytes()?))?;
-        Ok(guard)
+    /// Fills the slots, which the caller has locked.
+    pub fn run(&self, slots: Option<&State>) -> Result<()> {
+        let state = slots.expect("it was allocated for the stage");
+        wake_threads();
+        self.weights.iter().try_for_each(|(weight, slot)| state.set_bytes(slot, weight.bytes()?))
     }
 }
