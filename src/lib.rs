@@ -85,6 +85,7 @@ mod manual {
         Hub = "../docs/hub.md",
         Images = "../docs/images.md",
         Models = "../docs/models.md",
+        Onnx = "../docs/onnx.md",
         PyTorch = "../docs/pytorch.md",
         SavedGraphs = "../docs/saved-graphs.md",
         Sequences = "../docs/sequences.md",

@@ -3,7 +3,9 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/picture.rs"]
 mod picture;
+mod resize;
 mod resnet;
 
 use std::collections::HashMap;
@@ -12,7 +14,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use common::{Checkpoint, Flags, Module, Outcome};
-use picture::Picture;
+use resize::Picture;
 use vkgraph::{DType, Graph};
 
 const SIDE: usize = 224;
@@ -35,7 +37,7 @@ struct Config {
 }
 
 fn classify(Arguments { flags, image, top }: Arguments) -> Outcome {
-    let open = || Picture::decode(&std::fs::read(&image)?);
+    let open = || picture::decode(&std::fs::read(&image)?).map(|it| Picture::new(&it));
     let picture = open().map_err(|error| format!("{}: {error}", image.display()))?;
     let checkpoint = Checkpoint::open(&flags, &["resnet"])?;
     let Config { depths, id2label } = checkpoint.json("config.json")?;

@@ -28,6 +28,8 @@ mod integers;
 mod limits;
 mod llm;
 mod mistakes;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod pages;
 mod process;
 mod runtime;

@@ -63,7 +63,7 @@ def export(example: Example, path: Path, opset: int = 17) -> None:
             tuple(example.runs[0].values()),
             path,
             input_names=list(example.runs[0]),
-            output_names=[f"{name}.out" for name in example.outputs],
+            output_names=[f"new_{it}" if it in example.runs[0] else it for it in example.outputs],
             dynamic_axes=example.axes,
             opset_version=opset,
             dynamo=False,

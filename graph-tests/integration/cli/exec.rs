@@ -104,3 +104,36 @@ fn a_saved_graph_has_a_plan_and_a_drawing() {
         assert!(dot.contains(part), "{part}: {dot}");
     }
 }
+
+#[test]
+fn an_onnx_model_is_run_inspected_planned_and_profiled() {
+    use vkgraph::files::{Safetensors, write_safetensors};
+
+    let folder = Folder(tempfile::tempdir().unwrap());
+    let path = |name: &str| folder.0.path().join(name);
+    for name in ["external.onnx", "external.data", "patterns.onnx"] {
+        fs::copy(crate::onnx::golden(name), path(name)).unwrap();
+    }
+    let case = Safetensors::open(crate::onnx::golden("external.safetensors")).unwrap();
+    let input = [vkgraph::TensorInfo::new("x", vkgraph::DType::F32, [2, 20])];
+    write_safetensors(path("in"), &[], &input, |_| Ok(case.data("0/in/x")?.to_vec())).unwrap();
+
+    folder.stdout("exec external.onnx -i in -o out --device cpu");
+    let out = Safetensors::open(path("out")).unwrap();
+    let [got, wanted] =
+        [out.data("y"), case.data("0/out/y")].map(|it| input[0].dtype.decode(it.unwrap()).unwrap());
+    assert!(got.len() == 40 && got.iter().zip(wanted).all(|(a, b)| (a - b).abs() < 1e-5));
+    assert!(folder.stdout("inspect patterns.onnx").contains("\"x\" F32 (B, T, 32)"));
+    assert!(folder.stdout("plan patterns.onnx --dim T=7 --device cpu").contains("attention"));
+    assert!(folder.stdout("profile patterns.onnx --device cpu").contains("with 0 read-backs"));
+
+    for (line, words) in [
+        ("exec external.onnx -o out", "no file holds input \"x\""),
+        ("exec external.onnx -i in -o external.data", "external.data"),
+        ("exec patterns.onnx -i in -o out", "not F32 (2, 20)"),
+        ("plan patterns.onnx --dim S=7", "no input has a dimension \"S\""),
+    ] {
+        let (code, _, stderr) = folder.run(&format!("{line} --device cpu"), "");
+        assert!(code == 1 && stderr.contains(words), "{line}: {stderr}");
+    }
+}

@@ -6,6 +6,8 @@
 pub mod draft;
 mod graph;
 mod model;
+#[cfg(feature = "onnx")]
+mod onnx;
 pub mod readers;
 #[cfg(feature = "tokenizer")]
 mod template;

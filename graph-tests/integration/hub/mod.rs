@@ -378,3 +378,18 @@ fn the_projector_is_the_best_type_of_the_models_own() {
         assert_eq!(server.downloads().len(), expected.iter().len());
     }
 }
+
+#[cfg(feature = "onnx")]
+#[test]
+fn an_onnx_model_comes_with_its_external_data() {
+    use vkgraph::onnx::Model;
+
+    let file = |name| (format!("onnx/{name}"), fs::read(crate::onnx::golden(name)).unwrap());
+    let server = Server::of(Repo(["external.onnx", "external.data", "qdq.onnx"].map(file).into()));
+    let (cache, name) = (tempdir().unwrap(), "owner/repo:onnx/external.onnx".parse().unwrap());
+    for hub in [hub(&server, &cache), hub(&server, &cache).offline(true)] {
+        let path = hub.fetch_file(&name, |path| Model::external_files(path), |_| {}).unwrap();
+        assert_eq!(Model::open(path).unwrap().paths().len(), 2);
+    }
+    assert_eq!(server.downloads().len(), 2);
+}

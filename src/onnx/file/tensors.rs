@@ -112,6 +112,7 @@ pub(super) fn location(tensor: &proto::Tensor) -> Result<&str> {
     let mut parts = Path::new(location).components();
     ensure!(
         !location.is_empty()
+            && !location.contains(char::is_control)
             && parts.all(|part| matches!(part, Component::Normal(_) | Component::CurDir)),
         "the data of {:?} is said to be in {location:?}, which is not in the model's folder",
         tensor.name

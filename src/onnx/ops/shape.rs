@@ -257,7 +257,7 @@ fn pad<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
         // Negative amounts crop first.
         x = pad_axis(x, at, [before.min(0), after.min(0)], filler)?;
         let len = x.extent(at as isize) as i64;
-        ensure!(len > 0, "an empty axis cannot be padded in the mode {mode}");
+        ensure!(len > 0, "an empty axis cannot be padded in the mode {mode:?}");
         let places =
             c.g.arange((len + before.max(0) + after.max(0)) as usize) - before.max(0) as i32;
         let (last, period) = (len as i32 - 1, (2 * (len - 1)).max(1) as i32);
