@@ -53,10 +53,10 @@ fn spelled_out_ops_are_fused_and_shapes_cost_no_dispatch() {
     set_tokens(&mut session, 5);
     let [plan] = &session.plans().unwrap()[..] else { panic!("there are several stages") };
     let text = plan.to_string();
-    for op in ["rms_norm", "rope", "attention", "layer_norm", "gelu_erf"] {
+    for op in ["rms_norm", "rope", "attention", "rows/norm", "geluerf"] {
         assert!(text.contains(op), "{op} is not in {text}");
     }
-    assert!(plan.dispatches() <= 6, "{text}");
+    assert_eq!(plan.dispatches(), 5, "{text}");
 }
 
 #[test]

@@ -3,32 +3,43 @@
 use rayon::slice::ParallelSliceMut;
 
 use super::call::Call;
+use super::fast::{self, Panel, Product};
 use super::matmul::exact_dot;
 use super::memory::zeroed;
 use super::parallel;
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::graph::ir::Role;
 use crate::graph::prim::Sweep;
 use crate::options::Precision;
 
 /// The positions that one task computes, for all filters.
-const TILE: usize = 16;
+const TILE: usize = 48;
 
 fn coordinates(index: usize, extents: &[usize]) -> [usize; 3] {
     [index / extents[2] / extents[1], index / extents[2] % extents[1], index % extents[2]]
 }
 
-fn dot(a: &[f32], b: &[f32], precision: Precision) -> f32 {
+/// Fills each row of `sums` with the products of one patch and all filters.
+fn multiply(
+    filters: &[f32],
+    patches: &[f32],
+    depth: usize,
+    precision: Precision,
+    sums: &mut [f32],
+) {
+    let rows = filters.len() / depth;
+    let products = patches.chunks(depth).zip(sums.chunks_mut(rows));
     if precision == Precision::Exact {
-        return exact_dot(a, b) as f32;
+        for (patch, sums) in products {
+            let dots = filters.chunks(depth).map(|filter| exact_dot(filter, patch) as f32);
+            sums.iter_mut().zip(dots).for_each(|(sum, dot)| *sum = dot);
+        }
+        return;
     }
-    // Independent sums, which the compiler vectorizes.
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
-    let mut sums = [0.0; 16];
-    for (a, b) in a.iter().zip(b) {
-        (0..16).for_each(|lane| sums[lane] += a[lane] * b[lane]);
-    }
-    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+    let (dtype, bytes) = (DType::F32, bytemuck::cast_slice(filters));
+    let panel = Panel { dtype, bytes, stride: dtype.bytes(depth), rows, row_len: depth };
+    fast::multiply(panel, &mut Vec::from_iter(products.map(|(input, out)| Product { input, out })));
 }
 
 pub(super) fn conv(
@@ -72,16 +83,18 @@ pub(super) fn conv(
                     }
                 }
             }
-            for (f, filter) in filters.chunks(depth).enumerate() {
-                for (i, patch) in patches.chunks(depth).enumerate() {
-                    sums[i * count + f] = dot(filter, patch, precision);
-                }
+            multiply(filters, patches, depth, precision, sums);
+            Ok(())
+        })?;
+        // Sixteen filters' sums share a line of the cache.
+        let planes = out.par_chunks_mut(16 * positions);
+        parallel::for_each(planes, 16 * positions, 0, |group, planes, _: &mut [u8]| {
+            for (position, sums) in by_position.chunks(count).enumerate() {
+                let own = planes[position..].iter_mut().step_by(positions);
+                own.zip(&sums[16 * group..]).for_each(|(value, &sum)| *value = sum);
             }
             Ok(())
         })?;
-        for (i, value) in out.iter_mut().enumerate() {
-            *value = by_position[i % positions * count + i / positions];
-        }
     }
     Ok(())
 }

@@ -2,9 +2,12 @@
 
 use std::array::from_fn;
 
-use super::panel::{Multiply, PREFETCH_BYTES, Panel, Product};
-use super::simd::{Job, Simd, Wide};
+use super::panel::{MAX_INPUTS, Multiply, PREFETCH_BYTES, Panel, Product, store};
+use super::simd::{Job, MAX_LANES, Simd, Wide};
 use crate::dtype::DType;
+
+/// From this many inputs on, transposing the weights pays.
+const MIN_INPUTS_TO_TRANSPOSE: usize = 10;
 
 trait Float {
     const BYTES: usize;
@@ -45,26 +48,96 @@ floats! {
 impl Job for Multiply<'_, '_, f32> {
     #[inline(always)]
     fn run<W: Wide>(self, wide: W) {
-        let simd = wide.simd();
         match self.panel.dtype {
-            DType::F32 => self.by::<_, F32>(simd),
-            DType::F16 => self.by::<_, F16>(simd),
-            DType::BF16 => self.by::<_, BF16>(simd),
+            DType::F32 => self.by::<W, F32>(wide),
+            DType::F16 => self.by::<W, F16>(wide),
+            DType::BF16 => self.by::<W, BF16>(wide),
             other => unreachable!("{other} is not a float type"),
         }
     }
 }
 
 impl Multiply<'_, '_, f32> {
-    /// Each loaded weight serves up to four inputs.
     #[inline(always)]
-    fn by<S: Simd, F: Float>(self, simd: S) {
+    fn by<W: Wide, F: Float>(self, wide: W) {
+        if (MIN_INPUTS_TO_TRANSPOSE..=MAX_INPUTS).contains(&self.products.len())
+            && self.panel.rows >= W::LANES
+        {
+            for first in (0..self.panel.rows).step_by(2 * W::LANES) {
+                across_rows::<W, F>(wide, &self.panel, first, self.products);
+            }
+            return;
+        }
+        // Each loaded weight serves up to four inputs.
+        let simd = wide.simd();
         for products in self.products.chunks_mut(4) {
             match products.len() {
-                1 => sweep::<S, F, 4, 1>(simd, &self.panel, products),
-                2 => sweep::<S, F, 4, 2>(simd, &self.panel, products),
-                _ => sweep::<S, F, 2, 4>(simd, &self.panel, products),
+                1 => sweep::<_, F, 4, 1>(simd, &self.panel, products),
+                2 => sweep::<_, F, 4, 2>(simd, &self.panel, products),
+                _ => sweep::<_, F, 2, 4>(simd, &self.panel, products),
             }
+        }
+    }
+}
+
+/// The products of two vectors of rows from `first` on, a row in each lane. The rows are transposed
+/// a strip at a time, and six inputs at a time keep their sums in registers along that.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "these loops unroll into registers")]
+fn across_rows<W: Wide, F: Float>(
+    wide: W,
+    panel: &Panel<'_>,
+    first: usize,
+    products: &mut [Product<'_, f32>],
+) {
+    const STRIP: usize = 128;
+    const INPUTS: usize = 6;
+    let simd = wide.simd();
+    let mut totals = [[[wide.fill(0.0); 2]; INPUTS]; MAX_INPUTS.div_ceil(INPUTS)];
+    let mut strip = [[wide.fill(0.0); 2]; STRIP];
+    for start in (0..panel.row_len).step_by(STRIP) {
+        let len = STRIP.min(panel.row_len - start);
+        for half in 0..2 {
+            let mut rows = [&panel.bytes[..0]; MAX_LANES];
+            for lane in 0..W::LANES {
+                let row = panel.row((first + half * W::LANES + lane).min(panel.rows - 1));
+                rows[lane] = &row[start * F::BYTES..][..len * F::BYTES];
+            }
+            for (eight, columns) in strip.chunks_mut(8).take(len.div_ceil(8)).enumerate() {
+                let mut loaded = [simd.load_bytes(&[0; 32]); MAX_LANES];
+                for lane in 0..W::LANES {
+                    let bytes = &rows[lane][8 * eight * F::BYTES..];
+                    simd.prefetch(bytes, STRIP * F::BYTES);
+                    let is_whole = 8 * eight + 8 <= len;
+                    let values =
+                        if is_whole { F::load(simd, bytes) } else { F::load_rest(simd, bytes) };
+                    loaded[lane] = simd.load_bytes(&bytemuck::cast(simd.lanes(values)));
+                }
+                let transposed = wide.transpose(&loaded);
+                for i in 0..8 {
+                    columns[i][half] = transposed[i];
+                }
+            }
+        }
+        for (group, totals) in products.chunks(INPUTS).zip(&mut totals) {
+            let mut inputs = [&group[0].input[..0]; INPUTS];
+            for i in 0..INPUTS {
+                inputs[i] = &group[i.min(group.len() - 1)].input[start..][..len];
+            }
+            let mut sums = *totals;
+            for column in 0..len {
+                for i in 0..INPUTS {
+                    let x = wide.fill(inputs[i][column]);
+                    sums[i][0] = wide.times_plus(strip[column][0], x, sums[i][0]);
+                    sums[i][1] = wide.times_plus(strip[column][1], x, sums[i][1]);
+                }
+            }
+            *totals = sums;
+        }
+    }
+    for (product, totals) in products.iter_mut().zip(totals.as_flattened()) {
+        for (out, &total) in product.out[first..panel.rows].chunks_mut(W::LANES).zip(totals) {
+            store(wide, total, out);
         }
     }
 }

@@ -20,8 +20,7 @@ mod tests;
 use crate::graph::func::Func;
 pub(super) use blocks::{group_len, is_read_in_place};
 use panel::Multiply;
-pub(super) use panel::{Panel, Product};
-pub(super) use quantized::MAX_INPUTS;
+pub(super) use panel::{MAX_INPUTS, Panel, Product};
 pub(super) use rounded::{Rounded, SPAN};
 use simd::{Job, Portable};
 

@@ -1,7 +1,11 @@
 //! Panels of rows, and what multiplies them.
 
+use super::simd::Wide;
 use crate::dtype::DType;
 use crate::dtype::blocks::{Chunk, unpack};
+
+/// The most inputs that a kernel keeps sums for.
+pub(in crate::backend::cpu) const MAX_INPUTS: usize = 66;
 
 /// How far ahead weights are requested. The processor's own prefetcher stops at each page.
 pub(super) const PREFETCH_BYTES: usize = 4096;
@@ -43,4 +47,15 @@ pub(in crate::backend::cpu) struct Product<'a, T> {
 pub(super) struct Multiply<'a, 'b, T> {
     pub panel: Panel<'a>,
     pub products: &'a mut [Product<'b, T>],
+}
+
+/// Fills `out` from the first lanes.
+#[inline(always)]
+pub(super) fn store<W: Wide>(wide: W, vector: W::Vector, out: &mut [f32]) {
+    // A constant length makes the usual case one instruction.
+    if out.len() == W::LANES {
+        out.copy_from_slice(&wide.floats(vector)[..W::LANES]);
+    } else {
+        out.iter_mut().zip(wide.floats(vector)).for_each(|(out, lane)| *out = lane);
+    }
 }

@@ -4,13 +4,10 @@
 use std::hint::black_box;
 
 use super::blocks::{self, Format};
-use super::panel::{Multiply, PREFETCH_BYTES, Panel, Product};
+use super::panel::{MAX_INPUTS, Multiply, PREFETCH_BYTES, Panel, Product, store};
 use super::rounded::{Rounded, SPAN};
 use super::simd::{Job, MAX_LANES, Simd, Wide};
 use crate::dtype::DType;
-
-/// The most inputs of one call.
-pub(in crate::backend::cpu) const MAX_INPUTS: usize = 64;
 
 /// From this many inputs on, transposing the weights pays.
 const MIN_INPUTS_TO_TRANSPOSE: usize = 3;
@@ -149,6 +146,6 @@ fn across_rows<W: Wide, F: Format>(
     }
     let rows = W::LANES.min(panel.rows - first);
     for (product, &total) in products.iter_mut().zip(&totals) {
-        product.out[first..first + rows].copy_from_slice(&wide.floats(total)[..rows]);
+        store(wide, total, &mut product.out[first..first + rows]);
     }
 }

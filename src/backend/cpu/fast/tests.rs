@@ -28,7 +28,7 @@ where
     if dtype.is_quantized() && !is_read_in_place(dtype) {
         panel = panel.unpacked(&mut chunks);
     }
-    for (set, count) in (0..3).flat_map(|set| [1, 2, inputs.len()].map(|count| (set, count))) {
+    for (set, count) in (0..3).flat_map(|set| [1, 2, 3, inputs.len()].map(|count| (set, count))) {
         let mut outs = vec![[0.0; ROWS]; count];
         let mut products: Vec<_> =
             inputs.iter().zip(&mut outs).map(|(input, out)| Product { input, out }).collect();
@@ -51,9 +51,9 @@ where
 
 #[test]
 fn float_products_are_right() {
-    let inputs: Vec<_> = (0..5).map(|i| wave(75, i as f32)).collect();
+    let inputs: Vec<_> = (0..13).map(|i| wave(139, i as f32)).collect();
     for dtype in [DType::F32, DType::F16, DType::BF16] {
-        check_products(dtype, &dtype.encode(&wave(ROWS * 75, 0.3)).unwrap(), &inputs, &inputs);
+        check_products(dtype, &dtype.encode(&wave(ROWS * 139, 0.3)).unwrap(), &inputs, &inputs);
     }
 }
 

@@ -47,6 +47,7 @@ impl<'g> History<'g> {
             }
             ("Add", &[Some(a), Some(b)]) => m.rope(a, b).or_else(|| m.rope(b, a)),
             ("MatMul", &[Some(a), Some(b)]) => m.attention(a, b, &output.shape),
+            ("Where", &[Some(is_left), _, Some(angle)]) => m.atan2(is_left, angle, output),
             ("Log", &[Some(sum)]) => m.log_sum_exp(sum),
             _ => None,
         };
@@ -179,6 +180,16 @@ impl<'a, 'g> Matcher<'a, 'g> {
     fn log_sum_exp(&self, sum: Id) -> Option<Tensor<'g>> {
         let (terms, axis) = self.reduced(sum, "ReduceSum")?;
         Some(log_sum_exp(self.tensor(self.unary(terms, "Exp")?)?, axis as isize))
+    }
+
+    /// PyTorch's `atan2` is exported as `atan(y / x)`, corrected where `x < 0`. That is NaN at the
+    /// origin, where the model was trained with 0.
+    fn atan2(&self, is_left: Id, angle: Id, spelled_out: &Value<'g>) -> Option<Tensor<'g>> {
+        let [y, x] = self.inputs(self.unary(angle, "Atan")?, "Div")?;
+        self.inputs(is_left, "Less")
+            .filter(|&[own, zero]| own == x && self.value(zero).scalar() == Some(0.0))?;
+        let is_origin = self.tensor(x)?.equals(0.0) & self.tensor(y)?.equals(0.0);
+        Some(is_origin.select(0.0, self.builder.tensor(spelled_out).ok()?))
     }
 
     /// A product as one scalar and its other factors. It does not look into `whole`.
