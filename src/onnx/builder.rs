@@ -6,7 +6,9 @@ use std::collections::{BTreeSet, HashMap};
 use super::array::{Array, Type};
 use super::value::{Id, Place, Value, held_as};
 use super::{ensure, refuse};
-use crate::{DType, Device, Error, Graph, Program, Result, Tensor, TensorInfo, Weights, bf16, f16};
+use crate::{
+    DType, Device, DeviceId, Error, Graph, Program, Result, Tensor, TensorInfo, Weights, bf16, f16,
+};
 
 /// The fed value that seeds a run's random numbers.
 pub(super) const SEED: Id = Id::MAX;
@@ -32,8 +34,8 @@ pub(super) struct Builder<'g> {
     pub g: &'g Graph,
     /// The CPU, on which constants are folded.
     pub host: &'g Device,
-    /// Whether weights may be stored less exactly than the file has them.
-    pub may_round: bool,
+    /// Where the graph will run.
+    pub device: &'g Device,
     /// How many random numbers the run has drawn.
     pub draws: Cell<u64>,
     uploaded: &'g Uploaded,
@@ -66,9 +68,9 @@ fn info(name: &str, array: &Array) -> TensorInfo {
 }
 
 impl<'g> Builder<'g> {
-    pub fn new(g: &'g Graph, host: &'g Device, uploaded: &'g Uploaded, may_round: bool) -> Self {
+    pub fn new(g: &'g Graph, [host, device]: [&'g Device; 2], uploaded: &'g Uploaded) -> Self {
         let (draws, new_weights, feeds) = Default::default();
-        Self { g, host, may_round, draws, uploaded, new_weights, feeds }
+        Self { g, host, device, draws, uploaded, new_weights, feeds }
     }
 
     pub fn finish(self) -> Needs {
@@ -95,6 +97,23 @@ impl<'g> Builder<'g> {
         let stored = self.stored(value)?;
         let is_byte = matches!(stored.dtype(), DType::U8 | DType::I8);
         Ok(if is_byte { stored.cast(DType::I32) } else { stored })
+    }
+
+    /// `x / y` of `F32`, rounded as IEEE 754 says. Vulkan's may be 2.5 ulp off, which changes what a
+    /// later rounding makes of a tie.
+    pub fn exact_quotient(&self, x: Tensor<'g>, y: Tensor<'g>) -> Tensor<'g> {
+        let near = x / y;
+        if self.device.info().id == DeviceId::Cpu {
+            return near;
+        }
+        // In halves of 12 bits, whose products are exact.
+        let [(a, b), (c, d)] = [near, y].map(|it| {
+            let spread = it * 4097.0;
+            let high = spread - (spread - it);
+            (high, it - high)
+        });
+        let correction = (x - a * c - a * d - b * c - b * d) / y;
+        (correction.is_finite() & !correction.equals(0.0)).select(near + correction, near)
     }
 
     /// The seed of `count` new random numbers.
@@ -149,7 +168,7 @@ impl<'g> Builder<'g> {
         let ids = Vec::from_iter(arrays.iter().map(|array| array.id));
         self.weight(format!("{label} {ids:?}"), || {
             let (g, none) = (Graph::new(), Uploaded::default());
-            let inner = Builder::new(&g, self.host, &none, false);
+            let inner = Builder::new(&g, [self.host; 2], &none);
             let tensors = arrays.iter().map(|&array| inner.tensor(&Value::known(array.clone())));
             g.output("0", form(&tensors.collect::<Result<Vec<_>>>()?));
             let is_constant = arrays.iter().all(|array| array.is_constant);

@@ -7,6 +7,7 @@
 //!
 //! `planes` says which bits of a block go where, and `kernels/formats/` has the matching decoders.
 
+mod direct;
 mod planes;
 mod shuffle;
 
@@ -17,6 +18,7 @@ use rayon::prelude::*;
 
 use super::shape::TensorInfo;
 use super::types::DType;
+use direct::Direct;
 use shuffle::Shuffle;
 
 /// What one thread repacks at a time: little enough to stay in its cache.
@@ -27,6 +29,8 @@ struct Format {
     shuffle: Option<Shuffle>,
     /// The bytes of a shuffled block that go into each plane.
     planes: Vec<Range<usize>>,
+    /// How each plane is made of an unshuffled block, if all can be.
+    direct: Option<Vec<Direct>>,
 }
 
 impl Format {
@@ -36,18 +40,19 @@ impl Format {
     }
 
     fn new(planes: &[planes::Bits]) -> Self {
+        let direct = planes.iter().map(Direct::of).collect();
         let in_place = |plane: &planes::Bits| {
             let bytes = plane[0] / 8..(plane[0] + plane.len()) / 8;
             (*plane == planes::bytes(bytes.clone())).then_some(bytes)
         };
         if let Some(planes) = planes.iter().map(in_place).collect() {
-            return Self { shuffle: None, planes };
+            return Self { shuffle: None, planes, direct };
         }
         let in_turn = planes.iter().scan(0, |end, plane| {
             let start = std::mem::replace(end, *end + plane.len() / 8);
             Some(start..*end)
         });
-        Self { shuffle: Some(Shuffle::new(&planes.concat())), planes: in_turn.collect() }
+        Self { shuffle: Some(Shuffle::new(&planes.concat())), planes: in_turn.collect(), direct }
     }
 }
 
@@ -72,48 +77,30 @@ pub(crate) fn pack(dtype: DType, len: usize, gguf: &[u8], device: &mut [u8]) {
     }
     let format = Format::of(dtype);
     let (blocks, size) = (len / dtype.block_len(), row_bytes(dtype, len));
+    let copies = Vec::from_iter(format.planes.iter().cloned().map(Direct::Copy));
+    let sources = format.direct.as_ref().unwrap_or(&copies);
     let rows = TASK_BYTES.div_ceil(size);
     let tasks = device.par_chunks_mut(rows * size).zip(gguf.par_chunks(rows * dtype.bytes(len)));
     // A row is put together in cached memory, because `device` may be write-combined.
     tasks.for_each_init(
         || (vec![0; size], Vec::new()),
         |(row, shuffled), (to, mut from)| {
-            if let Some(shuffle) = &format.shuffle {
+            if let (Some(shuffle), None) = (&format.shuffle, &format.direct) {
                 from.clone_into(shuffled);
                 shuffle.apply(shuffled);
                 from = shuffled;
             }
             for (to, from) in to.chunks_mut(size).zip(from.chunks(dtype.bytes(len))) {
                 let mut rest = &mut row[..];
-                for field in &format.planes {
+                for (field, source) in format.planes.iter().zip(sources) {
                     let plane;
                     (plane, rest) = rest.split_at_mut(blocks * field.len());
-                    copy_field(from.chunks_exact(dtype.block_bytes()), field, plane);
+                    source.fill(from.chunks_exact(dtype.block_bytes()), plane);
                 }
                 to.copy_from_slice(row);
             }
         },
     );
-}
-
-fn copy_field<'a>(blocks: impl Iterator<Item = &'a [u8]>, field: &Range<usize>, plane: &mut [u8]) {
-    // With a constant length, the short fields are single moves rather than calls of memcpy.
-    fn fixed<'a, const LEN: usize>(from: impl Iterator<Item = &'a [u8]>, plane: &mut [u8]) {
-        plane
-            .as_chunks_mut::<LEN>()
-            .0
-            .iter_mut()
-            .zip(from)
-            .for_each(|(to, x)| to.copy_from_slice(x));
-    }
-    let fields = blocks.map(|block| &block[field.clone()]);
-    match field.len() {
-        1 => fixed::<1>(fields, plane),
-        2 => fixed::<2>(fields, plane),
-        4 => fixed::<4>(fields, plane),
-        16 => fixed::<16>(fields, plane),
-        len => plane.chunks_exact_mut(len).zip(fields).for_each(|(to, x)| to.copy_from_slice(x)),
-    }
 }
 
 /// The inverse of [`pack`].

@@ -84,7 +84,7 @@ fn repack(start: usize, count: usize, from: Packing, to: Packing) -> Bits {
 
 /// Quants as the decoders take them: nibbles as in Q4_0, and narrower fields so that a shift and a
 /// mask bring four consecutive ones into the bytes of a word.
-fn quants(start: usize, count: usize, from: Packing) -> Bits {
+pub(super) fn quants(start: usize, count: usize, from: Packing) -> Bits {
     repack(start, count, from, packing(from.bits, if from.bits == 4 { 16 } else { 4 }))
 }
 

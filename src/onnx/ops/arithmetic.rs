@@ -100,10 +100,17 @@ fn combined<'g>(
     (1..c.values.len()).try_fold(c.wide(0)?, |total, at| Ok(join(total, c.wide(at)?)))
 }
 
-/// A quotient of integers is rounded towards zero.
 fn divide<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     let (x, y) = (c.wide(0)?, c.wide(1)?);
-    c.number(if c.kind(0)?.is_float() { x / y } else { (x - x.fmod(y)).floor_div(y) })
+    c.number(match c.kind(0)? {
+        // A single number is often a scale or a size, and costs nothing.
+        Type::F32 if x.shape().elements() == 1 && y.shape().elements() == 1 => {
+            c.builder.exact_quotient(x, y)
+        }
+        kind if kind.is_float() => x / y,
+        // Rounded towards zero.
+        _ => (x - x.fmod(y)).floor_div(y),
+    })
 }
 
 fn power<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {

@@ -11,7 +11,7 @@ use crate::onnx::array::{Array, Type};
 use crate::onnx::call::{Call, Outputs, axis, typed};
 use crate::onnx::value::{Value, held_as};
 use crate::onnx::{ensure, refuse};
-use crate::{DType, Result, Tensor, f16};
+use crate::{DType, Precision, Result, Tensor, f16};
 
 pub(super) const OPS: &[Op] = &[
     op("com.microsoft.Gelu", 1, "", |c| c.one(c.floats(0)?.gelu_erf())),
@@ -50,7 +50,7 @@ pub(super) const OPS: &[Op] = &[
         fused_conv,
     ),
     op("com.microsoft.DynamicQuantizeMatMul", 5, "", |c| {
-        let [x, scale, zero] = dynamically_quantized(c.floats(0)?)?;
+        let [x, scale, zero] = dynamically_quantized(c)?;
         let sums = integer_product(c, x - zero, [1, 3])?.cast(DType::F32);
         c.one(plus(c, sums * (scale * c.floats(2)?), 4)?)
     }),
@@ -246,9 +246,10 @@ fn matmul_bits<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     }
     let arrays = Vec::from_iter((1..4).filter_map(|input| c.value(input).ok()?.array()));
     let name = format!("blocks {} {:?}", c.number, Vec::from_iter(arrays.iter().map(|it| it.id)));
+    let may_round = c.builder.device.options().precision != Precision::Exact;
     let weight = c.builder.weight(name, || {
         let is_constant = arrays.iter().all(|array| array.is_constant);
-        Ok(Array { is_constant, ..Blocks::new(c)?.to_array(Type::F32, c.builder.may_round) })
+        Ok(Array { is_constant, ..Blocks::new(c)?.to_array(Type::F32, may_round) })
     })?;
     c.one(plus(c, c.floats(0)?.linear(weight), 5)?)
 }

@@ -20,7 +20,14 @@ pub(super) const OPS: &[Op] = &[
     op("QuantizeLinear", 3, "axis=1 block_size=0 output_dtype=0 precision=0 saturate=1", |c| {
         let kind = if c.has(2) { c.kind(2)? } else { output_kind(c, Type::U8)? };
         let zero = c.has(2).then(|| parameter(c, 2)).transpose()?;
-        typed(quantized(c.input(0)?.cast(DType::F32) / parameter(c, 1)?, zero, kind)?, kind)
+        typed(
+            quantized(
+                c.builder.exact_quotient(c.input(0)?.cast(DType::F32), parameter(c, 1)?),
+                zero,
+                kind,
+            )?,
+            kind,
+        )
     }),
     op("DequantizeLinear", 3, "axis=1 block_size=0 output_dtype=0", |c| {
         let x = if c.has(2) { c.input(0)? - parameter(c, 2)? } else { c.input(0)? };
@@ -28,7 +35,7 @@ pub(super) const OPS: &[Op] = &[
     }),
     op("DequantizePacked", 1, "format:text output_dtype=1 shape:ints", unpack).on_host(&[0]),
     op("DynamicQuantizeLinear", 1, "", |c| {
-        let [y, scale, zero] = dynamically_quantized(c.floats(0)?)?;
+        let [y, scale, zero] = dynamically_quantized(c)?;
         Ok(vec![Value::traced(y, Type::U8), c.like(scale)?, Value::traced(zero, Type::U8)])
     }),
     op("MatMulInteger", 4, "", |c| {
@@ -77,15 +84,16 @@ fn quantized<'g>(x: Tensor<'g>, zero: Option<Tensor<'g>>, kind: Type) -> Result<
         .clamp(*range.start(), *range.end()))
 }
 
-/// As `U8` values, with their scale and their zero point.
-pub(super) fn dynamically_quantized(x: Tensor<'_>) -> Result<[Tensor<'_>; 3]> {
+/// The first input as `U8` values, with their scale and their zero point.
+pub(super) fn dynamically_quantized<'g>(c: &Call<'_, 'g>) -> Result<[Tensor<'g>; 3]> {
+    let (x, divide) = (c.floats(0)?, |x, y| c.builder.exact_quotient(x, y));
     // Rows first, which keeps a device's cores busy.
     let rows = if x.shape().is_empty() { x.unsqueeze(0) } else { x };
     let [low, high] =
         [-rows, rows].map(|x| x.max(-1).flatten(0, -1).max(0).reshape([]).maximum(0.0));
-    let scale = (high + low).equals(0.0).select(1.0, (high + low) / 255.0);
-    let zero = quantized(low / scale, None, Type::U8)?;
-    Ok([quantized(x / scale, Some(zero), Type::U8)?, scale, zero])
+    let scale = (high + low).equals(0.0).select(1.0, divide(high + low, c.g.full([], 255.0)));
+    let zero = quantized(divide(low, scale), None, Type::U8)?;
+    Ok([quantized(divide(x, scale), Some(zero), Type::U8)?, scale, zero])
 }
 
 /// A vector has an entry for each row of a matrix.

@@ -36,7 +36,7 @@ impl Folded {
         }
 
         let (g, none) = (Graph::new(), Uploaded::default());
-        let builder = Builder::new(&g, host, &none, false);
+        let builder = Builder::new(&g, [host; 2], &none);
         let detached = |value: &Value<'_>| {
             let place = value.array().cloned().map_or(Place::Opaque, Place::Known);
             Value { kind: value.kind, shape: value.shape.clone(), place }

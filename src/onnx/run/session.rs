@@ -253,8 +253,7 @@ impl Session {
 
     fn build(&mut self, start: &Remainder, host: &HostValues) -> Result<Stage> {
         let (g, lengths) = (Graph::new(), heap::lengths(&self.heap));
-        let may_round = self.device.options().precision != Precision::Exact;
-        let builder = Builder::new(&g, &self.host, &self.uploaded, may_round);
+        let builder = Builder::new(&g, [&self.host, &self.device], &self.uploaded);
         let Traced { needs, routine, has_program, heap, remainder } =
             Tracer::new(&self.file, builder, &mut self.folded, lengths).trace(start, host)?;
         if heap != lengths {

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use std::sync::Arc;
 
+use crate::onnx::array::Type;
 use crate::onnx::builder::Builder;
 use crate::onnx::node::Node;
 use crate::onnx::ops::log_sum_exp;
@@ -48,6 +49,9 @@ impl<'g> History<'g> {
             ("Add", &[Some(a), Some(b)]) => m.rope(a, b).or_else(|| m.rope(b, a)),
             ("MatMul", &[Some(a), Some(b)]) => m.attention(a, b, &output.shape),
             ("Where", &[Some(is_left), _, Some(angle)]) => m.atan2(is_left, angle, output),
+            ("Round", &[Some(x)]) => m.exact_quotient(x).map(Tensor::round_even),
+            ("Floor", &[Some(x)]) => m.exact_quotient(x).map(Tensor::floor),
+            ("Ceil", &[Some(x)]) => m.exact_quotient(x).map(Tensor::ceil),
             ("Log", &[Some(sum)]) => m.log_sum_exp(sum),
             _ => None,
         };
@@ -175,6 +179,13 @@ impl<'a, 'g> Matcher<'a, 'g> {
             _ => return None,
         };
         Some(normalized.transpose(axis as isize, -1))
+    }
+
+    fn exact_quotient(&self, id: Id) -> Option<Tensor<'g>> {
+        let [x, y] = self
+            .inputs(id, "Div")
+            .filter(|_| self.source(id) == id && self.value(id).kind == Type::F32)?;
+        Some(self.builder.exact_quotient(self.tensor(x)?, self.tensor(y)?))
     }
 
     fn log_sum_exp(&self, sum: Id) -> Option<Tensor<'g>> {
