@@ -10,7 +10,9 @@
 @requires fn accumulate();
 @requires fn has_token(place: u32) -> bool;
 @requires fn token_at(place: u32) -> u32;
-@requires fn emit(index: u32, r0: f32, r1: f32);
+@requires alias Args;
+@requires fn fetch_args(index: u32) -> Args;
+@requires fn finish(args: Args, r0: f32, r1: f32);
 
 const ROW_LANES = TILE_ROWS / THREAD_ROWS;
 const TOKEN_LANES = TILE_TOKENS / THREAD_TOKENS;
@@ -54,12 +56,17 @@ fn multiply_tile(first_step: u32, end_step: u32) {
 
     const OWN_ROWS = THREAD_ROWS / MATRICES;
     @unroll for (var t = 0u; t < THREAD_TOKENS; t++) {
-        let token = token_at(own_place(t));
+        let is_there = has_token(own_place(t));
+        let token = select(token_at(0u), token_at(own_place(t)), is_there);
+        // The epilogue's loads have no condition, so that a token's are in flight together.
+        var args: array<Args, OWN_ROWS>;
         @unroll for (var r = 0u; r < OWN_ROWS; r++) {
-            let row = first_row + own_row(r);
-            if has_token(own_place(t)) && row < OUTPUTS {
-                let index = (split * ALL_TOKENS + token) * (OUTPUTS - FIRST_ROW) + row - FIRST_ROW;
-                emit(index, sums[t][r], sums[t][r + THREAD_ROWS - OWN_ROWS]);
+            let row = min(first_row + own_row(r), OUTPUTS - 1u) - FIRST_ROW;
+            args[r] = fetch_args((split * ALL_TOKENS + token) * (OUTPUTS - FIRST_ROW) + row);
+        }
+        @unroll for (var r = 0u; r < OWN_ROWS; r++) {
+            if is_there && first_row + own_row(r) < OUTPUTS {
+                finish(args[r], sums[t][r], sums[t][r + THREAD_ROWS - OWN_ROWS]);
             }
         }
     }

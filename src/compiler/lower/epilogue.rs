@@ -55,7 +55,7 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
         Ok(self)
     }
 
-    /// Defines `emit` and `emit_quad` to store each of two results as it is.
+    /// Defines the same functions, to store each of two results as it is.
     pub fn emit_to_scratch(&mut self, scratch: &[Operand], len: usize) {
         let (mut one, mut four) = (String::new(), String::new());
         for (r, operand) in scratch.iter().enumerate() {
@@ -63,7 +63,13 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
             one += &format!("scratch{r}_store(index, r{r}); ");
             four += &format!("scratch{r}_store_4(index, r{r}); ");
         }
-        splice!(self, "fn emit(index: u32, r0: f32, r1: f32) {{ {one}}}");
+        splice!(
+            self,
+            "struct Args {{ index: u32 }}
+fn fetch_args(index: u32) -> Args {{ return Args(index); }}
+fn finish(args: Args, r0: f32, r1: f32) {{ emit(args.index, r0, r1); }}
+fn emit(index: u32, r0: f32, r1: f32) {{ {one}}}"
+        );
         self.define_emit_quad(Results::floats(2), len, len.is_multiple_of(4).then_some(&four));
     }
 
