@@ -11,6 +11,8 @@ import torch
 import transformers
 
 Inputs = dict[str, torch.Tensor]
+# Its annotations leave out most arguments of models and configurations.
+hf: Any = transformers
 
 
 @dataclass
@@ -48,7 +50,7 @@ def running(extreme: Callable[..., torch.Tensor]) -> Callable[..., tuple[torch.T
 
 
 # GroundingDINO uses these, for which the exporter has no translation.
-REPLACED = {
+REPLACED: dict[str, Any] = {
     "isin": lambda x, listed: (x[..., None] == listed).any(-1),
     "cummax": running(torch.amax),
     "cummin": running(torch.amin),
@@ -57,7 +59,11 @@ REPLACED = {
 
 
 def export(example: Example, path: Path, opset: int = 17) -> None:
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"), patch.multiple(torch, **REPLACED):
+    with (
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+        patch.multiple(torch, **REPLACED),
+    ):
         torch.onnx.export(
             Positional(example).eval(),
             tuple(example.runs[0].values()),
@@ -78,11 +84,11 @@ IMAGE_AXES = {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
 
 
 def minilm(seeded: bool) -> Example:
-    config = transformers.BertConfig(
+    config = hf.BertConfig(
         hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
     )
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model = transformers.BertModel(config) if seeded else transformers.BertModel.from_pretrained(name)
+    model = hf.BertModel(config) if seeded else hf.BertModel.from_pretrained(name)
     runs = []
     for shape in [(1, 128), (2, 19)]:
         mask = torch.ones(shape, dtype=torch.long)
@@ -93,10 +99,10 @@ def minilm(seeded: bool) -> Example:
 
 
 def detr(seeded: bool) -> Example:
-    kind: Any = transformers.DetrForObjectDetection
+    kind = hf.DetrForObjectDetection
     if seeded:
-        backbone = transformers.ResNetConfig(out_features=["stage4"])
-        model = kind(transformers.DetrConfig(backbone_config=backbone, num_labels=91))
+        backbone = hf.ResNetConfig(out_features=["stage4"])
+        model = kind(hf.DetrConfig(backbone_config=backbone, num_labels=91))
     else:
         model = kind.from_pretrained("facebook/detr-resnet-50")
     runs = pictures((1, 800, 1066), (2, 250, 333))
@@ -104,19 +110,19 @@ def detr(seeded: bool) -> Example:
 
 
 def dinov2(_seeded: bool) -> Example:
-    model = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")
+    model = hf.Dinov2Model.from_pretrained("facebook/dinov2-small")
     runs = pictures((1, 224, 224), (2, 140, 182))
     return Example(model, runs, ["last_hidden_state"], IMAGE_AXES)
 
 
 def resnet50(_seeded: bool) -> Example:
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
     return Example(model, pictures((1, 224, 224)), ["logits"], {"pixel_values": {0: "batch"}})
 
 
 def grounding_dino(_seeded: bool, size: tuple[int, int] = (800, 1066)) -> Example:
     """The default configuration is the published one with Swin-T."""
-    model = transformers.GroundingDinoForObjectDetection(transformers.GroundingDinoConfig())
+    model = hf.GroundingDinoForObjectDetection(hf.GroundingDinoConfig())
     runs = []
     # "a cat. a remote control." and "a dog. a red kite."
     for words in [[4937, 1012, 1037, 6556, 2491], [3899, 1012, 1037, 2417, 20497]]:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx.parser
 from case import Tensors, record_onnxruntime
 from numpy.typing import NDArray
+
+import onnx
 
 FOLDER = Path(__file__).parent.parent / "golden/onnx"
 HEAD = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "own": 1]>\n'
@@ -38,7 +39,9 @@ def parsed(text: str, **weights: NDArray[Any]) -> onnx.ModelProto:
 def case(name: str, model: onnx.ModelProto, *runs: Tensors, **limits: float) -> None:
     path = FOLDER / f"{name}.onnx"
     onnx.save(model, path)
-    record_onnxruntime(path, runs, **{"absolute": 2e-5, "relative": 1e-4, "read_backs": 0, **limits})
+    record_onnxruntime(
+        path, runs, **{"absolute": 2e-5, "relative": 1e-4, "read_backs": 0, **limits}
+    )
 
 
 def patterns() -> None:
@@ -81,7 +84,9 @@ def stages() -> None:
         flags = Cast<to = 7>(passes)  count = ReduceSum<keepdims = 0>(flags)
         steps = Range(i0, count, i1)  whole = Round(sums)  kinds = Unique(whole)
     }"""
-    runs = [{"x": floats(n, 4), "bound": np.array(b, np.float32)} for n, b in [(9, 0), (9, 1), (70, 99)]]
+    runs = [
+        {"x": floats(n, 4), "bound": np.array(b, np.float32)} for n, b in [(9, 0), (9, 1), (70, 99)]
+    ]
     case("sizes_from_data", parsed(text), *runs, runs[0], read_backs=1)
 
     text = """g (float[3] x, int64 most) => (float[3] y, float[?, 3] trail, float[3] picked)
@@ -163,7 +168,12 @@ def quantized() -> None:
     # leaves the rounding of the scales to F16.
     x = random.integers(-127, 128, (3, 64))
     x[:, ::16] = 127
-    case("few_bits", model, {"x": (x / 128).astype(np.float32), "ids": np.array([3, 0])}, absolute=2e-3)
+    case(
+        "few_bits",
+        model,
+        {"x": (x / 128).astype(np.float32), "ids": np.array([3, 0])},
+        absolute=2e-3,
+    )
 
 
 def fused() -> None:
@@ -192,7 +202,7 @@ def fused() -> None:
     }"""
     angles = floats(8, 8)
     model = parsed(text, gain=floats(64), cos=np.cos(angles), sin=np.sin(angles))
-    runs = [
+    runs: list[Tensors] = [
         {
             "x": floats(1, new, 64),
             "past": floats(1, 2, old, 16),

@@ -30,7 +30,7 @@ pub(super) const OPS: &[Op] = &[
     op("ArgMin", 1, ARG, |c| position(c, Tensor::argmin_along)),
     op("TopK", 2, "axis=-1 k:int largest=1 sorted=1", top_k)
         .on_host(&[1])
-        .refuses("I64 beyond 32 bits"),
+        .refuses("`I64` that is beyond 32 bits, or a result of arithmetic"),
     op("CumSum", 2, "exclusive=0 reverse=0", |c| cumulate(c, 0, |x, at| x.cumsum(at as isize)))
         .on_host(&[1]),
     op("CumProd", 2, "exclusive=0 reverse=0", |c| {

@@ -8,7 +8,7 @@ use crate::onnx::value::Value;
 use crate::{Error, Shape};
 
 /// A longer range is refused, since the host makes it.
-const MAX_RANGE_LEN: usize = 1 << 28;
+const MAX_RANGE_LEN: usize = 1 << 26;
 
 const NORMAL: &str = "shape:ints dtype:int seed:float mean=0.0 scale=1.0";
 const UNIFORM: &str = "shape:ints dtype:int seed:float low=0.0 high=1.0";
