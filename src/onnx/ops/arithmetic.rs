@@ -137,7 +137,7 @@ fn integer_power<'g>(x: Tensor<'g>, exponent: Tensor<'g>) -> Tensor<'g> {
     }
     // By squaring. Beyond 63, only -1, 0 and 1 have powers that fit.
     let small = x.clamp(-2, 2).cast(DType::I32).pow(exponent).cast(DType::I64);
-    let (mut product, mut square) = (x * 0 + 1, x);
+    let (mut product, mut square) = (x.graph().constant(&[1_i64], []), x);
     for bit in 0..6 {
         product = exponent.floor_div(1 << bit).remainder(2).select(product * square, product);
         square = square * square;

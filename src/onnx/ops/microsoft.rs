@@ -110,7 +110,7 @@ fn embed<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     let y = sum.layer_norm(c.float("epsilon")?) * c.input(5)? + c.input(6)?;
     let lens = c
         .optional(7)?
-        .map_or(c.g.arange(batch) * 0, |mask| mask.equals(1).cast(DType::I32).sum(1).squeeze(1));
+        .map_or(c.g.full([batch], 0.0), |mask| mask.equals(1).cast(DType::I32).sum(1).squeeze(1));
     Ok(vec![Value::traced(y, kind), Value::traced(lens, Type::I32), Value::traced(sum, kind)])
 }
 

@@ -130,7 +130,8 @@ fn grouped<'g>(c: &Call<'_, 'g>) -> Outputs<'g> {
     ensure!((tokens as i64..1 << 30).contains(&total), "its total length is {total}");
     let lens = held_as(c.input(5)?, DType::I32).reshape([batch, 1]) + 1;
     // A first prompt starts at 0, and its shorter sequences are padded at the end.
-    let starts = if total as usize == tokens { lens * 0 } else { lens - tokens as i32 };
+    let zeros = c.g.constant(&[0], []).broadcast_to([batch, 1]);
+    let starts = if total as usize == tokens { zeros } else { lens - tokens as i32 };
     let positions = starts + c.g.arange(tokens);
     if c.flag("do_rotary")? {
         let ids = c.optional(9)?.unwrap_or(positions);
