@@ -14,6 +14,7 @@ from exports import EXAMPLES, export
 from huggingface_hub import hf_hub_download
 
 import onnx
+import onnxruntime
 
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 random = np.random.default_rng(0)
@@ -38,9 +39,23 @@ def phonemes() -> list[Tensors]:
 
 
 def styled_phonemes() -> list[Tensors]:
-    style = (0.1 * random.standard_normal((1, 256))).astype(np.float32)
+    style = np.zeros((1, 256), np.float32)
     ids = np.array([[0, 50, 83, 54, 156, 57, 135, 0]])
     return [{"input_ids": ids, "style": style, "speed": np.ones(1, np.float32)}]
+
+
+def with_recorded_phases(model: onnx.ModelProto, inputs: Tensors) -> None:
+    """Makes constants of the phases that Kokoro takes of its own excitation's spectrum.
+
+    Most bins hold only rounding errors, so no two programs agree on them. onnxruntime's own answer
+    changes by two fifths if the style does by 1e-6.
+    """
+    name = "/decoder/decoder/generator/Where_1_output_0"
+    model.graph.output.append(onnx.ValueInfoProto(name=name))
+    [phases] = onnxruntime.InferenceSession(model.SerializeToString()).run([name], inputs)
+    del model.graph.output[-1]
+    model.graph.node.remove(next(node for node in model.graph.node if name in node.output))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(phases, name))
 
 
 # A repository, a file, its inputs and an absolute tolerance.
@@ -66,8 +81,11 @@ def main() -> None:
         path = folder / f"{name}.onnx"
         if name in PUBLISHED:
             repository, file, inputs, tolerance = PUBLISHED[name]
-            onnx.save(onnx.load(hf_hub_download(repository, file)), path)
-            record_onnxruntime(path, inputs(), absolute=tolerance)
+            model, recorded = onnx.load(hf_hub_download(repository, file)), inputs()
+            if repository == KOKORO:
+                with_recorded_phases(model, recorded[0])
+            onnx.save(model, path)
+            record_onnxruntime(path, recorded, absolute=tolerance)
             continue
         torch.manual_seed(0)
         example = EXAMPLES[name](False)

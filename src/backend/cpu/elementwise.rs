@@ -3,7 +3,7 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 use rayon::slice::ParallelSliceMut;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::call::Call;
 use super::view::View;
@@ -35,11 +35,21 @@ pub(super) fn map(
     let scratch_len = expr.steps.len() * TILE.min(elements);
     parallel::for_each(tiles, TILE / 2, scratch_len, |tile, out, registers: &mut [u32]| {
         let len = TILE.min(elements - tile * TILE);
+        let is_stored_as_it_is = matches!(dtype, DType::F32 | DType::I32);
+        // Arguments that need no conversion are not copied, and neither is such a result.
+        let mut in_place: SmallVec<[Option<&[u32]>; 8]> = smallvec![None; expr.steps.len()];
         for (id, step) in expr.steps.iter().enumerate() {
+            let is_result = is_stored_as_it_is && id == usize::from(expr.last());
+            if let (Step::Arg(arg), false) = (step, is_result) {
+                in_place[id] = args[usize::from(*arg)].words_in_place(tile * TILE, len);
+            }
             let (earlier, rest) = registers.split_at_mut(id * len);
-            let register = |id: StepId| &earlier[usize::from(id) * len..][..len];
-            let value = &mut rest[..len];
+            let register = |id: StepId| {
+                in_place[usize::from(id)].unwrap_or(&earlier[usize::from(id) * len..][..len])
+            };
+            let value = if is_result { cast_slice_mut(out) } else { &mut rest[..len] };
             match step {
+                Step::Arg(_) if in_place[id].is_some() => {}
                 Step::Arg(arg) => args[usize::from(*arg)].read_words(tile * TILE, value),
                 Step::Float(number) => value.fill(number.get().to_bits()),
                 Step::Int(number) => value.fill(number.cast_unsigned()),
@@ -53,9 +63,10 @@ pub(super) fn map(
                 }
             }
         }
-        let value = &registers[usize::from(expr.last()) * len..][..len];
+        let last = usize::from(expr.last());
+        let value = in_place[last].unwrap_or(&registers[last * len..][..len]);
         match dtype {
-            DType::F32 | DType::I32 => out.copy_from_slice(cast_slice(value)),
+            DType::F32 | DType::I32 => {}
             DType::Bool => {
                 out.iter_mut().zip(value).for_each(|(flag, &x)| *flag = u8::from(x != 0))
             }

@@ -49,7 +49,9 @@ pub(super) fn product(
 
     if precision != Precision::Exact && weight.dtype.is_quantized() {
         let inputs = rounded(&x, fast::group_len(weight.dtype))?;
-        let tiles = tiles(assignments, &inputs, depth.div_ceil(SPAN))?.into_par_iter();
+        // Half as many inputs, as each chunk goes through all of them in the first-level cache.
+        let tiles =
+            tiles(assignments, &inputs, depth.div_ceil(SPAN), MAX_INPUTS / 2)?.into_par_iter();
         let scratch_len = if fast::is_read_in_place(weight.dtype) { 0 } else { TILE * depth / 32 };
         return parallel::for_each(tiles, cost, scratch_len, |_, mut tile, chunks| {
             let panel = weight.panel(tile.rows.start, axis, tile.rows.len());
@@ -59,7 +61,7 @@ pub(super) fn product(
         });
     }
     let inputs = floats(&x)?;
-    let tiles = tiles(assignments, &inputs, depth)?.into_par_iter();
+    let tiles = tiles(assignments, &inputs, depth, MAX_INPUTS)?.into_par_iter();
     if precision != Precision::Exact {
         let scratch_len = TILE.min(weight.shape[axis]) * weight.float_panel_scratch();
         return parallel::for_each(tiles, cost, scratch_len, |_, mut tile, scratch| {
@@ -112,14 +114,15 @@ fn tiles<'a, T>(
     mut assignments: Vec<Assignment<'a>>,
     inputs: &'a [T],
     len: usize,
+    max_inputs: usize,
 ) -> Result<Vec<Tile<'a, T>>> {
     let height = assignments.first().map_or(0, |assignment| assignment.out.len());
     let same_matrix = |a: &Assignment<'_>, b: &Assignment<'_>| a.matrix == b.matrix;
     let batches: usize =
-        assignments.chunk_by(same_matrix).map(|run| run.len().div_ceil(MAX_INPUTS)).sum();
+        assignments.chunk_by(same_matrix).map(|run| run.len().div_ceil(max_inputs)).sum();
     let mut tiles = with_capacity(batches * height.div_ceil(TILE))?;
     // Batches of even size, as a small last one would decode the weights for little.
-    let even = |len: usize| len.div_ceil(len.div_ceil(MAX_INPUTS));
+    let even = |len: usize| len.div_ceil(len.div_ceil(max_inputs));
     let runs = assignments.chunk_by_mut(same_matrix);
     for batch in runs.flat_map(|run| run.chunks_mut(even(run.len()))) {
         let end = (batch[0].matrix + 1) * height;

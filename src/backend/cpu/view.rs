@@ -137,6 +137,15 @@ impl<'a> View<'a> {
         }
     }
 
+    /// What `read_words` would give, if memory holds just that.
+    pub fn words_in_place(&self, start: usize, len: usize) -> Option<&'a [u32]> {
+        let (at, spaced) = self.strides.locate(start);
+        let is_plain =
+            matches!(self.dtype, DType::F32 | DType::I32) && self.strides.inner.stride == 1;
+        let bytes = (is_plain && spaced >= len).then(|| &self.bytes[4 * at..][..4 * len])?;
+        bytemuck::try_cast_slice(bytes).ok()
+    }
+
     /// Like `read`, without conversion.
     pub fn read_bytes(&self, start: usize, out: &mut [u8]) {
         let dtype = self.dtype;

@@ -101,7 +101,8 @@ formats! {
     Unpacked: 8 * size_of::<Chunk>(), 8, 16; |simd, span, eight, c|
     {
         let (mut scales, mut biases) = ([[0; 8]; 4], [[0; 8]; 4]);
-        for (i, chunk) in span.chunks_exact(size_of::<Chunk>()).skip(4 * eight).take(4).enumerate() {
+        let chunks = span.chunks_exact(size_of::<Chunk>()).skip(4 * eight).take(4);
+        for (i, chunk) in chunks.enumerate() {
             scales[i] = *at(chunk, offset_of!(Chunk, scale));
             biases[i] = *at(chunk, offset_of!(Chunk, bias));
         }

@@ -229,6 +229,10 @@ impl AddRows<'_> {
             self.strip::<S, F, 8>(simd, column, 64);
             column += 64;
         }
+        if column + 32 <= len {
+            self.strip::<S, F, 4>(simd, column, 32);
+            column += 32;
+        }
         while column < len {
             self.strip::<S, F, 1>(simd, column, (len - column).min(8));
             column += 8;

@@ -5,7 +5,7 @@ use crate::dtype::DType;
 use crate::dtype::blocks::{Chunk, unpack};
 
 /// The most inputs that a kernel keeps sums for.
-pub(in crate::backend::cpu) const MAX_INPUTS: usize = 66;
+pub(in crate::backend::cpu) const MAX_INPUTS: usize = 132;
 
 /// How far ahead weights are requested. The processor's own prefetcher stops at each page.
 pub(super) const PREFETCH_BYTES: usize = 4096;

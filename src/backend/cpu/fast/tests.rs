@@ -106,7 +106,7 @@ fn functions_agree_with_their_definitions_over_the_whole_range() {
 
 #[test]
 fn portable_row_sums_leave_out_negative_weights() {
-    let (len, weights) = (75, [0.5, 2.0, -1.0, 0.0, 1.0]);
+    let (len, weights) = (107, [0.5, 2.0, -1.0, 0.0, 1.0]);
     let mut values = wave(ROWS * len, 0.0);
     values[2 * len..3 * len].fill(f32::NAN);
     let mut sums = vec![1.0; len];
