@@ -60,6 +60,12 @@ fn spelled_out_ops_are_fused_and_shapes_cost_no_dispatch() {
 }
 
 #[test]
+fn an_exported_atan2_is_pytorchs_on_the_real_axis() {
+    let mut session = open("unanswered/atan2").unwrap().load(&cpu()).unwrap();
+    assert_eq!(run(&mut session, &[-2.0, 0.0, 2.0]).unwrap(), [std::f32::consts::PI, 0.0, 0.0]);
+}
+
+#[test]
 fn plans_are_kept_by_shape_up_to_a_limit() {
     let mut session = open("patterns").unwrap().load(&cpu()).unwrap();
     for (tokens, built) in [(3, 1), (4, 2), (3, 2), (4, 2)] {

@@ -70,7 +70,8 @@ PUBLISHED: dict[str, tuple[str, str, Callable[[], list[Tensors]], float]] = {
         phonemes,
         1e-3,
     ),
-    "kokoro": (KOKORO, "onnx/model.onnx", styled_phonemes, 1e-3),
+    # Its voices are not needed. Without one its samples reach 30, and this is a thousandth of that.
+    "kokoro": (KOKORO, "onnx/model.onnx", styled_phonemes, 0.03),
 }
 
 

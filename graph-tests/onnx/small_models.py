@@ -236,6 +236,10 @@ def without_answers() -> None:
         "recursive": '{ y = own.F(x) } <domain: "own"> F (a) => (b) { b = own.F(a) }',
         "mismatch": "<float[3] w = {1, 2, 3}> { y = Add(x, w) }",
         "lookup": "<float[3] w = {1, 2, 3}> { ids = Cast<to = 7>(x)  y = Gather(w, ids) }",
+        "atan2": """<float pi = {3.1415927}, float zero = {0}> { imaginary = Sub(x, x)
+            slope = Div(imaginary, x)  a = Atan(slope)  up = Add(a, pi)  down = Sub(a, pi)
+            above = Greater(imaginary, zero)  turned = Where(above, up, down)  left = Less(x, zero)
+            y = Where(left, turned, a) }""",
         "noise": "{ a = RandomNormalLike(x)  b = RandomNormalLike(x)  y = Sub(a, b) }",
         "endless": """<bool yes = {1}> { y = Loop("", yes, x) <body = b (int64 i, bool c, float[N] a)
             => (bool c, float[N] a) {}> }""",

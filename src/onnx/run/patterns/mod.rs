@@ -4,7 +4,7 @@
 //! the fused op from the pattern's inputs, so it is right whatever else reads the values between.
 
 use std::collections::HashMap;
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, PI};
 use std::sync::Arc;
 
 use crate::onnx::array::Type;
@@ -48,7 +48,9 @@ impl<'g> History<'g> {
             }
             ("Add", &[Some(a), Some(b)]) => m.rope(a, b).or_else(|| m.rope(b, a)),
             ("MatMul", &[Some(a), Some(b)]) => m.attention(a, b, &output.shape),
-            ("Where", &[Some(is_left), _, Some(angle)]) => m.atan2(is_left, angle, output),
+            ("Where", &[Some(is_left), Some(turned), Some(angle)]) => {
+                m.atan2(is_left, turned, angle)
+            }
             ("Round", &[Some(x)]) => m.exact_quotient(x).map(Tensor::round_even),
             ("Floor", &[Some(x)]) => m.exact_quotient(x).map(Tensor::floor),
             ("Ceil", &[Some(x)]) => m.exact_quotient(x).map(Tensor::ceil),
@@ -193,14 +195,24 @@ impl<'a, 'g> Matcher<'a, 'g> {
         Some(log_sum_exp(self.tensor(self.unary(terms, "Exp")?)?, axis as isize))
     }
 
-    /// PyTorch's `atan2` is exported as `atan(y / x)`, corrected where `x < 0`. That is NaN at the
-    /// origin, where the model was trained with 0.
-    fn atan2(&self, is_left: Id, angle: Id, spelled_out: &Value<'g>) -> Option<Tensor<'g>> {
+    /// PyTorch exports `atan2` as `atan(y / x)`, turned by π where `x < 0`. Where `y` is 0, as in the
+    /// first bin of a spectrum, that form gives -π or NaN, and the model was trained with π or 0.
+    fn atan2(&self, is_left: Id, turned: Id, angle: Id) -> Option<Tensor<'g>> {
         let [y, x] = self.inputs(self.unary(angle, "Atan")?, "Div")?;
-        self.inputs(is_left, "Less")
-            .filter(|&[own, zero]| own == x && self.value(zero).scalar() == Some(0.0))?;
-        let is_origin = self.tensor(x)?.equals(0.0) & self.tensor(y)?.equals(0.0);
-        Some(is_origin.select(0.0, self.builder.tensor(spelled_out).ok()?))
+        let [is_above, added, subtracted] = self.inputs(turned, "Where")?;
+        let steps = [
+            (is_left, "Less", x, 0.0),
+            (is_above, "Greater", y, 0.0),
+            (added, "Add", angle, PI),
+            (subtracted, "Sub", angle, PI),
+        ];
+        let is_there = |(id, op, operand, number)| {
+            let is_number = |id| self.value(id).scalar().is_some_and(|it| is_near(it, number));
+            self.inputs(id, op).is_some_and(|[a, b]| a == operand && is_number(b))
+        };
+        let without_sign_of_zero = |id| self.tensor(id).map(|it| it.equals(0.0).select(0.0, it));
+        steps.into_iter().all(is_there).then_some(())?;
+        Some(without_sign_of_zero(y)?.atan2(without_sign_of_zero(x)?))
     }
 
     /// A product as one scalar and its other factors. It does not look into `whole`.
