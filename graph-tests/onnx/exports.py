@@ -67,7 +67,7 @@ def export(example: Example, path: Path, opset: int = 17) -> None:
         torch.onnx.export(
             Positional(example).eval(),
             tuple(example.runs[0].values()),
-            path,
+            str(path),
             input_names=list(example.runs[0]),
             output_names=[f"new_{it}" if it in example.runs[0] else it for it in example.outputs],
             dynamic_axes=example.axes,

@@ -32,7 +32,6 @@ use crate::graph::ir::{Ir, NodeId, Role};
 use crate::graph::prim::Op;
 use crate::options::Precision;
 use call::Call;
-pub(crate) use fast::thread_flops;
 pub(crate) use memory::Scratch;
 use memory::{Memory, Sources};
 pub(crate) use parallel::{wake_threads, with_threads_awake};

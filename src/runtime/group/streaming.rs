@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::backend::cpu::{thread_flops, wake_threads};
+use crate::backend::cpu::wake_threads;
 use crate::compiler::passes::partition::{Sparse, weight_leaf};
 use crate::dtype::TensorInfo;
 use crate::error::Result;
@@ -15,13 +15,14 @@ use crate::runtime::cpu::HostWeight;
 use crate::runtime::device::Device;
 use crate::runtime::state::State;
 
-/// A rough rate of packing and sending weights.
-const UPLOAD_BYTES_PER_SECOND: f64 = 1e10;
+/// Rough rates: of one thread's work on a layer's experts, and of packing and sending weights.
+const THREAD_FLOPS: f64 = 6e10;
+const UPLOAD_BYTES_PER_SECOND: f64 = 2e10;
 
 pub(super) fn is_faster_streamed(Sparse { weights, flops }: &Sparse) -> bool {
     let bytes: usize = weights.iter().map(TensorInfo::bytes).sum();
     bytes as f64 / UPLOAD_BYTES_PER_SECOND
-        < flops / (thread_flops() * rayon::current_num_threads() as f64)
+        < flops / (THREAD_FLOPS * rayon::current_num_threads() as f64)
 }
 
 /// The slot of each of one layer's weights. Layers share slots of the same type and shape.

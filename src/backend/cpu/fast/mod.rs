@@ -56,17 +56,6 @@ pub(super) fn apply(func: Func, values: &mut [f32]) {
     dispatch(functions::Apply { func, values });
 }
 
-/// Roughly the operations of quantized products that one thread does in a second.
-pub(crate) fn thread_flops() -> f64 {
-    #[cfg(target_arch = "x86_64")]
-    match (avx512::Avx512::detect(), avx2::Avx2::detect()) {
-        (Some(_), _) => return 1.5e11,
-        (_, Some(_)) => return 8e10,
-        _ => {}
-    }
-    2e10
-}
-
 fn dispatch(job: impl Job) {
     #[cfg(target_arch = "x86_64")]
     match (avx512::Avx512::detect(), avx2::Avx2::detect()) {
