@@ -21,8 +21,8 @@ pub(super) struct Expansion<'a, 'g> {
     pub next_id: &'a mut Id,
 }
 
-/// Gives the tasks that take a node's place.
-pub(super) fn expand(mut it: Expansion<'_, '_>) -> Result<Vec<Task>> {
+/// Gives the tasks that take a node's place, or `None` if a loop's results are not all there yet.
+pub(super) fn expand(mut it: Expansion<'_, '_>) -> Result<Option<Vec<Task>>> {
     let (done, collected) = match &it.task.action {
         Action::Iterate { done, collected, .. } => (*done, &collected[..]),
         _ => (0, &[][..]),
@@ -36,14 +36,14 @@ pub(super) fn expand(mut it: Expansion<'_, '_>) -> Result<Vec<Task>> {
 }
 
 impl<'g> Expansion<'_, 'g> {
-    fn branch(&mut self) -> Result<Vec<Task>> {
+    fn branch(&mut self) -> Result<Option<Vec<Task>>> {
         let name = if self.call.scalar(0)? != 0 { "then_branch" } else { "else_branch" };
         let (mut tasks, results) = self.instantiate(self.call.node.graph(name)?, &[])?;
         tasks.push(self.alias(results));
-        Ok(tasks)
+        Ok(Some(tasks))
     }
 
-    fn repeat(&mut self, done: usize, collected: &[Id]) -> Result<Vec<Task>> {
+    fn repeat(&mut self, done: usize, collected: &[Id]) -> Result<Option<Vec<Task>>> {
         let (c, body) = (&self.call, self.call.node.graph("body")?);
         let carried = self.required_inputs(2)?;
         ensure!(body.outputs.len() > carried.len(), "its body has too few outputs");
@@ -59,10 +59,10 @@ impl<'g> Expansion<'_, 'g> {
             [self.task.inputs.first().copied().flatten(), has_condition.then_some(results[0])];
         let inputs = head.into_iter().chain(next.iter().copied().map(Some)).collect();
         tasks.push(self.rest(done, inputs, [collected, scanned].concat()));
-        Ok(tasks)
+        Ok(Some(tasks))
     }
 
-    fn scan(&mut self, done: usize, collected: &[Id]) -> Result<Vec<Task>> {
+    fn scan(&mut self, done: usize, collected: &[Id]) -> Result<Option<Vec<Task>>> {
         if self.call.opset < 9 {
             refuse!("the form of opset 8");
         }
@@ -93,7 +93,7 @@ impl<'g> Expansion<'_, 'g> {
         let (next, outputs) = results.split_at(carried.len());
         let inputs = next.iter().chain(scanned).copied().map(Some).collect();
         tasks.push(self.rest(done, inputs, [collected, outputs].concat()));
-        Ok(tasks)
+        Ok(Some(tasks))
     }
 
     /// The outputs of a loop: its carried values, and each scan output of all iterations, stacked.
@@ -104,11 +104,19 @@ impl<'g> Expansion<'_, 'g> {
         mut results: Vec<Id>,
         skipped: usize,
         collected: &[Id],
-    ) -> Result<Vec<Task>> {
+    ) -> Result<Option<Vec<Task>>> {
+        let value = |id| {
+            self.values
+                .get(id)
+                .cloned()
+                .or_else(|| self.constants.get(id).cloned().map(Value::known))
+        };
+        let Some(collected) = collected.iter().map(value).collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
         let declared = &body.declared[skipped + results.len()..];
         for (at, of) in declared.iter().enumerate() {
-            let ids = collected.iter().skip(at).step_by(declared.len());
-            let mut items = Vec::from_iter(ids.map(|id| &self.values[id]));
+            let mut items = Vec::from_iter(collected.iter().skip(at).step_by(declared.len()));
             if self.entry("scan_output_directions", at) != 0 {
                 items.reverse();
             }
@@ -128,7 +136,7 @@ impl<'g> Expansion<'_, 'g> {
             };
             results.push(self.define(stacked));
         }
-        Ok(vec![self.alias(results)])
+        Ok(Some(vec![self.alias(results)]))
     }
 
     /// The tasks of one pass through a body, and the ids of its outputs.

@@ -48,12 +48,18 @@ impl Task {
         }
     }
 
+    /// What it cannot start without.
+    pub fn needs(&self) -> impl Iterator<Item = Id> {
+        self.inputs.iter().flatten().chain(&self.captures).copied()
+    }
+
+    /// Also what a loop reads only at its end.
     pub fn reads(&self) -> impl Iterator<Item = Id> {
         let collected = match &self.action {
             Action::Iterate { collected, .. } => &collected[..],
             _ => &[],
         };
-        self.inputs.iter().flatten().chain(&self.captures).chain(collected).copied()
+        self.needs().chain(collected.iter().copied())
     }
 }
 

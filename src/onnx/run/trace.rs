@@ -86,7 +86,7 @@ impl<'g> Tracer<'g> {
         let (mut tasks, mut waiting) =
             (Vec::from_iter(start.tasks.iter().rev().cloned()), Vec::new());
         while let Some(task) = tasks.pop() {
-            if !task.reads().all(|id| self.is_there(id)) {
+            if !task.needs().all(|id| self.is_there(id)) {
                 waiting.push(task);
                 continue;
             }
@@ -161,7 +161,7 @@ impl<'g> Tracer<'g> {
                 let values = &mut self.history.values;
                 let tasks = control::expand(Expansion { call, task, constants, values, next_id })?;
                 self.builder.g.check()?;
-                return Ok(Some(tasks));
+                return Ok(tasks);
             }
             (Some(node), Some(Run::Host(_))) if is_known => {
                 let arrays = inputs.iter().map(|value| value.as_ref()?.array().cloned());
