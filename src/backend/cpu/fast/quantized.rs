@@ -1,16 +1,17 @@
 //! Products of quantized weights and rounded activations, in integer arithmetic.
 #![expect(clippy::needless_range_loop, reason = "these loops unroll into registers")]
 
-use std::hint::black_box;
-
 use super::blocks::{self, Format};
-use super::panel::{MAX_INPUTS, Multiply, PREFETCH_BYTES, Panel, Product, store};
+use super::panel::{MAX_INPUTS, Multiply, Panel, Product, store};
 use super::rounded::{Rounded, SPAN};
 use super::simd::{Job, MAX_LANES, Simd, Wide};
 use crate::dtype::DType;
 
 /// From this many inputs on, transposing the weights pays.
 const MIN_INPUTS_TO_TRANSPOSE: usize = 3;
+
+/// How many rows a single input meets at a time.
+const ROWS: usize = 8;
 
 impl Job for Multiply<'_, '_, Rounded> {
     #[inline(always)]
@@ -39,51 +40,75 @@ impl Multiply<'_, '_, Rounded> {
             }
             return;
         }
-        for row in 0..panel.rows {
-            let bytes = &panel.row(row)[..F::BYTES * panel.row_len / SPAN];
-            for Product { input, out } in &mut *products {
-                out[row] = along_row::<W::Simd, F>(wide.simd(), bytes, input);
+        for first in (0..panel.rows).step_by(ROWS) {
+            for product in &mut *products {
+                along_rows::<W::Simd, F>(wide.simd(), &panel, first, product);
             }
         }
     }
 }
 
-/// One dot product, whose vectors run along the row. Memory's speed bounds it.
+/// The dot products of one input with the rows from `first` on, whose vectors run along the rows.
+/// Each step is taken for all of them in turn, so that none waits for the step before it.
 #[inline(always)]
-fn along_row<S: Simd, F: Format>(simd: S, row: &[u8], input: &[Rounded]) -> f32 {
-    let mut sums = [simd.splat(0.0); 4];
-    let spans = row.chunks_exact(F::BYTES);
-    let rest = spans.remainder();
-    for (span, x) in spans.zip(input) {
-        add_span::<S, F>(simd, span, x, &mut sums);
+fn along_rows<S: Simd, F: Format>(
+    simd: S,
+    panel: &Panel<'_>,
+    first: usize,
+    product: &mut Product<'_, Rounded>,
+) {
+    let (row_bytes, count) = (F::BYTES * panel.row_len / SPAN, ROWS.min(panel.rows - first));
+    let mut sums = [simd.splat(0.0); ROWS];
+    let (sums, bytes) = (&mut sums[..count], panel.row(first));
+    for (start, x) in (0..row_bytes).step_by(F::BYTES).zip(product.input) {
+        // A constant length unrolls the loops over whole spans.
+        if start + F::BYTES <= row_bytes {
+            add_spans::<S, F>(simd, &bytes[start..], [F::BYTES, panel.stride], x, sums);
+        } else {
+            add_spans::<S, F>(simd, &bytes[start..], [row_bytes - start, panel.stride], x, sums);
+        }
     }
-    if !rest.is_empty() {
-        add_span::<S, F>(simd, rest, &input[input.len() - 1], &mut sums);
+    for (out, &sum) in product.out[first..].iter_mut().zip(&*sums) {
+        *out = simd.sum(sum);
     }
-    simd.sum(simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3])))
 }
 
+/// Adds to each sum the products of a span of `len` bytes. The spans are `stride` apart.
 #[inline(always)]
-fn add_span<S: Simd, F: Format>(simd: S, span: &[u8], x: &Rounded, sums: &mut [S::Floats; 4]) {
-    for line in 0..F::BYTES.div_ceil(64) {
-        simd.prefetch(span, PREFETCH_BYTES + 64 * line);
+fn add_spans<S: Simd, F: Format>(
+    simd: S,
+    bytes: &[u8],
+    [len, stride]: [usize; 2],
+    x: &Rounded,
+    sums: &mut [S::Floats],
+) {
+    let mut factors = [[[0.0; 8]; 2]; ROWS];
+    for (row, (sum, factors)) in sums.iter_mut().zip(&mut factors).enumerate() {
+        let span = &bytes[row * stride..][..len];
+        for eight in 0..32 / F::GROUP {
+            let [scales, biases] = F::scales(simd, span, eight);
+            factors[eight] = simd.lanes(simd.mul(scales, simd.load(&x.scales[eight])));
+            *sum = simd.mul_add(biases, simd.load(&x.sums[eight]), *sum);
+        }
     }
-    let mut factors = [[0.0; 8]; 2];
-    for eight in 0..32 / F::GROUP {
-        let [scales, biases] = F::scales(simd, span, eight);
-        factors[eight] = simd.lanes(simd.mul(scales, simd.load(&x.scales[eight])));
-        sums[3 - eight] = simd.mul_add(biases, simd.load(&x.sums[eight]), sums[3 - eight]);
-    }
-    // A broadcast from memory is a mere load, while one from a register takes a shuffle.
-    let factors = black_box(&factors).as_flattened();
-    for chunk in 0..8 * span.len() / F::BYTES {
-        let (quants, y) = (F::quants(simd, span, chunk), simd.load_bytes(&x.quants[chunk]));
-        let dot = if F::BITS == 8 { simd.dot(quants, y) } else { simd.dot_unsigned(quants, y) };
-        let factor = match F::GROUP {
-            16 => simd.halves(simd.splat(factors[2 * chunk]), simd.splat(factors[2 * chunk + 1])),
-            _ => simd.splat(factors[chunk]),
-        };
-        sums[chunk % 4] = simd.mul_add(dot, factor, sums[chunk % 4]);
+    for (row, (sum, factors)) in sums.iter_mut().zip(&factors).enumerate() {
+        let (span, factors) = (&bytes[row * stride..][..len], factors.as_flattened());
+        for line in 0..F::BYTES.div_ceil(64) {
+            simd.prefetch(span, ROWS * stride + 64 * line);
+        }
+        let mut both = [*sum, simd.splat(0.0)];
+        for chunk in 0..8 * len / F::BYTES {
+            let (quants, y) = (F::quants(simd, span, chunk), simd.load_bytes(&x.quants[chunk]));
+            let dot = if F::BITS == 8 { simd.dot(quants, y) } else { simd.dot_unsigned(quants, y) };
+            let factor = match F::GROUP {
+                16 => {
+                    simd.halves(simd.splat(factors[2 * chunk]), simd.splat(factors[2 * chunk + 1]))
+                }
+                _ => simd.splat(factors[chunk]),
+            };
+            both[chunk % 2] = simd.mul_add(dot, factor, both[chunk % 2]);
+        }
+        *sum = simd.add(both[0], both[1]);
     }
 }
 
