@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::call::Call;
 use super::elementwise::exponentiate;
-use super::fast::{self, Panel, Product};
+use super::fast::{self, MAX_INPUTS, Panel, Product};
 use super::matmul::exact_dot;
 use super::memory::zeroed;
 use super::parallel;
@@ -26,6 +26,11 @@ pub(super) const HIDDEN: f32 = f32::NEG_INFINITY;
 /// The cells that the fast kernels take at a time: few enough to stay in the cache for every head.
 const PANEL: usize = 64;
 const _: () = assert!(PAGE_UNIT.is_multiple_of(PANEL));
+
+/// From this many tokens on, the queries of neighbouring ones meet the keys together, about
+/// `BLOCK_ROWS` at a time.
+const MIN_TOKENS_IN_BLOCKS: usize = 64;
+const BLOCK_ROWS: usize = 24;
 
 /// What a query sees, and what becomes of its dot products. Rows and tokens count on through the
 /// batches.
@@ -119,7 +124,10 @@ struct Run {
 
 impl Task {
     fn new(scores: &Scores<'_>, heads: Range<usize>) -> Self {
-        let cells = scores.visible(heads.start / scores.heads);
+        Self::over(scores, scores.visible(heads.start / scores.heads), heads)
+    }
+
+    fn over(scores: &Scores<'_>, cells: Range<usize>, heads: Range<usize>) -> Self {
         // An aligned run lies in one page.
         let origin = if scores.pages.is_some() { cells.start / PANEL * PANEL } else { cells.start };
         let run = |base: usize| {
@@ -160,33 +168,115 @@ impl<'a> Attention<'a> {
         let statistics = statistics.unwrap_or(&mut unwanted);
         let Scores { heads: all_heads, groups, .. } = self.scores;
         let (tokens, width) = (self.query.shape.rows() / all_heads, self.values.shape.row_len());
+        let longest = (0..tokens).map(|token| self.scores.visible(token).len()).max().unwrap_or(0);
+        let cost = longest * if self.is_exact() { width } else { width.div_ceil(6) };
+        if !self.is_exact() && self.scores.tokens >= MIN_TOKENS_IN_BLOCKS {
+            let block = BLOCK_ROWS.div_ceil(all_heads / groups);
+            let rows = block * all_heads;
+            let tasks = out.par_chunks_mut(rows * width).zip(statistics.par_chunks_mut(rows));
+            let scratch_len = longest * all_heads / groups;
+            return parallel::for_each(
+                tasks,
+                cost * rows,
+                scratch_len,
+                |number, (out, statistics), scores| {
+                    let own = number * block..tokens.min((number + 1) * block);
+                    self.attend_block(own, scores, out, statistics)
+                },
+            );
+        }
+
         // A group's heads go together to share what they read, unless that leaves threads idle.
         let is_narrow = tokens * groups < 2 * rayon::current_num_threads();
         let heads = if is_narrow { 1 } else { all_heads / groups };
-        let longest = (0..tokens).map(|token| self.scores.visible(token).len()).max().unwrap_or(0);
-
         let tasks = out.par_chunks_mut(heads * width).zip(statistics.par_chunks_mut(heads));
-        let cost = longest * heads * if self.is_exact() { width } else { width.div_ceil(6) };
-        parallel::for_each(tasks, cost, heads * longest, |number, (out, statistics), scores| {
-            let task = Task::new(&self.scores, number * heads..(number + 1) * heads);
-            self.attend(&task, &mut scores[..heads * task.cells.len()], out, statistics)
-        })
+        parallel::for_each(
+            tasks,
+            cost * heads,
+            heads * longest,
+            |number, (out, statistics), scores| {
+                let task = Task::new(&self.scores, number * heads..(number + 1) * heads);
+                let scores = &mut scores[..heads * task.cells.len()];
+                self.dot_alone(&task, scores)?;
+                self.mix(&task, scores, out, statistics)
+            },
+        )
     }
 
-    /// `scores` has a row for each head, with a column for each cell.
-    fn attend(
+    /// `out` and `statistics` are those of all heads of the tokens.
+    fn attend_block(
+        &self,
+        tokens: Range<usize>,
+        scores: &mut [f32],
+        out: &mut [f32],
+        statistics: &mut [[f32; 2]],
+    ) -> Result<()> {
+        let Scores { heads: all_heads, groups, tokens: batch_len, .. } = self.scores;
+        let (heads, depth, width) =
+            (all_heads / groups, self.query.shape.row_len(), self.values.shape.row_len());
+        let seen = tokens.clone().map(|token| self.scores.visible(token));
+        let cells = seen.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
+        // Not where they belong to different batches, or to sequences that lie far apart.
+        let is_shared = tokens.start / batch_len == (tokens.end - 1) / batch_len
+            && cells.len() <= scores.len() / heads + BLOCK_ROWS;
+        let rows = if is_shared { tokens.len() * heads } else { 0 };
+        let (mut queries, mut dots) = (zeroed(rows * depth)?, zeroed(rows * cells.len())?);
+
+        for group in 0..groups {
+            let heads_of = |token: usize| {
+                (token * groups + group) * heads..(token * groups + group + 1) * heads
+            };
+            if is_shared {
+                for (token, queries) in tokens.clone().zip(queries.chunks_mut(heads * depth)) {
+                    self.query.read(heads_of(token).start * depth, queries);
+                }
+                let all = Task::over(&self.scores, cells.clone(), heads_of(tokens.start));
+                self.dot_keys_fast(&all, &queries, MAX_INPUTS, &mut dots)?;
+            }
+            for (at, token) in tokens.clone().enumerate() {
+                let task = Task::new(&self.scores, heads_of(token));
+                let (len, first) = (task.cells.len(), at * all_heads + group * heads);
+                let scores = &mut scores[..heads * len];
+                if !is_shared {
+                    self.dot_alone(&task, scores)?;
+                } else if len > 0 {
+                    let shared = dots[at * heads * cells.len()..].chunks(cells.len());
+                    for (own, shared) in scores.chunks_mut(len).zip(shared) {
+                        own.copy_from_slice(&shared[task.cells.start - cells.start..][..len]);
+                    }
+                }
+                self.mix(
+                    &task,
+                    scores,
+                    &mut out[first * width..][..heads * width],
+                    &mut statistics[first..][..heads],
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills `scores`, which has a row for each head, with a column for each cell.
+    fn dot_alone(&self, task: &Task, scores: &mut [f32]) -> Result<()> {
+        let depth = self.query.shape.row_len();
+        let mut queries = zeroed(task.heads.len() * depth)?;
+        self.query.read(task.heads.start * depth, &mut queries);
+        // Few at a time, which gives the same sums however the threads have divided the heads.
+        if self.is_exact() {
+            self.dot_keys(task, &queries, scores)
+        } else {
+            self.dot_keys_fast(task, &queries, 8, scores)
+        }
+    }
+
+    /// Goes on from the dot products.
+    fn mix(
         &self,
         task: &Task,
         scores: &mut [f32],
         out: &mut [f32],
         statistics: &mut [[f32; 2]],
     ) -> Result<()> {
-        let depth = self.query.shape.row_len();
-        let mut queries = zeroed(task.heads.len() * depth)?;
-        self.query.read(task.heads.start * depth, &mut queries);
-        let dot_keys = if self.is_exact() { Self::dot_keys } else { Self::dot_keys_fast };
-        dot_keys(self, task, &queries, scores)?;
-
         let len = task.cells.len();
         let mut mask = zeroed(len)?;
         mask.fill(HIDDEN);
@@ -265,14 +355,20 @@ impl<'a> Attention<'a> {
         Ok(())
     }
 
-    fn dot_keys_fast(&self, task: &Task, queries: &[f32], scores: &mut [f32]) -> Result<()> {
+    fn dot_keys_fast(
+        &self,
+        task: &Task,
+        queries: &[f32],
+        at_once: usize,
+        scores: &mut [f32],
+    ) -> Result<()> {
         let (len, depth) = (task.cells.len(), self.keys.shape.row_len());
         for_panels(&self.keys, task, |columns, keys| {
             let heads = queries.chunks(depth).zip(scores.chunks_mut(len));
             let mut products: SmallVec<[_; 8]> = heads
                 .map(|(input, row)| Product { input, out: &mut row[columns.clone()] })
                 .collect();
-            fast::multiply(keys, &mut products);
+            products.chunks_mut(at_once).for_each(|products| fast::multiply(keys, products));
         })
     }
 

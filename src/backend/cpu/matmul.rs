@@ -1,5 +1,6 @@
 //! Matrix products. Plain, batched and expert products are all cut into the same tiles.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use rayon::iter::IntoParallelIterator;
@@ -141,13 +142,16 @@ fn tiles<'a, T>(
 }
 
 /// All of `x`, packed.
-fn floats(x: &View<'_>) -> Result<Vec<f32>> {
+fn floats<'a>(x: &View<'a>) -> Result<Cow<'a, [f32]>> {
+    if let Some(words) = x.words_in_place(0, x.shape.elements()).filter(|_| x.dtype.is_float()) {
+        return Ok(Cow::Borrowed(bytemuck::cast_slice(words)));
+    }
     let (mut values, len) = (zeroed(x.shape.elements())?, x.shape.row_len());
     parallel::for_each(values.par_chunks_mut(len), len / 8, 0, |row, out, _: &mut [u8]| {
         x.read_row(row, out);
         Ok(())
     })?;
-    Ok(values)
+    Ok(values.into())
 }
 
 /// All of `x`, rounded to 8 bits.
