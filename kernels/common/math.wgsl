@@ -176,7 +176,9 @@ fn accurate_sin(x: f32) -> f32 {
 }
 
 fn accurate_cos(x: f32) -> f32 {
-    let angle = abs(reduce_angle(x));
+    // A large angle's turns may be rounded the wrong way, which leaves it a little beyond π.
+    let reduced = abs(reduce_angle(x));
+    let angle = min(reduced, abs(6.2831853 - reduced));
     // Near 0 the series would miss 1 by a rounding.
     let is_tiny = is_finite(x) && angle < 0x1p-6f;
     return select(sine_series((1.5707964 - angle) - 4.371139e-8, x), fma(angle, -0.5 * angle, 1.0), is_tiny);
