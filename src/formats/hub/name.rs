@@ -206,7 +206,7 @@ mod tests {
             ("hf.co/a/%2E%2E", "owner/repo"),
             ("hf.co/datasets/a/b", "not a model"),
             ("hf.co/a/b/tree/v2", "only the branch main"),
-            ("hf.co/a/b/blob/main/config.json", "not a GGUF file"),
+            ("hf.co/a/b/blob/main/config.json", "not a GGUF or an ONNX file"),
         ] {
             assert!(meant(address).unwrap_err().to_string().contains(cause), "{address}");
         }
