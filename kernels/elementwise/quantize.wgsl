@@ -61,13 +61,22 @@ fn round_to_levels() -> vec2<f32> {
         -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
     );
     let scale = peak() / levels[0];
+    // The scale is then fitted to the chosen levels, by the quotient of these two sums.
+    var sums = vec2(0.0);
     for (var i = 0u; i < 8u; i++) {
-        let doubled = values[i] * reciprocal(scale) * 2.0;
-        @unroll for (var level = 0u; level < 15u; level++) {
-            fields[i] += vec4<i32>(doubled >= vec4(levels[level] + levels[level + 1u]));
+        let scaled = values[i] * reciprocal(scale);
+        var chosen = vec4(levels[0]);
+        @unroll for (var level = 1u; level < 16u; level++) {
+            let is_nearer = scaled * 2.0 >= vec4(levels[level - 1u] + levels[level]);
+            fields[i] += vec4<i32>(is_nearer);
+            chosen = select(chosen, vec4(levels[level]), is_nearer);
+        }
+        let weighted = scaled * chosen;
+        @unroll for (var k = 0u; k < 4u; k++) {
+            sums += weighted[k] * vec2(scaled[k] * scaled[k], weighted[k]);
         }
     }
-    return vec2(scale, 0.0);
+    return vec2(select(scale, scale * (sums.x / sums.y), sums.y > 0.0), 0.0);
 }
 
 // Q5_0 keeps them in order. Q5_1 has that of element 4w + b in bit w of byte b.

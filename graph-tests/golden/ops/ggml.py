@@ -50,18 +50,24 @@ def op(name: str, *arguments: object) -> ctypes.c_void_p:
     return raw(name, CONTEXT, *map(argument, arguments))
 
 
+def computed(node: ctypes.c_void_p, shape: torch.Size) -> Tensor:
+    graph = raw("new_graph", CONTEXT)
+    raw("build_forward_expand", graph, node)
+    assert CPU.ggml_graph_compute_with_ctx(CONTEXT, graph, 1) == 0
+    assert raw("nelements", node).value == shape.numel()
+    values = torch.empty(shape)
+    ctypes.memmove(values.data_ptr(), raw("get_data", node), 4 * values.numel())
+    return values
+
+
 def confirmed(
     formula: Callable[..., Tensor], build: Callable[..., ctypes.c_void_p]
 ) -> Callable[..., Tensor]:
     """`formula`, which fails unless ggml computes the same from the node that `build` makes."""
 
     def function(*operands: Tensor) -> Tensor:
-        result, node, graph = formula(*operands), build(*operands), raw("new_graph", CONTEXT)
-        raw("build_forward_expand", graph, node)
-        assert CPU.ggml_graph_compute_with_ctx(CONTEXT, graph, 1) == 0
-        assert raw("nelements", node).value == result.numel()
-        theirs = torch.empty(result.shape)
-        ctypes.memmove(theirs.data_ptr(), raw("get_data", node), 4 * theirs.numel())
+        result = formula(*operands)
+        theirs = computed(build(*operands), result.shape)
         torch.testing.assert_close(result.detach().float(), theirs, rtol=1e-4, atol=1e-5)
         return result
 

@@ -91,8 +91,16 @@ pub(super) fn iq4_nl(values: &[f32; 32]) -> [u8; 18] {
         let borders = IQ4.windows(2).map(|pair| f32::from(pair[0]) + f32::from(pair[1]));
         borders.filter(|&border| value * reciprocal(d) * 2.0 >= border).count() as u8
     };
-    let mut block = starting_with(&[d]);
-    put_fields(&mut block[2..], packing(4, 16), &values.map(field), 0);
+    let fields = values.map(field);
+    // The scale is fitted to the chosen levels by least squares, in which large values count more.
+    let (mut overlap, mut square) = (0.0, 0.0);
+    for (value, field) in values.iter().zip(fields) {
+        let scaled = value * reciprocal(d);
+        let weighted = scaled * f32::from(IQ4[usize::from(field)]);
+        (overlap, square) = (overlap + weighted * (scaled * scaled), square + weighted * weighted);
+    }
+    let mut block = starting_with(&[if square > 0.0 { d * (overlap / square) } else { d }]);
+    put_fields(&mut block[2..], packing(4, 16), &fields, 0);
     block
 }
 

@@ -92,7 +92,10 @@ fn iq4_nl_keeps_its_own_levels_and_rounds_to_the_nearest() {
     let levels: Vec<f32> = super::codebooks::IQ4.repeat(2).into_iter().map(f32::from).collect();
     let mut nudged: Vec<f32> = levels.iter().map(|level| level + 4.0).collect();
     nudged[0] = levels[0];
-    assert_eq!(round_trip(DType::IQ4_NL, &nudged), levels);
+    let fitted = round_trip(DType::IQ4_NL, &nudged);
+    let scale = fitted[0] / levels[0];
+    assert_eq!(fitted, Vec::from_iter(levels.iter().map(|level| level * scale)));
+    assert_eq!(round_trip(DType::IQ4_NL, &levels), levels);
 }
 
 #[test]
