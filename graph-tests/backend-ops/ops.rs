@@ -19,8 +19,8 @@ const FAMILIES: &[(&str, &str)] = &[
     ("glu", "reglu geglu geglu_erf geglu_quick swiglu swiglu_oai swiglu_clamp"),
     (
         "shape",
-        "view reshape permute transpose slice cpy cont dup dequantize quantize_q8_1 concat \
-         repeat pad pad_reflect_1d roll diag tri nchw_to_sequence sequence_to_nchw squeeze flatten \
+        "view reshape permute transpose slice cpy cont dup dequantize to_blocks from_blocks \
+         quantize_q8_1 concat repeat pad pad_reflect_1d roll diag tri nchw_to_sequence sequence_to_nchw squeeze flatten \
          stack split flip",
     ),
     (

@@ -13,7 +13,7 @@ const COMMAND: &str = "cargo run --bin backend-ops -- support --manual > docs/op
 
 const INTRODUCTION: &str = "\
 Each op under the name that `backend-ops -o` takes, which is ggml's where it has one. `x` is the
-input and `g` the graph. Shapes are outermost first: see [Coming from ggml](ggml.md).
+input and `g` the graph. Shapes are outermost first: see [Coming from ggml](from-ggml.md).
 
 - **Vulkan** says which devices have kernels for all of the op's quick cases: `any`, down to the
   baseline of [Devices](devices.md), or only a `full` one that has every optional feature.

@@ -153,7 +153,8 @@ impl Tensor<'_> {
     }
 
     /// A view with any strides, as PyTorch's `as_strided` gives. They and the offset count this
-    /// tensor's elements in row-major order, and the view must stay within those.
+    /// tensor's elements in row-major order, and the view must stay within those. A view of
+    /// quantized data consists of whole rows.
     #[track_caller]
     pub fn as_strided(
         self,
@@ -164,7 +165,12 @@ impl Tensor<'_> {
         self.graph.build("as_strided", |at| {
             let (x, shape, strides) = (self.operand()?, shape.into(), strides.as_ref());
             require!(strides.len() == shape.len(), "the strides {strides:?} do not fit {shape}");
-            require!(!x.dtype.is_quantized(), "cast {} to F32 first", x.describe());
+            if x.dtype.is_quantized() {
+                let mut steps = strides.iter().rev().skip(1).chain([&offset]);
+                let keeps_rows = x.layout.is_contiguous()
+                    && steps.all(|step| step.is_multiple_of(x.shape().row_len()));
+                require!(keeps_rows, "cast {} to F32 first", x.describe());
+            }
             check_storable(x.dtype, &shape)?;
             let axes = || shape.iter().copied().zip(strides.iter().copied());
             let reaches =

@@ -94,8 +94,7 @@ impl Problem {
         let [keys, values] = [0, 1].map(|i| {
             let cell_len = groups * self.depths[i];
             let is_dead = move |cell| self.is_dead(cell);
-            // There is no encoder for IQ4_NL.
-            let fill = match self.types[i] != IQ4_NL && (0..cells).any(is_dead) {
+            let fill = match (0..cells).any(is_dead) {
                 true => Fill::each(move |at, rng| match is_dead(at / cell_len % cells) {
                     true => [NAN, INF, -INF][at / cell_len % 3],
                     false => rng.bell(),
@@ -410,6 +409,24 @@ fn against_pytorch(suite: &mut Suite) {
 }
 
 fn views(suite: &mut Suite) {
+    for (queries, dtype) in [(1, F16), (20, F16), (70, F16), (70, F32)] {
+        let name = format!("{queries} queries, {dtype}, a mask with NaN past its ranges");
+        let case = suite.case("flash_attn_ext", name, move |s| {
+            let fill = Fill::each(|at, rng| match at % 1024 {
+                ..333 => [rng.bell(), -INF][usize::from(at % 7 == 0)],
+                cell => [NAN, INF, 6e4][cell % 3],
+            });
+            let (mask, ranges) =
+                (s.input(F16, [queries, 1, 1024], fill), s.graph.constant(&[2, 333], [2]));
+            let [keys, values] = [(); 2].map(|()| s.weight(dtype, [1024, 2, 64]));
+            s.output(s.floats([queries, 8, 64]).attention(
+                keys,
+                values,
+                Attention::new().mask(mask).ranges(ranges),
+            ));
+        });
+        case.factors(dtype).quick_if(queries != 20);
+    }
     for queries in [1, 19] {
         suite
             .case(

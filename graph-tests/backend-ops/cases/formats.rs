@@ -1,17 +1,20 @@
-//! What only some block formats bring: codebooks in shared memory, and scales that f16 cannot hold.
+//! What block formats bring: codebooks in shared memory, scales that f16 cannot hold, and layouts.
 
 use vkgraph::DType::{
-    F32, IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ3_S, IQ3_XXS, IQ4_NL, IQ4_XS, MXFP4, NVFP4,
+    F32, IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ3_S, IQ3_XXS, IQ4_NL, IQ4_XS, MXFP4, NVFP4, Q4_0, Q4_1,
+    Q5_0, Q5_1, Q6_K, Q8_0,
 };
 
 use super::attention::{BASE, Problem};
-use super::{rare_types, whole_blocks};
+use super::{rare_types, weight_types, whole_blocks};
 use crate::case::Suite;
 use crate::data::Fill;
+use crate::golden::golden;
 
 pub fn add(suite: &mut Suite) {
     codebooks(suite);
     scales(suite);
+    blocks(suite);
     for dtype in rare_types() {
         // Enough blocks to reach every entry of the largest grid.
         suite
@@ -104,4 +107,33 @@ fn scales(suite: &mut Suite) {
         let scales = Fill::Blocks(|index, block| block[0] = 2 + index as u8);
         s.output(s.weight_of(MXFP4, [250, 32], scales).cast(F32));
     });
+}
+
+fn blocks(suite: &mut Suite) {
+    for dtype in weight_types().filter(|dtype| dtype.is_quantized()) {
+        let (len, size) = (dtype.block_len(), dtype.block_bytes());
+        suite
+            .case("to_blocks", format!("{dtype} rows of a view"), move |s| {
+                let rows = s.weight(dtype, [40, 3 * len]);
+                s.output(
+                    rows.as_strided([2, 9, 3 * len], [3 * len, 12 * len, 1], 6 * len).to_blocks(),
+                );
+            })
+            .exact()
+            .quick_if(matches!(dtype, Q6_K | Q5_1));
+        suite
+            .case("from_blocks", format!("{dtype} parts of rows"), move |s| {
+                let bytes = s.weight(dtype, [70, 5 * len]).to_blocks();
+                s.output(bytes.slice(1, size..4 * size).from_blocks(dtype).cast(F32));
+            })
+            .quick_if(matches!(dtype, Q8_0 | IQ2_S));
+    }
+    let mut golden = golden!(suite, "quantize");
+    for dtype in [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL] {
+        golden
+            .case("cpy", format!("as ggml rounds to {dtype}"), move |[x]| {
+                vec![x.cast(dtype).cast(F32)]
+            })
+            .quick_if(dtype == IQ4_NL);
+    }
 }

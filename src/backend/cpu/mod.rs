@@ -133,6 +133,11 @@ fn compute(call: &Call<'_>, precision: Precision, outputs: &mut [&mut [u8]]) -> 
         Op::AttentionGradient(op) => {
             attention_gradient::gradient(call, op.scoring, op.of, typed(out))
         }
+        // The CPU keeps blocks as GGUF does.
+        Op::Blocks(_) => {
+            x().read_bytes(0, out);
+            Ok(())
+        }
         Op::Concat(concat) => join::concat(call, concat.axis, out),
         Op::Conv(conv) => conv::conv(call, &conv.0, precision, typed(out)),
         Op::Cumsum => rows::cumsum(&x(), typed(out)),

@@ -76,6 +76,7 @@ fn check_expressions(node: &Node) -> Checked<()> {
         Some(Op::Concat(_)) => Some(node[Role::Part(0)].dtype.is_integer()),
         Some(Op::Custom(custom)) => Some(custom.dtype.is_integer()),
         Some(Op::Argsort(_) | Op::JoinWords) => Some(true),
+        Some(Op::Blocks(_)) => Some(output.dtype.is_integer()),
         Some(Op::Philox(_)) => Some(false),
         Some(_) => Some(node.input(Role::X).is_some_and(|x| x.dtype.is_integer())),
     };

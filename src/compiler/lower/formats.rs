@@ -73,7 +73,7 @@ pub(super) fn has_one_scale(dtype: DType) -> bool {
 }
 
 /// An array of words in shared memory.
-struct Codebook {
+pub(super) struct Codebook {
     /// Of the array.
     name: &'static str,
     bytes: u32,
@@ -83,7 +83,8 @@ struct Codebook {
 }
 
 impl Codebook {
-    fn new(name: &'static str, words: impl IntoIterator<Item = u32>) -> Self {
+    /// The number of words is a multiple of 4.
+    pub fn new(name: &'static str, words: impl IntoIterator<Item = u32>) -> Self {
         let words: Vec<u32> = words.into_iter().collect();
         let mut table = format!("const {name}_QUADS = array(\n");
         let mut choices = format!("fn {name}_choose(i: u32) -> vec4<u32> {{\nvar q: vec4<u32>;\n");
@@ -152,6 +153,18 @@ pub(super) fn limits_left(node: &Node, limits: &Limits) -> Limits {
 }
 
 impl Kernel<'_> {
+    /// Defines the codebook's array, and has each workgroup fill it.
+    pub fn use_codebook(&mut self, Codebook { name, bytes, table, choices }: &Codebook) {
+        if self.prepare_with(format!("{name}_fill")) {
+            let (filler, contents) = match self.lowerer.limits.is_software {
+                true => (wgsl!("formats/codebook_from_choices"), choices),
+                false => (wgsl!("formats/codebook_from_table"), table),
+            };
+            self.instantiate(wgsl!("formats/codebook"), name).instantiate(filler, name);
+            splice!(self.size(&format!("{name}_WORDS"), bytes / 4), "{contents}");
+        }
+    }
+
     /// Defines what `formats/blocks.wgsl` does, for an operand that has its buffer.
     pub fn decode(&mut self, name: &str, operand: &Operand) -> &mut Self {
         let dtype = operand.dtype;
@@ -163,15 +176,8 @@ impl Kernel<'_> {
         if let Some(family) = family(dtype) {
             self.include(family);
         }
-        if let Some(Codebook { name, bytes, table, choices }) = Codebook::of(dtype)
-            && self.prepare_with(format!("{name}_fill"))
-        {
-            let (filler, contents) = match self.lowerer.limits.is_software {
-                true => (wgsl!("formats/codebook_from_choices"), choices),
-                false => (wgsl!("formats/codebook_from_table"), table),
-            };
-            self.instantiate(wgsl!("formats/codebook"), name).instantiate(filler, name);
-            splice!(self.size(&format!("{name}_WORDS"), bytes / 4), "{contents}");
+        if let Some(codebook) = Codebook::of(dtype) {
+            self.use_codebook(codebook);
         }
         self.set(format!("{name}_LEN"), operand.shape().row_len());
         self.size(&format!("{name}_BLOCK"), dtype.block_len());

@@ -3,6 +3,7 @@
 //! Memory is still virtual here. A launch names byte ranges of values, and `plan` places those.
 
 mod attention;
+mod blocks;
 mod conv;
 mod custom;
 mod elementwise;
@@ -129,7 +130,7 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
             | Op::Rope(_)
             | Op::Softmax
             | Op::SolveTri => true,
-            Op::JoinWords | Op::Leaf(_) | Op::Map(_) => false,
+            Op::Blocks(_) | Op::JoinWords | Op::Leaf(_) | Op::Map(_) => false,
         },
     };
     spare_bindings.is_some_and(has_kernel)
@@ -172,6 +173,7 @@ impl Lowerer<'_> {
             Op::Argsort(sort) => self.argsort(node, sort.descending),
             Op::Attention(_) => self.attention(node),
             Op::AttentionGradient(gradient) => self.attention_gradient(node, gradient.of),
+            Op::Blocks(blocks) => self.blocks(node, *blocks),
             Op::Conv(conv) => self.conv(node, *conv.0),
             Op::Cumsum => self.cumsum(node),
             Op::Custom(custom) => self.custom(node, custom),

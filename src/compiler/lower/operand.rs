@@ -113,7 +113,7 @@ impl Kernel<'_> {
 
     /// Declares the binding as `name_words`, `name_pairs` and `name_quads`. Defines `name_at`,
     /// the place of an element, or for quantized data `name_start`, that of a row in 16-byte units.
-    fn declare_buffer(&mut self, name: &str, operand: &Operand, writes: bool) {
+    pub fn declare_buffer(&mut self, name: &str, operand: &Operand, writes: bool) {
         let (binding, start) = self.bind(operand, writes);
         let (len, bytes) = unit(operand);
         let access = if writes { "read_write" } else { "read" };

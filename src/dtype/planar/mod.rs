@@ -56,6 +56,11 @@ impl Format {
     }
 }
 
+/// For each plane of a quantized type, the bits of GGUF's block that it holds.
+pub(crate) fn planes(dtype: DType) -> Vec<Vec<usize>> {
+    planes::of(dtype)
+}
+
 /// The device size of a row of `len` elements.
 pub(crate) fn row_bytes(dtype: DType, len: usize) -> usize {
     dtype.bytes(len).next_multiple_of(if dtype.is_quantized() { 16 } else { 1 })

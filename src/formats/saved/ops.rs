@@ -12,8 +12,8 @@ use crate::graph::expr::{Expr, Real, Reduction, Step, StepId};
 use crate::graph::func::Func;
 use crate::graph::ir::{Node, ValueType};
 use crate::graph::prim::{
-    Argsort, Attention, AttentionGradient, Concat, Conv, Differentiated, Leaf, Map, Norm, NormKind,
-    Op, Pairing, Philox, Recurrence, Rnn, Scoring, Slopes, Sweep, TopK,
+    Argsort, Attention, AttentionGradient, Blocks, Concat, Conv, Differentiated, Leaf, Map, Norm,
+    NormKind, Op, Pairing, Philox, Recurrence, Rnn, Scoring, Slopes, Sweep, TopK,
 };
 
 const MAX_STEPS: usize = 64;
@@ -33,6 +33,8 @@ pub(super) enum SavedOp {
     },
     Gather,
     JoinWords,
+    ToBlocks,
+    FromBlocks,
     SegmentSum,
     Sum,
     Max,
@@ -147,6 +149,8 @@ impl SavedOp {
             Op::Concat(Concat { axis }) => Self::Concat { axis },
             Op::Gather => Self::Gather,
             Op::JoinWords => Self::JoinWords,
+            Op::Blocks(Blocks::To) => Self::ToBlocks,
+            Op::Blocks(Blocks::From(_)) => Self::FromBlocks,
             Op::SegmentSum => Self::SegmentSum,
             Op::Reduce(Reduction::Sum) => Self::Sum,
             Op::Reduce(Reduction::Max) => Self::Max,
@@ -216,6 +220,8 @@ impl SavedOp {
             Self::Concat { axis } => Op::Concat(Concat { axis }),
             Self::Gather => Op::Gather,
             Self::JoinWords => Op::JoinWords,
+            Self::ToBlocks => Blocks::To.into(),
+            Self::FromBlocks => Blocks::From(outputs[0].dtype).into(),
             Self::SegmentSum => Op::SegmentSum,
             Self::Sum => Op::Reduce(Reduction::Sum),
             Self::Max => Op::Reduce(Reduction::Max),

@@ -6,6 +6,7 @@
 mod argsort;
 mod attention;
 mod attention_gradient;
+mod blocks;
 mod concat;
 mod conv;
 mod cumsum;
@@ -37,6 +38,7 @@ use std::sync::Arc;
 pub(crate) use argsort::Argsort;
 pub(crate) use attention::Attention;
 pub(crate) use attention_gradient::{AttentionGradient, Differentiated};
+pub(crate) use blocks::Blocks;
 pub(crate) use concat::Concat;
 pub(crate) use conv::{Conv, Sweep};
 pub(crate) use custom::{Custom, Grid};
@@ -102,6 +104,7 @@ primitives! {
     Argsort(Argsort),
     Attention(Attention),
     AttentionGradient(AttentionGradient),
+    Blocks(Blocks),
     Concat(Concat),
     Conv(Conv),
     Custom(Arc<Custom>),
