@@ -40,6 +40,33 @@ pub use runtime::{
     KernelStatistics, Peaks, Profile, Program, State, TierCheck, TuningResult, Weights, interop,
 };
 
+/// Device memory that the caller divides into tensors, for a program with an allocator of its own.
+///
+/// ```
+/// use vkgraph::{DType, Device, Graph, TensorInfo};
+///
+/// let device = Device::open("vulkan:0".parse()?)?;
+/// let (buffer, mut transfers) = (device.buffer(1024)?, device.transfers()?);
+/// let x = TensorInfo::new("x", DType::F32, [2]);
+/// let state = device.state(&[])?.beside(&[buffer.place(256, x)?])?;
+///
+/// let graph = Graph::new();
+/// let x = graph.state("x", DType::F32, [2]);
+/// x.assign(x * 2.0);
+/// let mut program = device.compile_with(&graph, &[], &state)?;
+///
+/// transfers.write(&buffer, 256, &DType::F32.encode(&[1.0, 2.0])?)?;
+/// transfers.submit()?;
+/// program.compute()?;
+/// let mut second = [0; 4];
+/// transfers.read(&buffer, 260, &mut second)?;
+/// assert_eq!(f32::from_le_bytes(second), 4.0);
+/// # Ok::<(), vkgraph::Error>(())
+/// ```
+pub mod memory {
+    pub use crate::runtime::{Buffer, Placed, Transfers};
+}
+
 /// Safetensors, text and JSON files, and writing a file so that nothing is lost.
 pub mod files {
     pub use crate::formats::{

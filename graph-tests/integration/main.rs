@@ -1,6 +1,7 @@
 //! The integration tests, as modules of one binary.
 
 mod arithmetic;
+mod buffers;
 mod building;
 #[cfg(feature = "tokenizer")]
 mod chat;

@@ -31,6 +31,7 @@ pub(super) fn info() -> DeviceInfo {
         name: format!("CPU ({} threads)", rayon::current_num_threads()),
         kind: DeviceKind::Cpu,
         driver: format!("vkgraph {}", env!("CARGO_PKG_VERSION")),
+        pci_address: None,
         limits: Limits { memory_bytes: HostMemory::now().total, ..Limits::default() },
     }
 }

@@ -54,6 +54,8 @@ pub struct DeviceInfo {
     pub kind: DeviceKind,
     /// The driver's name and version.
     pub driver: String,
+    /// Its place on the PCI bus, such as `0000:c1:00.0`, if the driver tells it.
+    pub pci_address: Option<String>,
     /// Its own limits, before any lowering.
     pub limits: Limits,
 }

@@ -221,7 +221,7 @@ impl Device {
         Ok((catalog, tensors))
     }
 
-    fn as_gpu(&self, action: &str) -> Result<&Gpu> {
+    pub(super) fn as_gpu(&self, action: &str) -> Result<&Gpu> {
         let refusal = || Error::Unsupported(format!("{} cannot {action}", self.info().id));
         self.backend_as().ok_or_else(refusal)
     }

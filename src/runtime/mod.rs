@@ -3,6 +3,7 @@
 //! Every name, type and shape is checked here, once for all back ends.
 
 mod backend;
+mod buffer;
 mod catalog;
 mod compare;
 mod cpu;
@@ -20,11 +21,13 @@ mod self_check;
 mod signature;
 mod state;
 mod statistics;
+mod transfers;
 mod tune;
 mod tuning_file;
 mod vulkan;
 mod weights;
 
+pub use buffer::{Buffer, Placed};
 pub use compare::Divergence;
 pub use device::Device;
 pub use info::{DeviceId, DeviceInfo, DeviceOptions};
@@ -34,5 +37,6 @@ pub use program::{Canceller, Program};
 pub use self_check::TierCheck;
 pub use state::State;
 pub use statistics::KernelStatistics;
+pub use transfers::Transfers;
 pub use tune::TuningResult;
 pub use weights::Weights;

@@ -1,5 +1,6 @@
 //! Finding and opening devices.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::device::{Device, Opened};
@@ -13,6 +14,14 @@ impl Device {
     pub fn list() -> Vec<DeviceInfo> {
         let adapters = vulkan::adapters().unwrap_or_default();
         adapters.iter().flatten().map(vulkan::info).chain([cpu::info()]).collect()
+    }
+
+    /// The GPUs in the order in which [`best`](Self::best) tries them, each under its best driver.
+    pub fn list_gpus() -> Vec<DeviceInfo> {
+        let mut gpus: Vec<_> = vulkan::candidates().0.iter().map(vulkan::info).collect();
+        let mut seen = HashSet::new();
+        gpus.retain(|gpu| gpu.pci_address.clone().is_none_or(|address| seen.insert(address)));
+        gpus
     }
 
     /// Opens a discrete GPU, else an integrated one, else the CPU; never a software driver.

@@ -59,6 +59,7 @@ pub(super) fn info(adapter: &Adapter) -> DeviceInfo {
         name: adapter.name.clone(),
         kind: adapter.kind,
         driver: adapter.driver.clone(),
+        pci_address: adapter.pci_address.clone(),
         limits: adapter.limits.clone(),
     }
 }
@@ -132,6 +133,7 @@ impl Backend for Gpu {
             inputs: find_ports(job.inputs, &plan.inputs)?,
             outputs: find_ports(job.outputs, &plan.outputs)?,
             program: Program::new(&self.context, &self.pipelines, plan, operands, job.limits)?,
+            arena: state.arena.clone(),
         }))
     }
 }
@@ -146,12 +148,16 @@ fn find_ports(tensors: &[TensorInfo], ports: &[Port]) -> Result<Vec<usize>> {
 
 pub(super) struct GpuState {
     tensors: Tensors,
-    arena: Arena,
+    pub arena: Arc<Arena>,
 }
 
 impl GpuState {
     pub fn new(tensors: Tensors) -> Self {
-        Self { tensors, arena: Arena::default() }
+        Self::beside(tensors, Arc::default())
+    }
+
+    pub fn beside(tensors: Tensors, arena: Arc<Arena>) -> Self {
+        Self { tensors, arena }
     }
 }
 
@@ -175,6 +181,7 @@ impl StateMemory for GpuState {
 
 struct GpuProgram {
     program: Program,
+    arena: Arc<Arena>,
     /// Positions among the plan's ports.
     inputs: Vec<usize>,
     outputs: Vec<usize>,
@@ -186,6 +193,7 @@ impl Executable for GpuProgram {
     }
 
     fn submit(&mut self, run: Run) -> Result<()> {
+        let _turn = self.arena.turn();
         match run {
             Run::Whole => self.program.submit(None),
             Run::Until(cancel) => self.program.submit(Some(cancel)),

@@ -17,6 +17,7 @@ pub(crate) struct Adapter {
     pub index: usize,
     pub name: String,
     pub driver: String,
+    pub pci_address: Option<String>,
     pub kind: DeviceKind,
     pub limits: Limits,
     driver_id: vk::DriverId,
@@ -54,6 +55,7 @@ struct Capabilities {
     buffers: vk::PhysicalDeviceMaintenance4Properties<'static>,
     nvidia: vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV<'static>,
     amd: vk::PhysicalDeviceShaderCorePropertiesAMD<'static>,
+    pci: vk::PhysicalDevicePCIBusInfoPropertiesEXT<'static>,
 }
 
 fn text<E>(string: Result<&CStr, E>) -> String {
@@ -126,6 +128,7 @@ impl Adapter {
             index,
             name: name.clone(),
             driver: String::new(),
+            pci_address: None,
             kind: match properties.device_type {
                 vk::PhysicalDeviceType::DISCRETE_GPU => DeviceKind::Discrete,
                 vk::PhysicalDeviceType::INTEGRATED_GPU => DeviceKind::Integrated,
@@ -156,6 +159,13 @@ impl Adapter {
         let driver = [caps.core_1_2.driver_name_as_c_str(), caps.core_1_2.driver_info_as_c_str()];
         adapter.driver = driver.map(text).join(" ");
         adapter.driver_id = caps.core_1_2.driver_id;
+        adapter.pci_address = adapter.extensions.has(ext::pci_bus_info::NAME).then(|| {
+            let pci = &caps.pci;
+            format!(
+                "{:04x}:{:02x}:{:02x}.{:x}",
+                pci.pci_domain, pci.pci_bus, pci.pci_device, pci.pci_function
+            )
+        });
         adapter.can_require_subgroup_size =
             caps.sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE);
         // NVIDIA's driver preserves them by default, and decoding is 3% slower with the request.
@@ -229,6 +239,9 @@ impl Adapter {
         }
         if self.extensions.has(amd::shader_core_properties::NAME) {
             properties = properties.push_next(&mut caps.amd);
+        }
+        if self.extensions.has(ext::pci_bus_info::NAME) {
+            properties = properties.push_next(&mut caps.pci);
         }
         // SAFETY: the chains hold only structures that the device knows. Their links dangle once
         // `caps` moves, and are never followed again.

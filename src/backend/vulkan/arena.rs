@@ -1,7 +1,7 @@
 //! Scratch memory that is shared by programs which never run at the same time.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::choice::Usage;
 use super::context::Context;
@@ -27,6 +27,7 @@ pub(super) type Key = (Purpose, usize);
 pub(crate) struct Arena {
     regions: Mutex<HashMap<Key, Region>>,
     staging: Mutex<HashMap<Key, (u64, HostBuffer)>>,
+    turn: Mutex<()>,
 }
 
 /// What the host accesses of a buffer of inputs or outputs: a staging buffer, or the buffer itself.
@@ -44,6 +45,11 @@ impl HostBuffer {
 }
 
 impl Arena {
+    /// Held while a run is submitted, so that its submissions do not mingle with another's.
+    pub fn turn(&self) -> MutexGuard<'_, ()> {
+        lock(&self.turn)
+    }
+
     pub(super) fn region(
         &self,
         context: &Arc<Context>,
@@ -54,15 +60,7 @@ impl Arena {
         let mut regions = lock(&self.regions);
         let region = match regions.remove(&key).filter(|region| region.bytes >= bytes) {
             Some(region) => region,
-            None => {
-                let _reservation = Arc::new(context.reserve("the arena", bytes, limits)?);
-                Region {
-                    buffer: Arc::new(Buffer::new(context, bytes)?),
-                    offset: 0,
-                    bytes,
-                    _reservation,
-                }
-            }
+            None => Region::new(context, "the arena", bytes, limits)?,
         };
         Ok(Region { bytes, ..regions.entry(key).or_insert(region).clone() })
     }

@@ -33,6 +33,39 @@ pub(crate) struct Operands<'a> {
     pub shares_ports: bool,
 }
 
+impl Operands<'_> {
+    /// A plan orders its dispatches as if no two tensors shared memory, which those that the user
+    /// has placed might.
+    fn check_disjoint(&self, plan: &Plan) -> Result<()> {
+        let bindings = plan.dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
+        let mut is_written = vec![false; self.state.len()];
+        for binding in bindings.filter(|binding| binding.writes) {
+            if let Place::State(index) = binding.place {
+                is_written[index] = true;
+            }
+        }
+        let state = self.state.iter().zip(&plan.state).zip(is_written);
+        let weights = self.weights.iter().zip(&plan.weights).map(|weight| (weight, false));
+        let mut all: Vec<_> = state
+            .chain(weights)
+            .map(|((region, shard), writes)| (region.place(), shard, writes))
+            .collect();
+        all.sort_unstable_by_key(|((buffer, bytes), ..)| (*buffer, bytes.start));
+        for (at, ((buffer, bytes), first, writes)) in all.iter().enumerate() {
+            let mut within = all[at + 1..]
+                .iter()
+                .take_while(|((other, its), ..)| other == buffer && its.start < bytes.end);
+            if let Some((_, second, _)) = within.find(|(.., also_writes)| writes | also_writes) {
+                let (first, second) = (&first.info, &second.info);
+                return Err(Error::Invalid(format!(
+                    "{first} and {second} overlap, and one is written"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
 /// The memory of every `Place`.
 pub(super) struct Memory {
     pub buffers: Vec<Region>,
@@ -84,6 +117,7 @@ impl Linked {
         operands: Operands,
         limits: &Limits,
     ) -> Result<Self> {
+        operands.check_disjoint(&plan)?;
         let is_software = context.adapter.limits.is_software;
         let _quota = is_software.then(|| SetQuota::claim(plan.dispatches.len())).transpose()?;
         let memory = allocate(context, &plan, operands, limits)?;

@@ -14,6 +14,7 @@ use super::context::Context;
 use super::instance::failure;
 use crate::backend::memory_budget::{Reservation, size};
 use crate::error::Result;
+use crate::limits::Limits;
 
 /// A Vulkan buffer. The `Commands` that use it must drop first.
 pub(super) struct Buffer {
@@ -89,6 +90,23 @@ pub(crate) struct Region {
     pub(super) bytes: u64,
     /// Keeps the memory counted against the budget.
     pub(super) _reservation: Arc<Reservation>,
+}
+
+impl Region {
+    /// A buffer of its own, with undefined contents. `purpose` names it in errors.
+    pub fn new(context: &Arc<Context>, purpose: &str, bytes: u64, limits: &Limits) -> Result<Self> {
+        let _reservation = Arc::new(context.reserve(purpose, bytes, limits)?);
+        Ok(Self { buffer: Arc::new(Buffer::new(context, bytes)?), offset: 0, bytes, _reservation })
+    }
+
+    pub fn part(&self, offset: u64, bytes: u64) -> Self {
+        Self { offset: self.offset + offset, bytes, ..self.clone() }
+    }
+
+    /// Its buffer, and its bytes there.
+    pub fn place(&self) -> (vk::Buffer, Range<u64>) {
+        (self.buffer.raw, self.offset..self.offset + self.bytes)
+    }
 }
 
 /// A buffer that the host can access, but only while no submission uses it.

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::limits::Limits;
 
 /// Every device can bind a buffer at multiples of this.
-const ALIGNMENT: u64 = 256;
+pub(crate) const ALIGNMENT: u64 = 256;
 
 /// Tensors share buffers up to this size. Larger ones are hard to find room for.
 const SHARED_BUFFER_BYTES: u64 = 1 << 30;
@@ -84,14 +84,19 @@ impl Tensors {
     ///
     /// As for [`Buffer::adopt`], and the tensor fits from `offset` on, which is aligned for binding.
     pub unsafe fn import(&mut self, info: &TensorInfo, raw: vk::Buffer, offset: u64) -> Result<()> {
-        let shard = Shard { info: info.clone(), start: 0, gguf: 0..info.bytes() };
-        let bytes = shard.bytes();
+        let bytes = planar::tensor_bytes(info);
         // SAFETY: the caller's promise.
         let buffer = Arc::new(unsafe { Buffer::adopt(&self.context, raw, offset + bytes) });
         let _reservation = Arc::new(self.context.reserve("", 0, &Limits::default())?);
         self.has_large_scales |= info.dtype.is_quantized();
-        self.tensors.push(vec![(shard, Region { buffer, offset, bytes, _reservation })]);
+        self.place(info, Region { buffer, offset, bytes, _reservation });
         Ok(())
+    }
+
+    /// Adds a tensor that fills a region.
+    pub fn place(&mut self, info: &TensorInfo, region: Region) {
+        let shard = Shard { info: info.clone(), start: 0, gguf: 0..info.bytes() };
+        self.tensors.push(vec![(shard, region)]);
     }
 
     /// Where a plan's shard of a tensor lies.

@@ -4,7 +4,7 @@ use super::commands::Recorder;
 use super::memory::{Buffer, Region};
 
 /// This takes about 100 ms over the slowest bus. In tests, small tensors need several batches.
-const BATCH_BYTES: u64 = if cfg!(test) { 64 << 10 } else { 64 << 20 };
+pub(super) const BATCH_BYTES: u64 = if cfg!(test) { 64 << 10 } else { 64 << 20 };
 
 #[derive(Clone, Copy)]
 pub(super) enum Contents<'a> {
