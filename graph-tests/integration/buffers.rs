@@ -68,7 +68,7 @@ fn what_does_not_fit_or_overlaps_is_refused() {
         (buffer.place(4, floats("x")).err(), "not a multiple of 256"),
         (buffer.place(0, TensorInfo::new("x", DType::Q8_0, [32])).err(), "it is quantized"),
         (transfers.write(&buffer, 1023, &[0; 2]).err(), "outside a buffer of 1024"),
-        (transfers.fill(&buffer, u64::MAX..0, 0).err(), "outside a buffer of 1024"),
+        (transfers.fill(&buffer, 8..u64::MAX, 0).err(), "outside a buffer of 1024"),
         (transfers.copy(&buffer, 0..8, &buffer, 7).err(), "overlap their copy"),
         (transfers.write_tensor(&buffer, 0, floats("x"), &[0; 4]).err(), "is not 4 bytes"),
         (transfers.write(&vulkan().buffer(4).unwrap(), 0, &[0]).err(), "another opening"),

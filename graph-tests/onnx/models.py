@@ -8,13 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from case import Tensors, record_onnxruntime
 from exports import EXAMPLES, export
 from huggingface_hub import hf_hub_download
-
-import onnx
 
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 random = np.random.default_rng(0)

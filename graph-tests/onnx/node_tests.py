@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from case import Tensors, record
+from onnx import TensorProto
 from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
-
-import onnx
-from onnx import TensorProto
 
 TYPES = {
     getattr(TensorProto, name)

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx.parser
 from case import Tensors, record_onnxruntime
 from numpy.typing import NDArray
-
-import onnx
 
 FOLDER = Path(__file__).parent.parent / "golden/onnx"
 HEAD = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "own": 1]>\n'

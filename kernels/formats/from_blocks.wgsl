@@ -15,7 +15,8 @@ fn planar_byte(row: u32, offset: u32) -> u32 {
     let inside = min(offset, ROW_BLOCKS * BLOCK_BYTES - 1u);
     let plane = plane_of(inside / ROW_BLOCKS);
     let within = inside - plane.x * ROW_BLOCKS;
-    return select(0u, moved_byte(row, within / plane.y, plane.x + within % plane.y), inside == offset);
+    let byte = moved_byte(row, within / plane.y, plane.x + within % plane.y);
+    return select(0u, byte, inside == offset);
 }
 
 fn run(group: u32) {

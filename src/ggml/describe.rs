@@ -133,7 +133,7 @@ impl<F: Fn(&Tensor<'_>) -> Result<Location>> Builder<F> {
         }
     }
 
-    /// For each root, whether it or a view of it is flagged, has a use elsewhere, or has none at all.
+    /// For each root, whether it or a view of it is flagged, is used elsewhere, or is never used.
     fn wanted(&self, graph: &Cgraph<'_>, nodes: &[&Tensor<'_>]) -> Vec<bool> {
         let mut uses = HashMap::<usize, usize>::default();
         for source in nodes.iter().flat_map(|node| node.src.iter().flatten()) {

@@ -1,8 +1,8 @@
 //! A back end for ggml, which loads it from `GGML_BACKEND_PATH`. It uses vkgraph's public API only.
 //!
 //! ```text
-//! ggml's nodes ─► Split ─► Split of fixed sizes ─► Graph ─► Program, kept by its Split
-//!            describe    lengths             translate    stream
+//! ggml's nodes ─► Split ─► Split of fixed sizes ─► Graph ─► Program
+//!           describe   lengths              translate   stream
 //! ```
 
 #![deny(unsafe_code)]

@@ -1,7 +1,7 @@
 //! Keeps apart the tensors of a program to which ggml has given the same memory.
 //!
 //! ggml's allocator lets a result take the place of an input that earlier nodes have finished with.
-//! A program does not keep to the order of the nodes, so one of the two lies elsewhere while it runs.
+//! A program does not keep to the order of the nodes, so one of the two lies elsewhere in a run.
 
 use vkgraph::Result;
 use vkgraph::memory::Buffer;
@@ -21,7 +21,7 @@ pub fn choose(roots: &[Root]) -> Result<(Vec<Option<u64>>, u64)> {
             earlier.iter().all(|old| old.last <= root.first),
             "two tensors in use share their memory, but neither is a view of the other"
         );
-        // Whatever is written goes back after the run, in the order of the roots, so the later wins.
+        // What is written goes back after the run in the order of the roots, so the later wins.
         let in_place = earlier.iter().filter(|old| !is_spilled[old.whole.root]);
         if earlier.iter().any(|old| old.is_written())
             || in_place.map(|old| old.bytes).sum::<usize>() > root.bytes

@@ -65,7 +65,7 @@ pub struct Node {
     /// The shape of a source whose elements are not read.
     pub unread: [usize; 4],
     pub result: View,
-    /// Where the split's integers hold the number of keys of attention, or the rows that a copy writes.
+    /// Where the split's integers hold attention's number of keys, or the rows that a copy writes.
     pub variable: Option<usize>,
 }
 

@@ -36,7 +36,8 @@ impl Device {
     ///
     /// # Errors
     /// [`Error::OutOfMemory`], and [`Error::Unsupported`] for more than
-    /// [`max_buffer_bytes`](crate::Limits::max_buffer_bytes) or unless this is a single Vulkan device.
+    /// [`max_buffer_bytes`](crate::Limits::max_buffer_bytes) or unless this is a single Vulkan
+    /// device.
     pub fn buffer(&self, bytes: u64) -> Result<Buffer> {
         let (context, most) =
             (&self.as_gpu("allocate buffers")?.context, self.limits().max_buffer_bytes);

@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 /// Reads and writes of [`Buffer`]s, which take effect in the order of the calls.
 ///
 /// Writes return without waiting, and are sent to the device together. So a program sees them only
-/// after [`submit`](Self::submit), [`wait`](Self::wait) or a read. It keeps 16 MiB of the host's memory.
+/// after [`submit`](Self::submit), [`wait`](Self::wait) or a read. It keeps 16 MiB of the
+/// host's memory.
 ///
 /// Every call fails with [`Error::Invalid`] for a range outside its buffer or a buffer of another
 /// device, and may fail with [`Error::DeviceLost`].
@@ -85,8 +86,8 @@ impl Transfers {
         self.mover.copy((&from.region, range.start), (&to.region, offset), bytes)
     }
 
-    /// Writes a tensor of any type from bytes that are laid out as in GGUF. A quantized one gets the
-    /// device's own layout, which takes its [`extent`](Buffer::extent).
+    /// Writes a tensor of any type from bytes that are laid out as in GGUF. A quantized one gets
+    /// the device's own layout, which takes its [`extent`](Buffer::extent).
     pub fn write_tensor(
         &mut self,
         to: &Buffer,

@@ -3,7 +3,6 @@
 from functools import partial
 
 import ggml
-import torch
 from harness import Goldens
 from torch import Tensor
 

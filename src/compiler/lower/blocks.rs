@@ -73,7 +73,7 @@ fn moves(sources: &[usize]) -> (Vec<u32>, usize) {
     let of_byte = |bits: &[usize]| {
         let mut terms = Vec::<u32>::new();
         for (bit, source) in bits.iter().enumerate() {
-            let place = (source / 8 << 4 | (8 + source % 8 - bit)) as u32;
+            let place = ((source / 8) << 4 | (8 + source % 8 - bit)) as u32;
             match terms.iter_mut().find(|term| **term >> 8 == place) {
                 Some(term) => *term |= 1 << bit,
                 None => terms.push(place << 8 | 1 << bit),

@@ -54,7 +54,7 @@ fn producer(split: &Split, view: View) -> Option<&Node> {
     only_writer(split, split.roots[view.root].whole)
 }
 
-/// If this division makes the best probabilities of a softmax sum to 1: the softmax of their logits.
+/// If this division makes the best of a softmax sum to 1: the softmax of their logits.
 pub fn weights<'g>(c: &Call<'_, 'g>) -> Option<Result<Tensor<'g>>> {
     let (logits, ids) = router(c.translator.split, c.node)?;
     let read = |view| Ok(c.translator.read(&view)?.flatten(0, 2));

@@ -1,4 +1,4 @@
-//! Rotary position embedding. The factors on its frequencies are a tensor, so it makes its own angles.
+//! Rotary position embedding. `Rope` cannot serve, as the factors on the frequencies are a tensor.
 
 use std::f32::consts::TAU;
 
@@ -79,7 +79,7 @@ fn sections(c: &Call<'_, '_>, pairs: usize) -> Result<(Option<Vec<i32>>, Vec<usi
     Ok((Some(streams), steps))
 }
 
-/// Pairs that turn often within the original context keep their frequency, and slow ones are scaled.
+/// Pairs that turn often within the original context keep their frequency. Slow ones are scaled.
 fn yarn_factor(c: &Call<'_, '_>, dims: usize, pair: usize) -> f32 {
     let (context, [base, scale, extrapolation]) =
         (c.int(4) as f32, [5, 6, 7].map(|at| c.float(at)));

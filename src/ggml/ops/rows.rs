@@ -9,7 +9,7 @@ use crate::require;
 
 pub const OPS: &[Operation] = &[
     gives("SUM", |c| {
-        // ggml's own sum takes no notice of a stride within rows, so there is nothing to agree with.
+        // ggml's own sum ignores a stride within rows, so there is nothing to agree with.
         let x = c.view(0)?;
         require!(x.strides[3] <= x.dtype.block_bytes(), "its rows are not contiguous");
         Ok(c.floats(0)?.flatten(0, 3).sum(0))

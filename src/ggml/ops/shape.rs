@@ -63,7 +63,7 @@ pub const OPS: &[Operation] = &[
 /// The source in the result's storage type, or else as numbers.
 fn copy<'g>(c: &Call<'_, 'g>) -> Result<Tensor<'g>> {
     let source = c.view(0)?;
-    // Many 16-bit floats lie halfway between two steps, where ggml's rounding depends on the processor.
+    // Many 16-bit floats lie halfway between two steps, which ggml rounds by processor.
     let has_ties =
         matches!(source.dtype, DType::F16 | DType::BF16) && c.node.result.dtype == DType::Q8_0;
     require!(!has_ties, "it rounds {} to Q8_0", source.dtype);
