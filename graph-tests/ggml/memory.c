@@ -5,15 +5,13 @@ static ggml_gallocr_t allocator_for(ggml_backend_t backend) {
     return ggml_gallocr_new(ggml_backend_get_default_buffer_type(backend));
 }
 
-static void multiply(ggml_backend_t backend, tensor *matrix, int first, int len) {
+static void multiply(ggml_backend_t backend, ggml_gallocr_t allocator, tensor *matrix, int first, int len) {
     context *ctx = new_context();
     size_t start = ggml_row_size(matrix->type, first);
     tensor *part = ggml_view_2d(ctx, matrix, len, matrix->ne[1], matrix->nb[1], start);
     struct ggml_cgraph *graph = ggml_new_graph(ctx);
     ggml_build_forward_expand(graph, ggml_mul_mat(ctx, part, input(ctx, GGML_TYPE_F32, len, 2)));
-    ggml_gallocr_t allocator = allocator_for(backend);
     evaluate(backend, allocator, ctx, graph, NULL);
-    ggml_gallocr_free(allocator);
     ggml_free(ctx);
 }
 
@@ -33,6 +31,7 @@ static void matrices(ggml_backend_t backend, int type) {
     tensor *matrix = ggml_new_tensor_2d(ctx, type, 768, 40), *copy = ggml_dup_tensor(ctx, matrix);
     ggml_backend_buffer_t buffer = ggml_backend_alloc_ctx_tensors(ctx, backend);
     ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    ggml_gallocr_t allocator = allocator_for(backend);
     char *first = random_bytes(matrix), *second = random_bytes(matrix);
     size_t size = ggml_nbytes(matrix), row = matrix->nb[1];
 
@@ -40,26 +39,34 @@ static void matrices(ggml_backend_t backend, int type) {
         ggml_backend_tensor_set(copy, second + at, at, size - at < 1000 ? size - at : 1000);
     }
     ggml_backend_tensor_set(matrix, first, 0, size);
-    multiply(backend, matrix, 0, 768);
-    multiply(backend, copy, 0, 768);
+    multiply(backend, allocator, matrix, 0, 768);
+    multiply(backend, allocator, copy, 0, 768);
     expect_bytes(matrix, first);
     expect_bytes(copy, second);
 
     size_t block = ggml_type_size(type);
     ggml_backend_tensor_set(matrix, second, 3 * row + block, 2 * row);
     memcpy(first + 3 * row + block, second, 2 * row);
-    multiply(backend, matrix, 0, 768);
+    multiply(backend, allocator, matrix, 0, 768);
     ggml_backend_tensor_memset(matrix, 0, 9 * row, row);
     memset(first + 9 * row, 0, row);
-    multiply(backend, matrix, 0, 768);
+    multiply(backend, allocator, matrix, 0, 768);
     expect_bytes(matrix, first);
 
+    programs_compiled = 0;
+    for (int i = 0; i < 4; i++) {
+        ggml_backend_tensor_set(copy, i % 2 ? first : second, 0, size);
+        multiply(backend, allocator, copy, 0, 768);
+    }
+    CHECK(programs_compiled <= 1);
+
     ggml_backend_tensor_copy(matrix, copy);
-    multiply(backend, copy, 256, 512);
-    multiply(backend, copy, 0, 768);
+    multiply(backend, allocator, copy, 256, 512);
+    multiply(backend, allocator, copy, 0, 768);
     expect_bytes(copy, first);
     ggml_backend_buffer_clear(buffer, 0);
     expect_bytes(matrix, memset(first, 0, size));
+    ggml_gallocr_free(allocator);
     ggml_backend_buffer_free(buffer);
     ggml_free(ctx);
     free(first), free(second);
@@ -107,7 +114,8 @@ static void decoding(ggml_backend_t backend, int type) {
         }
         tensor *queries = ggml_permute(ctx, ggml_reshape_3d(ctx, x, DEPTH, HEADS, TOKENS), 0, 2, 1, 3);
         tensor *halves = ggml_cast(ctx, mask, GGML_TYPE_F16);
-        ggml_build_forward_expand(graph, ggml_flash_attn_ext(ctx, queries, heads[0], heads[1], halves, 0.05f, 0, 0));
+        tensor *attended = ggml_flash_attn_ext(ctx, queries, heads[0], heads[1], halves, 0.05f, 0, 0);
+        ggml_build_forward_expand(graph, ggml_neg(ctx, attended));
         if (step < 0) {
             CHECK(ggml_gallocr_reserve(allocator, graph));
         } else {
@@ -119,6 +127,25 @@ static void decoding(ggml_backend_t backend, int type) {
     ggml_gallocr_free(allocator);
     ggml_backend_buffer_free(buffer);
     ggml_free(state);
+}
+
+// A tensor that lies in another's place without being its view, a node that comes twice, and a view
+// that is made after its buffer.
+static void odd_graphs(ggml_backend_t backend, int unused) {
+    context *ctx = new_context();
+    tensor *x = input(ctx, GGML_TYPE_F32, 8, 8), *square = ggml_sqr(ctx, x), *alias = ggml_dup_tensor(ctx, x);
+    tensor *sum = ggml_add_inplace(ctx, ggml_neg(ctx, x), alias);
+    ggml_backend_buffer_t buffer = ggml_backend_alloc_ctx_tensors(ctx, backend);
+    alias->data = square->data;
+    randomize(x), randomize(alias);
+    struct ggml_cgraph *graph = ggml_new_graph(ctx);
+    ggml_build_forward_expand(graph, square);
+    ggml_build_forward_expand(graph, sum);
+    ggml_graph_add_node(graph, sum);
+    CHECK(ggml_backend_graph_compute(backend, graph) == GGML_STATUS_SUCCESS);
+    observe(ggml_view_1d(ctx, sum, 40, 12));
+    ggml_backend_buffer_free(buffer);
+    ggml_free(ctx);
 }
 
 static void unknown_op(tensor *result, const tensor *x, int thread, int threads, void *unused) {}
@@ -160,5 +187,6 @@ int main(void) {
     compare("decoding", decoding, GGML_TYPE_F16, 5e-3f);
     CHECK(programs_compiled == 1);
     compare("decoding", decoding, GGML_TYPE_Q8_0, 1e-2f);
+    compare("odd graphs", odd_graphs, 0, 1e-6f);
     failures_are_statuses();
 }

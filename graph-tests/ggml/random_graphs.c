@@ -44,6 +44,7 @@ static tensor *random_op(context *ctx, struct ggml_cgraph *graph, tensor *a, ten
 static bool look(tensor *node, bool asks, void *unused) {
     if (asks) return strcmp(node->name, "looked at") == 0;
     observe(node);
+    if (node->op == GGML_OP_MUL_MAT) observe(node->src[1]);
     return true;
 }
 
@@ -70,6 +71,9 @@ static void random_graph(ggml_backend_t backend, int seed) {
             ggml_build_forward_expand(graph, outputs[output_count - 1]);
             break;
         case 1:
+            x = ggml_mul_mat(ctx, ggml_tanh(ctx, x), ggml_tanh(ctx, ggml_neg(ctx, x)));
+            // fall through
+        case 3:
             if (seed % 2) ggml_set_name(x, "looked at");
             break;
         case 2:

@@ -21,14 +21,24 @@ fn key(tensor: &Tensor<'_>) -> usize {
 pub fn split(gpu: &Gpu, graph: &Cgraph<'_>, nodes: &[&Tensor<'_>]) -> Result<(Split, usize)> {
     let mut builder = Builder::new(|root: &Tensor<'_>| root.locate(gpu));
     let mut seen = HashSet::default();
-    // A node that comes again is computed again, which one program would not do.
-    let count = nodes.iter().take_while(|node| seen.insert(key(node))).count();
-    for node in nodes[..count].iter().filter(|node| node.is_chosen()) {
-        let cause = |error| format!("{} {:?} cannot run: {error}", node.op(), node.name());
-        builder.add(node).map_err(|error| Error::Unsupported(cause(error)))?;
+    for node in nodes {
+        // A node that comes again is computed again, which one program would not do.
+        if seen.contains(&key(node)) || builder.reads_an_alias(node) {
+            break;
+        }
+        seen.insert(key(node));
+        if node.is_chosen() {
+            let cause = |error| format!("{} {:?} cannot run: {error}", node.op(), node.name());
+            builder.add(node).map_err(|error| Error::Unsupported(cause(error)))?;
+        }
     }
-    builder.choose_stores(graph, &nodes[..count]);
-    Ok((builder.split, count))
+    let is_wanted = match seen.len() == nodes.len() {
+        true => builder.wanted(graph, nodes),
+        // ggml's counts do not tell what the other nodes read.
+        false => vec![true; builder.split.roots.len()],
+    };
+    builder.choose_stores(&is_wanted);
+    Ok((builder.split, seen.len()))
 }
 
 /// Describes a node that may have no memory yet.
@@ -43,12 +53,32 @@ struct Builder<F> {
     /// The position of each root, and what its buffer is for.
     positions: HashMap<usize, usize>,
     usages: Vec<Usage>,
+    /// For each buffer, the roots there that have been written.
+    written: HashMap<usize, Vec<usize>>,
     locate: F,
 }
 
 impl<F: Fn(&Tensor<'_>) -> Result<Location>> Builder<F> {
     fn new(locate: F) -> Self {
-        Self { split: Split::default(), positions: HashMap::default(), usages: Vec::new(), locate }
+        let (split, positions, usages, written) = Default::default();
+        Self { split, positions, usages, written, locate }
+    }
+
+    /// Whether a source is new here, but lies where an earlier node has written. In a compute buffer
+    /// that is only memory which the allocator has used again.
+    fn reads_an_alias(&self, node: &Tensor<'_>) -> bool {
+        let sources = node.src.iter().flatten().map(|source| source.root().0);
+        let mut new = sources.filter(|root| {
+            !self.positions.contains_key(&key(root)) && !ptr::eq(*root, node.root().0)
+        });
+        let is_written = |root: &Tensor<'_>| {
+            let Ok(Location { address, usage: Usage::Unknown }) = (self.locate)(root) else {
+                return false;
+            };
+            let mut written = self.written.get(&address.buffer).into_iter().flatten();
+            written.any(|&at| self.split.roots[at].overlaps_range(address, root.bytes()))
+        };
+        !ops::is_view(node.op()) && new.any(is_written)
     }
 
     fn add(&mut self, tensor: &Tensor<'_>) -> Result<()> {
@@ -68,7 +98,9 @@ impl<F: Fn(&Tensor<'_>) -> Result<Location>> Builder<F> {
         let (known, at) = (self.split.roots.len(), self.split.nodes.len());
         let result = self.view(tensor)?;
         let root = &mut self.split.roots[result.root];
-        root.last_write = Some(at);
+        if root.last_write.replace(at).is_none() {
+            self.written.entry(root.address.buffer).or_default().push(result.root);
+        }
         if result.root == known && result.covers(root) {
             root.form = Form::Stored;
         }
@@ -114,15 +146,15 @@ impl<F: Fn(&Tensor<'_>) -> Result<Location>> Builder<F> {
     }
 
     /// Leaves `Form::Stored` only to the roots that ggml can read after the split.
-    fn choose_stores(&mut self, graph: &Cgraph<'_>, nodes: &[&Tensor<'_>]) {
-        let (is_wanted, reused) = (self.wanted(graph, nodes), self.reused_buffers());
+    fn choose_stores(&mut self, is_wanted: &[bool]) {
+        let reused = self.reused_buffers();
         let roots = &mut self.split.roots;
         let is_overwritten = |root: &Root| {
             let mut later = roots[root.whole.root + 1..].iter().filter(|it| it.first >= root.last);
             later.any(|it| it.is_written() && it.overlaps(root))
         };
         // Where each tensor has memory of its own, a program may read any of them.
-        let is_kept = |(root, is_wanted): (&Root, bool)| {
+        let is_kept = |(root, &is_wanted): (&Root, &bool)| {
             root.form != Form::Stored
                 || !reused.contains(&root.address.buffer)
                 || is_wanted && !is_overwritten(root)
@@ -139,22 +171,29 @@ impl<F: Fn(&Tensor<'_>) -> Result<Location>> Builder<F> {
         for source in nodes.iter().flat_map(|node| node.src.iter().flatten()) {
             *uses.entry(key(source)).or_default() += 1;
         }
-        // The uses of a root that is no node are not known.
-        let (mut is_node, mut is_wanted) =
-            (vec![false; self.usages.len()], vec![false; self.usages.len()]);
+        let position = |tensor: &Tensor<'_>| self.positions.get(&key(tensor.root().0)).copied();
+        // The uses of a root that is no node are not known. A root comes before its views.
+        let mut is_wanted = vec![true; self.split.roots.len()];
         for &node in nodes {
-            let Some(&root) = self.positions.get(&key(node.root().0)) else { continue };
+            let Some(root) = position(node) else { continue };
             let here = uses.get(&key(node)).copied().unwrap_or(0);
             // A cast is its own source.
             let own = node.src.iter().flatten().filter(|source| ptr::eq(**source, node)).count();
-            is_node[root] |= ptr::eq(node.root().0, node);
-            is_wanted[root] |= node.is_flagged() || here == own || here != graph.uses(node);
+            let (is_unused, is_view) = (here == own, !ptr::eq(node.root().0, node));
+            is_wanted[root] = is_view && is_wanted[root]
+                || node.is_flagged()
+                || is_unused
+                || here != graph.uses(node);
+        }
+        // The scheduler's callback stops at a node, and may read its sources, as llama-imatrix does.
+        if let (None, Some(last)) = (graph.uid(), nodes.last()) {
+            last.src
+                .iter()
+                .flatten()
+                .filter_map(|it| position(it))
+                .for_each(|root| is_wanted[root] = true);
         }
         is_wanted
-            .into_iter()
-            .zip(is_node)
-            .map(|(is_wanted, is_node)| is_wanted || !is_node)
-            .collect()
     }
 
     /// The buffers in which ggml's allocator gives the memory of one tensor to the next. An RPC
@@ -165,7 +204,9 @@ impl<F: Fn(&Tensor<'_>) -> Result<Location>> Builder<F> {
             .filter(|(_, usage)| **usage != Usage::Weights)
             .partition(|(_, usage)| **usage == Usage::Compute);
         others.sort_unstable_by_key(|(root, _)| root.address);
-        let shared = others.array_windows().filter(|[a, b]| a.0.overlaps(b.0)).map(|[a, _]| a);
+        let take_turns =
+            |a: &Root, b: &Root| a.overlaps(b) && (a.last <= b.first || b.last <= a.first);
+        let shared = others.array_windows().filter(|[a, b]| take_turns(a.0, b.0)).map(|[a, _]| a);
         declared.iter().chain(shared).map(|(root, _)| root.address.buffer).collect()
     }
 }

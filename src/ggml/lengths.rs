@@ -50,6 +50,7 @@ impl Variables {
             && !roots[input.root].is_written()
             && input == roots[input.root].whole
             && input.shape == whole.shape
+            && cast.is_none_or(|cast| nodes[cast].result == whole)
             && input.dtype.is_float()
             && input.is_contiguous()
             && whole.is_contiguous()
@@ -113,8 +114,8 @@ impl Variables {
             && root.bytes.is_multiple_of(row_bytes)
             && result.bytes() < root.bytes
             && count <= MAX_ROWS;
-        let rows =
-            i32::try_from(first).ok()?..i32::try_from(first + count).ok().filter(|_| is_rows)?;
+        is_rows.then_some(())?;
+        let rows = i32::try_from(first).ok()?..i32::try_from(first + count).ok()?;
         (node.result.offset, node.variable) = (0, Some(self.integers.len()));
         self.integers.extend(rows);
         Some(())

@@ -60,6 +60,7 @@ pub struct Memory {
 
 struct Packed {
     tensor: Placed,
+    home: (Buffer, u64),
     /// Of ggml's buffer.
     bytes: usize,
     epoch: u64,
@@ -128,17 +129,27 @@ impl Memory {
         if self.kept_plain.contains(&address) || !address.offset.is_multiple_of(Buffer::ALIGNMENT) {
             return self.write(address, bytes);
         }
+        if let Some(old) = self.packed.get_mut(&address).filter(|it| it.tensor.info() == matrix) {
+            // Its programs stay right, unless the new values need other kernels.
+            let new =
+                self.transfers.write_tensor(&old.home.0, old.home.1, matrix.clone(), bytes)?;
+            if new != old.tensor {
+                self.epoch += 1;
+                (old.tensor, old.epoch) = (new, self.epoch);
+            }
+            return Ok(());
+        }
         let extent = Buffer::extent(matrix) as usize;
         // An RPC client does not always ask for the padding. Then the matrix lies elsewhere.
         let has_room = extent == bytes.len() || self.padded.get(&address) == Some(matrix);
-        let (buffer, offset, taken) = match has_room {
-            true => (self.buffer(address)?, address.offset, extent),
-            false => (self.device.buffer(extent as u64)?, 0, bytes.len()),
+        let (home, taken) = match has_room {
+            true => ((self.buffer(address)?, address.offset), extent),
+            false => ((self.device.buffer(extent as u64)?, 0), bytes.len()),
         };
         self.unpack(address, taken, true)?;
         self.epoch += 1;
-        let tensor = self.transfers.write_tensor(&buffer, offset, matrix.clone(), bytes)?;
-        self.packed.insert(address, Packed { tensor, bytes: taken, epoch: self.epoch });
+        let tensor = self.transfers.write_tensor(&home.0, home.1, matrix.clone(), bytes)?;
+        self.packed.insert(address, Packed { tensor, home, bytes: taken, epoch: self.epoch });
         Ok(())
     }
 

@@ -84,8 +84,11 @@ impl Root {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        let [a, b] = [self.address, other.address];
-        a < b.plus(other.bytes) && b < a.plus(self.bytes) && self.bytes.min(other.bytes) > 0
+        self.overlaps_range(other.address, other.bytes)
+    }
+
+    pub fn overlaps_range(&self, start: Address, bytes: usize) -> bool {
+        self.address.max(start) < self.address.plus(self.bytes).min(start.plus(bytes))
     }
 }
 

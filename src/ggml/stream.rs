@@ -66,20 +66,22 @@ impl Stream {
     pub fn compute(&mut self, gpu: &Gpu, graph: &Cgraph<'_>) -> Result<()> {
         let started = Instant::now();
         gpu.check()?;
-        let (opened, mut nodes) = (gpu.open()?, graph.nodes());
+        let (opened, all) = (gpu.open()?, graph.nodes());
+        let mut nodes = &all[..];
         while !nodes.is_empty() {
             // No other thread may change a tensor's layout until the run is queued.
             let mut memory = opened.memory();
-            let seen = Some((graph.uid, memory.epoch));
-            if let Some(at) = self.programs.iter().rposition(|it| it.seen == seen) {
+            let seen = graph.uid().map(|uid| (uid, memory.epoch));
+            if let Some(at) =
+                seen.and_then(|_| self.programs.iter().rposition(|it| it.seen == seen))
+            {
                 self.run(opened, memory, at)?;
                 break;
             }
             let (split, count) = describe::split(gpu, graph, nodes)?;
             nodes = &nodes[count..];
             if !split.nodes.is_empty() {
-                let is_known = graph.uid != 0 && count == graph.nodes().len();
-                let uid = is_known.then_some(graph.uid);
+                let uid = graph.uid().filter(|_| count == all.len());
                 let at = self.find(&opened.device, &mut memory, split, uid)?;
                 self.run(opened, memory, at)?;
             }

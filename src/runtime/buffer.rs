@@ -23,7 +23,8 @@ pub struct Buffer {
 }
 
 /// A tensor in a [`Buffer`]. Several may overlap, unless a graph writes one and also has another.
-#[derive(Clone, Debug)]
+/// A program that was compiled for one suits any that is equal to it.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Placed {
     pub(super) info: TensorInfo,
     pub(super) buffer: Buffer,
@@ -136,6 +137,12 @@ impl Buffer {
             )));
         }
         Ok(Placed { info, buffer: self.clone(), offset, has_large_scales: false })
+    }
+}
+
+impl PartialEq for Buffer {
+    fn eq(&self, other: &Self) -> bool {
+        self.region.place() == other.region.place()
     }
 }
 

@@ -78,7 +78,7 @@ impl Transfers {
         let bytes = range.end.wrapping_sub(range.start);
         self.check(from, range.start, bytes)?;
         self.check(to, offset, bytes)?;
-        if from.region.place() == to.region.place() && range.start.abs_diff(offset) < bytes {
+        if from == to && range.start.abs_diff(offset) < bytes {
             return Err(Error::Invalid(format!(
                 "the bytes {range:?} overlap their copy at {offset}"
             )));

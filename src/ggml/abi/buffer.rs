@@ -70,7 +70,8 @@ extern "C" fn tensor_size(_: &BufferType, tensor: &Tensor<'_>) -> usize {
 
 /// Its rows, if it is quantized, contiguous, and no view.
 fn matrix(tensor: &Tensor<'_>) -> Option<TensorInfo> {
-    View::of(tensor, 0).ok().filter(|_| tensor.view_src.is_none())?.matrix()
+    let matrix = guarded(|| Ok(View::of(tensor, 0)?.matrix()));
+    matrix.ok().flatten().filter(|_| tensor.view_src.is_none())
 }
 
 fn gpu(buffer: &Buffer) -> &'static Gpu {

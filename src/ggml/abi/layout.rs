@@ -49,7 +49,7 @@ pub struct Cgraph<'a> {
     pub(super) size: c_int,
     pub(super) n_nodes: c_int,
     pub(super) n_leafs: c_int,
-    pub(super) nodes: *const &'a Tensor<'a>,
+    pub(super) nodes: *const Option<&'a Tensor<'a>>,
     pub(super) grads: *const c_void,
     pub(super) grad_accs: *const c_void,
     pub(super) leafs: *const c_void,
@@ -57,8 +57,7 @@ pub struct Cgraph<'a> {
     pub(super) use_counts: *const i32,
     pub(super) visited_hash_set: TensorSet,
     pub(super) order: c_int,
-    /// Equal for two calls with the same graph, unless it is 0.
-    pub uid: u64,
+    pub(super) uid: u64,
 }
 
 /// A hash set with linear probing.

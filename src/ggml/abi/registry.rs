@@ -175,5 +175,5 @@ extern "C" fn supports_buft(device: &Device, wanted: *const BufferType) -> bool 
 }
 
 extern "C" fn offload_op(_: &Device, node: &Tensor<'_>) -> bool {
-    crate::support::is_worth_its_weights(node)
+    logged(|| Ok(crate::support::is_worth_its_weights(node))).unwrap_or(false)
 }

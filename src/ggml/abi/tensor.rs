@@ -69,7 +69,7 @@ impl Tensor<'_> {
 
     pub fn locate(&self, gpu: &Gpu) -> Result<Location> {
         // SAFETY: a tensor's buffer, and that buffer's type, outlive the tensor's use.
-        let buffer = unsafe { self.buffer.as_ref() };
+        let buffer = unsafe { self.root().0.buffer.as_ref() };
         let own = buffer
             .filter(|it| entry_of(it.buft).is_some_and(|entry| std::ptr::eq(&entry.gpu, gpu)));
         let (Some(buffer), Some(offset)) = (own, self.data.checked_sub(BASE)) else {
@@ -89,12 +89,16 @@ impl Tensor<'_> {
 }
 
 impl<'a> Cgraph<'a> {
-    pub fn nodes(&self) -> &[&'a Tensor<'a>] {
-        match usize::try_from(self.n_nodes) {
-            // SAFETY: the graph has so many nodes.
-            Ok(count @ 1..) => unsafe { slice::from_raw_parts(self.nodes, count) },
-            _ => &[],
-        }
+    pub fn nodes(&self) -> Vec<&'a Tensor<'a>> {
+        let Ok(count @ 1..) = usize::try_from(self.n_nodes) else { return Vec::new() };
+        // SAFETY: the graph has so many nodes.
+        unsafe { slice::from_raw_parts(self.nodes, count) }.iter().flatten().copied().collect()
+    }
+
+    /// What is equal for two calls with the same split of ggml's scheduler. A graph of a program's
+    /// own, which has a size, keeps its number even when it is built anew.
+    pub fn uid(&self) -> Option<u64> {
+        (self.uid != 0 && self.size == 0).then_some(self.uid)
     }
 
     /// How often a node is a source in the whole graph, of which this may be a part. It is 0 if

@@ -15,7 +15,7 @@ pub const OPS: &[Operation] = &[
         let (x, bias) = (scaled(c.floats(0)?, c.float(0)), c.float(1));
         Ok(if bias == 0.0 { x } else { x + bias })
     }),
-    gives("CLAMP", |c| Ok(c.floats(0)?.clamp(c.float(0), c.float(1)))),
+    gives("CLAMP", |c| Ok(c.floats(0)?.clamp(c.float(0), c.float(1).max(c.float(0))))),
     gives("FILL", |c| Ok(c.graph.full(c.shape, c.float(0)))).not_reading(0),
     gives("ARANGE", |c| {
         Ok(c.graph.arange(c.shape[3]).cast(vkgraph::DType::F32) * c.float(2) + c.float(0))
