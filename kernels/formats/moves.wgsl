@@ -1,6 +1,6 @@
 // Moves the bits of a block between GGUF's order and that of the planes, a byte at a time.
 
-@requires const TERMS, BLOCK_BYTES: u32;
+@requires const TERMS: u32;
 // For each byte of a block's planes: where its plane starts, and above that its length.
 @requires var planes: array<u32, planes_WORDS>;
 // TERMS for each byte that is written: a mask of 8 bits, a shift of 4, and the byte that is read.
