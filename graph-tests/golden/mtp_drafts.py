@@ -19,6 +19,7 @@ from pathlib import Path
 GOLDEN = Path(__file__).resolve().parent
 MODELS = GOLDEN.parent.parent / "target/tmp/tiny-models"
 FLAGS = "--spec-type draft-mtp --spec-draft-n-max 3 --no-spec-draft-backend-sampling -v -t 1"
+NAMES = ["qwen35", "nemotron", "qwen4exp", "deepseek4"]
 LINES = 6
 # llama.cpp's layer also attends to an entry for the first token, so close calls are left out.
 LEAST_LEAD = 1.3
@@ -53,7 +54,7 @@ def drafts(name: str) -> list[str]:
 
 
 def main() -> None:
-    lines = drafts("qwen35") + drafts("nemotron")
+    lines = [line for name in NAMES for line in drafts(name)]
     (GOLDEN / "mtp_drafts.txt").write_text("".join(f"{line}\n" for line in lines))
 
 

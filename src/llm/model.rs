@@ -201,8 +201,9 @@ impl Model {
     /// The same for the MTP layer in `file`, which takes all its weights from there.
     pub(super) fn with_mtp_of(&self, file: &Gguf) -> Result<[Self; 2]> {
         let layer = Self::read(file.clone(), Mtp::Drafts)?;
-        let kind = |Self { architecture, sizes, .. }: &Self| {
-            format!("{} with {} layers of width {}", architecture.name, sizes.layers, sizes.width)
+        let kind = |Self { architecture, sizes, findings, .. }: &Self| {
+            let width = findings.hidden_len;
+            format!("{} with {} layers of width {width}", architecture.name, sizes.layers)
         };
         if kind(&layer) != kind(self) {
             let (wanted, path, found) = (kind(&layer), self.file.path().display(), kind(self));

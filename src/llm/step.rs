@@ -33,9 +33,9 @@ pub(super) mod port {
     pub fn image_vectors(part: usize) -> String {
         format!("image_vectors.{part}")
     }
-    /// `(T, width)`: for an MTP layer, the model's last hidden vector of the token before each.
+    /// `(T, ..)`: for an MTP layer, the model's last hidden vector of the token before each.
     pub const PREVIOUS: &str = "previous";
-    /// Those vectors as an output: `(T, width)` from the model, and `(R, width)` from the layer.
+    /// Those vectors as an output: `(T, ..)` from the model, and `(R, ..)` from the layer.
     pub const HIDDEN: &str = "hidden";
     /// `(R)`: the tokens whose results are wanted, if not all are.
     pub const ROWS: &str = "rows";

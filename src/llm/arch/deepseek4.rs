@@ -16,6 +16,7 @@ pub(super) fn deepseek4(model: Scope<'_>) -> Result<Tensor<'_>> {
         streams =
             connect(layer, "hc_ffn", streams, |x| experts(layer, layer.rms_norm("ffn_norm", x)?))?;
     }
+    let streams = model.mtp_output(streams);
     let [reads] = mixing_logits(model, "output_hc", streams, [streams.extent(1)])?;
     model.logits(model.rms_norm("output_norm", read(model, streams, reads)?)?)
 }

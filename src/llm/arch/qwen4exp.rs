@@ -26,12 +26,12 @@ pub(super) fn qwen4exp(model: Scope<'_>) -> Result<Tensor<'_>> {
         streams =
             streams + spread(layer, "hc_ffn", layer.experts(h, Router::SOFTMAX, swiglu)?, normed)?;
     }
-    model.logits(read(model, "output_hc", streams)?.0)
+    model.logits(read(model, "output_hc", model.mtp_output(streams))?.0)
 }
 
 /// A block's input, which is a gated mean of the normed streams, and those streams end to end.
 fn read<'g>(scope: Scope<'g>, name: &str, streams: Tensor<'g>) -> Result<(Tensor<'g>, Tensor<'g>)> {
-    let (normed, count) = (norm(scope, &format!("{name}_norm"), streams)?, streams.extent(1));
+    let (normed, count) = (scope.stream_norm(&format!("{name}_norm"), streams)?, streams.extent(1));
     let flat = normed.reshape([normed.extent(0), count * normed.extent(2)]);
     let low =
         scope.linear(&format!("{name}_down"), flat, scope.count("hyper_connection.low_rank")?)?;
@@ -55,24 +55,14 @@ fn spread<'g>(
 fn ngram_term<'g>(layer: Scope<'g>, streams: Tensor<'g>, ngrams: Tensor<'g>) -> Result<Tensor<'g>> {
     let (tokens, width) = (streams.extent(0), streams.extent(2));
     let all = streams.extent(1) * width;
-    let keys = norm(
-        layer,
-        "ple_norm_key",
-        layer.linear("ple_key", ngrams, all)?.reshape(streams.shape()),
-    )?;
+    let keys = layer.linear("ple_key", ngrams, all)?.reshape(streams.shape());
+    let keys = layer.stream_norm("ple_norm_key", keys)?;
     let agreement =
-        (keys * norm(layer, "ple_norm_query", streams)?).sum(-1) / (width as f32).sqrt();
+        (keys * layer.stream_norm("ple_norm_query", streams)?).sum(-1) / (width as f32).sqrt();
     let gates = (agreement.abs().maximum(1e-6).sqrt() * agreement.sign()).sigmoid();
     let values = gates * layer.linear("ple_value", ngrams, width)?.unsqueeze(1);
-    let normed = norm(layer, "ple_norm_conv", values)?.reshape([tokens, all]);
+    let normed = layer.stream_norm("ple_norm_conv", values)?.reshape([tokens, all]);
     let (taps, dilation) = (layer.count("ple.conv_kernel")?, layer.count("ple.ngram_size")?);
     let smoothed = layer.causal_convolution("ple_conv1d", normed, [taps, dilation])?;
     Ok(values + smoothed.silu().reshape(streams.shape()))
-}
-
-/// Each stream has a gain of its own.
-fn norm<'g>(scope: Scope<'g>, name: &str, streams: Tensor<'g>) -> Result<Tensor<'g>> {
-    let gain = scope
-        .reshaped_weight(&format!("{name}.weight"), &[1, 2].map(|axis| streams.extent(axis)))?;
-    Ok(scope.plain_rms_norm(streams)? * gain)
 }

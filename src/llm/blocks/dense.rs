@@ -71,6 +71,13 @@ impl<'g> Scope<'g> {
         Ok(self.plain_rms_norm(x)? * self.weight(&format!("{name}.weight"), [x.extent(-1)])?)
     }
 
+    /// An RMS norm of `(T, streams, width)` in which each stream has a gain of its own.
+    pub fn stream_norm(self, name: &str, streams: Tensor<'g>) -> Result<Tensor<'g>> {
+        let shape = [streams.extent(-2), streams.extent(-1)];
+        Ok(self.plain_rms_norm(streams)?
+            * self.reshaped_weight(&format!("{name}.weight"), &shape)?)
+    }
+
     /// An RMS norm without a gain.
     pub fn plain_rms_norm(self, x: Tensor<'g>) -> Result<Tensor<'g>> {
         Ok(x.rms_norm(self.rms_epsilon()?))

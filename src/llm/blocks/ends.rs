@@ -24,13 +24,10 @@ impl<'g> Scope<'g> {
 
     /// `(tokens, streams, width)`: a copy of each token's vector for each residual stream.
     pub fn token_streams(self) -> Result<Tensor<'g>> {
-        const KEY: &str = "hyper_connection.count";
-        if self.is_mtp() {
-            return Err(self.settings().error(KEY, "is not supported in an MTP layer"));
-        }
-        let (x, count) = (self.token_vectors()?, self.count(KEY)?);
+        let x = self.with_images(self.embeddings()?);
+        let count = self.count("hyper_connection.count")?;
         self.note_width(count * x.extent(1));
-        Ok(x.unsqueeze(1).broadcast_to([x.extent(0), count, x.extent(1)]))
+        self.mtp_input(x.unsqueeze(1).broadcast_to([x.extent(0), count, x.extent(1)]))
     }
 
     fn embeddings(self) -> Result<Tensor<'g>> {

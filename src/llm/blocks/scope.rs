@@ -25,6 +25,8 @@ pub(in crate::llm) struct Findings {
     pub state: Vec<TensorInfo>,
     pub unread_keys: Vec<String>,
     pub vocabulary: usize,
+    /// How many values a token has in [`port::HIDDEN`].
+    pub hidden_len: usize,
     /// The number of learned position vectors, beyond which no context can go.
     pub max_context: Option<usize>,
     /// The most values that a token has between two matrices of a layer.
@@ -268,7 +270,7 @@ impl<'g> Scope<'g> {
         }
     }
 
-    fn info(self, name: &str) -> Result<&'g TensorInfo> {
+    pub(super) fn info(self, name: &str) -> Result<&'g TensorInfo> {
         let found = self.builder.file.info(&self.full_name(name));
         found.map_err(|_| self.error(name, "is missing, but the hyperparameters call for it"))
     }

@@ -23,7 +23,7 @@ pub(super) struct Drafter {
 impl Drafter {
     pub fn new(runner: Runner, rules: Rules, vocabulary: usize) -> Self {
         let model = &runner.placement.model;
-        let width = if model.mtp == Mtp::Drafts { model.sizes.width } else { 0 };
+        let width = if model.mtp == Mtp::Drafts { model.findings.hidden_len } else { 0 };
         Self { runner, rules: Rules { window: None, ..rules }, width, vocabulary }
     }
 

@@ -156,6 +156,7 @@ impl Runner {
         let (cache, mut input) = (self.cache, std::mem::take(&mut self.input));
         let model = &self.placement.model;
         let (width, image_parts) = (model.sizes.width, model.findings.image_parts);
+        let hidden_len = model.findings.hidden_len;
         let program = self.program(Task::Step(shape))?;
         set_inputs(program, &shape, &step.slots, &mut input)?;
         let mut set = |name, values: &[i32], len| {
@@ -178,7 +179,7 @@ impl Runner {
         }
         if shape.mtp == Mtp::Drafts {
             let mut previous = step.previous.clone();
-            previous.resize(shape.tokens * width, 0.0);
+            previous.resize(shape.tokens * hidden_len, 0.0);
             program.set(port::PREVIOUS, &previous)?;
         }
         program.submit()?;

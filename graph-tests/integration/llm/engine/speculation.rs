@@ -107,6 +107,14 @@ fn mtp_layers_with_experts_or_latent_attention_draft() {
 }
 
 #[test]
+fn mtp_layers_between_hyper_connections_leave_answers_as_they_were() {
+    let sparse = Tiny::qwen4exp_with_mtp().set("attention.indexer.top_k", 8_u32);
+    for tiny in [sparse, Tiny::deepseek4_with_mtp()] {
+        assert!(assert_same_as_without(&tiny, &drafting(&tiny, &cpu(), |_| ())).1 > 100);
+    }
+}
+
+#[test]
 fn drafts_keep_to_a_constraint() {
     let (tiny, request) = (Tiny::named("llama"), greedy(&tokens(), 40));
     let [plain, with_drafts] =
@@ -223,8 +231,12 @@ fn assert_drafts_of_llama_cpp(name: &str, engine: &Engine) {
 
 #[test]
 fn an_mtp_layer_drafts_what_it_does_in_llama_cpp() {
-    let models =
-        [("qwen35", Tiny::named("qwen35").with_mtp()), ("nemotron", Tiny::nemotron_with_mtp())];
+    let models = [
+        ("qwen35", Tiny::named("qwen35").with_mtp()),
+        ("nemotron", Tiny::nemotron_with_mtp()),
+        ("qwen4exp", Tiny::qwen4exp_with_mtp()),
+        ("deepseek4", Tiny::deepseek4_with_mtp()),
+    ];
     for (name, tiny) in &models {
         tiny.keep_as(&format!("{name}-mtp"));
     }

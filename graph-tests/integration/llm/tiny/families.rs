@@ -322,6 +322,27 @@ impl Tiny {
         .set("feed_forward_length", [0, 0, INNER as u32, INNER as u32].to_vec())
     }
 
+    /// Its indexer keeps every block, as llama.cpp's MTP layer starts one token earlier.
+    pub fn qwen4exp_with_mtp() -> Self {
+        let all = STREAMS * WIDTH;
+        (Self::named("qwen4exp").with_mtp().without("hnorm shared_head_norm"))
+            .tensor("blk.2.nextn.hnorm.weight", &[STREAMS, WIDTH], 1.0, 0.5)
+            .tensor("blk.2.nextn.hc_head_norm.weight", &[all], 1.5, 0.3)
+            .tensor("blk.2.nextn.hc_head_down.weight", &[8, all], 0.0, 0.1)
+            .tensor("blk.2.nextn.hc_head_up.weight", &[all, 8], 0.0, 1.0)
+            .set("attention.compress_ratios", vec![0, 4, 4])
+            .set("attention.indexer.top_k", 128_u32)
+    }
+
+    /// Its MTP layer has a window alone.
+    pub fn deepseek4_with_mtp() -> Self {
+        (Self::named("deepseek4").with_mtp().without("3.attn_compressor"))
+            .set("attention.compress_ratios", vec![0, 4, 128, 0])
+            .set("swiglu_clamp_exp", vec![1.0_f32; 4])
+            .set("swiglu_clamp_shexp", vec![1.5_f32; 4])
+            .set("embedding_length_out", (STREAMS * WIDTH) as u32)
+    }
+
     fn state_space_first(self, key_heads: Vec<u32>) -> Self {
         let (inner, heads) = (2 * WIDTH, 8);
         (self.first_without_attention(key_heads)).at(&[0], |tiny| {
