@@ -114,9 +114,9 @@ impl Memory {
         self.transfers.write(&self.buffer(address)?, address.offset, bytes)
     }
 
-    pub fn fill(&mut self, address: Address, bytes: u64, byte: u8) -> Result<()> {
-        self.unpack(address, bytes as usize, true)?;
-        self.transfers.fill(&self.buffer(address)?, address.range(bytes as usize), byte)
+    pub fn fill(&mut self, address: Address, bytes: usize, byte: u8) -> Result<()> {
+        self.unpack(address, bytes, true)?;
+        self.transfers.fill(&self.buffer(address)?, address.range(bytes), byte)
     }
 
     /// Writes all of a quantized matrix.
@@ -171,8 +171,7 @@ impl Memory {
     }
 
     /// Copies on the device, unless that would move packed bytes or overwrite its own source.
-    pub fn copy(&mut self, from: Address, to: Address, bytes: u64) -> Result<bool> {
-        let len = bytes as usize;
+    pub fn copy(&mut self, from: Address, to: Address, len: usize) -> Result<bool> {
         if !self.packed_within(from, len).is_empty() || from < to.plus(len) && to < from.plus(len) {
             return Ok(false);
         }

@@ -171,6 +171,10 @@ impl Node {
         self.sources.get(index).copied().flatten()
     }
 
+    pub fn float(&self, parameter: usize) -> f32 {
+        f32::from_bits(self.parameters[parameter] as u32)
+    }
+
     pub fn views(&self) -> impl Iterator<Item = &View> {
         self.sources.iter().flatten().chain([&self.result])
     }

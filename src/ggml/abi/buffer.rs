@@ -114,7 +114,7 @@ extern "C" fn note_tensor(buffer: &Buffer, tensor: &Tensor<'_>) -> c_int {
 }
 
 extern "C" fn fill(buffer: &Buffer, tensor: &Tensor<'_>, byte: u8, offset: usize, size: usize) {
-    at(buffer, tensor, offset, |memory, address| memory.fill(address, size as u64, byte));
+    at(buffer, tensor, offset, |memory, address| memory.fill(address, size, byte));
 }
 
 unsafe extern "C" fn write(
@@ -127,10 +127,11 @@ unsafe extern "C" fn write(
     // SAFETY: ggml passes so many bytes, and does not call for none.
     let bytes = unsafe { slice::from_raw_parts(data, size) };
     at(buffer, tensor, offset, |memory, address| {
-        let lasts = tensor.locate(gpu(buffer))?.usage != Usage::Compute;
-        match matrix(tensor).filter(|info| lasts && offset == 0 && size == info.bytes()) {
-            Some(info) => memory.write_matrix(address, &info, bytes),
-            None => memory.write(address, bytes),
+        match matrix(tensor).filter(|info| offset == 0 && size == info.bytes()) {
+            Some(info) if tensor.locate(gpu(buffer))?.usage != Usage::Compute => {
+                memory.write_matrix(address, &info, bytes)
+            }
+            _ => memory.write(address, bytes),
         }
     });
 }
@@ -157,14 +158,13 @@ unsafe extern "C" fn read(
 /// If this is false, ggml reads the one and writes the other.
 extern "C" fn copy(buffer: &Buffer, from: &Tensor<'_>, to: &Tensor<'_>) -> bool {
     let Ok(source) = from.locate(gpu(buffer)) else { return false };
-    let copy =
-        |memory: &mut Memory, address| memory.copy(source.address, address, from.bytes() as u64);
+    let copy = |memory: &mut Memory, address| memory.copy(source.address, address, from.bytes());
     at(buffer, to, 0, copy).unwrap_or(false)
 }
 
 extern "C" fn clear(buffer: &Buffer, byte: u8) {
     let (gpu, start) = (gpu(buffer), Address { buffer: buffer.context, offset: 0 });
-    if let Err(error) = guarded(|| gpu.open()?.memory().fill(start, buffer.size as u64, byte)) {
+    if let Err(error) = guarded(|| gpu.open()?.memory().fill(start, buffer.size, byte)) {
         gpu.fail(&error);
     }
 }

@@ -102,7 +102,7 @@ impl<'t, 'g> Call<'t, 'g> {
     }
 
     pub fn float(&self, parameter: usize) -> f32 {
-        f32::from_bits(self.int(parameter) as u32)
+        self.node.float(parameter)
     }
 
     /// Consecutive parameters that must not be negative.

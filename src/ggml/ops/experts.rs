@@ -90,19 +90,18 @@ fn router(split: &Split, division: &Node) -> Option<(View, View)> {
     producer(split, logits)?;
 
     let ([1, 1, tokens, count], used) = (logits.shape, ids.shape[3]) else { return None };
-    let float = |node: &Node, at: usize| f32::from_bits(node.parameters[at] as u32);
     let best = View { shape: [1, 1, tokens, used], ..sort.result }.normalized();
     let is_router = ids == best
         && sort.source(0) == Some(softmax.result)
         && sort.parameters[0] == SORT_ORDER_DESC
         && softmax.sources.len() == 1
-        && float(softmax, 0) == 1.0
+        && softmax.float(0) == 1.0
         && lookup.source(0)?.shape == [1, tokens, count, 1]
         && sum.source(0) == division.source(0)
         && division.result.shape == [1, 1, tokens, used]
         && division.source(1)?.shape == [1, 1, tokens, 1]
         // The best sum to at least this, so the bounds change nothing.
-        && float(clamp, 0) < 0.5 * used as f32 / count as f32
-        && float(clamp, 1) > 2.0;
+        && clamp.float(0) < 0.5 * used as f32 / count as f32
+        && clamp.float(1) > 2.0;
     is_router.then_some((logits, ids))
 }
