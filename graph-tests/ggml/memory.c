@@ -25,6 +25,31 @@ static void expect_bytes(const tensor *x, const char *expected) {
     free(found);
 }
 
+// Bytes pass from a host buffer to the device and back, and the source may change at once.
+static void host_buffers(ggml_backend_t backend) {
+    ggml_backend_buffer_type_t type = ggml_backend_dev_host_buffer_type(ggml_backend_get_device(backend));
+    context *ctx = new_context();
+    tensor *x = ggml_new_tensor_1d(ctx, GGML_TYPE_F32, 100000);
+    tensor *matrix = ggml_new_tensor_2d(ctx, GGML_TYPE_Q4_0, 768, 1000);
+    ggml_backend_buffer_t buffer = ggml_backend_alloc_ctx_tensors(ctx, backend);
+    for (tensor *each = x; each; each = each == x ? matrix : NULL) {
+        size_t size = ggml_nbytes(each);
+        ggml_backend_buffer_t host = ggml_backend_buft_alloc_buffer(type, size + 3);
+        CHECK(ggml_backend_buffer_get_type(host) == type && ggml_backend_buffer_is_host(host));
+        char *pinned = (char *)ggml_backend_buffer_get_base(host) + 3, *bytes = random_bytes(each);
+        memcpy(pinned, bytes, size);
+        ggml_backend_tensor_set(each, pinned, 0, size);
+        memset(pinned, 0, size);
+        ggml_backend_tensor_get(each, pinned, 36, size - 36);
+        CHECK(memcmp(pinned, bytes + 36, size - 36) == 0 && pinned[size - 36] == 0);
+        ggml_backend_buffer_free(host);
+        expect_bytes(each, bytes);
+        free(bytes);
+    }
+    ggml_backend_buffer_free(buffer);
+    ggml_free(ctx);
+}
+
 // A matrix, whose rows need padding, is written whole and in parts, multiplied, cut and copied.
 static void matrices(ggml_backend_t backend, int type) {
     context *ctx = new_context();
@@ -188,5 +213,6 @@ int main(void) {
     CHECK(programs_compiled == 1);
     compare("decoding", decoding, GGML_TYPE_Q8_0, 1e-2f);
     compare("odd graphs", odd_graphs, 0, 1e-6f);
+    host_buffers(ours);
     failures_are_statuses();
 }

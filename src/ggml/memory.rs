@@ -5,12 +5,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use vkgraph::memory::{Buffer, Placed, Transfers};
 use vkgraph::{Device, Error, Result, TensorInfo};
 
 use crate::split::{Form, Split};
+
+/// A cache line, which is enough for the CPU's widest loads.
+pub const HOST_ALIGNMENT: usize = 64;
+
+/// Staging fewer bytes takes less time than waiting for a copy.
+const LEAST_PINNED_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address {
@@ -48,6 +55,9 @@ pub struct Memory {
     pub transfers: Transfers,
     buffers: HashMap<usize, Buffer>,
     last_buffer: usize,
+    /// For the buffers in the host's memory, by their first address there: their end, and that
+    /// first byte.
+    pinned: BTreeMap<usize, (usize, Address)>,
     /// They do not overlap.
     packed: BTreeMap<Address, Packed>,
     /// The matrices to which ggml has given the room that `get_alloc_size` asks for.
@@ -56,6 +66,8 @@ pub struct Memory {
     kept_plain: BTreeSet<Address>,
     /// It rises whenever a range is packed or unpacked, or a buffer is freed.
     pub epoch: u64,
+    /// The time of ggml's reads and writes, since a stream last took it.
+    pub busy: Duration,
 }
 
 struct Packed {
@@ -73,18 +85,46 @@ impl Memory {
             transfers: device.transfers()?,
             buffers: HashMap::default(),
             last_buffer: 0,
+            pinned: BTreeMap::new(),
             packed: BTreeMap::new(),
             padded: BTreeMap::new(),
             kept_plain: BTreeSet::new(),
             epoch: 0,
+            busy: Duration::ZERO,
         })
     }
 
     /// Gives the number of the new buffer, which is never used again.
     pub fn allocate(&mut self, bytes: u64) -> Result<usize> {
+        Ok(self.keep(self.device.buffer(bytes)?))
+    }
+
+    fn keep(&mut self, buffer: Buffer) -> usize {
         self.last_buffer += 1;
-        self.buffers.insert(self.last_buffer, self.device.buffer(bytes)?);
-        Ok(self.last_buffer)
+        self.buffers.insert(self.last_buffer, buffer);
+        self.last_buffer
+    }
+
+    /// Allocates memory of the host that copies reach, and gives its address there.
+    pub fn pin(&mut self, bytes: usize) -> Result<usize> {
+        let (buffer, pointer) =
+            self.device.host_buffer(bytes.saturating_add(HOST_ALIGNMENT) as u64)?;
+        let mapped = pointer.expose_provenance().get();
+        let start = mapped.next_multiple_of(HOST_ALIGNMENT);
+        let first = Address { buffer: self.keep(buffer), offset: (start - mapped) as u64 };
+        self.pinned.insert(start, (start + bytes, first));
+        Ok(start)
+    }
+
+    pub fn unpin(&mut self, start: usize) -> Result<()> {
+        self.pinned.remove(&start).map_or(Ok(()), |(_, first)| self.free(first.buffer))
+    }
+
+    /// Where some bytes of the host lie, if they are pinned and worth a copy of their own.
+    pub fn pinned_at(&self, address: usize, bytes: usize) -> Option<Address> {
+        let (start, (end, first)) = self.pinned.range(..=address).next_back()?;
+        (bytes >= LEAST_PINNED_BYTES && address + bytes <= *end)
+            .then(|| first.plus(address - start))
     }
 
     pub fn free(&mut self, buffer: usize) -> Result<()> {
@@ -178,6 +218,11 @@ impl Memory {
         self.unpack(to, len, true)?;
         self.transfers.copy(&self.buffer(from)?, from.range(len), &self.buffer(to)?, to.offset)?;
         Ok(true)
+    }
+
+    /// The same, and waits for it.
+    pub fn copy_now(&mut self, from: Address, to: Address, len: usize) -> Result<bool> {
+        Ok(self.copy(from, to, len)? && self.transfers.wait().map(|()| true)?)
     }
 
     /// Gives each root the layout that the split can use, and marks those that are packed.

@@ -49,6 +49,8 @@ struct Totals {
     compiling: Duration,
     running: Duration,
     all: Duration,
+    /// ggml's reads and writes between the graphs.
+    copying: Duration,
 }
 
 impl Stream {
@@ -68,6 +70,10 @@ impl Stream {
         gpu.check()?;
         let (opened, all) = (gpu.open()?, graph.nodes());
         let mut nodes = &all[..];
+        let copying = std::mem::take(&mut opened.memory().busy);
+        if self.totals.graphs > 0 {
+            self.totals.copying += copying;
+        }
         while !nodes.is_empty() {
             // No other thread may change a tensor's layout until the run is queued.
             let mut memory = opened.memory();
@@ -240,10 +246,11 @@ impl Compiled {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let Totals { graphs, programs, compiling, running, all } = self.totals;
+        let Totals { graphs, programs, compiling, running, all, copying } = self.totals;
         tracing::debug!(
             "{graphs} graphs ran for {running:.1?}. The host took {compiling:.1?} to compile \
-             {programs} programs, and {:.1?} for the rest. Scratch memory: {} KiB",
+             {programs} programs, {copying:.1?} for ggml's reads and writes between graphs, and \
+             {:.1?} for the rest. Scratch memory: {} KiB",
             all.saturating_sub(compiling + running),
             (self.scratch_bytes + self.spill.bytes()) >> 10
         );

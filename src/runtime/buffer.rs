@@ -1,6 +1,7 @@
 //! Device memory that the caller divides into tensors.
 
 use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::catalog::Catalog;
@@ -40,19 +41,34 @@ impl Device {
     /// [`max_buffer_bytes`](crate::Limits::max_buffer_bytes) or unless this is a single Vulkan
     /// device.
     pub fn buffer(&self, bytes: u64) -> Result<Buffer> {
-        let (context, most) =
-            (&self.as_gpu("allocate buffers")?.context, self.limits().max_buffer_bytes);
+        let context = &self.as_gpu("allocate buffers")?.context;
+        let region = Region::new(context, "a buffer", self.padded(bytes)?, self.limits())?;
+        Ok(Buffer { device: self.clone(), region, bytes })
+    }
+
+    /// Allocates a buffer in the host's memory, and gives its first byte. Copies between it and
+    /// another buffer need no staging, so they are faster than reads and writes.
+    ///
+    /// The pointer is valid as long as the buffer is. Use it only while no copy of the same bytes
+    /// is under way: see [`Transfers::wait`](super::Transfers::wait).
+    ///
+    /// # Errors
+    /// Those of [`buffer`](Self::buffer), and [`Error::Unsupported`] if the device cannot reach
+    /// memory that the host caches.
+    pub fn host_buffer(&self, bytes: u64) -> Result<(Buffer, NonNull<u8>)> {
+        let context = &self.as_gpu("allocate buffers")?.context;
+        let (region, start) = Region::on_host(context, self.padded(bytes)?, self.limits())?;
+        Ok((Buffer { device: self.clone(), region, bytes }, start))
+    }
+
+    /// What is allocated for a buffer of this size.
+    fn padded(&self, bytes: u64) -> Result<u64> {
+        let most = self.limits().max_buffer_bytes;
         if bytes > most {
             let (bytes, most) = (size(bytes), size(most));
             return Err(Error::Unsupported(format!("a buffer holds at most {most}, not {bytes}")));
         }
-        let region = Region::new(
-            context,
-            "a buffer",
-            bytes.max(1).next_multiple_of(ALIGNMENT),
-            self.limits(),
-        )?;
-        Ok(Buffer { device: self.clone(), region, bytes })
+        Ok(bytes.max(1).next_multiple_of(ALIGNMENT))
     }
 
     /// [`Weights`] that graphs read where they lie. They may be changed between runs.

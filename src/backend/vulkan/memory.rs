@@ -13,7 +13,7 @@ use super::choice::{MemoryType, Usage};
 use super::context::Context;
 use super::instance::failure;
 use crate::backend::memory_budget::{Reservation, size};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::limits::Limits;
 
 /// A Vulkan buffer. The `Commands` that use it must drop first.
@@ -97,6 +97,23 @@ impl Region {
     pub fn new(context: &Arc<Context>, purpose: &str, bytes: u64, limits: &Limits) -> Result<Self> {
         let _reservation = Arc::new(context.reserve(purpose, bytes, limits)?);
         Ok(Self { buffer: Arc::new(Buffer::new(context, bytes)?), offset: 0, bytes, _reservation })
+    }
+
+    /// The same in the host's memory, with where it is mapped. That needs no flushes.
+    pub fn on_host(
+        context: &Arc<Context>,
+        bytes: u64,
+        limits: &Limits,
+    ) -> Result<(Self, NonNull<u8>)> {
+        let like_any_memory =
+            vk::MemoryPropertyFlags::HOST_CACHED | vk::MemoryPropertyFlags::HOST_COHERENT;
+        if !context.allocator.host.flags.contains(like_any_memory) {
+            let lack = "this device cannot reach memory that the host caches";
+            return Err(Error::Unsupported(lack.to_owned()));
+        }
+        let _reservation = Arc::new(context.reserve("a host buffer", 0, limits)?);
+        let Mapped { buffer, start } = Mapped::new(context, bytes, Usage::Host)?;
+        Ok((Self { buffer, offset: 0, bytes, _reservation }, start))
     }
 
     pub fn part(&self, offset: u64, bytes: u64) -> Self {

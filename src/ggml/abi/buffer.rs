@@ -1,6 +1,7 @@
 //! The callbacks of buffers and of their type.
 
 use std::ffi::{c_char, c_int};
+use std::time::Instant;
 use std::{ptr, slice};
 
 use vkgraph::{Result, TensorInfo};
@@ -26,7 +27,8 @@ pub const TYPE: BufferType = BufferType {
     get_alignment: alignment,
     get_max_size: preferred_size,
     get_alloc_size: tensor_size,
-    get_alloc_size_n: [None; _],
+    get_alloc_size_n: [None],
+    is_host,
     device: ptr::null(),
     context: ptr::null(),
 };
@@ -68,6 +70,10 @@ extern "C" fn tensor_size(_: &BufferType, tensor: &Tensor<'_>) -> usize {
     tensor.bytes().max(packed as usize)
 }
 
+extern "C" fn is_host(_: &BufferType) -> bool {
+    false
+}
+
 /// Its rows, if it is quantized, contiguous, and no view.
 fn matrix(tensor: &Tensor<'_>) -> Option<TensorInfo> {
     let matrix = guarded(|| Ok(View::of(tensor, 0)?.matrix()));
@@ -89,13 +95,18 @@ fn at<T>(
 ) -> Option<T> {
     let gpu = gpu(buffer);
     let outcome = guarded(|| {
-        let address = tensor.locate(gpu)?.address.plus(offset);
-        work(&mut gpu.open()?.memory(), address)
+        let (started, address) = (Instant::now(), tensor.locate(gpu)?.address.plus(offset));
+        let mut memory = gpu.open()?.memory();
+        let outcome = work(&mut memory, address);
+        memory.busy += started.elapsed();
+        outcome
     });
     outcome.map_err(|error| gpu.fail(&error)).ok()
 }
 
-extern "C" fn free(buffer: &Buffer) {
+unsafe extern "C" fn free(buffer: *const Buffer) {
+    // SAFETY: ggml passes the buffer that has this callback.
+    let buffer = unsafe { &*buffer };
     logged(|| gpu(buffer).open()?.free(buffer.context));
 }
 
@@ -131,7 +142,10 @@ unsafe extern "C" fn write(
             Some(info) if tensor.locate(gpu(buffer))?.usage != Usage::Compute => {
                 memory.write_matrix(address, &info, bytes)
             }
-            _ => memory.write(address, bytes),
+            _ => match memory.pinned_at(data.addr(), size) {
+                Some(pinned) if memory.copy_now(pinned, address, size)? => Ok(()),
+                _ => memory.write(address, bytes),
+            },
         }
     });
 }
@@ -143,15 +157,19 @@ unsafe extern "C" fn read(
     offset: usize,
     size: usize,
 ) {
-    // SAFETY: ggml passes room for so many bytes, and does not call for none.
-    let bytes = unsafe { slice::from_raw_parts_mut(data, size) };
+    // SAFETY: ggml passes room for so many bytes, and does not call for none. The GPU writes them
+    // only while there is no slice.
+    let bytes = || unsafe { slice::from_raw_parts_mut(data, size) };
     let outcome = at(buffer, tensor, offset, |memory, address| {
         gpu(buffer).check()?;
-        memory.read(address, bytes)
+        match memory.pinned_at(data.addr(), size) {
+            Some(pinned) if memory.copy_now(address, pinned, size)? => Ok(()),
+            _ => memory.read(address, bytes()),
+        }
     });
     if outcome.is_none() {
         // NaN in every float type, which no caller takes for a result.
-        bytes.fill(0xFF);
+        bytes().fill(0xFF);
     }
 }
 

@@ -17,6 +17,9 @@ const VERSION: &str = "0.27";
 pub struct Host {
     pub buffer_init:
         unsafe extern "C" fn(*const BufferType, BufferCalls, usize, usize) -> *mut Buffer,
+    pub cpu_buffer_type: extern "C" fn() -> *const BufferType,
+    pub cpu_buffer_at: unsafe extern "C" fn(usize, usize) -> *mut Buffer,
+    pub allocate: unsafe extern "C" fn(*const BufferType, usize) -> *mut Buffer,
     pub op_desc: extern "C" fn(&Tensor<'_>) -> *const c_char,
     pub type_name: extern "C" fn(c_int) -> *const c_char,
     pub nbytes: extern "C" fn(&Tensor<'_>) -> usize,
@@ -79,6 +82,9 @@ impl Host {
         }
         Ok(Self {
             buffer_init: function!("ggml_backend_buffer_init"),
+            cpu_buffer_type: function!("ggml_backend_cpu_buffer_type"),
+            cpu_buffer_at: function!("ggml_backend_cpu_buffer_from_ptr"),
+            allocate: function!("ggml_backend_buft_alloc_buffer"),
             op_desc: function!("ggml_op_desc"),
             type_name: function!("ggml_type_name"),
             nbytes: function!("ggml_nbytes"),

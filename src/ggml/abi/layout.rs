@@ -88,7 +88,8 @@ pub struct Device {
     pub get_props: unsafe extern "C" fn(&Device, *mut Properties),
     pub init_backend: extern "C" fn(&Device, *const c_char) -> *mut Backend,
     pub get_buffer_type: extern "C" fn(&Device) -> *const BufferType,
-    pub get_host_buffer_type: Absent<2>,
+    pub get_host_buffer_type: extern "C" fn(&Device) -> *const BufferType,
+    pub buffer_from_host_ptr: Absent<1>,
     pub supports_op: extern "C" fn(&Device, &Tensor<'_>) -> bool,
     pub supports_buft: extern "C" fn(&Device, *const BufferType) -> bool,
     pub offload_op: extern "C" fn(&Device, &Tensor<'_>) -> bool,
@@ -118,14 +119,15 @@ pub struct BufferType {
     pub get_alignment: extern "C" fn(&BufferType) -> usize,
     pub get_max_size: extern "C" fn(&BufferType) -> usize,
     pub get_alloc_size: extern "C" fn(&BufferType, &Tensor<'_>) -> usize,
-    pub get_alloc_size_n: Absent<2>,
+    pub get_alloc_size_n: Absent<1>,
+    pub is_host: extern "C" fn(&BufferType) -> bool,
     pub device: *const Device,
     pub context: *const c_void,
 }
 
 #[repr(C)]
 pub struct BufferCalls {
-    pub free_buffer: extern "C" fn(&Buffer),
+    pub free_buffer: unsafe extern "C" fn(*const Buffer),
     pub get_base: extern "C" fn(&Buffer) -> usize,
     pub init_tensor: extern "C" fn(&Buffer, &Tensor<'_>) -> c_int,
     pub memset_tensor: extern "C" fn(&Buffer, &Tensor<'_>, u8, usize, usize),
@@ -141,7 +143,7 @@ pub struct BufferCalls {
 pub struct Buffer {
     pub iface: BufferCalls,
     pub buft: *const BufferType,
-    /// In a buffer of ours, its number in the GPU's `Memory`.
+    /// In a buffer of ours, its number in the GPU's `Memory`. In one of the CPU's, its address.
     pub context: usize,
     pub size: usize,
     pub usage: c_int,

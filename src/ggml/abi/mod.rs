@@ -7,6 +7,7 @@ mod backend;
 mod buffer;
 mod host;
 mod layout;
+mod pinned;
 mod registry;
 mod tensor;
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use vkgraph::DeviceKind;
 
 use super::layout::{self, BufferType, Device, Properties, Registry, Tensor};
-use super::{backend, buffer, guarded, host, logged};
+use super::{backend, buffer, guarded, host, logged, pinned};
 use crate::gpu::Gpu;
 
 /// A GPU, with the objects by which ggml knows it. They last as long as the process.
@@ -18,6 +18,7 @@ pub struct Entry {
     pci_address: Option<CString>,
     device: Device,
     buffer_type: BufferType,
+    host_buffer_type: BufferType,
 }
 
 /// A structure of callbacks, whose pointers are to statics.
@@ -55,7 +56,10 @@ extern "C" fn ggml_backend_init() -> *const Registry {
     ENTRIES.get_or_init(|| {
         let gpus = guarded(Gpu::list).inspect_err(|error| eprintln!("vkgraph: {error}"));
         let mut entries: Box<[_]> = gpus.unwrap_or_default().into_iter().map(Entry::new).collect();
-        entries.iter_mut().for_each(|entry| entry.buffer_type.device = &raw const entry.device);
+        for entry in &mut entries {
+            entry.buffer_type.device = &raw const entry.device;
+            entry.host_buffer_type.device = &raw const entry.device;
+        }
         Shared(entries)
     });
     &REGISTRY.0
@@ -86,7 +90,8 @@ impl Entry {
             get_props: properties,
             init_backend: backend::new,
             get_buffer_type: buffer_type,
-            get_host_buffer_type: [None; _],
+            get_host_buffer_type: host_buffer_type,
+            buffer_from_host_ptr: [None],
             supports_op,
             supports_buft,
             offload_op,
@@ -101,6 +106,7 @@ impl Entry {
             gpu,
             device,
             buffer_type: buffer::TYPE,
+            host_buffer_type: pinned::TYPE,
         }
     }
 }
@@ -155,7 +161,7 @@ unsafe extern "C" fn properties(device: &Device, place: *mut Properties) {
         memory_total,
         kind: kind(device),
         device_id: entry(device).pci_address.as_ref().map_or(ptr::null(), |it| it.as_ptr()),
-        capabilities: [false; _],
+        capabilities: [false, true, false, false],
         mmap_support: true,
     };
     // SAFETY: ggml gives the place.
@@ -164,6 +170,10 @@ unsafe extern "C" fn properties(device: &Device, place: *mut Properties) {
 
 extern "C" fn buffer_type(device: &Device) -> *const BufferType {
     &entry(device).buffer_type
+}
+
+extern "C" fn host_buffer_type(device: &Device) -> *const BufferType {
+    &entry(device).host_buffer_type
 }
 
 extern "C" fn supports_op(device: &Device, node: &Tensor<'_>) -> bool {

@@ -37,7 +37,8 @@ fn the_declarations_are_those_of_the_headers() {
         get_description = "iface.get_description", get_memory = "iface.get_memory",
         get_type = "iface.get_type", get_props = "iface.get_props",
         init_backend = "iface.init_backend", get_buffer_type = "iface.get_buffer_type",
-        get_host_buffer_type = "iface.get_host_buffer_type", supports_op = "iface.supports_op",
+        get_host_buffer_type = "iface.get_host_buffer_type",
+        buffer_from_host_ptr = "iface.buffer_from_host_ptr", supports_op = "iface.supports_op",
         supports_buft = "iface.supports_buft", offload_op = "iface.offload_op",
         event_new = "iface.event_new", reg, context);
     compare!(c, Properties = "ggml_backend_dev_props": name, description, memory_free, memory_total,
@@ -46,7 +47,7 @@ fn the_declarations_are_those_of_the_headers() {
         alloc_buffer = "iface.alloc_buffer", alloc_buffer_n = "iface.alloc_buffer_n",
         get_alignment = "iface.get_alignment", get_max_size = "iface.get_max_size",
         get_alloc_size = "iface.get_alloc_size", get_alloc_size_n = "iface.get_alloc_size_n",
-        device, context);
+        is_host = "iface.is_host", device, context);
     compare!(c, BufferCalls = "ggml_backend_buffer_i": free_buffer, get_base, init_tensor,
         memset_tensor, set_tensor, get_tensor, set_tensor_2d, cpy_tensor, clear, reset);
     compare!(c, Buffer = "ggml_backend_buffer": iface, buft, context, size, usage);
