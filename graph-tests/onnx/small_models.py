@@ -226,6 +226,23 @@ def layers() -> None:
     case("layers", parsed(text, **weights, f=floats(3, 2, 3, 3)), run)
 
 
+def deformable() -> None:
+    """The end of a deformable attention, and the same sum along another axis of equal length."""
+    text = """g (float[2, 3, 4, 5] fine, float[2, 3, 2, 3] coarse, float[2, 2, 6, 3, 2] grids,
+        float[2, 1, 6, 6] weights) => (float[2, 3, 6] y, float[2, 3, 6] across)
+    <int64 i0 = {0}, int64 i1 = {1}, int64[1] last = {-1}, int64[1] inner = {-2},
+     int64[4] flat = {2, 3, 6, 6}> {
+        g0 = Gather(grids, i0)  s0 = GridSample(fine, g0)  u0 = Unsqueeze(s0, inner)
+        g1 = Gather(grids, i1)  s1 = GridSample(coarse, g1)  u1 = Unsqueeze(s1, inner)
+        stack = Concat<axis = -2>(u0, u1)  samples = Reshape(stack, flat)
+        terms = Mul(samples, weights)  y = ReduceSum<keepdims = 0>(terms, last)
+        across = ReduceSum<keepdims = 0>(terms, inner)
+    }"""
+    shapes = {"fine": (2, 3, 4, 5), "coarse": (2, 3, 2, 3), "weights": (2, 1, 6, 6)}
+    run = {name: floats(*shape) for name, shape in shapes.items()}
+    case("deformable", parsed(text), {**run, "grids": floats(2, 2, 6, 3, 2, scale=0.6)})
+
+
 def without_answers() -> None:
     """The tests say what each of these must do."""
     port = "g (float[N] x) => (float[N] y)"
@@ -249,5 +266,5 @@ def without_answers() -> None:
 
 if __name__ == "__main__":
     (FOLDER / "unanswered").mkdir(parents=True, exist_ok=True)
-    for write in (patterns, stages, types, quantized, fused, layers, without_answers):
+    for write in (patterns, stages, types, quantized, fused, layers, deformable, without_answers):
         write()

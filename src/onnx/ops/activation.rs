@@ -44,7 +44,7 @@ pub(super) const OPS: &[Op] = &[
     op("GeGLU", 2, "approximate=none", |c| c.one(gelu(c)? * c.floats(1)?)),
     op("Swish", 1, "alpha=1.0", |c| c.one(swish(c)?)),
     op("SwiGLU", 2, "alpha=1.0", |c| c.one(swish(c)? * c.floats(1)?)),
-    op("Softmax", 1, "axis:int", |c| along_rows(c, Tensor::softmax)),
+    op("Softmax", 1, "axis:int", |c| along_rows(c, |x| x.softmax())),
     op("LogSoftmax", 1, "axis:int", |c| along_rows(c, |x| log_softmax(x, -1))),
     op("Hardmax", 1, "axis:int", |c| {
         along_rows(c, |x| x.argmax().equals(c.g.arange(x.extent(-1))))

@@ -16,6 +16,7 @@ use crate::onnx::value::{Id, Value};
 use crate::{Pairing, Tensor};
 
 mod attention;
+mod deformable;
 
 /// How many nodes back a search goes on.
 const MAX_DEPTH: usize = 16;
@@ -55,6 +56,9 @@ impl<'g> History<'g> {
             ("Floor", &[Some(x)]) => m.exact_quotient(x).map(Tensor::floor),
             ("Ceil", &[Some(x)]) => m.exact_quotient(x).map(Tensor::ceil),
             ("Log", &[Some(sum)]) => m.log_sum_exp(sum),
+            ("ReduceSum", &[Some(x), Some(axis)]) if m.is_last_axis(x, axis) => {
+                m.weighted_samples(x).map(|sums| sums.reshape(&output.shape))
+            }
             _ => None,
         };
         fused.filter(|it| it.shape() == output.shape).map(|it| Value::traced(it, output.kind))
@@ -155,6 +159,11 @@ impl<'a, 'g> Matcher<'a, 'g> {
         let mut axes = (0..before.len()).filter(|&axis| after.get(axis) != before.get(axis));
         let axis = axes.next().filter(|_| before.len() == after.len())?;
         axes.next().is_none().then_some((self.source(x), axis))
+    }
+
+    fn is_last_axis(&self, x: Id, axis: Id) -> bool {
+        let last = self.value(x).shape.len() as f64 - 1.0;
+        self.value(axis).scalar().is_some_and(|axis| axis == -1.0 || axis == last)
     }
 
     /// `x` for `x - mean(x)` along this axis.
