@@ -56,6 +56,7 @@ fn run(group: u32) {
         add_pairs(first, base + walked_places(), pairs.y);
     }
 
+    merge_sharers();
     @unroll for (var r = 0u; r < EACH; r++) {
         if first + own_place(r) < CELLS {
             emit_sums(r, cell_row(first + own_place(r)), select(SCALE, 1.0, OF_VALUES));

@@ -16,6 +16,10 @@ const TEAMS = THREADS / LANES;
 const OWN = TEAMS * EACH;
 const WALKED = LANES * 4u;
 const LANE_OCTETS = (SUMMED_OCTETS + LANES - 1u) / LANES;
+// Where a row has fewer octets than a team has lanes, this many lanes have the same columns, and take
+// turns at the walked rows.
+const SHARERS = 1u << firstLeadingBit(max(LANES / SUMMED_OCTETS, 1u));
+const COLUMN_LANES = LANES / SHARERS;
 // One quad of padding puts neighbouring teams in different banks.
 const WEIGHT_PITCH = LANES + 1u;
 
@@ -34,6 +38,10 @@ fn own_place(r: u32) -> u32 {
 
 fn walked_places() -> vec4<u32> {
     return thread % LANES + QUAD * LANES;
+}
+
+fn own_octet(i: u32) -> u32 {
+    return i * LANES + thread % COLUMN_LANES;
 }
 
 // Makes the requested rows the walked panels.
@@ -70,7 +78,8 @@ fn add_weighted(weights: Block) {
 }
 
 fn add_walked_rows(skips_zeros: bool) {
-    for (var lane = 0u; lane < rolled(LANES); lane++) {
+    for (var turn = 0u; turn < rolled(COLUMN_LANES); turn++) {
+        let lane = turn * SHARERS + thread % LANES / COLUMN_LANES;
         var theirs: Block;
         @unroll for (var r = 0u; r < EACH; r++) {
             theirs[r] = weight_tile[own_place(r) * WEIGHT_PITCH + lane];
@@ -95,7 +104,7 @@ fn add_walked_rows(skips_zeros: bool) {
 // Adds the lane's octet `i` of a walked row, whose weights are component `j` of the block.
 fn add_term(weights: Block, j: u32, place: u32, i: u32, skips_zeros: bool) {
     var theirs = weights;
-    let term = summed(place, min(i * LANES + thread % LANES, SUMMED_OCTETS - 1u));
+    let term = summed(place, min(own_octet(i), SUMMED_OCTETS - 1u));
     @unroll for (var r = 0u; r < EACH; r++) {
         if !skips_zeros || magnitude_bits(theirs[r][j]) != 0u {
             sums[r][i] = add_scaled(sums[r][i], term, theirs[r][j]);
@@ -103,9 +112,25 @@ fn add_term(weights: Block, j: u32, place: u32, i: u32, skips_zeros: bool) {
     }
 }
 
+// Adds up the sums of the lanes with the same columns. The whole workgroup must call it.
+fn merge_sharers() {
+    @unroll for (var half = 0u; half < 2u * u32(SHARERS > 1u); half++) {
+        workgroupBarrier();
+        @unroll for (var r = 0u; r < EACH; r++) {
+            weight_tile[own_place(r) * WEIGHT_PITCH + thread % LANES] = sums[r][0][half];
+        }
+        workgroupBarrier();
+        @unroll for (var i = 0u; i < EACH * (SHARERS - 1u); i++) {
+            let lane = (thread + (i / EACH + 1u) * COLUMN_LANES) % LANES;
+            sums[i % EACH][0][half] += weight_tile[own_place(i % EACH) * WEIGHT_PITCH + lane];
+        }
+    }
+}
+
 fn emit_sums(r: u32, row: u32, factor: f32) {
-    @unroll for (var i = 0u; i < LANE_OCTETS * 2u; i++) {
-        let column = (i / 2u * LANES + thread % LANES) * 8u + i % 2u * 4u;
-        emit_quad(row, column, sums[r][i / 2u][i % 2u] * factor);
+    if thread % LANES < COLUMN_LANES {
+        @unroll for (var i = 0u; i < LANE_OCTETS * 2u; i++) {
+            emit_quad(row, own_octet(i / 2u) * 8u + i % 2u * 4u, sums[r][i / 2u][i % 2u] * factor);
+        }
     }
 }

@@ -41,6 +41,7 @@ fn run(group: u32) {
         }
     }
 
+    merge_sharers();
     @unroll for (var r = 0u; r < EACH; r++) {
         if first + own_place(r) < all_pairs() {
             emit_sums(r, queries[r].row, SCALE);

@@ -370,12 +370,6 @@ fn emit_rows() {
     }
 }
 
-// All threads have the same span and see the same tiles. A driver must be able to tell, here and in
-// `walk`, or it guards every shuffle and every product against divergence.
-fn uniform_span(cursor: u32) -> vec2<u32> {
-    return subgroupBroadcastFirst(next_span(spoken_range(), cursor));
-}
-
 fn run(group: u32) {
     let first_pair = take_pairs(group, TILE_ROWS) + subgroup / SLICES * SIDE;
     @unroll for (var r = 0u; r < OWN_ROWS; r++) {
@@ -385,7 +379,7 @@ fn run(group: u32) {
     }
     load_queries();
     watch_for_non_finite();
-    for (var span = uniform_span(0u); span.x != NOWHERE; span = uniform_span(span.y)) {
+    for (var span = next_span(spoken_range(), 0u); span.x != NOWHERE; span = next_span(spoken_range(), span.y)) {
         walk(span);
     }
     emit_rows();

@@ -77,6 +77,7 @@ fn run(group: u32) {
     @unroll for (var r = 0u; r < EACH; r++) {
         totals[r] = lanes_sum(totals[r]);
     }
+    merge_sharers();
     @unroll for (var r = 0u; r < EACH; r++) {
         if first + own_place(r) < all_pairs() {
             emit_sums(r, rows[r], conclude(rows[r], largest[r], totals[r], thread % LANES == 0u));
