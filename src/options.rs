@@ -102,7 +102,8 @@ pub enum Specialization {
 
 /// For each kernel and problem size that was tuned, the variant to use.
 ///
-/// A variant that does not suit the device is ignored, so no entry can make a result wrong.
+/// A variant that the device or the kernel does not have gives way to the nearest that they do, so no
+/// entry can make a result wrong.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Tuning(pub(crate) BTreeMap<String, String>);

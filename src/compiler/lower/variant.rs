@@ -38,8 +38,17 @@ pub(super) fn distance(a: impl Into<f64>, b: impl Into<f64>) -> f64 {
     (a.into() / b.into()).log2().abs()
 }
 
+/// The first of the variants that share the most settings with `tuned`. A file may hold a variant that
+/// its kernel no longer has.
+fn nearest(variants: &[String], tuned: &str) -> usize {
+    let differences = |variant: &String| {
+        variant.split(' ').filter(|setting| tuned.split(' ').all(|it| it != *setting)).count()
+    };
+    (0..variants.len()).min_by_key(|&index| differences(&variants[index])).unwrap_or(0)
+}
+
 impl Lowerer<'_> {
-    /// The tuned variant for `key` if it is among the candidates, else the first of them.
+    /// The candidate that is nearest to the tuned variant for `key`, or else the first.
     ///
     /// `key` must determine the candidates. There is none to return only if there are none.
     pub(super) fn choose<const N: usize>(
@@ -57,7 +66,7 @@ impl Lowerer<'_> {
             };
             let variants: Arc<[String]> = candidates.iter().map(spell).collect();
             let tuned = self.options.tuning.0.get(&key);
-            let index = variants.iter().position(|variant| Some(variant) == tuned).unwrap_or(0);
+            let index = tuned.map_or(0, |tuned| nearest(&variants, tuned));
             let tunable = Tunable { key: key.as_str().into(), variants, is_follow_up: false };
             self.choices.0.insert(key.clone(), (candidates.get(index)?.to_vec(), tunable));
         }
