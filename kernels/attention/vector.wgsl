@@ -17,6 +17,7 @@
 @requires fn mask(index: u32) -> f32;
 @requires fn values_octet(packed: values_Packed, run: u32, octet: u32) -> mat2x4<f32>;
 @requires fn emit_quad(row: u32, column: u32, r0: vec4<f32>);
+@requires fn stage_quad(index: u32, values: vec4<f32>);
 @requires fn query_quad(row: u32, column: u32) -> vec4<f32>;
 @requires fn merge_splits(job: u32, split: u32, busy_splits: u32);
 
@@ -212,7 +213,9 @@ fn merge_teams(item: u32) -> Partial {
 fn emit_item(item: u32, whole: Partial) {
     let row = first_row + item / VALUE_QUADS;
     let column = item % VALUE_QUADS * 4u;
-    emit_quad(row, column, whole.sums * conclude(row, whole.largest, whole.total, column == 0u));
+    let results = whole.sums * conclude(row, whole.largest, whole.total, column == 0u);
+    emit_quad(row, column, results);
+    stage_quad(row * VALUE_LEN + column, results);
 }
 
 fn run(group: u32) {

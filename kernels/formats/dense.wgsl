@@ -1,5 +1,8 @@
 // Reads a float matrix of any type and layout in runs of 8 elements, with zeros past a row's end.
+// A run starts within its row.
 
+@requires override SELF_ROW: u32;
+@requires fn SELF_4(index: u32) -> vec4<f32>;
 @requires fn SELF_quad(row: u32, column: u32) -> vec4<f32>;
 
 const SELF_RUN = 8u;
@@ -10,6 +13,10 @@ fn SELF_start(row: u32) -> u32 {
 }
 
 fn SELF_fetch(row: u32, run: u32) -> SELF_Packed {
+    if SELF_ROW % 8u == 0u {
+        let index = row * SELF_ROW + run * 8u;
+        return mat2x4(SELF_4(index), SELF_4(index + 4u));
+    }
     return mat2x4(SELF_quad(row, run * 8u), SELF_quad(row, run * 8u + 4u));
 }
 

@@ -9,6 +9,7 @@
 @uses common/matrices, formats/chunk, matmul/product;
 @requires fn weight_decode(packed: Packed, chunk: u32) -> Chunk;
 @requires fn quant_words(packed: Packed, chunk: Chunk, octet: u32) -> vec2<u32>;
+@requires fn eighths_line(packed: Packed, run: u32, octet: u32, factor: f32) -> vec2<f16>;
 @requires fn eighths(word: u32, octet: u32) -> vec2<f16>;
 
 // The same bits, in a register. NVIDIA's cores then mask and merge in one instruction, which has
@@ -18,9 +19,12 @@ fn in_register(bits: u32) -> u32 {
 }
 
 fn tile_halves(packed: Packed, run: u32, octet: u32, factor: f32) -> vec4<u32> {
-    let chunk = weight_decode(packed, run);
-    let words = quant_words(packed, chunk, octet);
-    let line = vec2<f16>(octet_scale_and_bias(chunk, octet) * (vec2(8.0, 1.0) * factor));
+    return halves_on_line(packed, run, octet, eighths_line(packed, run, octet, factor));
+}
+
+// `line` is the scale and the bias that turn the octet's eighths into weights.
+fn halves_on_line(packed: Packed, run: u32, octet: u32, line: vec2<f16>) -> vec4<u32> {
+    let words = quant_words(packed, weight_decode(packed, run), octet);
     return vec4(
         as_word(fma(eighths(words.x, octet), line.xx, line.yy)),
         as_word(fma(eighths(words.x >> 8u, octet), line.xx, line.yy)),

@@ -65,6 +65,10 @@ fn request_weights(step: u32) {
 }
 
 // An empty place in the tile repeats its first token.
+fn token_or_first(place: u32) -> u32 {
+    return select(token_at(0u), token_at(place), has_token(place));
+}
+
 fn x_row_at(place: u32) -> u32 {
-    return select(token_at(0u), token_at(place), has_token(place)) / X_SHARE;
+    return token_or_first(place) / X_SHARE;
 }

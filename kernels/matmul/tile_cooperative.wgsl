@@ -62,8 +62,7 @@ fn request(step: u32) {
     }
 }
 
-fn commit(step: u32, buffer: u32) {
-    commit_weights(step, buffer);
+fn commit_x(buffer: u32) {
     @unroll for (var i = 0u; i < X_LOADS; i++) {
         if loads_x(i) {
             let at = buffer + (SHARED_ROWS + loaded_place(i)) * PITCH + thread % STEP_OCTETS;
@@ -113,6 +112,44 @@ fn multiply_pass(step: u32, buffer: u32, first: u32) {
     }
 }
 
+// A short step must have its loads early.
+fn walk_short_steps(first_step: u32, end_step: u32) {
+    for (var step = first_step; step < end_step; step++) {
+        let buffer = step % BUFFERS * BUFFER_SIZE;
+        if !PREFETCHES {
+            request(step);
+        }
+        commit_weights(step, buffer);
+        commit_x(buffer);
+        workgroupBarrier();
+        if PREFETCHES {
+            request(min(step + 1u, end_step - 1u));
+        }
+        if SHARED_ROWS > 0u || opaque_true() {
+            multiply_step(step, buffer);
+        }
+        if BUFFERS == 1u {
+            workgroupBarrier();
+        }
+    }
+}
+
+// A long step needs the registers of its loads, so the driver places them. It uses them up before it
+// ends, since whatever passes from one step to the next is copied.
+fn walk_long_steps(first_step: u32, end_step: u32) {
+    commit_weights(first_step, 0u);
+    commit_x(0u);
+    for (var step = first_step; step < end_step; step++) {
+        let next = min(step + 1u, end_step - 1u);
+        request(next);
+        workgroupBarrier();
+        multiply_step(step, 0u);
+        commit_weights(next, 0u);
+        workgroupBarrier();
+        commit_x(0u);
+    }
+}
+
 fn multiply_tile(first_step: u32, end_step: u32) {
     @unroll for (var i = 0u; i < X_LOADS; i++) {
         let row = x_row_at(select(0u, loaded_place(i), loads_x(i)));
@@ -123,23 +160,10 @@ fn multiply_tile(first_step: u32, end_step: u32) {
         request(first_step);
     }
     find_row_factors();
-    for (var step = first_step; step < end_step; step++) {
-        let buffer = step % BUFFERS * BUFFER_SIZE;
-        if !PREFETCHES {
-            request(step);
-        }
-        commit(step, buffer);
-        workgroupBarrier();
-        if PREFETCHES {
-            request(min(step + 1u, end_step - 1u));
-        }
-        // A short step must have its loads early, while a long one needs their registers.
-        if TILE_TOKENS > 64u || SHARED_ROWS > 0u || opaque_true() {
-            multiply_step(step, buffer);
-        }
-        if BUFFERS == 1u {
-            workgroupBarrier();
-        }
+    if PREFETCHES && SHARED_ROWS == 0u && TILE_TOKENS > 64u {
+        walk_long_steps(first_step, end_step);
+    } else {
+        walk_short_steps(first_step, end_step);
     }
 
     workgroupBarrier();

@@ -3,9 +3,13 @@
 
 @uses formats/chunk, matmul/bytes, matmul/product, matmul/tile, matmul/tile_threads;
 @uses matmul/weights_in_turn;
-@requires const TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS: u32;
+@requires const TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS, MATRICES: u32;
+@requires alias Args;
 @requires var x_quads: array<vec4<u32>>;
 @requires fn weight_decode(packed: Packed, chunk: u32) -> Chunk;
+@requires fn has_token(place: u32) -> bool;
+@requires fn fetch_args(index: u32) -> Args;
+@requires fn finish(args: Args, r0: f32, r1: f32);
 
 @varying override X_PITCH: u32; // quads in a staged row
 // Whether both halves of a chunk of weights have the same scale and bias.
@@ -20,6 +24,16 @@ var<workgroup> weight_tile: array<vec4<u32>, TILE_ROWS * PITCH>;
 var<workgroup> x_tile: array<vec4<u32>, TILE_TOKENS * PITCH>;
 
 var<private> x_in_flight: array<vec4<u32>, X_LOADS>;
+var<private> sums: array<array<f32, THREAD_ROWS>, THREAD_TOKENS>;
+
+// Among the tile's weight rows, and among its tokens. Neighbouring threads have neighbouring rows.
+fn own_row(r: u32) -> u32 {
+    return r * ROW_LANES + thread % ROW_LANES;
+}
+
+fn own_place(t: u32) -> u32 {
+    return t * TOKEN_LANES + thread / ROW_LANES;
+}
 
 fn loaded_place(i: u32) -> u32 {
     return (i * THREADS + thread) / STEP_QUADS;
@@ -77,6 +91,24 @@ fn accumulate() {
             @unroll for (var r = 0u; r < THREAD_ROWS; r++) {
                 let dots = vec2(dot16(weights[r][0], low), dot16(weights[r][1], high));
                 sums[t][r] = add_chunk(sums[t][r], dots, bitcast<vec4<f32>>(weights[r][2]), scales);
+            }
+        }
+    }
+}
+
+fn emit_tile() {
+    const OWN_ROWS = THREAD_ROWS / MATRICES;
+    @unroll for (var t = 0u; t < THREAD_TOKENS; t++) {
+        let token = token_or_first(own_place(t));
+        // The epilogue's loads have no condition, so that a token's are in flight together.
+        var args: array<Args, OWN_ROWS>;
+        @unroll for (var r = 0u; r < OWN_ROWS; r++) {
+            let row = min(first_row + own_row(r), OUTPUTS - 1u) - FIRST_ROW;
+            args[r] = fetch_args((split * ALL_TOKENS + token) * (OUTPUTS - FIRST_ROW) + row);
+        }
+        @unroll for (var r = 0u; r < OWN_ROWS; r++) {
+            if has_token(own_place(t)) && first_row + own_row(r) < OUTPUTS {
+                finish(args[r], sums[t][r], sums[t][r + THREAD_ROWS - OWN_ROWS]);
             }
         }
     }

@@ -269,11 +269,28 @@ pub fn add(suite: &mut Suite) {
     // Few queries, but enough rows on enough keys for tiles.
     Problem { queries: 33, cells: 1100, sight: Sight::Masked, ..model }.case(suite).full();
     many_queries(suite);
+    before_a_product(suite);
     types_and_depths(suite);
     views(suite);
     gradients(suite);
     split(suite);
     against_pytorch(suite);
+}
+
+/// The kernel for few queries stages its results for the tiled product, split along the keys or not.
+fn before_a_product(suite: &mut Suite) {
+    for (i, (queries, cells, dtype)) in
+        [(20, 40, Q4_0), (9, 700, F16), (33, 60, Q8_0)].into_iter().enumerate()
+    {
+        let problem = Problem { queries, cells, groups: 1, sight: Sight::Stray, ..BASE };
+        let case = suite.case("flash_attn_ext", format!("then {dtype} {problem}"), move |s| {
+            let ([query, keys, values], options) = problem.operands(s);
+            let mixed = query.attention(keys, values, options).reshape([queries, 256]);
+            s.output(mixed.linear(s.weight(dtype, [40, 256])));
+            s.output(mixed);
+        });
+        case.factors(F16).factors(dtype).stages(2).quick_if(i < 2);
+    }
 }
 
 /// The tiled kernels with masks, batches and slopes. `F32` takes the one in registers.

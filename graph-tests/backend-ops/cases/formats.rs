@@ -2,7 +2,7 @@
 
 use vkgraph::DType::{
     F32, IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ3_S, IQ3_XXS, IQ4_NL, IQ4_XS, MXFP4, NVFP4, Q4_0, Q4_1,
-    Q5_0, Q5_1, Q6_K, Q8_0,
+    Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0,
 };
 
 use super::attention::{BASE, Problem};
@@ -97,6 +97,20 @@ fn scales(suite: &mut Suite) {
                 })
                 .factors(dtype)
                 .quick_if(dtype == IQ2_XS && tokens == 40);
+        }
+    }
+    // The f16 factors of a block are 771 × 2^-24. Q6_K has one, at its end.
+    let at_the_start: fn(usize, &mut [u8]) = |_, block| block[..4].fill(3);
+    let at_the_end: fn(usize, &mut [u8]) = |_, block| block[208..].fill(3);
+    for (dtype, edit) in [(Q4_K, at_the_start), (Q5_K, at_the_start), (Q6_K, at_the_end)] {
+        for tokens in [7, 16, 130] {
+            suite
+                .case("mul_mat", format!("{dtype} subnormal factors tokens={tokens}"), move |s| {
+                    let weight = s.weight_of(dtype, [48, 768], Fill::Blocks(edit));
+                    s.output(s.floats([tokens, 768]).linear(weight));
+                })
+                .factors(dtype)
+                .quick_if(tokens == 130 && dtype != Q5_K);
         }
     }
     suite.case("dequantize", "nvfp4 every scale", |s| {

@@ -70,6 +70,22 @@ impl Problem {
         self.channels * volume(self.taps)
     }
 
+    fn product(&self, dtype: DType) -> Product {
+        let rows = self.samples * volume(self.output);
+        Product::of_patches(dtype, self.groups, self.filters, rows, self.depth())
+    }
+
+    /// In `f32`, staging only spares each tap its test of the bounds, and it pads the channels.
+    fn repays_staging(&self) -> bool {
+        volume(self.taps) > 1 && 8 * self.channels >= 7 * self.channels.next_multiple_of(8)
+    }
+
+    /// Whether any window reaches outside the image.
+    fn is_padded(&self) -> bool {
+        let reach = |i: usize| self.sweeps[i].reach(self.output[i], self.taps[i]);
+        (0..3).any(|i| self.sweeps[i].padding != 0 || reach(i) > self.input[i])
+    }
+
     fn cost(&self, node: &Node) -> Cost {
         let outputs = node.output().shape.elements() as f64;
         let bytes = device_bytes(&node[Role::X]) + device_bytes(&node[Role::Weight]);
@@ -198,15 +214,11 @@ impl Lowerer<'_> {
     fn tiled_conv(&mut self, node: &Node, problem: &Problem) -> Result<()> {
         let (x, weight) = (&node[Role::X], &node[Role::Weight]);
         let (staged, [of_images, of_filters]) = problem.staged();
-        let rows = problem.samples * volume(problem.output);
-        let product = Product::of_patches(
-            weight.dtype,
-            problem.groups,
-            problem.filters,
-            rows,
-            staged.depth(),
-        );
+        let product = staged.product(weight.dtype);
         let side = product.cooperative_side(self.limits, self.options);
+        if side.is_none() && !problem.repays_staging() {
+            return self.conv_in_place(node, problem);
+        }
         let dtype = if side.is_some() { DType::F16 } else { DType::F32 };
         let tiling = self.tiling(&product, &product, side.map_or(Method::Float, Method::Shared))?;
 
@@ -245,6 +257,24 @@ impl Lowerer<'_> {
                 kernel.include(wgsl!("conv/staged_halves")).scale_images(largest.as_ref())
             },
         )?;
+        parts.map_or(Ok(()), |parts| self.sum_splits(node, &parts))
+    }
+
+    /// The tiled product in `f32`, of the operands as they lie.
+    fn conv_in_place(&mut self, node: &Node, problem: &Problem) -> Result<()> {
+        let product = problem.product(DType::F32);
+        let tiling = self.tiling(&product, &product, Method::Float)?;
+        let parts = self.room_for_parts(&product, &tiling);
+        let bind = |kernel: &mut Kernel<'_>| {
+            problem.declare(kernel);
+            product.declare_sizes(kernel);
+            kernel.include(wgsl!("conv/patches_in_place")).include(wgsl!("matmul/tiles_in_order"));
+            kernel.set("CHANNELS", problem.channels).set("IS_PADDED", problem.is_padded());
+            kernel.set_axes("PAD", problem.sweeps.map(|sweep| sweep.padding));
+            kernel.read("image", &node[Role::X])?;
+            kernel.read_rows("x", &node[Role::Weight], product.depth).map(drop)
+        };
+        self.multiply_tiles(node, &product, &tiling, parts.as_ref(), problem.cost(node), bind)?;
         parts.map_or(Ok(()), |parts| self.sum_splits(node, &parts))
     }
 

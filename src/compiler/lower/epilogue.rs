@@ -8,6 +8,7 @@
 //! | `emit_quad(row, column, results...)` | four, as far as they lie within the row |
 //! | `emit_inner_quad(row, column, results...)` | the same, where `column` is known to lie within it |
 //! | `finish(fetch_args(index), results...)` | `emit` in two steps, so that loads can be early |
+//! | `finish_quad(fetch_quad_args(row, column), results...)` | `emit_inner_quad` in two steps |
 
 use super::expression::{Results, Scope, without_first_comma};
 use super::kernel::{Kernel, splice};
@@ -15,12 +16,22 @@ use crate::compiler::fused::Node;
 use crate::error::Result;
 use crate::graph::ir::{Operand, Role};
 
+/// The WGSL that emits four elements at once, where no quad crosses the end of a row.
+struct WholeQuad {
+    /// Those of `QuadArgs` after its `place`.
+    fields: String,
+    /// All that it holds for an `index`.
+    values: String,
+    finish: String,
+}
+
 impl Kernel<'_> {
     /// Defines the `emit` functions for output rows of `len` elements.
     pub fn emit(&mut self, node: &Node, results: Results, len: usize) -> Result<&mut Self> {
         let destination = &node[Role::Destination];
         let scope = Scope::epilogue(node, results);
-        self.read_scope(&scope)?.define_expression("epilogue", &scope, node.op.epilogue.last());
+        let last = node.op.epilogue.last();
+        let ty = self.read_scope(&scope)?.define_expression("epilogue", &scope, last);
         self.write("destination", destination);
         let entry_len = self.define_destination_index(node)?;
         if destination.dtype.is_quantized() {
@@ -46,12 +57,21 @@ fn finish(args: Args{scalars}) {{
 fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
         );
 
-        let whole_quad = format!(
-            "let place = destination_index(index);
-    if {is_kept} {{ destination_store_4(place, epilogue_4(index{passed})); }}"
-        );
+        let components = results.list(|r, _| format!("r{r}[k]"))
+            + &scope.list_args(|a, _| format!("args.a{a}[k]"));
+        let whole = WholeQuad {
+            fields: scope.list_args(|a, ty| format!("a{a}: vec4<{ty}>")),
+            values: "destination_index(index)".to_owned()
+                + &scope.list_args(|a, _| format!("arg{a}_4(index)")),
+            finish: format!(
+                "var values: vec4<{ty}>;
+    @unroll for (var k = 0u; k < 4u; k++) {{ values[k] = epilogue({}); }}
+    if {is_kept} {{ destination_store_4(place, values); }}",
+                without_first_comma(&components)
+            ),
+        };
         let has_whole_quads = len.is_multiple_of(4) && entry_len.is_multiple_of(4);
-        self.define_emit_quad(results, len, has_whole_quads.then_some(&whole_quad));
+        self.define_emit_quad(results, len, has_whole_quads.then_some(whole));
         Ok(self)
     }
 
@@ -61,7 +81,7 @@ fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
         for (r, operand) in scratch.iter().enumerate() {
             self.write(&format!("scratch{r}"), operand);
             one += &format!("scratch{r}_store(index, r{r}); ");
-            four += &format!("scratch{r}_store_4(index, r{r}); ");
+            four += &format!("scratch{r}_store_4(place, r{r}); ");
         }
         splice!(
             self,
@@ -70,27 +90,49 @@ fn fetch_args(index: u32) -> Args {{ return Args(index); }}
 fn finish(args: Args, r0: f32, r1: f32) {{ emit(args.index, r0, r1); }}
 fn emit(index: u32, r0: f32, r1: f32) {{ {one}}}"
         );
-        self.define_emit_quad(Results::floats(2), len, len.is_multiple_of(4).then_some(&four));
+        let whole = WholeQuad { fields: String::new(), values: "index".to_owned(), finish: four };
+        self.define_emit_quad(Results::floats(2), len, len.is_multiple_of(4).then_some(whole));
     }
 
-    fn define_emit_quad(&mut self, results: Results, len: usize, whole_quad: Option<&String>) {
+    fn define_emit_quad(&mut self, results: Results, len: usize, whole: Option<WholeQuad>) {
         let vectors = results.list(|r, ty| format!("r{r}: vec4<{ty}>"));
         let components = results.list(|r, _| format!("r{r}[k]"));
         let passed = results.list(|r, _| format!("r{r}"));
-        let by_element = || {
-            format!(
-                "@unroll for (var k = 0u; k < 4u; k++) {{
-        if column + k < EMIT_LEN {{ emit(index + k{components}); }}
-    }}"
-            )
-        };
-        let body = whole_quad.cloned().unwrap_or_else(by_element);
         self.declare("EMIT_LEN", "u32", len);
+        match whole {
+            Some(WholeQuad { fields, values, finish }) => splice!(
+                self,
+                "struct QuadArgs {{ place: u32{fields} }}
+fn fetch_quad_args(row: u32, column: u32) -> QuadArgs {{
+    let index = row * EMIT_LEN + column;
+    return QuadArgs({values});
+}}
+fn finish_quad(args: QuadArgs{vectors}) {{
+    let place = args.place;
+    {finish}
+}}"
+            ),
+            None => splice!(
+                self,
+                "struct QuadArgs {{ column: u32, each: array<Args, 4> }}
+fn fetch_quad_args(row: u32, column: u32) -> QuadArgs {{
+    var each: array<Args, 4>;
+    @unroll for (var k = 0u; k < 4u; k++) {{
+        each[k] = fetch_args(row * EMIT_LEN + min(column + k, EMIT_LEN - 1u));
+    }}
+    return QuadArgs(column, each);
+}}
+fn finish_quad(args: QuadArgs{vectors}) {{
+    @unroll for (var k = 0u; k < 4u; k++) {{
+        if args.column + k < EMIT_LEN {{ finish(args.each[k]{components}); }}
+    }}
+}}"
+            ),
+        }
         splice!(
             self,
             "fn emit_inner_quad(row: u32, column: u32{vectors}) {{
-    let index = row * EMIT_LEN + column;
-    {body}
+    finish_quad(fetch_quad_args(row, column){passed});
 }}
 fn emit_quad(row: u32, column: u32{vectors}) {{
     if column < EMIT_LEN {{ emit_inner_quad(row, column{passed}); }}

@@ -190,11 +190,22 @@ impl Kernel<'_> {
         self
     }
 
-    /// Includes `matmul/chunk_halves.wgsl`, for weights of this type.
-    pub fn decode_to_halves(&mut self, dtype: DType) -> &mut Self {
-        self.include(wgsl!("matmul/chunk_halves")).include(match dtype {
+    /// Includes `matmul/chunk_halves.wgsl`, for weights of this type. Without `has_factors`, the
+    /// kernel decodes them with a factor of 1.
+    pub fn decode_to_halves(&mut self, dtype: DType, has_factors: bool) -> &mut Self {
+        // NVIDIA's cores, which the layout shows, keep subnormal f16.
+        let stays_in_f16 = self.lowerer.limits.known_matrix_layout && !has_factors;
+        self.include(wgsl!("matmul/chunk_halves"));
+        if dtype == DType::Q6_K && stays_in_f16 {
+            return self.include(wgsl!("matmul/eighths_from_q6_k"));
+        }
+        self.include(match dtype {
             DType::Q4_0 | DType::Q4_1 | DType::Q4_K => wgsl!("matmul/eighths_from_nibbles"),
             _ => wgsl!("matmul/eighths_from_bytes"),
+        });
+        self.include(match dtype {
+            DType::Q4_K | DType::Q5_K if stays_in_f16 => wgsl!("matmul/line_from_header"),
+            _ => wgsl!("matmul/line_from_floats"),
         })
     }
 

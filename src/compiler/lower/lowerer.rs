@@ -19,7 +19,7 @@ pub(super) struct Lowerer<'a> {
     /// What the current node's decoders leave of the device's.
     pub limits: &'a Limits,
     pub options: &'a Options,
-    /// The node after the current one, if the current one is a product that is lowered in one piece.
+    /// The node after the current one, if that is a product or attention, and is lowered in one piece.
     pub next: Option<&'a Node>,
     pub lowered: Lowered,
     pub modules: HashMap<Recipe, usize>,

@@ -141,7 +141,7 @@ pub(crate) fn can_run(node: &Node, limits: &Limits, options: &Options) -> bool {
 impl Lowerer<'_> {
     /// Lowers a node that has its destinations.
     fn node(&mut self, node: &Node) -> Result<()> {
-        if node.op.core != Some(Op::Matmul) {
+        if !matches!(node.op.core, Some(Op::Matmul | Op::Attention(_))) {
             self.next = None;
         }
         // These take their operands in parts, and so need no splitting first.
@@ -157,6 +157,9 @@ impl Lowerer<'_> {
             }
             self.next = None;
             return self.split(node, *role);
+        }
+        if let Some((activations, order)) = self.staged_by_attention(node) {
+            return self.attend_and_stage(node, activations, order);
         }
         let Some(recording) = self.repeat_or_record("whole", node, []) else { return Ok(()) };
         match (&node.op.core, node.op.tail) {

@@ -36,7 +36,7 @@ struct Tier {
 
 /// Each is tried together with those before it that have passed.
 const TIERS: [Tier; 6] = {
-    use Trial::{Attention, Halves, Product};
+    use Trial::{Attention, Halves, Product, SmallScales};
     [
         Tier { name: "baseline", switch: "", trials: &[Product(1), Product(32)] },
         Tier { name: "subgroup_size", switch: "no_subgroups", trials: &[Product(1), Attention(1)] },
@@ -46,7 +46,7 @@ const TIERS: [Tier; 6] = {
         Tier {
             name: "known_matrix_layout",
             switch: "no_matrix_layout",
-            trials: &[Product(8), Product(48), Attention(80)],
+            trials: &[Product(8), SmallScales, Attention(80)],
         },
     ]
 };
@@ -55,6 +55,8 @@ const TIERS: [Tier; 6] = {
 enum Trial {
     /// So many normalized tokens times a quantized matrix.
     Product(usize),
+    /// The same for 48 tokens, and blocks whose f16 factors are subnormal.
+    SmallScales,
     /// So many queries over enough keys to be split among workgroups.
     Attention(usize),
     /// Arithmetic in f16.
@@ -90,6 +92,11 @@ impl Scene {
                     let x = noise(DType::F32, &[tokens, 256], 1.0)?;
                     x.rms_norm(1e-5).linear(noise(DType::Q8_0, &[32, 256], 1.0)?)
                 }
+                Trial::SmallScales => noise(DType::F32, &[48, 256], 1.0)?.linear(noise(
+                    DType::Q4_K,
+                    &[32, 256],
+                    0.01,
+                )?),
                 Trial::Attention(queries) => {
                     let cache = [if queries == 1 { 512 } else { 64 }, 1, 64];
                     let keys = noise(DType::F16, &cache, 1.0)?;
@@ -142,6 +149,7 @@ fn find_fault(device: &Device, trials: &[Trial]) -> Result<Option<String>> {
     };
     Ok(results.iter().zip(&expected).position(is_wrong).map(|at| match trials[at] {
         Trial::Product(tokens) => format!("a product of {tokens} × 256 activations was wrong"),
+        Trial::SmallScales => "a product with subnormal scales was wrong".to_owned(),
         Trial::Attention(queries) => format!("attention of {queries} × 2 queries was wrong"),
         Trial::Halves => "a product in f16 was wrong".to_owned(),
     }))

@@ -137,6 +137,7 @@ fn a_tuned_variant_applies_to_its_exact_size_and_not_to_its_class() {
         let options = Options { tuning: tuning.clone(), ..Options::default() };
         Plan::new(&graph, &Limits::default(), &options).unwrap().modules.remove(0).source
     };
+    // No kernel has parts of 2 rows, so the nearest variant stands in for that one.
     let entries = [
         (
             "matmul/tile Float F32 1x384x384 batch=1 slots=1 tokens=100",

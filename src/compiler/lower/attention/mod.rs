@@ -8,13 +8,16 @@ use problem::Problem;
 use super::kernel::{Combine, Kernel, splice, subgroup_size};
 use super::launch::{Cost, Tunable};
 use super::lowerer::Lowerer;
+use super::matmul::half_pitch;
 use super::occupancy::{Demand, prefetches};
 use super::operand;
 use super::recipe::wgsl;
+use super::reuse::{Activations, Order};
 use super::variant::{combinations, distance, ranked};
 use crate::compiler::fused::Node;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
+use crate::graph::expr::Expr;
 use crate::graph::ir::{Operand, Role};
 use crate::graph::prim::Op;
 use crate::options::Precision;
@@ -28,6 +31,10 @@ const LEAST_TILE_QUERIES: usize = 16;
 const MAX_SPLITS: u32 = 32;
 
 impl Problem<'_> {
+    fn suits_tiles(&self) -> bool {
+        self.batches * self.queries > FEW_QUERIES && self.queries >= LEAST_TILE_QUERIES
+    }
+
     /// Whether few queries must share their keys, and are enough that reading those once for each
     /// query takes longer than a few tiles do.
     fn has_few_queries_on_many_keys(&self) -> bool {
@@ -184,9 +191,7 @@ impl Kernel<'_> {
 impl Lowerer<'_> {
     pub(super) fn attention(&mut self, node: &Node) -> Result<()> {
         let problem = Problem::new(node, self.limits);
-        let suits_tiles = problem.batches * problem.queries > FEW_QUERIES
-            && problem.queries >= LEAST_TILE_QUERIES;
-        if suits_tiles
+        if problem.suits_tiles()
             && (self.cooperative_attention(&problem)? || self.float_tile_attention(&problem)?)
         {
             return Ok(());
@@ -194,7 +199,42 @@ impl Lowerer<'_> {
         if problem.has_few_queries_on_many_keys() && self.cooperative_attention(&problem)? {
             return Ok(());
         }
-        self.vector_attention(&problem)
+        self.vector_attention(&problem, None)
+    }
+
+    /// What the next product will stage, if `vector.wgsl` can do that for it. Means of `F16` values
+    /// need no scaling, unless a sink takes nearly all the weight.
+    pub(super) fn staged_by_attention(&self, node: &Node) -> Option<(Activations, Order)> {
+        let Some(Op::Attention(_)) = node.op.core else { return None };
+        let (problem, (activations, order)) =
+            (Problem::new(node, self.limits), self.staged_next(node)?);
+        let can_stage = !problem.suits_tiles()
+            && !problem.has_few_queries_on_many_keys()
+            && node[Role::Values].dtype == DType::F16
+            && !node.has(Role::Sinks)
+            && node.op.epilogue == Expr::result()
+            && activations.norm.is_none()
+            && activations.gain.is_none()
+            && problem.value_len.is_multiple_of(4)
+            && half_pitch(activations.depth) == activations.depth
+            // Splitting the keys takes two bindings, and so does staging.
+            && node.inputs.len() + 4 <= self.limits.max_bindings as usize;
+        can_stage.then_some((activations, order))
+    }
+
+    pub(super) fn attend_and_stage(
+        &mut self,
+        node: &Node,
+        activations: Activations,
+        order: Order,
+    ) -> Result<()> {
+        let staged = self.room_for_halves(&activations);
+        if let Some(recording) = self.repeat_or_record(order.name(), node, [&staged.0, &staged.1]) {
+            self.vector_attention(&Problem::new(node, self.limits), Some((&staged, order)))?;
+            self.keep(recording);
+        }
+        self.preparations.halves.insert((activations, order), staged);
+        Ok(())
     }
 
     /// Launches `tile.wgsl` if the device and the operands suit it. Returns whether they do.
@@ -246,7 +286,11 @@ impl Lowerer<'_> {
         self.launch(problem.node, draft).map(|()| true)
     }
 
-    fn vector_attention(&mut self, problem: &Problem<'_>) -> Result<()> {
+    fn vector_attention(
+        &mut self,
+        problem: &Problem<'_>,
+        staged: Option<(&(Operand, Operand), Order)>,
+    ) -> Result<()> {
         let (node, limits, lanes) = (problem.node, self.limits, problem.lanes());
         let key = format!("attention/vector {}", problem.describe());
         let shapes = combinations([&[32, 64, 128, 256, 512], &[1, 2, 3, 4], &[1, 2, 4, 8]]);
@@ -286,6 +330,7 @@ impl Lowerer<'_> {
             problem.read_queries_and_cache(&mut kernel)?;
             problem.declare(&mut kernel)?;
             kernel.merge_splits(parts.as_ref(), arrivals.as_ref());
+            kernel.stage_results(staged);
             let draft = match only_merges {
                 false => kernel.finish(jobs * splits, problem.cost(heads as usize)),
                 true => {

@@ -3,7 +3,6 @@
 
 use std::ops::Range;
 
-use super::product::Product;
 use crate::compiler::fused::{HeadRope, Node};
 use crate::compiler::lower::expression::Results;
 use crate::compiler::lower::kernel::{Kernel, splice, threads_up_to};
@@ -12,11 +11,9 @@ use crate::compiler::lower::lowerer::Lowerer;
 use crate::compiler::lower::recipe::wgsl;
 use crate::compiler::lower::reuse::{Activations, Order};
 use crate::compiler::lower::teams::{RowKernel, Teams};
-use crate::dtype::DType;
 use crate::error::Result;
-use crate::graph::ir::{Operand, Role};
+use crate::graph::ir::Operand;
 use crate::graph::layout::Layout;
-use crate::graph::prim::Op;
 
 /// What the tiles leave unfinished.
 pub(in crate::compiler::lower) struct Parts {
@@ -59,7 +56,7 @@ impl Parts {
 
 impl Lowerer<'_> {
     pub(super) fn finish_parts(&mut self, node: &Node, parts: &Parts) -> Result<()> {
-        if let Some((activations, order)) = self.staged_next(node, parts) {
+        if let Some((activations, order)) = self.staged_from(node, parts) {
             return self.sum_and_stage(node, parts, activations, order);
         }
         let Some(recording) = self.repeat_or_record("sums", node, &parts.sums) else {
@@ -100,27 +97,16 @@ impl Lowerer<'_> {
     }
 
     /// What the next node will stage, if that is just the rows that `parts` add up to.
-    fn staged_next(&self, node: &Node, parts: &Parts) -> Option<(Activations, Order)> {
-        let next = self.next.filter(|next| next.op.core == Some(Op::Matmul))?;
-        let (product, results) = (Product::of(next), &node[Role::Destination]);
-        let order = self.staged_order(&product)?;
-        let is_whole = |it: &Operand| it.layout == Layout::contiguous(it.shape());
-        let x = &next[Role::X];
-        let reads_results = x.value == results.value
-            && is_whole(x)
-            && is_whole(results)
-            && x.shape().elements() == parts.count()
-            && parts.rows == (0..product.depth);
+    fn staged_from(&self, node: &Node, parts: &Parts) -> Option<(Activations, Order)> {
+        let (activations, order) = self.staged_next(node)?;
         // The gain and the two staged values need bindings, and the first matrix frees one.
-        let bindings = node.inputs.len() + 2;
-        let can_stage = results.dtype == DType::F32
+        let can_stage = node.inputs.len() + 2 <= self.limits.max_bindings as usize
             && node.op.tail.is_none()
-            && !node.has(Role::Rows)
-            && product.depth.is_multiple_of(4)
-            && bindings <= self.limits.max_bindings as usize
-            && next.input(Role::Gain).is_none_or(|gain| self.is_weight(gain))
-            && next.inputs.iter().all(|(_, operand)| !self.must_split(operand));
-        (reads_results && can_stage).then(|| (Activations::of(next, &product), order))
+            && activations.x.shape().elements() == parts.count()
+            && parts.rows == (0..activations.depth)
+            && activations.depth.is_multiple_of(4)
+            && activations.gain.as_ref().is_none_or(|gain| self.is_weight(gain));
+        can_stage.then_some((activations, order))
     }
 
     fn sum_and_stage(

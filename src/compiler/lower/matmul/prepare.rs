@@ -2,7 +2,7 @@
 
 use super::product::{Product, byte_pitch, expert_tiles, half_pitch};
 use crate::compiler::fused::Node;
-use crate::compiler::lower::kernel::{Kernel, threads_up_to};
+use crate::compiler::lower::kernel::{Kernel, splice, threads_up_to};
 use crate::compiler::lower::launch::Cost;
 use crate::compiler::lower::lowerer::{Lowerer, helper};
 use crate::compiler::lower::recipe::wgsl;
@@ -13,11 +13,25 @@ use crate::error::Result;
 use crate::graph::expr::{Expr, Real, Step};
 use crate::graph::func::Func;
 use crate::graph::ir::{Operand, Role};
+use crate::graph::layout::Layout;
 use crate::graph::prim::{Norm, NormKind, Op};
 
 impl Kernel<'_> {
     pub(super) fn staged_order(&mut self, order: Order) -> &mut Self {
         self.include(wgsl!("matmul/staged_order")).set("ORDER", order as u32)
+    }
+
+    /// Defines `stage_quad`, which does nothing if there is nowhere to stage.
+    pub(in crate::compiler::lower) fn stage_results(
+        &mut self,
+        to: Option<(&(Operand, Operand), Order)>,
+    ) {
+        let Some(((halves, factors), order)) = to else {
+            return splice!(self, "fn stage_quad(index: u32, values: vec4<f32>) {{}}");
+        };
+        self.include(wgsl!("matmul/staged_by_producer")).staged_order(order);
+        self.set("STAGED_LEN", halves.shape().row_len());
+        self.bind_scratch("HALVES_BINDING", halves).bind_scratch("FACTORS_BINDING", factors);
     }
 }
 
@@ -75,7 +89,29 @@ impl Lowerer<'_> {
         Ok(staged)
     }
 
-    pub(super) fn room_for_halves(&mut self, activations: &Activations) -> (Operand, Operand) {
+    /// What the next node will stage, if that is all of this node's results.
+    pub(in crate::compiler::lower) fn staged_next(
+        &self,
+        node: &Node,
+    ) -> Option<(Activations, Order)> {
+        let next = self.next.filter(|next| next.op.core == Some(Op::Matmul))?;
+        let (product, x, results) = (Product::of(next), &next[Role::X], &node[Role::Destination]);
+        let order = self.staged_order(&product)?;
+        let is_whole = |it: &Operand| it.layout == Layout::contiguous(it.shape());
+        let reads_results = x.value == results.value
+            && is_whole(x)
+            && is_whole(results)
+            && x.shape().elements() == results.shape().elements()
+            && results.dtype == DType::F32
+            && !node.has(Role::Rows)
+            && next.inputs.iter().all(|(_, operand)| !self.must_split(operand));
+        reads_results.then(|| (Activations::of(next, &product), order))
+    }
+
+    pub(in crate::compiler::lower) fn room_for_halves(
+        &mut self,
+        activations: &Activations,
+    ) -> (Operand, Operand) {
         let Activations { x, depth, .. } = activations;
         let rows = x.shape().elements() / depth;
         (self.scratch(DType::F16, [rows, half_pitch(*depth)]), self.scratch(DType::F32, [rows]))

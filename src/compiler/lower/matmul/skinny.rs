@@ -198,12 +198,15 @@ impl Lowerer<'_> {
         let mut kernel = Kernel::new(self, wgsl!("matmul/skinny"), variant.threads());
         kernel.assume_shared_bytes(problem.shared_bytes(variant, buffers)).tunable(tunable);
         kernel.use_coopmat(16);
-        kernel.include(wgsl!("common/known_layout")).decode_to_halves(product.dtype);
+        let scales_weights = self.may_overflow(node) || has_wide_range(product.dtype);
+        kernel
+            .include(wgsl!("common/known_layout"))
+            .decode_to_halves(product.dtype, scales_weights);
         kernel.include(wgsl!("matmul/skinny_activations"));
         kernel.size("ROW_GROUPS", variant.row_groups).size("DEPTH_GROUPS", variant.depth_groups);
         kernel.size("TOKENS", problem.tokens).size("ROW_FRAGMENTS", variant.fragments);
         kernel.size("STEPS", variant.steps).size("BUFFERS", buffers).size("SPLITS", splits);
-        kernel.set("SCALES_WEIGHTS", self.may_overflow(node) || has_wide_range(product.dtype));
+        kernel.set("SCALES_WEIGHTS", scales_weights);
         product.declare(&mut kernel, node)?;
         product.declare_norm(&mut kernel, node)?;
         product.declare_tail(&mut kernel, node)?;

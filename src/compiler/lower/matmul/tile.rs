@@ -8,7 +8,7 @@ use super::skinny;
 use super::tile_choice::{Method, Problem, Variant};
 use crate::compiler::fused::Node;
 use crate::compiler::lower::expression::Results;
-use crate::compiler::lower::formats::has_one_scale;
+use crate::compiler::lower::formats::{has_one_scale, has_wide_range};
 use crate::compiler::lower::kernel::Kernel;
 use crate::compiler::lower::launch::{Cost, Tunable};
 use crate::compiler::lower::lowerer::Lowerer;
@@ -49,7 +49,8 @@ impl Kernel<'_> {
         self.size("ROW_GROUPS", rows / part_rows).size("BUFFERS", buffers);
         self.set("X_PITCH", half_pitch(product.depth) / 8);
         if product.dtype.is_quantized() {
-            self.decode_to_halves(product.dtype).include(wgsl!("matmul/tile_overflow"));
+            self.decode_to_halves(product.dtype, has_wide_range(product.dtype));
+            self.include(wgsl!("matmul/tile_overflow"));
         } else {
             self.include(wgsl!("matmul/plain_halves"));
         }

@@ -3,6 +3,7 @@
 use super::product::{MAX_EXPERT_TILE, Product, expert_tiles};
 use crate::compiler::lower::kernel::subgroup_size;
 use crate::compiler::lower::occupancy::{Demand, matrix_registers, prefetches};
+use crate::compiler::lower::operand::run_len;
 use crate::compiler::lower::variant::{combinations, distance, ranked};
 use crate::limits::Limits;
 
@@ -48,6 +49,11 @@ pub(in crate::compiler::lower) enum Method {
 }
 
 impl Method {
+    /// The fewest rows of one matrix in a part.
+    fn least_part(self) -> u32 {
+        self.side().unwrap_or(if self == Self::Float { 4 } else { 1 })
+    }
+
     pub fn side(self) -> Option<u32> {
         match self {
             Self::Float | Self::Integer => None,
@@ -81,7 +87,7 @@ struct Costs {
 impl Costs {
     const REGISTERS: Self = Self {
         fragment: 5.0,
-        weight: 35.0,
+        weight: 45.0,
         activation: 4.0,
         latency: 14e5,
         alone: 115.0,
@@ -99,6 +105,18 @@ impl Costs {
         alone: 24.0,
         partial_sum: 330.0,
         ..Self::REGISTERS
+    };
+    /// For the `f32` products and convolutions of DETR and GroundingDINO.
+    const FLOAT: Self = Self {
+        fragment: 0.9,
+        weight: 15.0,
+        activation: 20.0,
+        latency: 8e4,
+        alone: 35.0,
+        partial_sum: 8.0,
+        merge: 11e5,
+        result: 27e3,
+        other_depth: 0.0,
     };
     /// For the convolutions of a ResNet-50, on matrices of the known layout.
     const PATCHES: Self = Self {
@@ -136,7 +154,8 @@ impl Problem<'_> {
                 Costs::PATCHES
             }
             Method::Shared(side) => Costs { fragment: f64::from(side) / 2.2, ..Costs::SHARED },
-            Method::Float | Method::Integer => Costs::SHARED,
+            Method::Integer => Costs::SHARED,
+            Method::Float => Costs::FLOAT,
         }
     }
 
@@ -176,8 +195,10 @@ impl Problem<'_> {
     pub fn shared_bytes(&self, variant: Variant) -> u32 {
         let Variant { rows, tokens, depth, buffers, .. } = variant;
         let Some(side) = self.method.side() else {
-            let quads = if self.method == Method::Integer { depth / 32 * 3 } else { depth / 4 };
-            return (rows + tokens) * 16 * (quads | 1);
+            return match self.method {
+                Method::Integer => (rows + tokens) * 16 * ((depth / 32 * 3) | 1),
+                _ => 4 * (depth * (rows + tokens) + 32),
+            };
         };
         let patches = variant.parts() * self.product.matrices as u32 * side * (4 * side + 16);
         let patches = if self.limits.known_matrix_layout { 0 } else { patches };
@@ -192,10 +213,10 @@ impl Problem<'_> {
         let split_bytes = 4 * u64::from(splits) * (product.tokens * product.outputs) as u64;
         part_rows <= rows
             && part_tokens <= tokens
-            && part_rows >= self.method.side().unwrap_or(1) * product.matrices as u32
+            && part_rows >= self.method.least_part() * product.matrices as u32
             && (subgroup_size(limits).max(depth / 4)..=limits.max_workgroup_size).contains(&threads)
             && self.shared_bytes(variant) <= limits.max_shared_bytes
-            && (self.method != Method::Float || tokens * depth / 4 >= threads)
+            && depth as usize >= run_len(product.dtype)
             // Deeper steps pay only where there is little to multiply, and few rows to hold.
             && (depth <= 128 || tokens == 16 && part_rows == 16 * product.matrices as u32)
             && (!product.has_experts || tokens as usize <= MAX_EXPERT_TILE)
@@ -256,10 +277,26 @@ impl Problem<'_> {
         }
         let (threads, (loads, sums)) =
             (f64::from(self.threads(variant)), self.loads_and_sums(variant));
-        let by_registers = REGISTERS / threads / (sums + 8.0 * loads + 46.0).min(255.0);
+        let Variant { rows, tokens, depth, part_rows, part_tokens, .. } = variant;
+        let others = match self.method {
+            Method::Float => {
+                f64::from((rows + tokens) * depth) / threads
+                    + f64::from(2 * (part_rows + part_tokens) + 30)
+            }
+            _ => 8.0 * loads + 46.0,
+        };
+        let by_registers = REGISTERS / threads / (sums + others).min(255.0);
         let by_shared =
             4.5 * f64::from(self.limits.max_shared_bytes) / f64::from(self.shared_bytes(variant));
         by_registers.min(by_shared).floor().clamp(1.0, 16.0)
+    }
+
+    /// Grouped keys and values are narrow products under one norm, which run side by side.
+    fn cores(&self) -> f64 {
+        let Product { norm, matrices, outputs, depth, has_experts, .. } = *self.product;
+        let is_narrow = norm.is_some() && matrices == 1 && !has_experts && 2 * outputs <= depth;
+        let shares = is_narrow && self.method == Method::Registers;
+        f64::from(self.limits.compute_units) / if shares { 2.0 } else { 1.0 }
     }
 
     /// A model of the time that a variant takes, or `None` if it would spill.
@@ -267,8 +304,7 @@ impl Problem<'_> {
         let Variant { rows, tokens, depth, part_rows, buffers, splits, .. } = variant;
         let [rows, tokens, depth, part_rows, splits] =
             [rows, tokens, depth, part_rows, splits].map(f64::from);
-        let (product, cores, costs) =
-            (self.product, f64::from(self.limits.compute_units), self.costs());
+        let (product, cores, costs) = (self.product, self.cores(), self.costs());
         let (threads, (loads, sums)) =
             (f64::from(self.threads(variant)), self.loads_and_sums(variant));
         (loads <= if depth > 128.0 { 16.0 } else { 14.0 }
@@ -279,13 +315,16 @@ impl Problem<'_> {
         let reads = costs.fragment * (rows * tokens / part_rows + reread);
         let work =
             depth * (rows * tokens + reads + costs.weight * decoded + costs.activation * tokens);
+        // Where rows have no whole quads, a thread with two quads of them is slow to store.
+        let is_slow =
+            self.method == Method::Float && !product.outputs.is_multiple_of(4) && part_rows > 4.0;
         let launch = |outputs: usize, splits: f64| {
             let groups = self.tiles(variant, outputs) as f64 * splits * self.busy_share(variant);
             let each_core = (groups / cores).ceil();
             let waves = (each_core / self.resident(variant)).ceil();
             let steps = product.depth as f64 / splits / depth + 2.0;
             steps * (each_core * work + waves * (costs.latency + costs.alone * work / threads))
-                + waves * costs.result * sums
+                + waves * costs.result * sums * if is_slow && splits == 1.0 { 2.5 } else { 1.0 }
         };
         let whole_rows = self.whole_rows(variant);
         let mut time = launch(whole_rows, 1.0);
@@ -305,12 +344,14 @@ impl Problem<'_> {
     /// Those that can run, the most promising for `typical` first.
     pub fn variants(&self, typical: &Product) -> Vec<[u32; 7]> {
         // A convolution's filter gradient has few results, each a sum over every pixel.
-        let splits = &[1, 2, 4, 8, 32, 128][..if self.product.depth > 32_768 { 6 } else { 4 }];
+        let mut splits = vec![1, 2, 4, 8];
+        splits.extend([32, 128].into_iter().filter(|_| self.product.depth > 32_768));
+        // In `f32` a tile takes so long that the last wave should be full.
+        splits.extend([3, 5, 6, 7, 16].into_iter().filter(|_| self.method == Method::Float));
+        let splits = &splits[..];
         let sides = [1, 2, 4, 8, 16].map(|fragments| fragments * self.method.side().unwrap_or(16));
         let tiles: [&[u32]; 7] = match self.method {
-            Method::Float => {
-                [&sides[1..4], &sides[..4], &[32], &[2, 4, 8], &[2, 4, 8], &[1], splits]
-            }
+            Method::Float => [&sides[1..4], &sides[..4], &[16, 32], &[4, 8], &[4, 8], &[1], splits],
             Method::Integer => {
                 [&sides[1..4], &sides[..4], &[64, 128], &[2, 4, 8], &[2, 4, 8, 16], &[1], splits]
             }
