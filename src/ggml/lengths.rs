@@ -77,7 +77,7 @@ impl Variables {
         }
         let rows = (whole.elements() / keys).next_power_of_two();
         let cells = keys.next_power_of_two().max(MASK_ELEMENTS / rows).min(capacity);
-        (cells >= keys).then_some(())?;
+        (cells >= keys && rows * cells <= i32::MAX as usize).then_some(())?;
 
         let variable = self.integers.len();
         self.integers.push(keys as i32);
@@ -87,7 +87,7 @@ impl Variables {
             (roots[view.root].whole, roots[view.root].bytes) = (view.packed(), view.bytes());
             view.packed()
         });
-        roots[input.root].form = Form::Padded;
+        roots[input.root].form = Form::Padded(variable);
         if let Some(cast) = cast.map(|cast| &mut nodes[cast]) {
             (cast.sources[0], cast.unread, cast.result) =
                 (Some(padded_input), padded.shape, padded);

@@ -11,7 +11,7 @@ use crate::split::{Form, Root};
 
 /// For each root, its offset in the spill buffer if it lies there, and the size of that buffer.
 pub fn choose(roots: &[Root]) -> Result<(Vec<Option<u64>>, u64)> {
-    let mut is_spilled: Vec<_> = roots.iter().map(|root| root.form == Form::Padded).collect();
+    let mut is_spilled: Vec<_> = roots.iter().map(|root| root.is_padded()).collect();
     for (at, root) in roots.iter().enumerate().filter(|(_, root)| root.is_bound()) {
         let conflicts = |old: &&Root| {
             old.is_bound() && (old.is_written() || root.is_written()) && old.overlaps(root)

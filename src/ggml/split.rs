@@ -39,7 +39,8 @@ pub enum Form {
     /// It is only read, in the device's layout. The number tells its uploads apart.
     Packed(u64),
     /// It is only read, and its rows are shorter in ggml's memory than the program takes them.
-    Padded,
+    /// Their length is the split's integer of this number.
+    Padded(usize),
     /// Its first node gives all of it, so it is a value in the graph, which fusion may remove.
     Computed,
     /// The same, but ggml may look at it afterwards.
@@ -72,6 +73,10 @@ pub struct Node {
 impl Root {
     pub fn is_computed(&self) -> bool {
         matches!(self.form, Form::Computed | Form::Stored)
+    }
+
+    pub fn is_padded(&self) -> bool {
+        matches!(self.form, Form::Padded(_))
     }
 
     /// Whether the program reaches it at its address, in ggml's layout.

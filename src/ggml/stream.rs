@@ -222,11 +222,9 @@ impl Compiled {
             }
         }
         for (address, mask) in &self.variables.masks {
-            let (from, len) = (memory.buffer(*address)?, mask.row_bytes());
-            let pitch = self.split.roots[mask.root].whole.row_bytes();
-            let offsets = self.spills[mask.root].into_iter().flat_map(|it| (it..).step_by(pitch));
-            for (start, offset) in (0..mask.bytes()).step_by(len).zip(offsets) {
-                memory.transfers.copy(&from, address.plus(start).range(len), spill, offset)?;
+            if let Some(offset) = self.spills[mask.root] {
+                let from = memory.buffer(*address)?;
+                memory.transfers.copy(&from, address.range(mask.bytes()), spill, offset)?;
             }
         }
         memory.transfers.submit()

@@ -39,7 +39,7 @@ pub fn options(split: &Split, defaults: &Options) -> Options {
         options.precision = Precision::Exact;
     }
     // A step of one token keeps all its sizes once its keys are counted at run time.
-    let mut masks = split.roots.iter().filter(|root| root.form == Form::Padded).peekable();
+    let mut masks = split.roots.iter().filter(|root| root.is_padded()).peekable();
     if masks.peek().is_some() && masks.all(|mask| mask.whole.shape[..3] == [1; 3]) {
         options.specialization = Specialization::Always;
     }
@@ -120,6 +120,15 @@ impl<'g> Translator<'g> {
         }
     }
 
+    /// A root in memory. The short rows of a padded one arrive end to end, and are spread out here.
+    /// What follows each is undefined.
+    fn padded(&self, root: &Root) -> Tensor<'g> {
+        let (bound, [a, b, c, len]) = (self.bound(root), root.whole.shape);
+        let (Form::Padded(variable), rows @ 2..) = (root.form, a * b * c) else { return bound };
+        let starts = self.graph.arange(rows).unsqueeze(1) * self.integers(variable, 1);
+        bound.get_rows(starts + self.graph.arange(len)).cast(root.whole.dtype)
+    }
+
     fn joined(&self, parts: &[Tensor<'g>]) -> Tensor<'g> {
         let flat = || parts.iter().map(|part| part.flatten(0, -1)).collect::<Vec<_>>();
         if let [only] = parts { *only } else { self.graph.concat(&flat(), 0) }
@@ -127,8 +136,9 @@ impl<'g> Translator<'g> {
 
     /// A root's elements, in any shape.
     pub fn whole(&self, root: usize) -> Result<Tensor<'g>> {
-        match &self.values.borrow()[root][..] {
-            _ if !self.split.roots[root].is_computed() => Ok(self.bound(&self.split.roots[root])),
+        let (parts, root) = (&self.values.borrow()[root], &self.split.roots[root]);
+        match &parts[..] {
+            _ if !root.is_computed() => Ok(self.padded(root)),
             [] => Err(Error::Unsupported("a node is read before it is computed".to_owned())),
             parts => Ok(self.joined(parts)),
         }
