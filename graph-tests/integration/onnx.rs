@@ -38,7 +38,7 @@ fn models_give_onnxruntimes_answers() {
         let folder = golden("");
         let (_, stdout, stderr) =
             backend_ops(&["onnx", folder.to_str().unwrap(), "--device", device]);
-        assert!(stdout.ends_with("12 right, 0 refused, 0 wrong\n"), "{stdout}{stderr}");
+        assert!(stdout.ends_with("13 right, 0 refused, 0 wrong\n"), "{stdout}{stderr}");
     }
 }
 
@@ -57,6 +57,21 @@ fn spelled_out_ops_are_fused_and_shapes_cost_no_dispatch() {
         assert!(text.contains(op), "{op} is not in {text}");
     }
     assert_eq!(plan.dispatches(), 5, "{text}");
+}
+
+#[test]
+fn the_samples_of_a_deformable_attention_are_summed_as_they_lie() {
+    let mut session = open("deformable").unwrap().load(&cpu()).unwrap();
+    for (name, shape) in [
+        ("fine", &[2, 3, 4, 5][..]),
+        ("coarse", &[2, 3, 2, 3]),
+        ("grids", &[2, 2, 6, 3, 2]),
+        ("weights", &[2, 1, 6, 6]),
+    ] {
+        session.set(name, shape, &vec![0.5_f32; shape.iter().product()]).unwrap();
+    }
+    let text = session.plans().unwrap()[0].to_string();
+    assert!(text.contains("deformable.rs"), "{text}");
 }
 
 #[test]

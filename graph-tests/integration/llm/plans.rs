@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use vkgraph::llm::{Model, Placement};
-use vkgraph::{DType, Limits, Options, Plan};
+use vkgraph::{Attention, DType, Graph, Limits, Options, Plan, TensorInfo};
 
 use super::tiny::Tiny;
 use super::{cpu, options};
@@ -39,6 +39,18 @@ fn counts(tokens: usize) -> String {
         writeln!(table, "{name:10} {large:>28} {baseline:>28}").unwrap();
     }
     table
+}
+
+#[test]
+fn attention_of_few_queries_stages_the_next_products_activations() {
+    let graph = Graph::new();
+    let [keys, values] = ["keys", "values"].map(|name| graph.input(name, DType::F16, [40, 1, 64]));
+    let mixed =
+        graph.input("query", DType::F32, [20, 4, 64]).attention(keys, values, Attention::new());
+    let weight = graph.weight(&TensorInfo::new("weight", DType::Q8_0, [64, 256]));
+    graph.output("y", mixed.reshape([20, 256]).linear(weight));
+    let text = Plan::new(&graph, &large_gpu(), &Options::default()).unwrap().to_string();
+    assert!(text.contains("tile_cooperative") && !text.contains("stage_halves"), "{text}");
 }
 
 #[test]
