@@ -1,16 +1,18 @@
 // The tiled product in f32, for any device. Shared memory has a line for each k: the tile's weights,
 // then its activations. So a thread's sums grow by the outer product of a few quads, which takes few
-// registers, and lets a compiler keep each sum in another bank than its factors.
+// registers, and lets a compiler keep each sum in another bank than its factors. The rows of
+// two matrices alternate in a line.
 
 @uses matmul/product, matmul/tile, matmul/tile_threads, matmul/weights_in_turn;
 @requires const TILE_DEPTH, TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS, MATRICES: u32;
-@requires const SAVES_REGISTERS: bool;
+@requires const STAYS_ROLLED: bool;
 @requires alias QuadArgs;
 @requires override x_ROW: u32;
 @requires fn x_4(index: u32) -> vec4<f32>;
 @requires fn x_quad(row: u32, column: u32) -> vec4<f32>;
 @requires fn weight_octet(packed: Packed, run: u32, octet: u32) -> mat2x4<f32>;
 @requires fn has_token(place: u32) -> bool;
+@requires fn emit(index: u32, r0: f32, r1: f32);
 @requires fn fetch_quad_args(row: u32, column: u32) -> QuadArgs;
 @requires fn finish_quad(args: QuadArgs, r0: vec4<f32>, r1: vec4<f32>);
 
@@ -69,7 +71,7 @@ fn commit(step: u32) {
                 let values = weight_octet(weights_in_flight[i], loaded_run(step, i), octet);
                 let is_past = is_past_the_end(step, i);
                 let kept = mat2x4(select(values[0], vec4(0.0), is_past), select(values[1], vec4(0.0), is_past));
-                store_octet(run_in_step(i) * (RUN / 8u) + octet, loaded_row(i), kept);
+                store_octet(run_in_step(i) * (RUN / 8u) + octet, loaded_output(i) * MATRICES + loaded_matrix(i), kept);
             }
         }
     }
@@ -81,7 +83,7 @@ fn commit(step: u32) {
 }
 
 fn accumulate() {
-    if SAVES_REGISTERS {
+    if STAYS_ROLLED {
         for (var k = 0u; k < rolled(TILE_DEPTH); k += 2u) {
             let start = k / 8u * OCTET_PITCH + k % 8u * PITCH;
             add_line(start);
@@ -121,21 +123,42 @@ fn add_line(start: u32) {
 }
 
 fn emit_tile() {
-    const OWN_QUADS = ROW_QUADS / MATRICES;
     @unroll for (var q = 0u; q < TOKEN_QUADS; q++) {
-        // The epilogue's loads have no condition, so that those of four tokens are in flight together.
-        var args: array<QuadArgs, 4u * OWN_QUADS>;
-        @unroll for (var i = 0u; i < 4u * OWN_QUADS; i++) {
-            let row = first_row + row_quad(i % OWN_QUADS) * 4u;
-            let token = token_or_first(token_quad(q) * 4u + i / OWN_QUADS);
-            args[i] = fetch_quad_args(split * ALL_TOKENS + token, select(first_row, row, has_row(row)) - FIRST_ROW);
+        if MATRICES == 1u {
+            emit_quads(q);
+        } else {
+            emit_pairs(q);
         }
-        @unroll for (var i = 0u; i < 4u * OWN_QUADS; i++) {
-            let t = q * 4u + i / OWN_QUADS;
-            let r = i % OWN_QUADS;
-            if has_token(token_quad(q) * 4u + i / OWN_QUADS) && has_row(first_row + row_quad(r) * 4u) {
-                finish_quad(args[i], sums[t][r], sums[t][r + ROW_QUADS - OWN_QUADS]);
-            }
+    }
+}
+
+// The epilogue's loads have no condition, so that those of four tokens are in flight together.
+fn emit_quads(q: u32) {
+    var args: array<QuadArgs, 4u * ROW_QUADS>;
+    @unroll for (var i = 0u; i < 4u * ROW_QUADS; i++) {
+        let row = first_row + row_quad(i % ROW_QUADS) * 4u;
+        let token = token_or_first(token_quad(q) * 4u + i / ROW_QUADS);
+        args[i] = fetch_quad_args(split * ALL_TOKENS + token, select(first_row, row, has_row(row)) - FIRST_ROW);
+    }
+    @unroll for (var i = 0u; i < 4u * ROW_QUADS; i++) {
+        let results = sums[q * 4u + i / ROW_QUADS][i % ROW_QUADS];
+        if has_token(token_quad(q) * 4u + i / ROW_QUADS) && has_row(first_row + row_quad(i % ROW_QUADS) * 4u) {
+            finish_quad(args[i], results, results);
+        }
+    }
+}
+
+// With two matrices, a quad of sums makes two results.
+fn emit_pairs(q: u32) {
+    @unroll for (var i = 0u; i < 8u * ROW_QUADS; i++) {
+        let t = i / 2u / ROW_QUADS;
+        let r = i / 2u % ROW_QUADS;
+        let place = token_quad(q) * 4u + t;
+        let row = first_row + row_quad(r) * 2u + i % 2u;
+        let pair = select(sums[q * 4u + t][r].xy, sums[q * 4u + t][r].zw, i % 2u == 1u);
+        if has_token(place) && has_row(row) {
+            let start = (split * ALL_TOKENS + token_or_first(place)) * (OUTPUTS - FIRST_ROW);
+            emit(start + row - FIRST_ROW, pair.x, pair.y);
         }
     }
 }

@@ -9,7 +9,7 @@ use super::tile_choice::{Method, Problem, Variant};
 use crate::compiler::fused::Node;
 use crate::compiler::lower::expression::Results;
 use crate::compiler::lower::formats::{has_one_scale, has_wide_range};
-use crate::compiler::lower::kernel::Kernel;
+use crate::compiler::lower::kernel::{Kernel, splice};
 use crate::compiler::lower::launch::{Cost, Tunable};
 use crate::compiler::lower::lowerer::Lowerer;
 use crate::compiler::lower::recipe::wgsl;
@@ -23,7 +23,16 @@ impl Kernel<'_> {
     fn multiply_by(&mut self, method: Method, variant: Variant, product: &Product) {
         let Variant { rows, part_rows, part_tokens, buffers, .. } = variant;
         match method {
-            Method::Float => self.include(wgsl!("matmul/weights_in_turn")),
+            Method::Float => {
+                // Unrolled steps take more registers, and a software driver long to build.
+                let limits = self.lowerer.limits;
+                splice!(
+                    self,
+                    "const STAYS_ROLLED = {};",
+                    limits.core.is_some() || limits.is_software
+                );
+                self.include(wgsl!("matmul/weights_in_turn"))
+            }
             Method::Integer => self
                 .include(wgsl!("matmul/weights_in_turn"))
                 .include(wgsl!("matmul/bytes"))

@@ -49,11 +49,6 @@ pub(in crate::compiler::lower) enum Method {
 }
 
 impl Method {
-    /// The fewest rows of one matrix in a part.
-    fn least_part(self) -> u32 {
-        self.side().unwrap_or(if self == Self::Float { 4 } else { 1 })
-    }
-
     pub fn side(self) -> Option<u32> {
         match self {
             Self::Float | Self::Integer => None,
@@ -213,7 +208,7 @@ impl Problem<'_> {
         let split_bytes = 4 * u64::from(splits) * (product.tokens * product.outputs) as u64;
         part_rows <= rows
             && part_tokens <= tokens
-            && part_rows >= self.method.least_part() * product.matrices as u32
+            && part_rows >= self.method.side().unwrap_or(1) * product.matrices as u32
             && (subgroup_size(limits).max(depth / 4)..=limits.max_workgroup_size).contains(&threads)
             && self.shared_bytes(variant) <= limits.max_shared_bytes
             && depth as usize >= run_len(product.dtype)
