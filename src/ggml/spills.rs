@@ -7,7 +7,7 @@ use vkgraph::Result;
 use vkgraph::memory::Buffer;
 
 use crate::require;
-use crate::split::{Form, Root};
+use crate::split::Root;
 
 /// For each root, its offset in the spill buffer if it lies there, and the size of that buffer.
 pub fn choose(roots: &[Root]) -> Result<(Vec<Option<u64>>, u64)> {
