@@ -268,6 +268,11 @@ pub fn add(suite: &mut Suite) {
         .full();
     // Few queries, but enough rows on enough keys for tiles.
     Problem { queries: 33, cells: 1100, sight: Sight::Masked, ..model }.case(suite).full();
+    // The cooperative tile got ggml's tests of these sizes wrong on NVIDIA's GPUs.
+    for cells in [113, 512] {
+        let slopes = Problem { queries: 75, cells, groups: 4, group_size: 1, alibi: true, ..BASE };
+        Problem { sight: Sight::Masked, ..slopes }.case(suite).quick_if(cells == 113);
+    }
     many_queries(suite);
     before_a_product(suite);
     types_and_depths(suite);
