@@ -5,7 +5,7 @@
 
 @uses matmul/product, matmul/tile, matmul/tile_threads, matmul/weights_in_turn;
 @requires const TILE_DEPTH, TILE_ROWS, THREAD_ROWS, TILE_TOKENS, THREAD_TOKENS, MATRICES: u32;
-@requires const STAYS_ROLLED: bool;
+@requires const SAVES_REGISTERS, IS_SOFTWARE: bool;
 @requires alias QuadArgs;
 @requires override x_ROW: u32;
 @requires fn x_4(index: u32) -> vec4<f32>;
@@ -83,7 +83,8 @@ fn commit(step: u32) {
 }
 
 fn accumulate() {
-    if STAYS_ROLLED {
+    // Unrolled steps take more registers, and a software driver long to build.
+    if SAVES_REGISTERS || IS_SOFTWARE {
         for (var k = 0u; k < rolled(TILE_DEPTH); k += 2u) {
             let start = k / 8u * OCTET_PITCH + k % 8u * PITCH;
             add_line(start);

@@ -222,7 +222,11 @@ impl Memory {
 
     /// The same, and waits for it.
     pub fn copy_now(&mut self, from: Address, to: Address, len: usize) -> Result<bool> {
-        Ok(self.copy(from, to, len)? && self.transfers.wait().map(|()| true)?)
+        let is_copied = self.copy(from, to, len)?;
+        if is_copied {
+            self.transfers.wait()?;
+        }
+        Ok(is_copied)
     }
 
     /// Gives each root the layout that the split can use, and marks those that are packed.

@@ -30,8 +30,7 @@ impl Kernel<'_> {
     pub fn emit(&mut self, node: &Node, results: Results, len: usize) -> Result<&mut Self> {
         let destination = &node[Role::Destination];
         let scope = Scope::epilogue(node, results);
-        let last = node.op.epilogue.last();
-        let ty = self.read_scope(&scope)?.define_expression("epilogue", &scope, last);
+        self.read_scope(&scope)?.define_expression("epilogue", &scope, node.op.epilogue.last());
         self.write("destination", destination);
         let entry_len = self.define_destination_index(node)?;
         if destination.dtype.is_quantized() {
@@ -57,17 +56,13 @@ fn finish(args: Args{scalars}) {{
 fn emit(index: u32{scalars}) {{ finish(fetch_args(index){passed}); }}"
         );
 
-        let components = results.list(|r, _| format!("r{r}[k]"))
-            + &scope.list_args(|a, _| format!("args.a{a}[k]"));
         let whole = WholeQuad {
             fields: scope.list_args(|a, ty| format!("a{a}: vec4<{ty}>")),
             values: "destination_index(index)".to_owned()
                 + &scope.list_args(|a, _| format!("arg{a}_4(index)")),
             finish: format!(
-                "var values: vec4<{ty}>;
-    @unroll for (var k = 0u; k < 4u; k++) {{ values[k] = epilogue({}); }}
-    if {is_kept} {{ destination_store_4(place, values); }}",
-                without_first_comma(&components)
+                "let values = epilogue_of_quads({operands});
+    if {is_kept} {{ destination_store_4(place, values); }}"
             ),
         };
         let has_whole_quads = len.is_multiple_of(4) && entry_len.is_multiple_of(4);

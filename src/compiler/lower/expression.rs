@@ -136,8 +136,8 @@ impl Kernel<'_> {
         Ok(())
     }
 
-    /// Defines `name(results..., args...)` and `name_4(index, results...)`, which give the step
-    /// `last`. Returns its type.
+    /// Defines `name(results..., args...)`, `name_of_quads` with the same parameters as vectors, and
+    /// `name_4(index, results...)`, which give the step `last`. Returns its type.
     pub fn define_expression(
         &mut self,
         name: &str,
@@ -158,18 +158,22 @@ impl Kernel<'_> {
         );
 
         let vectors = results.list(|r, ty| format!("r{r}: vec4<{ty}>"));
-        let load = |a| format!("let a{a} = {prefix}arg{a}_4(index); ");
-        let loads: String = (0..scope.args.len()).map(load).collect();
+        let quads = vectors.clone() + &scope.list_args(|a, ty| format!("a{a}: vec4<{ty}>"));
+        let quads = without_first_comma(&quads);
+        let loaded = results.list(|r, _| format!("r{r}"))
+            + &scope.list_args(|a, _| format!("{prefix}arg{a}_4(index)"));
+        let loaded = without_first_comma(&loaded);
         let components =
             results.list(|r, _| format!("r{r}[k]")) + &scope.list_args(|a, _| format!("a{a}[k]"));
         let components = without_first_comma(&components);
         splice!(
             self,
-            "fn {name}_4(index: u32{vectors}) -> vec4<{ty}> {{
-    {loads}var values: vec4<{ty}>;
+            "fn {name}_of_quads({quads}) -> vec4<{ty}> {{
+    var values: vec4<{ty}>;
     @unroll for (var k = 0u; k < 4u; k++) {{ values[k] = {name}({components}); }}
     return values;
-}}"
+}}
+fn {name}_4(index: u32{vectors}) -> vec4<{ty}> {{ return {name}_of_quads({loaded}); }}"
         );
         ty
     }

@@ -24,13 +24,8 @@ impl Kernel<'_> {
         let Variant { rows, part_rows, part_tokens, buffers, .. } = variant;
         match method {
             Method::Float => {
-                // Unrolled steps take more registers, and a software driver long to build.
-                let limits = self.lowerer.limits;
-                splice!(
-                    self,
-                    "const STAYS_ROLLED = {};",
-                    limits.core.is_some() || limits.is_software
-                );
+                let is_software = self.lowerer.limits.is_software;
+                splice!(self, "const IS_SOFTWARE = {is_software};");
                 self.include(wgsl!("matmul/weights_in_turn"))
             }
             Method::Integer => self
