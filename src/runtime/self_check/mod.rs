@@ -155,7 +155,7 @@ fn find_fault(device: &Device, trials: &[Trial]) -> Result<Option<String>> {
     }))
 }
 
-/// Each fault or its absence, under the version of the kernels and the tiers that were on.
+/// Each fault or its absence, under the version of the kernels, the trials and the tiers that were on.
 type Verdicts = BTreeMap<String, Option<String>>;
 
 /// Tries the tiers that have no verdict yet, and adds theirs. Returns the outcome of each tier that
@@ -168,7 +168,8 @@ fn check_tiers(device: &Device, verdicts: &mut Verdicts) -> Result<(Vec<TierChec
         if at > 0 && device.limits().lowered(switch)? == *device.limits() {
             continue;
         }
-        let key = format!("{} [{}]", env!("CARGO_PKG_VERSION"), device.limits().tiers().join(", "));
+        let tiers = device.limits().tiers().join(", ");
+        let key = format!("{} {trials:?} [{tiers}]", env!("CARGO_PKG_VERSION"));
         let fault = match verdicts.get(&key) {
             Some(known) => known.clone(),
             None => find_fault(&device, trials).inspect_err(|error| {
