@@ -74,7 +74,7 @@ pub enum Precision {
     /// Every factor is an `f32`.
     Exact,
     /// Activations may be rounded to match what they multiply: to f16 for `F16` data, and to f16
-    /// or 8-bit integers for quantized data.
+    /// or integers of 8 or 16 bits for quantized data.
     #[default]
     MatchWeights,
 }

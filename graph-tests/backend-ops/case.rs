@@ -102,6 +102,12 @@ impl Case {
         self.sums()
     }
 
+    /// Beside quantized data, the activations of one or two tokens keep 16 bits, except on the CPU.
+    pub fn tokens(&mut self, count: usize) -> &mut Self {
+        self.tolerance.keeps_16_bits = count <= 2;
+        self
+    }
+
     /// An output depends on this many rounded results, in a chain or multiplied together.
     pub fn stages(&mut self, stages: u32) -> &mut Self {
         self.tolerance.stages = stages;

@@ -16,6 +16,7 @@ const F16: f64 = 1e-3;
 /// One step of 127 in a block's largest activation is about 2% of a typical one, so an activation
 /// is off by up to 1%.
 const INT8: f64 = 1e-2;
+const INT16: f64 = INT8 / 256.0;
 /// Rounding errors add up to a bell curve whose deviation is about half the tolerance. This is
 /// eight deviations.
 const PEAK: f64 = 4.0;
@@ -28,6 +29,7 @@ pub struct Tolerance {
     pub exact: bool,
     pub sums: bool,
     pub factors: Vec<DType>,
+    pub keeps_16_bits: bool,
     pub stages: u32,
     pub intermediate: Option<DType>,
     pub least_scale: f64,
@@ -38,6 +40,7 @@ impl Tolerance {
         let rounding = |dtype: &DType| match dtype {
             _ if precision == Precision::Exact => F32,
             DType::F16 | DType::I8 => F16,
+            dtype if dtype.is_quantized() && self.keeps_16_bits => INT16,
             dtype if dtype.is_quantized() => INT8,
             _ => F32,
         };

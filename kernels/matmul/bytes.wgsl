@@ -1,5 +1,8 @@
 // Activations as signed bytes, and their products with quants.
 
+// Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
+const ROUNDER = 12582912f;
+
 // Compared as integers, so that a NaN is the largest, and reaches the scale.
 fn largest_magnitude_bits(values: vec4<f32>) -> u32 {
     let bits = bitcast<vec4<u32>>(abs(values));
@@ -8,9 +11,7 @@ fn largest_magnitude_bits(values: vec4<f32>) -> u32 {
 
 // Four bytes, in units of `largest / 127`.
 fn round_to_bytes(values: vec4<f32>, largest: f32) -> u32 {
-    // Adding 1.5 × 2^23 rounds to nearest, and leaves the integer in the low bits.
-    const ROUNDER = vec4(12582912f);
-    return pack_bytes(bitcast<vec4<i32>>(fma(values, vec4(127.0 / max(largest, 1e-35)), ROUNDER)));
+    return pack_bytes(bitcast<vec4<i32>>(fma(values, vec4(127.0 / max(largest, 1e-35)), vec4(ROUNDER))));
 }
 
 fn dot16(a: vec4<u32>, b: vec4<u32>) -> i32 {

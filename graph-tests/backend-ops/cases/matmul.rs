@@ -51,6 +51,7 @@ fn plain(suite: &mut Suite, dtype: DType, tokens: usize, rows: usize, len: usize
             s.output(s.floats([tokens, len]).linear(s.weight(dtype, [rows, len])));
         })
         .factors(dtype)
+        .tokens(tokens)
         .terms((len as f64).sqrt())
 }
 

@@ -115,7 +115,7 @@ fn a_fault_in_a_tiers_kernel_turns_off_that_tier_and_no_other() {
         ("no kernel has this", Fault::SwappedResults, ""),
         ("@file common/with_subgroups", Fault::SwappedResults, "no_subgroups"),
         ("@file attention/splits", Fault::SwappedResults, "no_subgroups"),
-        ("@file matmul/vector_int8", Fault::SwappedResults, "no_int_dot"),
+        ("@file matmul/vector_int16", Fault::SwappedResults, "no_int_dot"),
         ("@file matmul/tile_int8", Fault::RefusedPipeline, "no_int_dot"),
         ("@file custom/invocations", Fault::SwappedResults, "no_f16"),
         ("@file matmul/fragments_from_shared", Fault::SwappedResults, "no_coopmat"),
@@ -146,6 +146,15 @@ fn a_tier_that_loses_the_device_is_off_at_the_next_opening() {
     assert_eq!(limits, device.limits().lowered("no_coopmat").unwrap());
     // With every verdict known, nothing runs.
     assert_eq!(admitted(&device_with("@file", Fault::LostDevice), &mut verdicts).unwrap(), limits);
+}
+
+#[test]
+fn a_verdict_on_fewer_trials_does_not_count() {
+    let mut passed = Verdicts::new();
+    admitted(&device_with("no kernel has this", Fault::SwappedResults), &mut passed).unwrap();
+    let fewer = passed.into_iter().map(|(key, fault)| (key.replace("SmallScales, ", ""), fault));
+    let device = device_with("@file matmul/skinny", Fault::SwappedResults);
+    assert!(!admitted(&device, &mut fewer.collect()).unwrap().known_matrix_layout);
 }
 
 #[test]

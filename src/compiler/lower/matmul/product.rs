@@ -131,7 +131,7 @@ impl Product {
         limits.coopmat.filter(|_| allows_f16 && options.precision != Precision::Exact).filter(fits)
     }
 
-    /// Whether activations may be rounded to 8 bits, for packed dot products.
+    /// Whether activations may be rounded to one or two bytes, for packed dot products.
     pub fn may_use_bytes(&self, limits: &Limits, options: &Options) -> bool {
         limits.int_dot && self.dtype.is_quantized() && options.precision != Precision::Exact
     }

@@ -2,6 +2,7 @@
 
 use super::product::Product;
 use crate::compiler::fused::{HeadRope, Node, Score};
+use crate::compiler::lower::formats::has_one_scale;
 use crate::compiler::lower::kernel::{Combine, Kernel, splice, subgroup_size};
 use crate::compiler::lower::lowerer::Lowerer;
 use crate::compiler::lower::occupancy::Demand;
@@ -26,7 +27,7 @@ const MAX_OWN_RANKS: usize = 16;
 struct Problem<'a> {
     product: &'a Product,
     limits: &'a Limits,
-    /// Whether activations are rounded to 8 bits.
+    /// Whether activations are rounded to 16 bits, for packed dot products.
     is_integer: bool,
     /// Tokens in a workgroup.
     tokens: u32,
@@ -77,7 +78,7 @@ impl<'a> Problem<'a> {
         problem
     }
 
-    /// Names the problem in `Tuning`.
+    /// Names the problem in `Tuning`. `int8` is the type of the dot products.
     fn key(&self) -> String {
         let numbers = if self.is_integer { "int8" } else { "f32" };
         format!("matmul/vector {numbers} {}", self.product.describe())
@@ -106,7 +107,7 @@ impl<'a> Problem<'a> {
     }
 
     fn run_bytes(&self) -> u32 {
-        self.tokens * if self.is_integer { 48 } else { 4 * run_len(self.product.dtype) as u32 }
+        self.tokens * if self.is_integer { 80 } else { 4 * run_len(self.product.dtype) as u32 }
     }
 
     /// The runs of activations that are staged at a time, if even one step's fit.
@@ -300,7 +301,8 @@ impl Lowerer<'_> {
         kernel.team("lanes_sum", lanes.min(subgroup_size(self.limits)), Combine::Sum, "f32");
         kernel.team("subgroup_sum", subgroup_size(self.limits), Combine::Sum, "f32");
         if problem.is_integer {
-            kernel.include(wgsl!("matmul/bytes")).include(wgsl!("matmul/vector_int8"));
+            kernel.include(wgsl!("matmul/bytes")).include(wgsl!("matmul/vector_int16"));
+            kernel.set("HAS_ONE_SCALE", has_one_scale(product.dtype));
         } else {
             kernel.include(wgsl!("matmul/vector_float"));
         }
