@@ -5,6 +5,7 @@
 
 The weights are seeded. Each side's figure is the median wall time of a run whose inputs are on the
 device and whose outputs come to the host. At f32, TF32 is off. At f16, both have the model's `half()`.
+The last column is the largest difference between their outputs, as a share of the largest value.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from pathlib import Path
 
 import torch
 from race_torch import torch_milliseconds
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 sys.path.append(str(Path(__file__).parent.parent / "graph-tests/onnx"))
 from exports import EXAMPLES, Example, Positional, export
@@ -44,15 +45,25 @@ def write(name: str, precision: str, folder: Path) -> None:
     save_file(example.runs[0], path.with_suffix(".safetensors"))
 
 
+def difference(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    """GroundingDINO's logits are -inf where there is no word."""
+    distances = torch.where(ours == theirs, 0, ours.float() - theirs.float()).abs()
+    return distances.max() / theirs[theirs.isfinite()].abs().max()
+
+
 def race(name: str, precision: str, vkgraph: Path, folder: Path) -> str:
     example, path = on_gpu(name, precision), folder / f"{name}-{precision}.onnx"
     model, inputs = Positional(example), example.runs[0].values()
     theirs = torch_milliseconds(lambda: [output.cpu() for output in model(*inputs)])
-    command = [str(it) for it in (vkgraph, "profile", path, "-i", path.with_suffix(".safetensors"))]
-    report = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    files, out = (path, "-i", path.with_suffix(".safetensors")), path.with_suffix(".out")
+    report = subprocess.check_output([vkgraph, "profile", *files], text=True)
     path.with_suffix(".txt").write_text(report)
     ours = float(re.findall(r"a run takes (\S+) ms", report)[0])
-    return f"| {name} | {precision} | {theirs:.2f} | {ours:.2f} | {theirs / ours:.2f}x |"
+    subprocess.check_call([vkgraph, "exec", *files, "-o", out], stdout=subprocess.DEVNULL)
+    results, expected = load_file(out), zip(example.outputs, model(*inputs), strict=True)
+    worst = torch.stack([difference(results[key], value.cpu()) for key, value in expected]).max()
+    figures = f"{theirs:.2f} | {ours:.2f} | {theirs / ours:.2f}x | {worst:.0e}"
+    return f"| {name} | {precision} | {figures} |"
 
 
 def main() -> None:
@@ -75,7 +86,8 @@ def main() -> None:
             if error := job.exception():
                 print(f"PyTorch cannot export {it}: {error}", file=sys.stderr)
     if args.only != "export":
-        print("| Model | Precision | PyTorch, ms | vkgraph, ms | Speed-up |\n|---|---|--:|--:|--:|")
+        print("| Model | Precision | PyTorch, ms | vkgraph, ms | Speed-up | Difference |")
+        print("|---|---|--:|--:|--:|--:|")
         for name, precision in RACES:
             if (args.folder / f"{name}-{precision}.safetensors").exists():
                 print(race(name, precision, args.vkgraph, args.folder), flush=True)
