@@ -1,7 +1,7 @@
 //! The CPU device against the host's real memory.
 
 use vkgraph::llm::{Placement, SessionOptions};
-use vkgraph::{DType, Device, DeviceId, Error, TensorInfo};
+use vkgraph::{DType, Device, DeviceId, Error, Graph, TensorInfo, Weights};
 
 use crate::llm::tiny::Tiny;
 
@@ -22,6 +22,37 @@ fn free_memory_leaves_out_what_is_in_use_and_what_is_promised() {
     assert!(matches!(device.state(&tensors), Err(Error::OutOfMemory(_))));
 }
 
+/// It holds two intermediate results of `len` numbers at a time.
+fn two_intermediates(len: usize) -> Graph {
+    let graph = Graph::new();
+    let x = graph.input("x", DType::F32, [1, 1]).broadcast_to([len / 1024, 1024]);
+    graph.output("y", x.softmax().softmax().sum(-1));
+    graph
+}
+
+#[test]
+fn results_that_fit_only_one_by_one_are_refused_before_they_are_written() {
+    let device = cpu();
+    let graph = two_intermediates((device.free_memory() / 6) as usize);
+    let error = device.compile(&graph, &Weights::default()).unwrap_err();
+    assert!(matches!(&error, Error::OutOfMemory(it) if it.contains("intermediate")), "{error}");
+}
+
+#[test]
+fn outputs_count_for_each_program_and_intermediate_results_once_for_a_state() {
+    let device = cpu().with_limits("memory_bytes=10000000").unwrap();
+    let used = || 10_000_000 - device.free_memory();
+    let (state, graph) = (device.state(&[]).unwrap(), two_intermediates(1 << 20));
+    let programs = [(); 3].map(|()| device.compile_with(&graph, &[], &state).unwrap());
+    assert_eq!(used(), (8 << 20) + 3 * (4 + 4096));
+    let larger = device.compile_with(&two_intermediates(3 << 19), &[], &state);
+    assert!(matches!(larger, Err(Error::OutOfMemory(_))));
+    drop(programs);
+    assert_eq!(used(), 8 << 20);
+    drop(state);
+    assert_eq!(used(), 0);
+}
+
 #[test]
 #[cfg(unix)]
 fn mapped_weights_may_be_larger_than_memory() {
@@ -37,7 +68,7 @@ fn mapped_weights_may_be_larger_than_memory() {
 
     let weights = device.load_safetensors(&file).unwrap();
     assert!(device.free_memory() > 0);
-    let graph = vkgraph::Graph::new();
+    let graph = Graph::new();
     graph.output("y", graph.weight(weights.info("w").unwrap()).slice(0, ..2) + 1.0);
     let group = Device::group(&[cpu()]).unwrap().placed_for(&graph, 0).unwrap();
     group.load_safetensors(&file).unwrap();

@@ -66,13 +66,7 @@ impl Cpu {
         tensors.iter().map(|info| self.footprint(info)).fold(0, u64::saturating_add)
     }
 
-    fn reserve(
-        &self,
-        purpose: &str,
-        tensors: &[TensorInfo],
-        limits: &Limits,
-    ) -> Result<Vec<Reservation>> {
-        let bytes = self.bytes(tensors);
+    fn reserve(&self, purpose: &str, bytes: u64, limits: &Limits) -> Result<Vec<Reservation>> {
         let budget = if bytes < MIN_CHECKED_BYTES { u64::MAX } else { self.host_budget() };
         Ok(vec![
             self.held.reserve(purpose, bytes, limits.memory_bytes)?,
@@ -103,7 +97,7 @@ impl Backend for Cpu {
     ) -> Result<WeightMemory> {
         const PURPOSE: &str = "the weights";
         let _reservation = match from {
-            WeightSource::Slices(_) => self.reserve(PURPOSE, tensors, limits)?,
+            WeightSource::Slices(_) => self.reserve(PURPOSE, self.bytes(tensors), limits)?,
             _ if self.pages_weights(limits) => Vec::new(),
             _ => vec![self.held.reserve(PURPOSE, self.bytes(tensors), limits.memory_bytes)?],
         };
@@ -111,7 +105,7 @@ impl Backend for Cpu {
     }
 
     fn state(&self, tensors: &[TensorInfo], limits: &Limits) -> Result<Arc<dyn StateMemory>> {
-        let reservations = [(None, self.reserve("the state", tensors, limits)?)].into();
+        let reservations = [(None, self.reserve("the state", self.bytes(tensors), limits)?)].into();
         let (cpu, tensors) = (self.clone(), Mutex::new(zeroed(tensors)?));
         Ok(Arc::new(HostState { cpu, tensors, scratch: Mutex::default(), reservations }))
     }
@@ -138,9 +132,10 @@ impl Backend for Cpu {
             }
         }
         let state: Arc<HostState> = job.state()?;
-        let program = CpuProgram::new(ir, job.options.precision, &mut state.scratch())?;
+        let reserve = |purpose: &str, bytes| self.reserve(purpose, bytes, job.limits);
+        let program = CpuProgram::new(ir, job.options.precision, &mut state.scratch(), &reserve)?;
         Ok(Box::new(HostProgram {
-            _reservation: self.reserve("the inputs", job.inputs, job.limits)?,
+            _reservation: reserve("the inputs", self.bytes(job.inputs))?,
             inputs: zeroed(job.inputs)?,
             program,
             weights,
@@ -225,7 +220,7 @@ impl StateMemory for HostState {
         [old, new]: [&TensorInfo; 2],
         limits: &Limits,
     ) -> Result<()> {
-        let reservation = self.cpu.reserve("the state", slice::from_ref(new), limits)?;
+        let reservation = self.cpu.reserve("the state", self.cpu.footprint(new), limits)?;
         let (mut bytes, kept) =
             (zeroed(slice::from_ref(new))?.remove(0), old.bytes().min(new.bytes()));
         bytes[..kept].copy_from_slice(&self.lock()[tensor][..kept]);

@@ -141,7 +141,8 @@ fn models() {
 
         let (model, file) =
             (Model::open(path)?, Safetensors::open(source.with_extension("safetensors"))?);
-        let mut session = model.load(&cpu())?;
+        // A valid input can ask for gigabytes of results, whose time would be taken for a hang.
+        let mut session = model.load(&cpu().with_limits("memory_bytes=67108864")?)?;
         for port in model.inputs() {
             let key = format!("0/in/{}", port.name);
             let (info, mut bytes) = (file.info(&key)?, file.data(&key)?.to_vec());

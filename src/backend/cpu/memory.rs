@@ -6,6 +6,7 @@ use std::mem;
 use bytemuck::Zeroable;
 use smallvec::SmallVec;
 
+use crate::backend::memory_budget::Reservation;
 use crate::error::{Error, Result};
 use crate::graph::ir::{Ir, Node, NodeId, Role, Value, ValueType};
 use crate::graph::prim::Leaf;
@@ -35,33 +36,66 @@ pub(super) struct Memory {
     buffers: Vec<Vec<u32>>,
     /// Those that hold no output, and their sizes in words. They are empty between runs.
     borrowed: Vec<(usize, usize)>,
+    _outputs: Vec<Reservation>,
 }
 
-/// The buffers that programs which take turns share, by their size class.
+/// The buffers that programs which take turns share.
 #[derive(Default)]
-pub(crate) struct Scratch(HashMap<u32, Vec<Vec<u32>>>);
+pub(crate) struct Scratch {
+    /// A stack for each size class.
+    stacks: HashMap<u32, Vec<Vec<u32>>>,
+    reservations: Vec<Reservation>,
+}
+
+impl Scratch {
+    /// The bytes that it grows by when these buffers are borrowed from it.
+    fn shortfall(&self, borrowed: &[(usize, usize)]) -> u64 {
+        let mut stacks: HashMap<_, _> =
+            self.stacks.iter().map(|(class, stack)| (class, stack.iter().rev())).collect();
+        let missing = borrowed.iter().map(|&(_, len)| {
+            let spare = stacks.get_mut(&class(len)).and_then(Iterator::next);
+            len.saturating_sub(spare.map_or(0, Vec::len))
+        });
+        bytes_in(missing)
+    }
+}
+
+fn bytes_in(lens: impl Iterator<Item = usize>) -> u64 {
+    lens.map(|words| words as u64).fold(0, u64::saturating_add).saturating_mul(4)
+}
+
+/// Counts so many bytes for a purpose against the device's memory. Allocating alone would not fail,
+/// since the host promises zeroed memory that it does not have, and ends the process later.
+pub(super) type Reserve<'a> = &'a dyn Fn(&str, u64) -> Result<Vec<Reservation>>;
 
 impl Memory {
-    pub fn new(ir: &Ir) -> Result<Self> {
+    /// Allocates the outputs, and grows `scratch` to hold all else.
+    pub fn new(ir: &Ir, scratch: &mut Scratch, reserve: Reserve<'_>) -> Result<Self> {
         let (assigned, sizes) = assign_buffers(ir);
         let outputs = ir.outputs.iter().map(|(_, value)| value);
-        let kept =
+        let outputs =
             Vec::from_iter(outputs.filter_map(|it| assigned[it.node].get(usize::from(it.output))));
-        let (mut buffers, mut borrowed) = (vec![Vec::new(); sizes.len()], Vec::new());
-        for (buffer, bytes) in sizes.into_iter().enumerate() {
-            if kept.contains(&&buffer) {
-                buffers[buffer] = zeroed(bytes.div_ceil(4))?;
-            } else {
-                borrowed.push((buffer, bytes.div_ceil(4)));
-            }
+        let lens = sizes.iter().map(|bytes| bytes.div_ceil(4)).enumerate();
+        let (kept, borrowed): (Vec<_>, Vec<_>) = lens.partition(|it| outputs.contains(&&it.0));
+        let _outputs = reserve("the outputs", bytes_in(kept.iter().map(|it| it.1)))?;
+        let growth = reserve("intermediate results", scratch.shortfall(&borrowed))?;
+
+        let mut buffers = vec![Vec::new(); sizes.len()];
+        for (buffer, len) in kept {
+            buffers[buffer] = zeroed(len)?;
         }
-        Ok(Self { places: places(ir), assigned, buffers, borrowed })
+        let mut memory = Self { places: places(ir), assigned, buffers, borrowed, _outputs };
+        let outcome = memory.borrow(scratch);
+        memory.give_back(scratch);
+        outcome?;
+        scratch.reservations.extend(growth);
+        Ok(memory)
     }
 
     /// Takes buffers for a run, and allocates those that are missing.
     pub fn borrow(&mut self, scratch: &mut Scratch) -> Result<()> {
         for &(buffer, len) in &self.borrowed {
-            let spare = scratch.0.get_mut(&class(len)).and_then(Vec::pop);
+            let spare = scratch.stacks.get_mut(&class(len)).and_then(Vec::pop);
             self.buffers[buffer] =
                 spare.filter(|it| it.len() >= len).map_or_else(|| zeroed(len), Ok)?;
         }
@@ -70,7 +104,11 @@ impl Memory {
 
     pub fn give_back(&mut self, scratch: &mut Scratch) {
         for &(buffer, len) in self.borrowed.iter().rev() {
-            scratch.0.entry(class(len)).or_default().push(mem::take(&mut self.buffers[buffer]));
+            scratch
+                .stacks
+                .entry(class(len))
+                .or_default()
+                .push(mem::take(&mut self.buffers[buffer]));
         }
     }
 

@@ -33,7 +33,7 @@ use crate::graph::prim::Op;
 use crate::options::Precision;
 use call::Call;
 pub(crate) use memory::Scratch;
-use memory::{Memory, Sources};
+use memory::{Memory, Reserve, Sources};
 pub(crate) use parallel::{wake_threads, with_threads_awake};
 
 /// Below this many elements in every operand, a run does not wake the thread pool in advance.
@@ -49,14 +49,16 @@ pub(crate) struct CpuProgram {
 
 impl CpuProgram {
     /// Allocates what `ir` needs beside its inputs, weights and state.
-    pub fn new(ir: Ir, precision: Precision, scratch: &mut Scratch) -> Result<Self> {
+    pub fn new(
+        ir: Ir,
+        precision: Precision,
+        scratch: &mut Scratch,
+        reserve: Reserve<'_>,
+    ) -> Result<Self> {
         custom::check_all_have_cpu_versions(&ir)?;
         let wakes_threads = (ir.nodes().flat_map(|(_, node)| &node.inputs))
             .any(|(_, operand)| operand.shape().elements() >= MIN_ELEMENTS_TO_WAKE);
-        let mut memory = Memory::new(&ir)?;
-        let outcome = memory.borrow(scratch);
-        memory.give_back(scratch);
-        outcome.map(|()| Self { memory, ir, precision, wakes_threads })
+        Ok(Self { memory: Memory::new(&ir, scratch, reserve)?, ir, precision, wakes_threads })
     }
 
     /// Each list holds GGUF's bytes, at any alignment, in the order of the graph's nodes.
