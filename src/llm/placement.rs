@@ -20,7 +20,8 @@ pub struct Memory {
     pub paged: bool,
     /// The KV cache, and any recurrent state.
     pub cache: u64,
-    /// A generous estimate for the intermediate results of the largest step.
+    /// A generous estimate for the intermediate results of the largest step. Logits for all of a
+    /// step's tokens come on top.
     pub scratch: u64,
     /// What the device had free.
     pub free: u64,
