@@ -50,12 +50,13 @@ fn the_reference_gives_the_documented_result_at_the_edges() {
 fn sizes_beyond_the_host_are_errors() {
     // The first needs a buffer of that size, and the second only scratch memory.
     let builders: [for<'g> fn(Tensor<'g>) -> Tensor<'g>; 2] = [|x| x + 1.0, |x| x.sum(0)];
-    for build in builders {
+    let causes = ["524288.00 GiB needed for the outputs", "cannot allocate 562949953421312 bytes"];
+    for (build, cause) in builders.into_iter().zip(causes) {
         let g = Graph::new();
         g.output("y", build(g.full([1], 1.0).broadcast_to([1 << 47])));
         let outcome =
             cpu().compile(&g, &Weights::default()).and_then(|mut program| program.compute());
         let error = outcome.unwrap_err().to_string();
-        assert!(error.contains("cannot allocate 562949953421312 bytes"), "{error}");
+        assert!(error.contains(cause), "{error}");
     }
 }
