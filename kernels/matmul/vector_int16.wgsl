@@ -5,6 +5,7 @@
 @uses formats/chunk, matmul/bytes, matmul/product, matmul/vector;
 @requires const PANEL_RUNS, TOKENS: u32;
 @requires fn weight_decode(packed: Packed, chunk: u32) -> Chunk;
+@requires fn run_max(value: u32) -> u32;
 
 // Whether both halves of a chunk of weights have the same scale and bias.
 override HAS_ONE_SCALE: bool;
@@ -43,9 +44,7 @@ fn whole_dot(dots: vec2<i32>) -> f32 {
 
 // Four neighbouring lanes bring a run.
 fn stage_octet(token: u32, octet: u32, values: mat2x4<f32>, stores: bool) {
-    var largest = max(largest_magnitude_bits(values[0]), largest_magnitude_bits(values[1]));
-    largest = max(largest, subgroupShuffleXor(largest, 1u));
-    largest = max(largest, subgroupShuffleXor(largest, 2u));
+    let largest = run_max(max(largest_magnitude_bits(values[0]), largest_magnitude_bits(values[1])));
     let range = bitcast<f32>(max(largest, bitcast<u32>(LEAST_RANGE)));
     let factor = TOP_LEVEL / range;
     let bytes = vec4(split_into_bytes(values[0], factor), split_into_bytes(values[1], factor)).xzyw;

@@ -303,6 +303,7 @@ impl Lowerer<'_> {
         if problem.is_integer {
             kernel.include(wgsl!("matmul/bytes")).include(wgsl!("matmul/vector_int16"));
             kernel.set("HAS_ONE_SCALE", has_one_scale(product.dtype));
+            kernel.team("run_max", 4, Combine::Max, "u32");
         } else {
             kernel.include(wgsl!("matmul/vector_float"));
         }
