@@ -55,9 +55,8 @@ impl Tolerance {
         precision: Precision,
     ) -> Result<f64, String> {
         let dtype = want.info.dtype;
-        // Quantizing divides, and Vulkan's division is not correctly rounded.
-        let is_exact = matches!(dtype, DType::I32 | DType::I64 | DType::U8 | DType::Bool)
-            || self.exact && !dtype.is_quantized();
+        let is_exact =
+            self.exact || matches!(dtype, DType::I32 | DType::I64 | DType::U8 | DType::Bool);
         let mean_bound = self.of_factors(precision) * f64::from(self.stages.max(1));
         let tipping = self.intermediate.map_or(0.0, relative_step);
         let row_len = want.info.shape.last().copied().unwrap_or(1);

@@ -276,6 +276,24 @@ fn fmod(x: f32, y: f32) -> f32 {
     return select(result, from_bits(NAN_BITS), !is_finite(x) || is_nan(y) || bits.y == 0u);
 }
 
+// IEEE's `x / y`, where all three numbers are normal. Vulkan allows its division an error of 2.5 ulp.
+fn nearest_quotient(x: f32, y: f32) -> f32 {
+    let exponents = vec2(magnitude_bits(x), magnitude_bits(y)) >> vec2(23u);
+    let significands = (bitcast<vec2<u32>>(vec2(x, y)) & vec2(0x7fffffu)) | vec2(0x800000u);
+    let borrow = u32(significands.x < significands.y);
+    var rest = (significands.x << borrow) - significands.y;
+    var fraction = 0u;
+    @unroll for (var byte = 0u; byte < 3u; byte++) {
+        fraction = (fraction << 8u) | ((rest << 8u) / significands.y);
+        rest = (rest << 8u) % significands.y;
+    }
+    // The fraction has one bit too many, and no quotient is a tie.
+    let exponent = exponents.x + 127u - exponents.y - borrow;
+    let size = (exponent << 23u) + (fraction + 1u) / 2u;
+    let sign = (bitcast<u32>(x) ^ bitcast<u32>(y)) & 0x80000000u;
+    return select(x / y, from_bits(sign | size), all(vec3(exponents, exponent) - 1u < vec3(254u)));
+}
+
 fn floor_mod(x: f32, y: f32) -> f32 {
     let rest = fmod(x, y);
     return select(rest, rest + y, rest != 0.0 && (rest < 0.0) != (y < 0.0));

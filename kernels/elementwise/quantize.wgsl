@@ -1,5 +1,6 @@
 // Elementwise work whose result is stored in blocks of 32 with BITS bits each. Each thread encodes
-// one block, as `dtype/blocks/pack.rs` does, into the planes that `formats/` describes.
+// one block, as `dtype/blocks/pack.rs` does, into the planes that `formats/` describes. Values that
+// were f16 often lie halfway between two levels, so every step must round as it does there.
 
 @requires const BITS: u32;
 @requires var destination_words: array<atomic<u32>>;
@@ -18,7 +19,7 @@ var<private> values: array<vec4<f32>, 8>;
 var<private> fields: array<vec4<i32>, 8>;
 
 fn reciprocal(scale: f32) -> f32 {
-    return select(1.0 / scale, 0.0, scale == 0.0);
+    return select(nearest_quotient(1.0, scale), 0.0, scale == 0.0);
 }
 
 // The first value of the largest magnitude, or a NaN if there is one.
@@ -34,8 +35,9 @@ fn peak() -> f32 {
 // Each of these fills `fields`, and returns the scale and the bias.
 
 fn round_symmetric() -> vec2<f32> {
+    @precise
     const ZERO = f32(TOP / 2 + 1);
-    let scale = select(peak() / -ZERO, abs(peak()) / 127.0, BITS == 8u);
+    let scale = select(peak() / -ZERO, nearest_quotient(abs(peak()), 127.0), BITS == 8u);
     @unroll for (var i = 0u; i < 8u; i++) {
         let scaled = values[i] * reciprocal(scale);
         let signed = vec4<i32>(scaled + 0.5 * sign(scaled));
@@ -45,11 +47,12 @@ fn round_symmetric() -> vec2<f32> {
 }
 
 fn round_affine() -> vec2<f32> {
+    @precise
     var range = values[0].xx;
     @unroll for (var i = 0u; i < 8u; i++) {
         range = vec2(min(range.x, -max4(-values[i])), max(range.y, max4(values[i])));
     }
-    let scale = select((range.y - range.x) / f32(TOP), peak(), is_nan(peak()));
+    let scale = select(nearest_quotient(range.y - range.x, f32(TOP)), peak(), is_nan(peak()));
     @unroll for (var i = 0u; i < 8u; i++) {
         fields[i] = min(vec4<i32>((values[i] - range.x) * reciprocal(scale) + 0.5), vec4(TOP));
     }
@@ -57,10 +60,11 @@ fn round_affine() -> vec2<f32> {
 }
 
 fn round_to_levels() -> vec2<f32> {
+    @precise
     var levels = array<f32, 16>(
         -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
     );
-    let scale = peak() / levels[0];
+    let scale = nearest_quotient(peak(), levels[0]);
     // The scale is then fitted to the chosen levels, by the quotient of these two sums.
     var sums = vec2(0.0);
     for (var i = 0u; i < 8u; i++) {
@@ -76,7 +80,7 @@ fn round_to_levels() -> vec2<f32> {
             sums += weighted[k] * vec2(scaled[k] * scaled[k], weighted[k]);
         }
     }
-    return vec2(select(scale, scale * (sums.x / sums.y), sums.y > 0.0), 0.0);
+    return vec2(select(scale, scale * nearest_quotient(sums.x, sums.y), sums.y > 0.0), 0.0);
 }
 
 // Q5_0 keeps them in order. Q5_1 has that of element 4w + b in bit w of byte b.

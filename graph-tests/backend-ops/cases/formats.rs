@@ -1,8 +1,8 @@
 //! What block formats bring: codebooks in shared memory, scales that f16 cannot hold, and layouts.
 
 use vkgraph::DType::{
-    F32, IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ3_S, IQ3_XXS, IQ4_NL, IQ4_XS, MXFP4, NVFP4, Q4_0, Q4_1,
-    Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0,
+    BF16, F32, IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ3_S, IQ3_XXS, IQ4_NL, IQ4_XS, MXFP4, NVFP4, Q4_0,
+    Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0,
 };
 
 use super::attention::{BASE, Problem};
@@ -149,5 +149,15 @@ fn blocks(suite: &mut Suite) {
                 vec![x.cast(dtype).cast(F32)]
             })
             .quick_if(dtype == IQ4_NL);
+    }
+    // So few digits often lie halfway between two levels, where any other rounding shows.
+    for dtype in [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL] {
+        suite
+            .case("cpy", format!("bf16 with ties to {dtype}"), move |s| {
+                let x = s.input(BF16, [256, 256], Fill::uniform(-150.0..150.0));
+                s.output(x.cast(dtype).cast(F32));
+            })
+            .exact()
+            .quick_if(matches!(dtype, Q4_1 | Q8_0));
     }
 }
