@@ -189,3 +189,20 @@ fn a_damaged_or_unwritable_cache_is_rebuilt_or_bypassed() {
     }
     run_with(file);
 }
+
+#[test]
+#[cfg(unix)]
+fn a_process_that_exits_with_its_device_open_saves_its_pipelines_first() {
+    const FOLDER: &str = "VKGRAPH_TEST_EXIT_CACHE";
+    if let Some(folder) = std::env::var_os(FOLDER) {
+        let (plan, input, _) = chain(16, 1);
+        let rig = Rig::with(Some(Path::new(&folder)), Duration::from_secs(300));
+        rig.run(&plan, &input).unwrap();
+        std::process::exit(7);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.arg("a_process_that_exits_with_its_device_open").env(FOLDER, folder.path());
+    assert_eq!(child.output().unwrap().status.code(), Some(7));
+    assert_eq!(fs::read_dir(folder.path().join("pipelines")).unwrap().count(), 1);
+}
