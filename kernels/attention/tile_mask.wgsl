@@ -4,7 +4,7 @@
 @requires const OWN_ROWS: u32;
 @requires fn own_key(quad: u32) -> u32;
 @requires fn mask_quad(row: u32, column: u32) -> vec4<f32>;
-@requires fn group_or(value: u32) -> u32;
+@requires fn group_any(flag: u32) -> u32;
 
 // For this lane's keys: what is added to their scores, or -inf where they are hidden.
 var<private> biases: array<array<vec4<f32>, LANE_QUADS>, OWN_ROWS>;
@@ -30,7 +30,7 @@ fn settle_mask(base: u32, span: vec2<u32>) -> bool {
         biases[r][quad] = hide(biases[r][quad], are_within(base + own_key(quad) + QUAD, range_in(r, span)));
         shown |= bitcast<vec4<u32>>(biases[r][quad]) ^ vec4(MINUS_INFINITY_BITS);
     }
-    return group_or(shown.x | shown.y | shown.z | shown.w) != 0u;
+    return group_any(u32((shown.x | shown.y | shown.z | shown.w) != 0u)) != 0u;
 }
 
 fn apply_mask(r: u32) {

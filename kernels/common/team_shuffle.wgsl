@@ -1,4 +1,4 @@
-// Combines a value across each run of SELF_SIZE lanes, fewer than a subgroup has.
+// Combines a value across each run of SELF_SIZE lanes, or across a subgroup if that has fewer.
 
 @requires const SELF_SIZE: u32;
 @requires alias SELF_Value;
@@ -6,7 +6,7 @@
 
 fn SELF_in_subgroup(value: SELF_Value) -> SELF_Value {
     var total = value;
-    @unroll for (var bit = 0u; bit < countTrailingZeros(SELF_SIZE); bit++) {
+    @unroll for (var bit = 0u; bit < countTrailingZeros(min(SELF_SIZE, SUBGROUP)); bit++) {
         total = SELF_combine(total, subgroupShuffleXor(total, 1u << bit));
     }
     return total;

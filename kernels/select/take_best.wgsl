@@ -2,7 +2,7 @@
 // KEY_STRIDE columns apart.
 
 @requires const BURST, KEY_STRIDE: u32;
-@requires fn best_key, best_column(value: u32) -> u32;
+@requires fn team_best(key_and_column: vec2<u32>) -> vec2<u32>;
 
 const TAKEN = 0u; // below every order key
 
@@ -19,12 +19,12 @@ fn take_best(first: u32) -> u32 {
     @unroll for (var i = 0u; i < BURST; i++) {
         best = max(best, keys[i]);
     }
-    let key = best_key(max(max(best.x, best.y), max(best.z, best.w)));
+    let key = max(max(best.x, best.y), max(best.z, best.w));
     var lowest = vec4(NOWHERE);
     @unroll for (var i = BURST; i > 0u; i--) {
         lowest = select(lowest, key_columns(first, i - 1u), keys[i - 1u] == vec4(key));
     }
-    let column = best_column(min(min(lowest.x, lowest.y), min(lowest.z, lowest.w)));
+    let column = team_best(vec2(key, min(min(lowest.x, lowest.y), min(lowest.z, lowest.w)))).y;
     @unroll for (var i = 0u; i < BURST; i++) {
         keys[i] = select(keys[i], vec4(TAKEN), key_columns(first, i) == vec4(column));
     }

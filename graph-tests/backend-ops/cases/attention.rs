@@ -268,7 +268,7 @@ pub fn add(suite: &mut Suite) {
         .full();
     // Few queries, but enough rows on enough keys for tiles.
     Problem { queries: 33, cells: 1100, sight: Sight::Masked, ..model }.case(suite).full();
-    // The cooperative tile got ggml's tests of these sizes wrong on NVIDIA's GPUs.
+    // In shared pipelines, NVIDIA's driver can miscompile the test whether a tile is hidden.
     for cells in [113, 512] {
         let slopes = Problem { queries: 75, cells, groups: 4, group_size: 1, alibi: true, ..BASE };
         Problem { sight: Sight::Masked, ..slopes }.case(suite).quick_if(cells == 113);

@@ -64,7 +64,10 @@ pub(super) enum Combine {
     Sum,
     Min,
     Max,
-    Or,
+    /// Of flags, which are 0 or 1.
+    Any,
+    /// Of pairs: the one with the largest `x`, and among those the least `y`.
+    ArgMax,
 }
 
 pub(super) struct Kernel<'a> {
@@ -211,21 +214,25 @@ impl<'a> Kernel<'a> {
     /// more than a subgroup, the whole workgroup must call it.
     pub fn team(&mut self, name: &str, size: u32, combine: Combine, ty: &str) -> &mut Self {
         let subgroup = subgroup_size(self.lowerer.limits);
+        // Integers are shuffled. NVIDIA's driver 580 has one instruction for their reductions, and in
+        // a large kernel may put it under the wrong condition.
+        let if_float = |whole| ty.contains("f32").then_some(whole);
         let (pair, whole) = match combine {
-            Combine::Sum => ("a + b", "subgroupAdd"),
-            Combine::Min => ("min(a, b)", "subgroupMin"),
-            Combine::Max => ("max(a, b)", "subgroupMax"),
-            Combine::Or => ("a | b", "subgroupOr"),
+            Combine::Sum => ("a + b", if_float("subgroupAdd(value)")),
+            Combine::Min => ("min(a, b)", if_float("subgroupMin(value)")),
+            Combine::Max => ("max(a, b)", if_float("subgroupMax(value)")),
+            Combine::Any => ("a | b", Some("u32(subgroupAny(value != 0u))")),
+            Combine::ArgMax => ("select(a, b, (b.x > a.x) | ((b.x == a.x) & (b.y < a.y)))", None),
         };
         splice!(self, "const {name}_SIZE = {size}u; alias {name}_Value = {ty};");
         splice!(self, "fn {name}_combine(a: {ty}, b: {ty}) -> {ty} {{ return {pair}; }}");
         let signature = format_args!("(value: {ty}) -> {ty}");
         if size.min(subgroup) == 1 {
             splice!(self, "fn {name}_in_subgroup{signature} {{ return value; }}");
-        } else if size < subgroup {
-            self.instantiate(wgsl!("common/team_shuffle"), name);
+        } else if let Some(whole) = whole.filter(|_| size >= subgroup) {
+            splice!(self, "fn {name}_in_subgroup{signature} {{ return {whole}; }}");
         } else {
-            splice!(self, "fn {name}_in_subgroup{signature} {{ return {whole}(value); }}");
+            self.instantiate(wgsl!("common/team_shuffle"), name);
         }
         if size > subgroup {
             let other = if subgroup == 1 { "value" } else { "subgroupShuffleXor(value, mask)" };

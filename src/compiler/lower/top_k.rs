@@ -167,8 +167,12 @@ impl Lowerer<'_> {
 impl Kernel<'_> {
     /// Includes `take_best.wgsl`, for teams of this size.
     pub(super) fn take_best(&mut self, team: u32) -> &mut Self {
-        self.include(wgsl!("select/take_best")).team("best_key", team, Combine::Max, "u32");
-        self.team("best_column", team, Combine::Min, "u32")
+        self.include(wgsl!("select/take_best")).team(
+            "team_best",
+            team,
+            Combine::ArgMax,
+            "vec2<u32>",
+        )
     }
 
     fn routing(&mut self, routing: Routing) {

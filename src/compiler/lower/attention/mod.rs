@@ -31,10 +31,6 @@ const LEAST_TILE_QUERIES: usize = 16;
 const MAX_SPLITS: u32 = 32;
 
 impl Problem<'_> {
-    fn has_slopes(&self) -> bool {
-        matches!(self.node.op.core, Some(Op::Attention(it)) if it.scoring.slopes.is_some())
-    }
-
     fn suits_tiles(&self) -> bool {
         self.batches * self.queries > FEW_QUERIES && self.queries >= LEAST_TILE_QUERIES
     }
@@ -247,10 +243,8 @@ impl Lowerer<'_> {
         let may_round = self.options.precision != Precision::Exact;
         // On composed matrices, Intel's compiler spills this kernel even for heads of 32.
         let is_native = self.limits.matrix_block.is_none();
-        // Under NVIDIA's driver 580, some builds of it give wrong results with ALiBi's slopes.
-        let is_right = !(problem.has_slopes() && self.limits.known_matrix_layout);
         let (Some(side), [Some(of_keys), Some(of_values)]) =
-            (self.limits.coopmat.filter(|_| may_round && is_native && is_right), headrooms)
+            (self.limits.coopmat.filter(|_| may_round && is_native), headrooms)
         else {
             return Ok(false);
         };
@@ -276,7 +270,12 @@ impl Lowerer<'_> {
         }
         let slices = problem.slices(side);
         kernel.size("SLICES", slices).size("TILE_KEYS", keys).find_spans(threads);
-        kernel.include(wgsl!("attention/tile_mask")).team("group_or", threads, Combine::Or, "u32");
+        kernel.include(wgsl!("attention/tile_mask")).team(
+            "group_any",
+            threads,
+            Combine::Any,
+            "u32",
+        );
         kernel.include(wgsl!("attention/tile_non_finite"));
         for (name, headroom) in [("keys", of_keys), ("values", of_values)] {
             splice!(kernel, "const {name}_HEADROOM = {headroom}f;");
