@@ -104,7 +104,7 @@ impl Case {
 
     /// Beside quantized data, the activations of one or two tokens keep 16 bits, except on the CPU.
     pub fn tokens(&mut self, count: usize) -> &mut Self {
-        self.tolerance.keeps_16_bits = count <= 2;
+        self.tolerance.tokens = Some(count);
         self
     }
 

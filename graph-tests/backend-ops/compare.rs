@@ -5,7 +5,7 @@
 
 use std::fmt::Write;
 
-use vkgraph::{DType, Precision};
+use vkgraph::{DType, Device, DeviceId, Precision};
 
 use crate::scene::Readback;
 
@@ -29,19 +29,32 @@ pub struct Tolerance {
     pub exact: bool,
     pub sums: bool,
     pub factors: Vec<DType>,
-    pub keeps_16_bits: bool,
+    /// Those of a plain product.
+    pub tokens: Option<usize>,
+    /// How far activations beside quantized data are rounded, if less than to 8 bits.
+    activations: Option<f64>,
     pub stages: u32,
     pub intermediate: Option<DType>,
     pub least_scale: f64,
 }
 
 impl Tolerance {
+    /// With what the device's kernel for so many tokens keeps.
+    pub fn on(&self, device: &Device) -> Self {
+        let activations = match self.tokens {
+            _ if device.info().id == DeviceId::Cpu => None,
+            Some(2) if device.limits().known_matrix_layout => Some(F16),
+            Some(1 | 2) => Some(INT16),
+            _ => None,
+        };
+        Self { activations, ..self.clone() }
+    }
+
     fn of_factors(&self, precision: Precision) -> f64 {
         let rounding = |dtype: &DType| match dtype {
             _ if precision == Precision::Exact => F32,
             DType::F16 | DType::I8 => F16,
-            dtype if dtype.is_quantized() && self.keeps_16_bits => INT16,
-            dtype if dtype.is_quantized() => INT8,
+            dtype if dtype.is_quantized() => self.activations.unwrap_or(INT8),
             _ => F32,
         };
         self.factors.iter().map(rounding).fold(F32, f64::max)

@@ -212,8 +212,7 @@ impl Variant {
     ) -> Outcome<f64> {
         let is_exact = self.tiers.contains(&Tier::Exact);
         let precision = if is_exact { Precision::Exact } else { Precision::MatchWeights };
-        let mut tolerance = case.tolerance.clone();
-        tolerance.keeps_16_bits &= self.device.info().id != DeviceId::Cpu;
+        let tolerance = case.tolerance.on(&self.device);
         let compare = |results: &[Readback]| -> Result<f64, String> {
             let mut pairs = results.iter().zip(expected);
             pairs.try_fold(0.0, |used, (got, want)| {

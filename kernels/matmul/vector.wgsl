@@ -3,7 +3,8 @@
 // A team of LANES threads shares ROWS rows; each lane takes every LANES-th run of them. The
 // activations are staged in shared memory, PANEL_RUNS runs at a time, by `stage_octet`, which also
 // rounds them if the products are integer ones. Each lane keeps AHEAD steps of loads in flight,
-// and issues the first before staging, so the prologue hides behind their latency.
+// and issues the first before staging. So all work that needs no weights hides behind their latency.
+// A core answers loads in order, so with PINS_LOADS the activations are requested before the weights.
 //
 // An RMS norm of x costs no pass of its own: its gain is applied while staging, and its factor,
 // one number per token, at the very end. With SLOTS > 1 a token's experts are laid end to end,
@@ -14,6 +15,7 @@
 
 @uses matmul/product;
 @requires const LANES, ROWS, MATRICES, PANEL_RUNS, TOKENS, AHEAD: u32;
+@requires const PINS_LOADS: bool;
 @requires alias Tail;
 @requires fn find_ids(batch: u32);
 @requires fn ids(index: u32) -> i32;
@@ -36,6 +38,16 @@ const PANEL_STEPS = PANEL_RUNS / LANES;
 const PANEL_OCTETS = PANEL_RUNS * RUN / 8u;
 // The subgroups in a team. Each leaves a partial sum.
 const PARTS = max(LANES / SUBGROUP, 1u);
+// The octets that a thread stages of a panel, and the subgroups that have any.
+const OWN_OCTETS = (PANEL_OCTETS + THREADS - 1u) / THREADS * TOKENS;
+const STAGERS = min(THREADS, PANEL_OCTETS + SUBGROUP - 1u) / SUBGROUP;
+
+// Eight elements of the slots laid end to end, and everything that multiplies them.
+struct Octet {
+    values: mat2x4<f32>,
+    gains: mat2x4<f32>,
+    mix: f32,
+}
 
 var<workgroup> partial_sums: array<array<f32, GROUP_ROWS * PARTS>, TOKENS * MATRICES>;
 var<workgroup> partial_squares: array<array<f32, THREADS / SUBGROUP>, TOKENS>;
@@ -45,8 +57,12 @@ var<private> first_token: u32;
 var<private> last_token: u32;
 var<private> first_row: u32;
 var<private> in_flight: array<array<Packed, LANE_ROWS>, AHEAD>;
+var<private> octets_in_flight: array<Octet, select(1u, OWN_OCTETS, PINS_LOADS)>;
 var<private> sums: array<array<f32, TOKENS>, LANE_ROWS>;
 var<private> squares: array<f32, TOKENS>;
+// Each of the first threads finishes one result, for which it keeps these.
+var<private> own_tail: Tail;
+var<private> own_factor: f32;
 
 fn all_runs() -> u32 {
     return SLOTS * row_runs();
@@ -86,40 +102,65 @@ fn is_real(step: u32) -> bool {
     return is_inside && has_matrix(slot_of(own_run(step)));
 }
 
-// Eight elements of the slots laid end to end, with everything that multiplies them.
-fn activations(token: u32, octet: u32, counts: bool) -> mat2x4<f32> {
-    let slot = slot_of(octet / (RUN / 8u));
-    let pair = min(first_token + token, last_token) * SLOTS + slot;
-    var result: mat2x4<f32>;
-    @unroll for (var half = 0u; half < 2u; half++) {
-        let column = octet * 8u + half * 4u - slot * row_runs() * RUN;
-        let values = x_quad(pair / X_SHARE, column);
-        squares[token] += select(0.0, dot(values, values), counts);
-        let scaled = values * gain_quad(pair / X_SHARE, column) * mix(pair);
-        result[half] = select(vec4(0.0), scaled, has_matrix(slot));
-    }
-    return result;
+// Where this thread's octet `i` lies in a panel. It is of token `i % TOKENS`.
+fn own_octet(i: u32) -> u32 {
+    return i / TOKENS * THREADS + thread;
+}
+
+fn slot_of_octet(panel: u32, i: u32) -> u32 {
+    return slot_of((panel * PANEL_OCTETS + own_octet(i)) / (RUN / 8u));
+}
+
+fn load_octet(panel: u32, i: u32) -> Octet {
+    let slot = slot_of_octet(panel, i);
+    let pair = min(first_token + i % TOKENS, last_token) * SLOTS + slot;
+    let row = pair / X_SHARE;
+    let column = (panel * PANEL_OCTETS + own_octet(i)) * 8u - slot * row_runs() * RUN;
+    let values = mat2x4(x_quad(row, column), x_quad(row, column + 4u));
+    return Octet(values, mat2x4(gain_quad(row, column), gain_quad(row, column + 4u)), mix(pair));
+}
+
+fn loads_octets_first() -> bool {
+    return PINS_LOADS && panels() == 1u;
 }
 
 fn stage(panel: u32) {
-    const ROUNDS = (PANEL_OCTETS + THREADS - 1u) / THREADS;
-    @unroll for (var i = 0u; i < ROUNDS * TOKENS; i++) {
-        let octet = i / TOKENS * THREADS + thread;
-        let is_inside = (i / TOKENS + 1u) * THREADS <= PANEL_OCTETS || octet < PANEL_OCTETS;
-        let values = activations(i % TOKENS, panel * PANEL_OCTETS + octet, is_inside);
-        stage_octet(i % TOKENS, octet, values, is_inside);
+    @unroll for (var i = 0u; i < OWN_OCTETS; i++) {
+        var octet = octets_in_flight[i * u32(PINS_LOADS)];
+        if !loads_octets_first() {
+            octet = load_octet(panel, i);
+        }
+        let is_inside = (i / TOKENS + 1u) * THREADS <= PANEL_OCTETS || own_octet(i) < PANEL_OCTETS;
+        var scaled: mat2x4<f32>;
+        @unroll for (var half = 0u; half < 2u; half++) {
+            let values = octet.values[half];
+            squares[i % TOKENS] += select(0.0, dot(values, values), is_inside);
+            scaled[half] = select(vec4(0.0), values * octet.gains[half] * octet.mix, has_matrix(slot_of_octet(panel, i)));
+        }
+        stage_octet(i % TOKENS, own_octet(i), scaled, is_inside);
     }
 }
 
-fn norm_factor(token: u32) -> f32 {
-    if !NORM {
-        return 1.0;
+fn share_squares() {
+    @unroll for (var token = 0u; token < TOKENS * u32(NORM); token++) {
+        let sum = subgroup_sum(squares[token]);
+        if thread % SUBGROUP == 0u {
+            partial_squares[token][subgroup] = sum;
+        }
     }
+}
+
+fn prepare_result(token: u32, row: u32) {
+    own_tail = prepare_tail(min(first_token + token, last_token) * OUTPUTS + min(first_row + row, OUTPUTS - 1u));
     var sum = 0.0;
-    @unroll for (var part = 0u; part < min(THREADS, PANEL_OCTETS + SUBGROUP - 1u) / SUBGROUP; part++) {
+    @unroll for (var part = 0u; part < STAGERS * u32(NORM); part++) {
         sum += partial_squares[token][part];
     }
-    return inverseSqrt(sum / float_of(DEPTH) + EPS);
+    own_factor = inverseSqrt(sum / float_of(DEPTH) + EPS);
+}
+
+fn norm_factor(token: u32) -> f32 {
+    return select(1.0, own_factor, NORM);
 }
 
 // The finished product for one of the workgroup's rows, short of the norm's factor.
@@ -139,21 +180,30 @@ fn run(group: u32) {
     first_token = batch * BATCH_TOKENS + group / row_blocks % token_blocks * TOKENS;
     last_token = (batch + 1u) * BATCH_TOKENS - 1u;
 
+    @unroll for (var i = 0u; i < OWN_OCTETS * u32(loads_octets_first()); i++) {
+        octets_in_flight[i] = load_octet(0u, i);
+    }
     find_ids(batch);
     @unroll for (var step = 0u; step < AHEAD; step++) {
         request(step, step);
     }
+    if PINS_LOADS {
+        subgroupBarrier();
+    }
 
-    // At the end each of the first threads finishes one result. It loads what that needs now.
     let own_token = min(thread / GROUP_ROWS, TOKENS - 1u);
     let own_row = thread % GROUP_ROWS;
-    let token = first_token + own_token;
-    let is_owner = thread < GROUP_ROWS * TOKENS && token <= last_token && first_row + own_row < OUTPUTS;
-    let tail = prepare_tail(min(token, last_token) * OUTPUTS + min(first_row + own_row, OUTPUTS - 1u));
-
+    let has_result = thread < GROUP_ROWS * TOKENS;
     for (var panel = 0u; panel < select(rolled(panels()), 1u, panels() == 1u); panel++) {
+        let is_last = panel + 1u == panels();
         stage(panel);
+        if is_last {
+            share_squares();
+        }
         workgroupBarrier();
+        if is_last && has_result {
+            prepare_result(own_token, own_row);
+        }
         @unroll for (var step = 0u; step < PANEL_STEPS; step++) {
             let run = own_run(panel * PANEL_STEPS + step);
             let in_row = run - slot_of(run) * row_runs();
@@ -167,12 +217,6 @@ fn run(group: u32) {
         }
     }
 
-    @unroll for (var t = 0u; t < TOKENS * u32(NORM); t++) {
-        let sum = subgroup_sum(squares[t]);
-        if thread % SUBGROUP == 0u {
-            partial_squares[t][subgroup] = sum;
-        }
-    }
     @unroll for (var i = 0u; i < LANE_ROWS * TOKENS; i++) {
         let row = i / TOKENS;
         let sum = lanes_sum(sums[row][i % TOKENS]);
@@ -182,5 +226,6 @@ fn run(group: u32) {
         }
     }
     workgroupBarrier();
-    finish_tail(tail, is_owner, own_token, own_row);
+    let is_owner = has_result && first_token + own_token <= last_token && first_row + own_row < OUTPUTS;
+    finish_tail(own_tail, is_owner, own_token, own_row);
 }

@@ -75,6 +75,8 @@ pub(super) struct Kernel<'a> {
     pub draft: Draft,
     /// Whether rows are read element by element, so that the code is the same for every alignment.
     pub reads_singly: bool,
+    /// Whether inputs are declared as writable, so that no driver moves a load across a barrier.
+    pub pins_loads: bool,
 }
 
 /// A kernel that is ready to launch.
@@ -120,7 +122,7 @@ impl<'a> Kernel<'a> {
             cost: Cost::default(),
             tunable: None,
         };
-        let mut kernel = Self { lowerer, draft, reads_singly: false };
+        let mut kernel = Self { lowerer, draft, reads_singly: false, pins_loads: false };
         kernel.include(file).include(wgsl!("common/entry")).include(wgsl!("common/math"));
         kernel.include(match lowerer.limits.subgroup_size {
             Some(_) => wgsl!("common/with_subgroups"),

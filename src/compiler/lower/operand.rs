@@ -116,7 +116,7 @@ impl Kernel<'_> {
     pub fn declare_buffer(&mut self, name: &str, operand: &Operand, writes: bool) {
         let (binding, start) = self.bind(operand, writes);
         let (len, bytes) = unit(operand);
-        let access = if writes { "read_write" } else { "read" };
+        let access = if writes || self.pins_loads { "read_write" } else { "read" };
         let shares_words = writes && bytes != 4;
         let word = if shares_words { "atomic<u32>" } else { "u32" };
         for (view, ty) in [("words", word), ("pairs", "vec2<u32>"), ("quads", "vec4<u32>")] {

@@ -15,9 +15,9 @@ use crate::error::{Error, Result};
 use crate::limits::Limits;
 use crate::options::Options;
 
-/// Below these, `vector` has less to do for each weight. Above them, rounding the activations in
+/// For one token, `vector` has less to do for each weight. Above these, rounding the activations in
 /// every workgroup costs more than the dispatches that the tiled product adds.
-const TOKENS: RangeInclusive<usize> = 3..=16;
+const TOKENS: RangeInclusive<usize> = 2..=16;
 /// From this many weights on, that point comes at half as many tokens.
 const LARGE_MATRIX: usize = 1 << 22;
 /// The elements of a row that a subgroup takes at a time.
@@ -82,7 +82,7 @@ impl<'a> Problem<'a> {
     fn new(product: &'a Product, limits: &'a Limits, options: &Options) -> Self {
         let tokens = match product.has_size_classes(options) {
             true => *TOKENS.end(),
-            false => product.batch_tokens.next_power_of_two(),
+            false => product.batch_tokens.next_power_of_two().max(4),
         };
         Self { product, limits, tokens: tokens as u32 }
     }

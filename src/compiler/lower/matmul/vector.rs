@@ -208,17 +208,18 @@ impl<'a> Problem<'a> {
         {
             return Variant { threads: 256, lanes: 128, rows: 1, ahead: 2 };
         }
+        let lanes =
+            if is_tall { 1 << (self.runs / 4).clamp(fewest, 2 * fewest).ilog2() } else { lanes };
+        if self.is_integer && self.tokens == 1 {
+            return self.ideal_for_one_token(lanes, is_tall);
+        }
         Variant {
             threads: if is_long && !has_two_rows || self.product.has_whole_heads() {
                 1024
             } else {
                 512
             },
-            lanes: if is_tall {
-                1 << (self.runs / 4).clamp(fewest, 2 * fewest).ilog2()
-            } else {
-                lanes
-            },
+            lanes,
             rows: if has_two_rows { 2 } else { 1 },
             ahead: match self.tokens {
                 1 if is_single && self.runs >= 8 * lanes && to_fill >= fewest => 4,
@@ -226,6 +227,19 @@ impl<'a> Problem<'a> {
                 _ => 2,
             },
         }
+    }
+
+    /// The same for the integer products of decoding, where registers decide how many workgroups a
+    /// core holds.
+    fn ideal_for_one_token(&self, lanes: u32, is_tall: bool) -> Variant {
+        if let Some(rope) = self.product.rope.filter(|_| self.product.has_whole_heads()) {
+            let lanes = 1 << (self.runs / 4).clamp(8, 16).ilog2();
+            return Variant { threads: rope.head_len as u32 / 2 * lanes, lanes, rows: 2, ahead: 2 };
+        }
+        // A thread for each octet stages a row in one round.
+        let threads = (4 * self.runs).next_power_of_two();
+        let threads = threads.clamp(256, if is_tall { 512 } else { 1024 });
+        Variant { threads, lanes, rows: 1, ahead: 2 }
     }
 
     fn variants(&self) -> Vec<[u32; 4]> {
@@ -288,6 +302,10 @@ impl Lowerer<'_> {
 
         let mut kernel = Kernel::new(self, wgsl!("matmul/vector"), threads);
         kernel.tunable(tunable);
+        // Left alone, NVIDIA's compiler asks for the weights only once the activations have come.
+        let pins_loads = self.limits.core.is_none() && self.limits.subgroup_size.is_some();
+        kernel.pins_loads = pins_loads;
+        splice!(kernel, "const PINS_LOADS = {pins_loads};");
         kernel
             .size("LANES", lanes)
             .size("ROWS", rows)
