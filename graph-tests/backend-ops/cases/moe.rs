@@ -191,7 +191,7 @@ fn routers(suite: &mut Suite) {
 /// A router with its experts. For few tokens the first product finds its experts itself, and must
 /// break ties as the router does.
 fn routed(suite: &mut Suite) {
-    let sizes = [(3, 13, 4), (1, 128, 8), (4, 300, 10), (2, 5, 5), (9, 32, 2)];
+    let sizes = [(3, 13, 4), (1, 128, 8), (4, 300, 10), (2, 5, 5), (1, 512, 16), (9, 32, 2)];
     for (i, (tokens, count, k)) in sizes.into_iter().enumerate() {
         let ties = Fill::each(|_, rng| rng.pick(&[-0.0, 0.0, -1.0, 2.0, f64::NEG_INFINITY]));
         for (j, (name, fill)) in

@@ -134,7 +134,8 @@ impl Lowerer<'_> {
         kernel.include(wgsl!("rows/bursts")).size("BURST", teams.burst());
         if let Round::Few(_) = round {
             kernel.size("OWNED", k.div_ceil(team as usize)).routing(routing);
-            kernel.take_best(team).set("HAS_BIAS", node.has(Role::Bias));
+            kernel.include(wgsl!("select/take_best")).set("HAS_BIAS", node.has(Role::Bias));
+            kernel.team("team_best", team, Combine::ArgMax, "vec2<u32>");
             kernel.read_or("bias", node.input(Role::Bias), teams.len, ("f32", "0.0"))?;
         } else {
             let slots = k.next_power_of_two();
@@ -165,16 +166,6 @@ impl Lowerer<'_> {
 }
 
 impl Kernel<'_> {
-    /// Includes `take_best.wgsl`, for teams of this size.
-    pub(super) fn take_best(&mut self, team: u32) -> &mut Self {
-        self.include(wgsl!("select/take_best")).team(
-            "team_best",
-            team,
-            Combine::ArgMax,
-            "vec2<u32>",
-        )
-    }
-
     fn routing(&mut self, routing: Routing) {
         let (weighting, low, high) = match routing.weighting {
             Weighting::Plain => (0u32, 0.0, 0.0),

@@ -22,6 +22,8 @@ const MAX_TOKENS: usize = 4;
 const MAX_PANEL_STEPS: u32 = 16;
 /// The most experts of a token among which a workgroup finds its own.
 const MAX_OWN_RANKS: usize = 16;
+/// And the most scores: four for each thread of the smallest workgroup.
+const MAX_OWN_SCORES: usize = 512;
 
 /// A product as `vector.wgsl` sees it on one device.
 struct Problem<'a> {
@@ -102,8 +104,10 @@ impl<'a> Problem<'a> {
             * variant.group_rows()
             * variant.lanes.div_ceil(subgroup);
         let reductions = 4 * (sums + (1 + self.tokens) * variant.threads / subgroup) + 64;
+        let may_rank = self.product.has_experts && self.product.slots == 1;
+        let ranking = if may_rank { MAX_OWN_SCORES + 20 * MAX_OWN_RANKS } else { 0 };
         // The arrays are padded by up to four runs.
-        reductions + (panel_runs + 4) * self.run_bytes()
+        reductions + ranking as u32 + (panel_runs + 4) * self.run_bytes()
     }
 
     fn run_bytes(&self) -> u32 {
@@ -239,6 +243,10 @@ impl<'a> Problem<'a> {
         // A thread for each octet stages a row in one round.
         let threads = (4 * self.runs).next_power_of_two();
         let threads = threads.clamp(256, if is_tall { 512 } else { 1024 });
+        // Q4_0 needs the fewest registers, so smaller workgroups, which spread more evenly, gain.
+        if self.product.dtype == DType::Q4_0 && threads == 512 {
+            return Variant { threads: 256, lanes: lanes.max(32), rows: 1, ahead: 2 };
+        }
         Variant { threads, lanes, rows: 1, ahead: 2 }
     }
 
@@ -276,9 +284,8 @@ impl Lowerer<'_> {
         // cover the scores, or nodes with other ids would repeat this launch.
         let is_routers = |value: &Value| value.node == ids.value.node || *value == scores.value;
         let readers = node.values_read().filter(is_routers);
-        let is_short = scores.shape().row_len() <= 16 * self.limits.subgroup_size? as usize;
         (!is_state
-            && is_short
+            && scores.shape().row_len() <= MAX_OWN_SCORES
             && k <= MAX_OWN_RANKS
             && product.tokens <= MAX_TOKENS * k
             && readers.count() == 1
@@ -326,10 +333,9 @@ impl Lowerer<'_> {
             kernel.include(wgsl!("matmul/vector_float"));
         }
         if let Some(scores) = &scores {
-            let (len, subgroup) = (scores.shape().row_len(), subgroup_size(self.limits));
-            kernel.include(wgsl!("matmul/own_expert")).take_best(subgroup);
-            kernel.size("BURST", len.div_ceil(4 * subgroup as usize));
-            kernel.set("SCORES", len).set("CHOSEN", product.tokens / scores.shape().rows());
+            let len = scores.shape().row_len();
+            kernel.include(wgsl!("matmul/own_expert"));
+            kernel.size("SCORES", len).size("CHOSEN", product.tokens / scores.shape().rows());
             product.declare_weights(kernel.read_rows("scores", scores, len)?, node)?;
         } else {
             splice!(kernel, "fn find_ids(batch: u32) {{}}");
