@@ -193,7 +193,6 @@ fn run(group: u32) {
 
     let own_token = min(thread / GROUP_ROWS, TOKENS - 1u);
     let own_row = thread % GROUP_ROWS;
-    let has_result = thread < GROUP_ROWS * TOKENS;
     for (var panel = 0u; panel < select(rolled(panels()), 1u, panels() == 1u); panel++) {
         let is_last = panel + 1u == panels();
         stage(panel);
@@ -201,7 +200,7 @@ fn run(group: u32) {
             share_squares();
         }
         workgroupBarrier();
-        if is_last && has_result {
+        if is_last {
             prepare_result(own_token, own_row);
         }
         @unroll for (var step = 0u; step < PANEL_STEPS; step++) {
@@ -226,6 +225,6 @@ fn run(group: u32) {
         }
     }
     workgroupBarrier();
-    let is_owner = has_result && first_token + own_token <= last_token && first_row + own_row < OUTPUTS;
+    let is_owner = thread < GROUP_ROWS * TOKENS && first_token + own_token <= last_token && first_row + own_row < OUTPUTS;
     finish_tail(own_tail, is_owner, own_token, own_row);
 }
