@@ -78,6 +78,8 @@ pub struct Limits {
     pub binding_alignment: u32,
     /// The size of the full subgroups that kernels can demand, with shuffles, if they can.
     pub subgroup_size: Option<u32>,
+    /// Whether a subgroup's own reductions of integers can be trusted. Otherwise they are shuffled.
+    pub int_reductions: bool,
     /// Whether kernels can compute in f16.
     pub f16: bool,
     /// Whether packed 8-bit dot products are accelerated.
@@ -116,6 +118,7 @@ impl Default for Limits {
             memory_bytes: u64::MAX,
             binding_alignment: 256,
             subgroup_size: None,
+            int_reductions: false,
             f16: false,
             int_dot: false,
             coopmat: None,
@@ -136,10 +139,10 @@ impl Limits {
     ///
     /// The items are `max_binding_bytes=N`, `max_buffer_bytes=N`, `max_bindings=N`,
     /// `max_workgroups=N`, `max_workgroup_size=N`, `max_shared_bytes=N`, `memory_bytes=N`,
-    /// `max_registers=N`, `no_subgroups`, `no_f16`, `no_int_dot`, `no_coopmat`, `no_matrix_layout`
-    /// and `no_device_fences`. `max_registers` also gives a [`core`](Self::core) to a device that has
-    /// none. With `composed_matrices`, lavapipe and NVIDIA's GPUs compose their matrices of smaller
-    /// blocks, as Intel's do.
+    /// `max_registers=N`, `no_subgroups`, `no_f16`, `no_int_dot`, `no_int_reductions`, `no_coopmat`,
+    /// `no_matrix_layout` and `no_device_fences`. `max_registers` also gives a [`core`](Self::core)
+    /// to a device that has none. With `composed_matrices`, lavapipe and NVIDIA's GPUs compose their
+    /// matrices of smaller blocks, as Intel's do.
     ///
     /// # Errors
     ///
@@ -209,6 +212,7 @@ impl Limits {
             None if item == "no_subgroups" => (self.subgroup_size, self.coopmat) = (None, None),
             None if item == "no_f16" => (self.f16, self.coopmat) = (false, None),
             None if item == "no_int_dot" => self.int_dot = false,
+            None if item == "no_int_reductions" => self.int_reductions = false,
             None if item == "no_matrix_layout" => self.known_matrix_layout = false,
             None if item == "no_coopmat" => self.coopmat = None,
             None if item == "no_device_fences" => self.device_fences = false,
@@ -224,7 +228,8 @@ impl Limits {
                 return Err("expected max_binding_bytes=N, max_buffer_bytes=N, max_bindings=N, \
                             max_workgroups=N, max_workgroup_size=N, max_shared_bytes=N, \
                             memory_bytes=N, max_registers=N, no_subgroups, no_f16, no_int_dot, \
-                            no_coopmat, no_matrix_layout, no_device_fences or composed_matrices"
+                            no_int_reductions, no_coopmat, no_matrix_layout, no_device_fences or \
+                            composed_matrices"
                     .to_owned());
             }
         }

@@ -12,7 +12,7 @@ pub enum Tier {
     NoMatrixLayout,
     /// Without cooperative matrices
     NoCoopmat,
-    /// Without integer dot products
+    /// Without integer dot products and reductions
     NoIntDot,
     /// What every supported device can do
     Baseline,
@@ -30,7 +30,7 @@ impl Tier {
             Self::Native | Self::Exact => "",
             Self::NoMatrixLayout => "no_matrix_layout",
             Self::NoCoopmat => "no_coopmat",
-            Self::NoIntDot => "no_int_dot",
+            Self::NoIntDot => "no_int_dot,no_int_reductions",
             Self::Baseline => {
                 "no_subgroups,no_f16,no_int_dot,no_coopmat,max_shared_bytes=16384,max_bindings=8,\
                  max_workgroup_size=128,no_device_fences"

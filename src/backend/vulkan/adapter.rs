@@ -310,6 +310,7 @@ impl Adapter {
             memory_bytes: memory.iter().map(|memory| memory.heap_bytes).sum(),
             binding_alignment: core.min_storage_buffer_offset_alignment.max(16) as u32,
             subgroup_size,
+            int_reductions: reported.has_int_reductions(),
             f16,
             int_dot: all(&[caps.dot_features.shader_integer_dot_product]) && is_dot_fast,
             coopmat: matrices.map(|(side, _)| side),

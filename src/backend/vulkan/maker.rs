@@ -98,6 +98,11 @@ impl Reported {
         self.driver != DriverId::MOLTENVK
     }
 
+    /// In a large kernel, NVIDIA's driver 580 may put their instruction under the wrong condition.
+    pub fn has_int_reductions(&self) -> bool {
+        self.maker != Maker::Nvidia
+    }
+
     pub fn core(&self) -> Option<Core> {
         let core = |thread_registers, kibi_registers: u32, shared_kib: u32, busy_threads| Core {
             thread_registers,

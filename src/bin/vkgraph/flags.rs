@@ -23,8 +23,8 @@ pub struct DeviceFlags {
     device: Vec<DeviceId>,
     /// Lowers the device's limits: max_binding_bytes=N, max_buffer_bytes=N, max_bindings=N,
     /// max_workgroups=N, max_workgroup_size=N, max_shared_bytes=N, memory_bytes=N, max_registers=N,
-    /// no_subgroups, no_f16, no_int_dot, no_coopmat, no_matrix_layout, no_device_fences,
-    /// composed_matrices
+    /// no_subgroups, no_f16, no_int_dot, no_int_reductions, no_coopmat, no_matrix_layout,
+    /// no_device_fences, composed_matrices
     #[arg(long, value_name = "LIST", value_parser = limit_list)]
     limits: Vec<String>,
     /// Runs each op as a kernel of its own

@@ -216,13 +216,11 @@ impl<'a> Kernel<'a> {
     /// more than a subgroup, the whole workgroup must call it.
     pub fn team(&mut self, name: &str, size: u32, combine: Combine, ty: &str) -> &mut Self {
         let subgroup = subgroup_size(self.lowerer.limits);
-        // Integers are shuffled. NVIDIA's driver 580 has one instruction for their reductions, and in
-        // a large kernel may put it under the wrong condition.
-        let if_float = |whole| ty.contains("f32").then_some(whole);
+        let is_trusted = ty.contains("f32") || self.lowerer.limits.int_reductions;
         let (pair, whole) = match combine {
-            Combine::Sum => ("a + b", if_float("subgroupAdd(value)")),
-            Combine::Min => ("min(a, b)", if_float("subgroupMin(value)")),
-            Combine::Max => ("max(a, b)", if_float("subgroupMax(value)")),
+            Combine::Sum => ("a + b", is_trusted.then_some("subgroupAdd(value)")),
+            Combine::Min => ("min(a, b)", is_trusted.then_some("subgroupMin(value)")),
+            Combine::Max => ("max(a, b)", is_trusted.then_some("subgroupMax(value)")),
             Combine::Any => ("a | b", Some("u32(subgroupAny(value != 0u))")),
             Combine::ArgMax => ("select(a, b, (b.x > a.x) | ((b.x == a.x) & (b.y < a.y)))", None),
         };
