@@ -98,7 +98,8 @@ impl Reported {
         self.driver != DriverId::MOLTENVK
     }
 
-    /// In a large kernel, NVIDIA's driver 580 may put their instruction under the wrong condition.
+    /// Whether a subgroup's reductions of integers can be relied on. In a large kernel, NVIDIA's
+    /// driver 580 may put their instruction under the wrong condition.
     pub fn has_int_reductions(&self) -> bool {
         self.maker != Maker::Nvidia
     }
