@@ -193,7 +193,8 @@ impl<'a> Problem<'a> {
         let to_fill = (wave / all_rows).clamp(1, 256) as u32;
         let (fewest, most) = if subgroup == 1 { (8, 16) } else { (16, 2 * subgroup.max(32)) };
         let lanes = 1 << to_fill.min(self.runs / 2).clamp(fewest, most).ilog2();
-        let is_long = self.runs as usize * run_len(self.product.dtype) > 4096;
+        let row_len = self.runs as usize * run_len(self.product.dtype);
+        let is_long = row_len > 4096;
         let is_single = self.product.matrices == 1;
         let is_tall = is_single && all_rows * lanes as usize >= 3 * wave;
         // Each read of the activations should serve more rows where there are more of them.
@@ -202,15 +203,20 @@ impl<'a> Problem<'a> {
         if self.product.dtype == DType::F32 && is_long && self.tokens == 1 && !is_tall {
             return Variant { threads: 512, lanes: most, rows: 1, ahead: 2 };
         }
-        // A router has so few rows that each needs many lanes.
-        let is_router = self.product.dtype == DType::F32 && to_fill >= 128 && self.runs >= 256;
-        if is_router
-            && self.tokens == 1
-            && is_single
-            && subgroup == 32
-            && self.limits.core.is_none()
-        {
-            return Variant { threads: 256, lanes: 128, rows: 1, ahead: 2 };
+        // The next two shapes have been timed only on NVIDIA's GPUs.
+        if self.tokens == 1 && subgroup == 32 && self.limits.core.is_none() {
+            match self.product.dtype {
+                // A router has so few rows that each needs many lanes.
+                DType::F32 if is_single && to_fill >= 128 && self.runs >= 256 => {
+                    return Variant { threads: 256, lanes: 128, rows: 1, ahead: 2 };
+                }
+                // With several small workgroups in a core, one's loads go on while another stages.
+                DType::F16 | DType::BF16 if row_len >= 4096 => {
+                    let lanes = if is_long { 32 } else { 64 };
+                    return Variant { threads: 256, lanes, rows: 1, ahead: 2 };
+                }
+                _ => {}
+            }
         }
         let lanes =
             if is_tall { 1 << (self.runs / 4).clamp(fewest, 2 * fewest).ilog2() } else { lanes };
@@ -310,7 +316,8 @@ impl Lowerer<'_> {
         let mut kernel = Kernel::new(self, wgsl!("matmul/vector"), threads);
         kernel.tunable(tunable);
         // Left alone, NVIDIA's compiler asks for the weights only once the activations have come.
-        let pins_loads = self.limits.core.is_none() && self.limits.subgroup_size.is_some();
+        // Preventing that makes integer products faster, but float ones slower.
+        let pins_loads = self.limits.core.is_none() && problem.is_integer;
         kernel.pins_loads = pins_loads;
         splice!(kernel, "const PINS_LOADS = {pins_loads};");
         kernel
